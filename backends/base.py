@@ -1,0 +1,88 @@
+"""The seam between the server and an engine."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol, TypeAlias
+
+from duolane.models.spec import Shapes, Tensors
+
+HOST = "cpu"
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    backend: str
+    index: int  # among the devices that this backend lists
+    name: str
+    kind: Literal["cpu", "gpu", "accelerator"]
+    driver: str
+    # The hardware underneath: HOST, or "pci:<bus id>" as in "pci:0000:3b:00". Devices of two
+    # backends with the same value compete for it, so the scheduler treats them as one.
+    hardware: str
+
+
+class Runner(Protocol):
+    """One loaded model. Called from one thread; `run` blocks until outputs are on the host."""
+
+    def run(self, inputs: Tensors) -> Tensors:
+        """Keeps no reference to `inputs`. The outputs belong to the caller."""
+
+    def close(self) -> None: ...
+
+
+# Loading yields between steps of a few milliseconds, so that a worker can serve in between.
+Loading: TypeAlias = Generator[None, None, Runner]
+
+
+class Backend(Protocol):
+    """An engine, bound to one device."""
+
+    def load(self, source: Path) -> Loading:
+        """Load an ONNX file or, if this backend is a `Compiler`, a folder that it built.
+
+        Never compiles, and never falls back: it raises UnsupportedModel with the reason.
+        """
+
+
+@dataclass(frozen=True, slots=True)
+class BuildRequest:
+    model: Path
+    shapes: Shapes  # of every input; the plan serves exactly these
+    host_nodes: tuple[str, ...] = ()
+    memory_budget_bytes: int | None = None  # for intermediates; None is the device's own limit
+    tune_s: float = 0.0  # time to spend searching for faster kernels
+
+
+@dataclass(frozen=True, slots=True)
+class BuildReport:
+    nodes_on_device: int  # counted in the model as uploaded
+    nodes_on_host: int
+    host_reasons: tuple[str, ...]  # why nodes run on the host, one line per cause
+    kernels: int
+    activation_bytes: int
+
+
+class Compiler(Backend, Protocol):
+    """A backend that does its slow work ahead of time, in the builder process."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever a built folder stops being valid: device, driver or compiler."""
+
+    def build(self, request: BuildRequest, folder: Path) -> BuildReport:
+        """Fill the empty `folder` with all that `load` needs. It may be renamed afterwards.
+
+        Raises UnsupportedModel with the reason.
+        """
+
+
+def load_now(backend: Backend, source: Path) -> Runner:
+    """Load without pausing between steps."""
+    loading = backend.load(source)
+    while True:
+        try:
+            next(loading)
+        except StopIteration as done:
+            runner: Runner = done.value
+            return runner

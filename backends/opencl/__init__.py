@@ -1,0 +1,1 @@
+"""Duolane's own compiler and runtime for OpenCL devices."""

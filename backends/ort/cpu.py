@@ -1,0 +1,35 @@
+"""ONNX Runtime on the host's cores."""
+
+from pathlib import Path
+
+import onnxruntime as ort
+
+from duolane.backends.base import Loading
+from duolane.backends.ort.session import explain, open_session
+from duolane.models.errors import BadInput
+from duolane.models.spec import Tensors
+
+
+class CpuRunner:
+    def __init__(self, session: ort.InferenceSession) -> None:
+        self._session = session
+        self._outputs = [output.name for output in session.get_outputs()]
+
+    def run(self, inputs: Tensors) -> Tensors:
+        try:
+            values = self._session.run(self._outputs, inputs)
+        except Exception as error:
+            raise BadInput(f"The model failed on this input: {explain(error)}") from error
+        return dict(zip(self._outputs, values, strict=True))
+
+    def close(self) -> None:
+        del self._session
+
+
+class CpuBackend:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+
+    def load(self, source: Path) -> Loading:
+        yield
+        return CpuRunner(open_session(source, self._threads))

@@ -1,0 +1,41 @@
+"""ONNX Runtime sessions, and their errors in our terms."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from duolane.models.errors import BadModel
+
+CPU = ("CPUExecutionProvider",)
+_FATAL_ONLY = 4
+
+
+def open_session(
+    model: Path | bytes, threads: int, providers: Sequence[Any] = CPU
+) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _FATAL_ONLY  # errors reach us as exceptions
+    # Threads may spin between the nodes of a run, but not after it: the cores are shared.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    source = model if isinstance(model, bytes) else str(model)
+    try:
+        return ort.InferenceSession(source, options, providers=providers, enable_fallback=False)
+    except Exception as error:  # ONNX Runtime's exceptions share no narrower base
+        raise BadModel(f"ONNX Runtime cannot load the model: {explain(error)}") from error
+
+
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|Load model from \S+ failed:"
+    # A source location, with the C++ signature and the failed condition that follow it.
+    r"|\S+\.(?:cc|h|cu|cpp):\d+ (?:.*? was false\.|[^(\n]*\(.*?\)(?: const)?(?: \[with .*?\])?)?"
+)
+
+
+def explain(error: Exception) -> str:
+    """ONNX Runtime's message, without its paths and C++ signatures."""
+    return " ".join(_NOISE.sub(" ", str(error)).split())

@@ -1,0 +1,56 @@
+"""The models that the benchmarks run, built or downloaded once into the user's cache."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import onnx
+from huggingface_hub import hf_hub_download
+from onnx import helper, numpy_helper
+from platformdirs import user_cache_path
+from safetensors.numpy import load_file
+
+from duolane.models.zoo.resnet import resnet
+
+
+def mlp(widths: Sequence[int]) -> onnx.ModelProto:
+    """Seeded dense layers with ReLU between them, from `x` to `y`."""
+    random = np.random.default_rng(0)
+    nodes, weights, value = [], [], "x"
+    for i, (inputs, outputs) in enumerate(pairwise(widths)):
+        if i:
+            nodes.append(helper.make_node("Relu", [value], [value := f"relu{i}"]))
+        for name, shape in ((f"w{i}", (inputs, outputs)), (f"b{i}", (outputs,))):
+            values = random.normal(0, inputs**-0.5, shape).astype(np.float32)
+            weights.append(numpy_helper.from_array(values, name))
+        result = "y" if i == len(widths) - 2 else f"dense{i}"
+        nodes.append(helper.make_node("Gemm", [value, f"w{i}", f"b{i}"], [value := result]))
+    x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["N", widths[0]])
+    y = helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, ["N", widths[-1]])
+    graph = helper.make_graph(nodes, "mlp", [x], [y], weights)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def _timm_resnet(name: str) -> onnx.ModelProto:
+    return resnet(load_file(hf_hub_download(f"timm/{name}.a1_in1k", "model.safetensors")))
+
+
+BUILDERS: dict[str, Callable[[], onnx.ModelProto]] = {
+    "resnet18": partial(_timm_resnet, "resnet18"),
+    "resnet50": partial(_timm_resnet, "resnet50"),
+    "minilm": lambda: onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")),
+    "wide": partial(mlp, (512, 2048, 2048, 2048, 16)),
+    "tiny": partial(mlp, (16, 32, 4)),
+}
+
+
+def model_file(name: str) -> Path:
+    path = user_cache_path("duolane") / "benchmarks" / f"{name}.onnx"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        staged = path.with_suffix(".partial")
+        staged.write_bytes(BUILDERS[name]().SerializeToString())
+        staged.replace(path)
+    return path

@@ -1,0 +1,1 @@
+"""What a model is, how it is stored, and how its inputs and outputs are interpreted."""

@@ -1,0 +1,65 @@
+"""Every error that a caller can be told about. Only the API knows their status codes."""
+
+from typing import ClassVar
+
+
+class DuolaneError(Exception):
+    """The message says what is wrong and what to do. `details` join it in the answer."""
+
+    code: ClassVar[str] = "internal"
+
+    def __init__(self, message: str, **details: float) -> None:
+        super().__init__(message)
+        self.details = details
+
+
+class BadInput(DuolaneError):
+    code = "bad_input"
+
+
+class BadModel(DuolaneError):
+    code = "bad_model"
+
+
+class UnsupportedModel(BadModel):
+    """A sound model that one backend cannot run. Another backend may."""
+
+
+class BadConfig(DuolaneError):
+    code = "bad_config"
+
+
+class NotFound(DuolaneError):
+    code = "not_found"
+
+
+class TooLarge(DuolaneError):
+    code = "too_large"
+
+
+class DeadlineTooTight(DuolaneError):
+    code = "deadline_too_tight"
+
+
+class Overloaded(DuolaneError):
+    code = "overloaded"
+
+
+class NotReady(DuolaneError):
+    code = "not_ready"
+
+
+class WorkerFailed(DuolaneError):
+    code = "worker_failed"
+
+
+class DeadlineExceeded(DuolaneError):
+    code = "deadline_exceeded"
+
+
+class StorageFull(DuolaneError):
+    code = "storage_full"
+
+
+class SetupError(DuolaneError):
+    """The server cannot start as configured. Meant for the operator, so it may name paths."""

@@ -1,0 +1,1 @@
+"""Between what people send and tensors, and back."""

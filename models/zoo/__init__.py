@@ -1,0 +1,1 @@
+"""Models that Duolane can build by itself."""

@@ -1,0 +1,1 @@
+"""The server: protocols, scheduling and the processes that run models."""

@@ -1,0 +1,1 @@
+"""The wire protocols. Each decodes a request, calls the service and encodes the answer."""

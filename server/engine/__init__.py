@@ -1,0 +1,1 @@
+"""Worker processes, and what it takes to get a model and its requests into them."""

@@ -1,0 +1,1 @@
+"""Slow work on untrusted models, done in a builder process."""
