@@ -6,6 +6,7 @@ from rich import box
 from rich.table import Table
 
 from duolane.server.loadgen.capacity import Capacity
+from duolane.server.loadgen.mix import Mix
 from duolane.server.loadgen.report import Percentiles, Report, Tally
 
 
@@ -40,6 +41,15 @@ def sweep_table(reports: Sequence[Report]) -> Table:
             f"{report.goodput:,.1f}",
         )
     return table
+
+
+def describe(mix: Mix) -> str:
+    total = sum(request_class.share for request_class in mix)
+    return " and ".join(
+        f"{c.share / total:.0%} with "
+        + (f"a deadline of {_ms(c.deadline_ms)} ms" if c.deadline_ms else "no deadline")
+        for c in mix
+    )
 
 
 def verdict(capacity: Capacity) -> str:

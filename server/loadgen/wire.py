@@ -1,0 +1,86 @@
+"""Requests as the bytes that go on the wire, made before a run so that sending costs little."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from urllib.parse import quote, urlsplit
+
+import orjson
+
+from duolane.models.errors import BadInput
+from duolane.models.spec import DATATYPES, Tensor, Tensors
+from duolane.server.loadgen.mix import RequestClass
+
+Request = Sequence[bytes]  # in pieces, so that a large body is never copied
+Parameters = Mapping[str, str | float]
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, url: str) -> "Address":
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            if parts.scheme == "http" and parts.hostname and parts.path in ("", "/"):
+                return cls(parts.hostname, parts.port or 80)
+        except ValueError:
+            pass
+        raise BadInput(f"The URL {url!r} is not like http://HOST:PORT. TLS is not supported.")
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def get(address: Address, path: str) -> Request:
+    return [_head("GET", address, path, {})]
+
+
+def post(address: Address, path: str, *body: bytes, headers: Parameters | None = None) -> Request:
+    length = {"Content-Length": sum(map(len, body))}
+    return [_head("POST", address, path, {**length, **(headers or {})}), *body]
+
+
+def model_path(model: str) -> str:
+    return f"/v2/models/{quote(model)}"
+
+
+def infer(address: Address, model: str, inputs: Tensors, parameters: Parameters) -> Request:
+    """An Open Inference Protocol request with binary tensors both ways."""
+    data = {name: _raw(tensor) for name, tensor in inputs.items()}
+    described = [
+        {
+            "name": name,
+            "shape": tensor.shape,
+            "datatype": DATATYPES[tensor.dtype],
+            "parameters": {"binary_data_size": len(data[name])},
+        }
+        for name, tensor in inputs.items()
+    ]
+    header = orjson.dumps(
+        {"inputs": described, "parameters": {"binary_data_output": True, **parameters}}
+    )
+    return post(
+        address,
+        f"{model_path(model)}/infer",
+        header,
+        *data.values(),
+        headers={"Inference-Header-Content-Length": len(header)},
+    )
+
+
+def sla(request_class: RequestClass) -> Parameters:
+    return {"deadline_ms": request_class.deadline_ms or 0, "priority": request_class.priority}
+
+
+def _head(method: str, address: Address, path: str, headers: Parameters) -> bytes:
+    fields = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    return f"{method} {path} HTTP/1.1\r\nHost: {address}\r\n{fields}\r\n".encode()
+
+
+def _raw(tensor: Tensor) -> bytes:
+    if tensor.dtype != object:
+        return tensor.tobytes()
+    texts = (str(text).encode() for text in tensor.flat)
+    return b"".join(len(text).to_bytes(4, "little") + text for text in texts)
