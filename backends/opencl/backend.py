@@ -1,0 +1,37 @@
+"""The OpenCL engine as the server sees it."""
+
+import hashlib
+from functools import cached_property
+from pathlib import Path
+
+from duolane.backends.base import BuildReport, BuildRequest, Device, Loading
+from duolane.backends.opencl import devices
+from duolane.backends.opencl.runtime.driver import Driver
+from duolane.backends.opencl.runtime.folder import load_folder
+
+
+class OpenCLBackend:
+    def __init__(self, device: Device, *, threads: int, cache_dir: Path) -> None:
+        handle = devices.find(device)
+        self.target = devices.target_of(handle, threads)
+        self.driver = Driver(handle, cache_dir / "programs")
+        self._cache_dir = cache_dir
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(f"{self.driver.identity} {self.target}".encode())
+        # The engine's own source stands in for a version number that someone would forget to bump.
+        for path in sorted(Path(__file__).parent.rglob("*")):
+            if path.suffix in (".py", ".cl"):
+                digest.update(path.read_bytes())
+        return digest.hexdigest()[:16]
+
+    def build(self, request: BuildRequest, folder: Path) -> BuildReport:
+        # Imported here, so that a serving process never pays for the compiler or for onnx.
+        from duolane.backends.opencl.builder import Builder
+
+        builder = Builder(self.driver, self.target, self.fingerprint, self._cache_dir)
+        return builder.build(request, folder)
+
+    def load(self, source: Path) -> Loading:
+        return load_folder(source, self.driver, self.fingerprint)

@@ -1,0 +1,1 @@
+"""ONNX in, a plan out. Needs no driver."""

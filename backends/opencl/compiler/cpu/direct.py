@@ -1,0 +1,105 @@
+"""Convolution as one matrix product, whose left side is read straight from the image."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from duolane.backends.opencl.compiler.cpu.layer import Algorithm, Convolution
+from duolane.backends.opencl.compiler.cpu.matmul import multiply
+from duolane.backends.opencl.compiler.cpu.tiling import Product, Tile, best_tiles, pack, schedule
+from duolane.backends.opencl.compiler.lowering import Lowering
+from duolane.backends.opencl.compiler.view import View
+from duolane.backends.opencl.compiler.window import Axis, Window
+from duolane.backends.opencl.plan import Target
+
+_THIN = 8  # with fewer channels, finding a tap's pixels costs more than multiplying them
+
+
+def options(layer: Convolution, target: Target) -> list[Algorithm]:
+    algorithm = Pointwise if _is_pointwise(layer) else Direct
+    return [algorithm(tile) for tile in best_tiles(_product(layer), target)[:3]]
+
+
+@dataclass(frozen=True, slots=True)
+class Pointwise:
+    tile: Tile
+
+    def lower(self, layer: Convolution, lowering: Lowering) -> None:
+        x, weights = lowering.rows(layer.image, 1), layer.weights[:, :, 0, 0].T
+        multiply(lowering, x, weights, layer.y, self.tile, layer.epilogue)
+
+
+@dataclass(frozen=True, slots=True)
+class Direct:
+    tile: Tile
+
+    def lower(self, layer: Convolution, lowering: Lowering) -> None:
+        product, window, run = _product(layer), layer.window, layer.inputs
+        if layer.groups == 1 and layer.inputs < _THIN and window.x.dilation == 1:
+            # In a padded copy, each row of a window is one contiguous run, and so one long tap.
+            x, window = _padded(layer, lowering)
+            run *= layer.window.x.kernel
+        else:
+            x = lowering.rows(layer.image, 1)
+        weights = layer.weights.reshape(layer.groups, layer.outputs, layer.inputs, -1)
+        matrices = weights.transpose(0, 3, 2, 1).reshape(layer.groups, -1, layer.outputs)
+        reads = {
+            "x": x,
+            "w": lowering.constant(pack(matrices, self.tile, lowering.target)),
+            "zeros": lowering.constant(np.zeros(run, np.float32)),
+            **layer.epilogue.reads,
+        }
+        items, constants = schedule(product, self.tile, lowering.target)
+        lowering.launch(
+            "cpu/conv.cl",
+            reads,
+            {"y": layer.y},
+            items,
+            flops=product.flops,
+            epilogue=layer.epilogue,
+            padded=window.y.is_padded or window.x.is_padded,
+            **constants,
+            **window.constants,
+            DEPTH=product.depth,
+            RUN=run,
+            X_ROW=x.strides[0],
+            Y_ROW=layer.y.strides[0],
+        )
+
+
+def _product(layer: Convolution) -> Product:
+    window = layer.window
+    return Product(layer.groups, window.pixels, window.taps * layer.inputs, layer.outputs)
+
+
+def _is_pointwise(layer: Convolution) -> bool:
+    axes = (layer.window.y, layer.window.x)
+    return layer.groups == 1 and all(axis == Axis(axis.size, axis.size) for axis in axes)
+
+
+def _padded(layer: Convolution, lowering: Lowering) -> tuple[View, Window]:
+    """A dense channels-last copy with its zeros written out, and the window over it."""
+    window = layer.window
+    image = lowering.reshaped(
+        layer.image, (window.batch, layer.inputs, window.y.size, window.x.size)
+    )
+    copy = lowering.scratch((window.batch * window.y.reach * window.x.reach, layer.inputs))
+    lines = window.batch * window.y.reach
+    items, each = lowering.share(lines, window.x.reach * layer.inputs)
+    lowering.launch(
+        "cpu/pad.cl",
+        {"x": image},
+        {"y": copy},
+        items,
+        strides=image.strides,
+        **window.constants,
+        CHANNELS=layer.inputs,
+        HEIGHT=window.y.reach,
+        WIDTH=window.x.reach,
+        EACH=each,
+    )
+    return copy, Window(
+        window.batch,
+        replace(window.y, size=window.y.reach, before=0, after=0),
+        replace(window.x, size=window.x.reach, before=0, after=0, kernel=1),
+    )

@@ -1,0 +1,102 @@
+"""How a matrix product is cut up for a processor's registers, caches and threads.
+
+A *tile* is the block of the result that stays in registers while the depth is summed over. A
+*panel* is the strip of the weights that one tile reads. A work-item takes some panels, and runs
+each over some tiles.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from duolane.backends.opencl.plan import Target
+from duolane.models.spec import Tensor
+
+_CACHED_BYTES = 256 << 10  # what can be counted on to stay in a core's second-level cache
+_MAX_ROWS = 14  # each row of a tile may need an address register
+_MAX_VECTORS = 8
+_ITEMS_PER_THREAD = 4  # so that one slow thread does not hold up the rest for long
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    """`batch` independent products of [rows, depth] by [depth, columns]."""
+
+    batch: int
+    rows: int
+    depth: int
+    columns: int
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.rows * self.depth * self.columns
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    rows: int
+    vectors: int
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def best_tiles(product: Product, target: Target, max_rows: int = _MAX_ROWS) -> list[Tile]:
+    """The best tile of each width, the most promising first."""
+    vectors = ceil_div(product.columns, target.lanes)
+    # With 16 registers one must be kept for the broadcast; with 32 it is folded into the multiply.
+    usable = target.registers - (target.registers <= 16)
+
+    def cost(tile: Tile) -> float:
+        multiplies, loads = tile.rows * tile.vectors, tile.rows + tile.vectors
+        step = max(multiplies, loads, 8) + 0.25 * tile.rows + 0.5 * tile.vectors
+        return ceil_div(product.rows, tile.rows) * ceil_div(vectors, tile.vectors) * step
+
+    best = []
+    for width in range(1, min(vectors, _MAX_VECTORS) + 1):
+        tallest = min(product.rows, max_rows, usable // width - 1)
+        if tallest:
+            best.append(min((Tile(rows, width) for rows in range(1, tallest + 1)), key=cost))
+    return sorted(best, key=cost)
+
+
+def schedule(product: Product, tile: Tile, target: Target) -> tuple[int, dict[str, int]]:
+    """The number of work-items, and the constants that tell each its share."""
+    tiles = ceil_div(product.rows, tile.rows)
+    panels = ceil_div(product.columns, tile.vectors * target.lanes)
+    wanted = ceil_div(target.threads * _ITEMS_PER_THREAD, product.batch)
+    # An item's rows stay in cache while its panels stream past.
+    tiles_each = max(1, min(tiles, _CACHED_BYTES * 2 // (4 * product.depth * tile.rows)))
+    if product.rows >= product.columns:
+        tiles_each, panels_each = min(tiles_each, ceil_div(tiles, wanted)), panels
+    else:
+        panels_each = _even_share(panels, ceil_div(wanted, ceil_div(tiles, tiles_each)))
+        if panels < wanted and panels * product.batch % target.threads:
+            tiles_each = min(tiles_each, ceil_div(tiles, target.threads))
+    tiles_each = ceil_div(tiles, ceil_div(tiles, tiles_each))
+    items = product.batch * ceil_div(tiles, tiles_each) * ceil_div(panels, panels_each)
+    return items, {
+        "ROWS": product.rows,
+        "COLUMNS": product.columns,
+        "TILE_ROWS": tile.rows,
+        "TILE_VECTORS": tile.vectors,
+        "TILES": tiles,
+        "PANELS": panels,
+        "TILES_EACH": tiles_each,
+        "PANELS_EACH": panels_each,
+    }
+
+
+def _even_share(count: int, parts: int) -> int:
+    """The largest share that divides `count` into at least `parts`, or else one."""
+    return max((n for n in range(1, count // parts + 1) if count % n == 0), default=1)
+
+
+def pack(weights: Tensor, tile: Tile, target: Target) -> Tensor:
+    """[batch, depth, columns] to [batch, panel, depth, column], filled up with zeros."""
+    batch, depth, columns = weights.shape
+    width = tile.vectors * target.lanes
+    if columns % width:
+        weights = np.pad(weights, ((0, 0), (0, 0), (0, -columns % width)))
+    return weights.reshape(batch, depth, -1, width).transpose(0, 2, 1, 3)

@@ -1,0 +1,57 @@
+"""The element-wise work that a heavy kernel does on its result before storing it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from duolane.backends.opencl.compiler.graph import Node, Step
+from duolane.backends.opencl.compiler.lowering import Lowering
+from duolane.backends.opencl.compiler.view import View
+from duolane.models.spec import Shape
+
+# The operators that take an epilogue, and the axis of their result along which a row runs.
+ROW_AXIS: Mapping[str, int] = {"Conv": 1, "ConvTranspose": 1, "Gemm": -1, "MatMul": -1}
+
+
+@dataclass(frozen=True, slots=True)
+class Epilogue:
+    """Statements that update `vec v`, the part of the result that starts at (`row`, `column`)."""
+
+    statements: tuple[str, ...] = ()
+    operands: Mapping[str, View] | None = None
+
+    @property
+    def reads(self) -> Mapping[str, View]:
+        return self.operands or {}
+
+    @property
+    def is_light(self) -> bool:
+        """Whether it is short enough to repeat for every register of a tile."""
+        return sum(map(len, self.statements)) < 160 and not any(
+            call in statement for statement in self.statements for call in ("vexp", "verf", "vtanh")
+        )
+
+
+def fits(operand: Shape, result: Shape, axis: int) -> bool:
+    """Whether an epilogue can read this operand without first expanding it."""
+    padded = (1,) * (len(result) - len(operand)) + operand
+    per_column = tuple(n if i == axis % len(result) else 1 for i, n in enumerate(result))
+    return padded in (result, per_column)
+
+
+def lower_epilogue(node: Node, lowering: Lowering, bias: View | None = None) -> Epilogue:
+    """The node's epilogue, after adding `bias`, which has one value for each column."""
+    shape, axis = lowering.graph.shape(node.output), ROW_AXIS[node.op]
+    operands = {"bias": lowering.row_major(bias)} if bias else {}
+    statements = ["v += load(bias + column);"] if bias else []
+    for step in node.epilogue:
+        operand = ""
+        if step.operand:
+            name = f"operand{len(operands)}"
+            operands[name] = lowering.rows(lowering.view(step.operand).broadcast(shape), axis)
+            operand = f"load({name} + row * {operands[name].strides[0]} + column)"
+        statements.append(statement(step, operand))
+    return Epilogue(tuple(statements), operands)
+
+
+def statement(step: Step, operand: str) -> str:
+    return f"v = {step.formula.format(a='v', b=operand)};"

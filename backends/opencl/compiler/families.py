@@ -1,0 +1,33 @@
+"""Which operator runs each node on each kind of device."""
+
+from collections.abc import Mapping
+from math import prod
+
+from duolane.backends.opencl.compiler import cpu, operators
+from duolane.backends.opencl.compiler.graph import Graph, Node
+from duolane.backends.opencl.compiler.lowering import Operator
+from duolane.backends.opencl.compiler.source import C_TYPES
+from duolane.backends.opencl.plan import Target
+
+FAMILIES: Mapping[str, Mapping[str, Operator]] = {
+    "cpu": {**operators.OPERATORS, **cpu.OPERATORS},
+    "gpu": operators.OPERATORS,
+}
+
+_MAX_ELEMENTS = 2**31 - 1  # kernels index with int
+
+
+def decline(node: Node, graph: Graph, target: Target) -> str | None:
+    """Why the device cannot run `node`, or None if it can."""
+    operator = FAMILIES[target.family].get(node.op)
+    if operator is None:
+        return f"{node.op}: there is no kernel for it"
+    for name in (*node.reads, node.output):
+        if name not in graph.types:
+            return f"{node.op}: a shape is not known ahead of time"
+        if graph.types[name].dtype not in C_TYPES:
+            return f"{node.op}: {graph.types[name].dtype} is not supported"
+        if prod(graph.shape(name)) > _MAX_ELEMENTS:
+            return f"{node.op}: a tensor has 2^31 elements or more"
+    reason = operator.decline(node, graph)
+    return f"{node.op}: {reason}" if reason else None

@@ -1,0 +1,75 @@
+"""The compiler's view of a model: nodes in running order, over tensors of known shape."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from duolane.models.spec import Shape, Tensor
+
+FLOAT: np.dtype[Any] = np.dtype(np.float32)
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    dtype: np.dtype[Any]
+    shape: Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One element-wise operation on a running value."""
+
+    formula: str  # OpenCL C, in which {a} is that value and {b} the operand
+    operand: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    op: str  # an ONNX operator, "domain.Name" outside the default domain, or one made by a pass
+    inputs: tuple[str, ...]  # "" stands for an optional input that is left out
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    origins: tuple[int, ...] = ()  # the model's nodes that this one stands for, by position
+    epilogue: tuple[Step, ...] = ()  # applied to the result before it is stored
+
+    @property
+    def output(self) -> str:
+        return self.outputs[0]
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        operands = (step.operand for step in self.epilogue)
+        return tuple(name for name in (*self.inputs, *operands) if name)
+
+    def input(self, index: int) -> str | None:
+        """An optional input."""
+        return (self.inputs[index] or None) if index < len(self.inputs) else None
+
+
+@dataclass(frozen=True, slots=True)
+class Graph:
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    types: Mapping[str, TensorType]  # lacks the tensors whose shape depends on the data
+    constants: Mapping[str, Tensor]
+    opset: int
+
+    def shape(self, name: str) -> Shape:
+        return self.types[name].shape
+
+    def readers(self) -> Mapping[str, list[Node]]:
+        """The nodes that read each tensor, once for each time that they do."""
+        readers = defaultdict(list)
+        for node in self.nodes:
+            for name in node.reads:
+                readers[name].append(node)
+        return readers
+
+    def private(self) -> set[str]:
+        """Tensors that are read exactly once, so that a fusion may do away with them."""
+        once = {name for name, nodes in self.readers().items() if len(nodes) == 1}
+        return once - set(self.outputs)

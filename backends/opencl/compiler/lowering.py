@@ -1,0 +1,180 @@
+"""The workbench on which operators turn nodes into kernel calls.
+
+Layouts are chosen here, lazily. A producer writes the order that suits it, and a consumer that
+needs another asks for it and gets a copy. A network of convolutions thus stays channels-last from
+its first layer to its last.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from duolane.backends.opencl.compiler.graph import FLOAT, Graph, Node
+from duolane.backends.opencl.compiler.source import Kernel, render_kernel
+from duolane.backends.opencl.compiler.view import Buffer, View, dense_strides, innermost, merge_axes
+from duolane.backends.opencl.plan import Target
+from duolane.models.spec import Shape, Tensor
+
+Option = TypeVar("Option")
+
+_ELEMENTS_PER_ITEM = 8192  # on a CPU: enough work to hide the cost of handing it out
+
+
+class Grid(NamedTuple):
+    size: tuple[int, ...]
+    group: tuple[int, ...] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A launch whose operands have no addresses yet."""
+
+    kernel: Kernel
+    reads: tuple[View, ...]
+    writes: tuple[View, ...]
+    grid: tuple[int, ...]
+    group: tuple[int, ...] | None
+    layer: str
+    flops: int
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """A choice between kernels that give the same result."""
+
+    signature: str  # equal for layers that behave alike, in whichever model
+    options: tuple[str, ...]
+    layer: str
+
+
+class Lowering:
+    def __init__(self, graph: Graph, target: Target, choices: Mapping[str, str]) -> None:
+        self.graph = graph
+        self.target = target
+        self.calls: list[Call] = []
+        self.weights: dict[Buffer, Tensor] = {}
+        self.decisions: list[Decision] = []
+        self.layer = ""  # labels the calls; set by whoever walks the graph
+        self._choices = choices
+        self._views: dict[str, View] = {}
+        self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
+
+    def view(self, name: str) -> View:
+        """A tensor, in whatever layout it has."""
+        if name not in self._views:
+            self._views[name] = self.constant(self.graph.constants[name])
+        return self._views[name]
+
+    def rows(self, view: View, axis: int) -> View:
+        """`view` as a matrix with contiguous rows along `axis`, copied if need be."""
+        rows = view.rows(axis) or self.reordered(view, innermost(axis, len(view.shape))).rows(axis)
+        assert rows
+        return rows
+
+    def row_major(self, view: View) -> View:
+        return view if view.is_row_major else self.reordered(view, range(len(view.shape)))
+
+    def reshaped(self, view: View, shape: Shape) -> View:
+        reshaped = view.reshape(shape) or self.row_major(view).reshape(shape)
+        assert reshaped
+        return reshaped
+
+    def reordered(self, view: View, order: Sequence[int]) -> View:
+        """A dense copy with its axes in `order`, shared by all who ask for it."""
+        key = (view, tuple(order))
+        if key not in self._copies:
+            self._copies[key] = self.scratch(view.shape, view.dtype, order)
+            self.copy(view, self._copies[key])
+        return self._copies[key]
+
+    def define(self, name: str, view: View) -> None:
+        """Let `name` be a view of memory that exists already."""
+        self._views[name] = view
+
+    def output(self, name: str, order: Sequence[int] | None = None) -> View:
+        """Dense memory for a node's result, row-major unless `order` is given."""
+        tensor = self.graph.types[name]
+        self._views[name] = self.scratch(tensor.shape, tensor.dtype, order)
+        return self._views[name]
+
+    def output_rows(self, name: str, axis: int) -> View:
+        """Memory for a node's result, as `rows` gives it. There may be gaps between the rows."""
+        return self.rows(self.output(name, innermost(axis, len(self.graph.shape(name)))), axis)
+
+    def scratch(
+        self, shape: Shape, dtype: np.dtype[Any] = FLOAT, order: Sequence[int] | None = None
+    ) -> View:
+        return View(Buffer(prod(shape) * dtype.itemsize), dtype, shape, dense_strides(shape, order))
+
+    def constant(self, array: Tensor) -> View:
+        buffer = Buffer(array.nbytes, constant=True)
+        self.weights[buffer] = array
+        return View(buffer, array.dtype, array.shape, dense_strides(array.shape))
+
+    def choose(self, signature: str, options: Sequence[Option]) -> Option:
+        """The option that tuning found fastest, or else the first."""
+        named = {repr(option): option for option in options}
+        self.decisions.append(Decision(signature, tuple(named), self.layer))
+        return named.get(self._choices.get(signature, ""), options[0])
+
+    def launch(
+        self,
+        template: str,
+        reads: Mapping[str, View],
+        writes: Mapping[str, View],
+        work: int | Grid,
+        *,
+        flops: int = 0,
+        **parameters: Any,
+    ) -> None:
+        """Call a kernel. Each operand becomes a pointer to its first element.
+
+        `work` is a number of items, each of which learns its own from `item`, or a GPU's grid.
+        A kernel may load, but not store, up to one vector past the end of an operand.
+        """
+        grid, group = ((work,), None) if isinstance(work, int) else work
+        if not prod(grid):
+            return
+        if self.target.family == "cpu":
+            group = (1,)
+        kernel = render_kernel(template, {**reads, **writes}, parameters, self.target)
+        self.calls.append(
+            Call(kernel, (*reads.values(),), (*writes.values(),), grid, group, self.layer, flops)
+        )
+
+    def share(self, count: int, elements_each: int) -> tuple[int, int]:
+        """Divide `count` light pieces of work: the number of items, and the pieces in each."""
+        each = max(1, _ELEMENTS_PER_ITEM // max(1, elements_each))
+        each = each if self.target.family == "cpu" else 1
+        return -(-count // each), each
+
+    def copy(self, source: View, destination: View) -> None:
+        """Copy between any two layouts of one shape."""
+        if not destination.size:
+            return
+        x, y = merge_axes([view.transpose(destination.order) for view in (source, destination)])
+        run = min(y.shape[-1], _ELEMENTS_PER_ITEM if self.target.family == "cpu" else 1)
+        runs = prod(y.shape[:-1]) * -(-y.shape[-1] // run)
+        items, each = self.share(runs, run)
+        self.launch("copy.cl", {"x": x}, {"y": y}, items, x=x, y=y, RUN=run, RUNS=runs, EACH=each)
+
+
+def _accept(node: Node, graph: Graph) -> None:
+    return None
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    lower: Callable[[Node, Lowering], None]
+    # Why this node cannot run on the device, or None if it can. Its types are known by then.
+    decline: Callable[[Node, Graph], str | None] = _accept
+
+
+def floats_only(node: Node, graph: Graph) -> str | None:
+    tensors = [graph.types[name] for name in (*node.reads, node.output)]
+    if any(tensor.dtype != FLOAT for tensor in tensors):
+        return "only float32 is supported"
+    return "a tensor is empty" if any(0 in tensor.shape for tensor in tensors) else None

@@ -1,0 +1,12 @@
+"""The light operators, whose kernels serve every family of devices."""
+
+from collections.abc import Mapping
+
+from duolane.backends.opencl.compiler.lowering import Operator
+from duolane.backends.opencl.compiler.operators import elementwise, movement, pooling
+
+OPERATORS: Mapping[str, Operator] = {
+    **elementwise.OPERATORS,
+    **movement.OPERATORS,
+    **pooling.OPERATORS,
+}

@@ -1,0 +1,21 @@
+"""Rewrites of a graph that keep its outputs. Each is a function, and none knows the device."""
+
+from collections.abc import Callable, Sequence
+
+from duolane.backends.opencl.compiler.graph import Graph
+from duolane.backends.opencl.compiler.passes.affine import fold_affine
+from duolane.backends.opencl.compiler.passes.epilogues import fuse_epilogues
+from duolane.backends.opencl.compiler.passes.simplify import prune, simplify
+
+PASSES: Sequence[Callable[[Graph], Graph]] = (prune, simplify, fold_affine, fuse_epilogues, prune)
+
+
+def optimize(graph: Graph, passes: Sequence[Callable[[Graph], Graph]] = PASSES) -> Graph:
+    for rewrite in passes:
+        graph = rewrite(graph)
+        defined = {*graph.inputs, *graph.constants}
+        for node in graph.nodes:
+            if missing := set(node.reads) - defined:
+                raise AssertionError(f"{rewrite.__name__} left {sorted(missing)} undefined")
+            defined.update(node.outputs)
+    return graph

@@ -1,0 +1,38 @@
+"""Moves element-wise nodes into the epilogue of the heavy node whose result they take."""
+
+from dataclasses import replace
+
+from duolane.backends.opencl.compiler.epilogue import ROW_AXIS, fits
+from duolane.backends.opencl.compiler.formulas import as_step
+from duolane.backends.opencl.compiler.graph import Graph, Node
+
+
+def fuse_epilogues(graph: Graph) -> Graph:
+    private = graph.private()
+    nodes: dict[str, Node] = {}
+    for node in graph.nodes:
+        for position, name in enumerate(node.inputs):
+            host = nodes.get(name) if name in private else None
+            if host and (fused := _fuse(host, node, position, graph)):
+                # The pair runs where the later one did: only there is its operand sure to exist.
+                del nodes[name]
+                node = fused
+                break
+        nodes[node.output] = node
+    return replace(graph, nodes=tuple(nodes.values()))
+
+
+def _fuse(host: Node, node: Node, position: int, graph: Graph) -> Node | None:
+    step = as_step(node, position, graph) if host.op in ROW_AXIS else None
+    if not step or not (shape := graph.shape(node.output)) or shape != graph.shape(host.output):
+        return None
+    if host.op == "MatMul" and len(graph.shape(host.inputs[1])) == 1:
+        return None  # the last axis of its result is not the one that its kernel calls columns
+    if step.operand and not fits(graph.shape(step.operand), shape, ROW_AXIS[host.op]):
+        return None
+    return replace(
+        host,
+        outputs=node.outputs,
+        origins=host.origins + node.origins,
+        epilogue=(*host.epilogue, step, *node.epilogue),
+    )

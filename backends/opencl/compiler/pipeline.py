@@ -1,0 +1,101 @@
+"""An optimised graph to a plan: lower each node, then give every buffer an address."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from duolane.backends.opencl.compiler import memory
+from duolane.backends.opencl.compiler.families import FAMILIES, decline
+from duolane.backends.opencl.compiler.graph import Graph
+from duolane.backends.opencl.compiler.lowering import Decision, Lowering
+from duolane.backends.opencl.compiler.source import C_TYPES, render_program
+from duolane.backends.opencl.compiler.view import View
+from duolane.backends.opencl.plan import Launch, Plan, Port, Target
+from duolane.models.errors import UnsupportedModel
+from duolane.models.spec import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    plan: Plan
+    source: str
+    constants: tuple[Tensor, ...]  # in the order in which they lie in memory
+    decisions: tuple[Decision, ...]
+
+    @property
+    def weights(self) -> Iterator[memoryview]:
+        """The bytes of the plan's weights, piece by piece."""
+        for array in self.constants:
+            if array.size:
+                yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+            if padding := -array.nbytes % memory.ALIGNMENT:
+                yield memoryview(bytes(padding))
+
+
+def compile_graph(
+    graph: Graph, target: Target, choices: Mapping[str, str] | None = None
+) -> Compiled:
+    """`choices` holds the option to take for each decision's signature."""
+    _check(graph, target)
+    lowering = Lowering(graph, target, choices or {})
+    inputs = {name: lowering.output(name) for name in graph.inputs}
+    for node in graph.nodes:
+        lowering.layer = node.output
+        FAMILIES[target.family][node.op].lower(node, lowering)
+    outputs = {name: _readable(name, lowering) for name in graph.outputs}
+    return _assemble(lowering, inputs, outputs)
+
+
+def _check(graph: Graph, target: Target) -> None:
+    reasons = {reason for node in graph.nodes if (reason := decline(node, graph, target))}
+    if reasons:
+        raise UnsupportedModel(f"The OpenCL engine cannot run {'; '.join(sorted(reasons))}.")
+    for name in (*graph.inputs, *graph.outputs):
+        if name not in graph.types or graph.types[name].dtype not in C_TYPES:
+            raise UnsupportedModel(f"The OpenCL engine does not support the type of {name!r}.")
+
+
+def _readable(name: str, lowering: Lowering) -> View:
+    """The tensor as the host wants it: row-major, and in the arena."""
+    lowering.layer = name
+    view = lowering.view(name)
+    if view.buffer.constant:
+        return lowering.reordered(view, range(len(view.shape)))
+    return lowering.row_major(view)
+
+
+def _assemble(
+    lowering: Lowering, inputs: Mapping[str, View], outputs: Mapping[str, View]
+) -> Compiled:
+    calls = lowering.calls
+    alive = memory.lifetimes(
+        calls, (view.buffer for view in inputs.values()), (view.buffer for view in outputs.values())
+    )
+    arena = memory.share_arena(alive)
+    weights = memory.end_to_end(v.buffer for call in calls for v in call.reads if v.buffer.constant)
+    starts = {**arena.offsets, **weights.offsets}
+
+    def address(view: View) -> int:
+        return starts[view.buffer] + view.offset * view.dtype.itemsize
+
+    def ports(views: Mapping[str, View]) -> tuple[Port, ...]:
+        return tuple(Port(name, v.dtype.name, v.shape, address(v)) for name, v in views.items())
+
+    launches = tuple(
+        Launch(
+            call.kernel.name,
+            tuple(map(address, (*call.reads, *call.writes))),
+            call.grid,
+            call.group,
+            call.layer,
+            call.flops,
+        )
+        for call in calls
+    )
+    return Compiled(
+        Plan(ports(inputs), ports(outputs), launches, arena.size_bytes, weights.size_bytes),
+        render_program((call.kernel for call in calls), lowering.target),
+        tuple(lowering.weights[buffer] for buffer in weights.offsets),
+        tuple(lowering.decisions),
+    )

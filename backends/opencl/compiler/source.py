@@ -1,0 +1,83 @@
+"""Kernel templates to OpenCL C.
+
+A template holds a kernel's body. Its operands arrive as typed pointers, and each parameter with an
+upper-case name as a compile-time constant. Only numbers and the compiler's own text are ever
+rendered: nothing that a model names reaches the source.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from duolane.backends.opencl.compiler.view import View
+from duolane.backends.opencl.plan import Target
+
+C_TYPES: Mapping[np.dtype[Any], str] = {
+    np.dtype(dtype): name
+    for dtype, name in {
+        "float32": "float",
+        "bool": "uchar",
+        "int8": "char",
+        "uint8": "uchar",
+        "int16": "short",
+        "uint16": "ushort",
+        "int32": "int",
+        "uint32": "uint",
+        "int64": "long",
+        "uint64": "ulong",
+    }.items()
+}
+
+_NAME = "KERNEL_NAME"
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parents[1] / "kernels"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    name: str  # follows from the source, so that layers which are alike share one kernel
+    source: str
+
+
+def render_kernel(
+    template: str, operands: Mapping[str, View], parameters: Mapping[str, Any], target: Target
+) -> Kernel:
+    body = _TEMPLATES.get_template(template).render(parameters, target=target, LANES=target.lanes)
+    source = _TEMPLATES.get_template("frame.cl").render(
+        name=_NAME,
+        body=body.strip(),
+        operands=[
+            {"name": name, "type": C_TYPES[view.dtype], "constant": view.buffer.constant}
+            for name, view in operands.items()
+        ],
+        constants={name: int(value) for name, value in parameters.items() if name.isupper()},
+        target=target,
+    )
+    name = f"{PurePosixPath(template).stem}_{hashlib.sha256(source.encode()).hexdigest()[:10]}"
+    return Kernel(name, source.replace(_NAME, name))
+
+
+def render_program(kernels: Iterable[Kernel], target: Target) -> str:
+    prelude = _TEMPLATES.get_template("prelude.cl").render(target=target)
+    return "\n".join((prelude, *(kernel.source for kernel in dict.fromkeys(kernels))))
+
+
+def literal(value: float) -> str:
+    """A float as OpenCL C."""
+    value = float(value)
+    if math.isnan(value):
+        return "NAN"
+    if math.isinf(value):
+        return "INFINITY" if value > 0 else "(-INFINITY)"
+    return f"({value:.9e}f)"

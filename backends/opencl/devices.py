@@ -1,0 +1,114 @@
+"""Finding OpenCL devices, and describing them to the server and to the compiler."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from duolane.backends.base import HOST, Device
+from duolane.backends.opencl.plan import Target
+from duolane.models.errors import SetupError
+
+# pyopencl reads its settings on import, so it is imported only after `configure` had its chance.
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+BACKEND = "opencl"
+_AVX512 = ("avx512f", "avx512vl", "avx512dq", "avx512bw")
+
+
+def configure(threads: int, cache_dir: Path) -> None:
+    """Call before anything else here: PoCL reads its settings once, at the first query."""
+    os.environ.update(
+        POCL_MAX_PTHREAD_COUNT=str(threads),
+        POCL_CPU_MAX_CU_COUNT=str(threads),  # the same setting, since PoCL 4
+        POCL_CACHE_DIR=str(cache_dir / "pocl"),
+        # Otherwise PoCL compiles each kernel again at its first launch, in the serving process.
+        POCL_WORK_GROUP_SPECIALIZATION="0",
+        PYOPENCL_NO_CACHE="1",  # it would write to the home folder; programs have our own cache
+    )
+
+
+def list_devices() -> list[Device]:
+    return [_describe(index, handle) for index, handle in enumerate(_handles())]
+
+
+def find(device: Device) -> cl.Device:
+    for index, handle in enumerate(_handles()):
+        if _describe(index, handle) == device:
+            return handle
+    raise SetupError(f"The OpenCL device {device.name} is gone. See `duolane devices`.")
+
+
+def target_of(handle: cl.Device, threads: int) -> Target:
+    limit = handle.max_mem_alloc_size
+    if _kind(handle) != "cpu":
+        return Target("gpu", 1, 64, handle.max_compute_units, limit)
+    threads = min(threads, handle.max_compute_units)
+    # Drivers are no guide to x86: on Zen 4, PoCL 3 reports 16 lanes and generates code for 8.
+    flags = _processor_flags()
+    if flags.issuperset(_AVX512):
+        features = _AVX512 if handle.platform.name == "Portable Computing Language" else ()
+        return Target("cpu", 16, 32, threads, limit, features)
+    if "sse2" in flags:
+        return Target("cpu", 8 if "avx" in flags else 4, 16, threads, limit)
+    lanes = 4 if "asimd" in flags else max(4, handle.native_vector_width_float)
+    return Target("cpu", lanes, 32 if "asimd" in flags else 16, threads, limit)
+
+
+def _handles() -> list[cl.Device]:
+    import pyopencl as cl
+
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:  # how the loader says that no driver is installed
+        return []
+    handles = []
+    for platform in platforms:
+        try:
+            handles += platform.get_devices()
+        except cl.Error:  # a driver whose hardware is absent
+            continue
+    return handles
+
+
+def _describe(index: int, handle: cl.Device) -> Device:
+    kind = _kind(handle)
+    hardware = HOST if kind == "cpu" else _pci_address(handle) or f"{BACKEND}:{index}"
+    driver = f"{handle.platform.name.strip()} {handle.driver_version.strip()}"
+    return Device(BACKEND, index, handle.name.strip(), kind, driver, hardware)
+
+
+def _kind(handle: cl.Device) -> Literal["cpu", "gpu", "accelerator"]:
+    import pyopencl as cl
+
+    if handle.type & cl.device_type.CPU:
+        return "cpu"
+    return "gpu" if handle.type & cl.device_type.GPU else "accelerator"
+
+
+def _pci_address(handle: cl.Device) -> str | None:
+    import pyopencl as cl
+
+    extensions = handle.extensions.split()
+    try:
+        if "cl_nv_device_attribute_query" in extensions:
+            domain, bus = handle.pci_domain_id_nv, handle.pci_bus_id_nv
+            slot = handle.pci_slot_id_nv >> 3  # the low bits number the function
+        elif "cl_amd_device_attribute_query" in extensions:
+            domain, bus, slot = 0, handle.topology_amd.bus, handle.topology_amd.device
+        else:
+            return None
+    except (cl.Error, AttributeError):  # old drivers, and builds of pyopencl, lack some queries
+        return None
+    return f"pci:{domain:04x}:{bus & 0xFF:02x}:{slot:02x}"
+
+
+def _processor_flags() -> set[str]:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return set()
+    listed = (line for line in lines if line.startswith(("flags", "Features")))
+    return set(next(listed, "").split())

@@ -1,0 +1,29 @@
+// The maximum or the mean of each window. An item computes EACH output pixels.
+//   x  [BATCH][IN_H][IN_W] pixels of CHANNELS, X_ROW apart
+//   y  [BATCH][OUT_H][OUT_W] pixels of CHANNELS, Y_ROW apart
+for (int pixel = item * EACH; pixel < MIN(BATCH * OUT_H * OUT_W, (item + 1) * EACH); pixel++) {
+    const int top = pixel / OUT_W % OUT_H * STRIDE_H - PAD_H, left = pixel % OUT_W * STRIDE_W - PAD_W;
+    __global const float *image = x + pixel / (OUT_H * OUT_W) * (IN_H * IN_W * X_ROW);
+
+    // The taps that fall inside the image.
+    const int first_y = CEIL_DIV(MAX(0, -top), DILATION_H), first_x = CEIL_DIV(MAX(0, -left), DILATION_W);
+    const int end_y = MIN(KERNEL_H, CEIL_DIV(IN_H - top, DILATION_H));
+    const int end_x = MIN(KERNEL_W, CEIL_DIV(IN_W - left, DILATION_W));
+{% if count_padding %}
+    const int count = MIN(KERNEL_H, CEIL_DIV(IN_H + PAD_BOTTOM - top, DILATION_H))
+                    * MIN(KERNEL_W, CEIL_DIV(IN_W + PAD_RIGHT - left, DILATION_W));
+{% elif not maximum %}
+    const int count = (end_y - first_y) * (end_x - first_x);
+{% endif %}
+
+    for (int channel = 0; channel < CHANNELS; channel += LANES) {
+        vec v = {{ "-INFINITY" if maximum else "0.0f" }};
+        for (int ky = first_y; ky < end_y; ky++)
+            for (int kx = first_x; kx < end_x; kx++) {
+                const int at = (top + ky * DILATION_H) * IN_W + left + kx * DILATION_W;
+                const vec tap = load(image + at * X_ROW + channel);
+                v = {{ "MAX(tap, v)" if maximum else "v + tap" }};
+            }
+        store_within(y + pixel * Y_ROW, channel, CHANNELS, v{{ "" if maximum else " / (float)count" }});
+    }
+}

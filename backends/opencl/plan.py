@@ -1,0 +1,52 @@
+"""What the compiler hands to the runtime: plain data, with no driver and no graph in it.
+
+A plan addresses two blocks of device memory. The *weights* are constant. The *arena* holds inputs,
+outputs and everything in between. Every kernel takes both, then one byte offset per operand.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from duolane.models.spec import Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """All that the compiler knows about a device."""
+
+    family: Literal["cpu", "gpu"]
+    lanes: int  # floats in one vector register
+    registers: int  # vector registers
+    threads: int  # work-groups that run at once
+    max_buffer_bytes: int
+    # Instruction sets that the processor has and that its driver may not use unless told to.
+    features: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Port:
+    """An input or output of the model, in row-major order in the arena."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    offset: int
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    kernel: str
+    offsets: tuple[int, ...]
+    grid: tuple[int, ...]
+    group: tuple[int, ...] | None  # None leaves the work-group's size to the driver
+    layer: str  # the tensor that this launch helps to compute, by its name in the model
+    flops: int  # arithmetic as performed, so after Winograd's savings
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    launches: tuple[Launch, ...]
+    arena_bytes: int
+    weight_bytes: int

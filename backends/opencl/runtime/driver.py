@@ -1,0 +1,74 @@
+"""One device's context: its programs and its memory."""
+
+import hashlib
+import mmap
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pyopencl as cl
+
+from duolane.models.errors import UnsupportedModel
+
+_OPTIONS = ["-cl-mad-enable", "-w"]
+_HUGE_PAGE = 2 << 20
+
+
+@contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Turn a driver's failure into a reason to serve the model some other way."""
+    try:
+        yield
+    except (cl.Error, MemoryError, OSError) as error:
+        detail = " ".join(str(error).split())[:600]
+        raise UnsupportedModel(f"The OpenCL device could not {action}: {detail}") from error
+
+
+class Driver:
+    def __init__(self, device: cl.Device, cache_dir: Path) -> None:
+        self.device = device
+        self.context = cl.Context([device])
+        self.identity = " ".join(
+            (device.platform.version, device.name, device.version, device.driver_version)
+        )
+        self._cache_dir = cache_dir
+
+    def compile(self, source: str) -> bytes:
+        """The program's binary, from the cache if this device and driver built it before."""
+        key = hashlib.sha256(f"{self.identity} {_OPTIONS} {source}".encode()).hexdigest()
+        path = self._cache_dir / key
+        with suppress(FileNotFoundError):
+            stored = path.read_bytes()
+            digest, binary = stored[:32], stored[32:]
+            if digest == hashlib.sha256(binary).digest():
+                return binary
+        with explained("build the model's kernels"):
+            binary = bytes(self._build(cl.Program(self.context, source)).binaries[0])
+        self._cache_dir.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=self._cache_dir, delete=False) as staged:
+            staged.write(hashlib.sha256(binary).digest() + binary)
+        Path(staged.name).replace(path)
+        return binary
+
+    def program(self, binary: bytes) -> cl.Program:
+        return self._build(cl.Program(self.context, [self.device], [binary]))
+
+    def allocate(self, size: int) -> cl.Buffer:
+        if not self.device.type & cl.device_type.CPU:
+            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+        # A processor streams weights faster from huge pages, which drivers do not ask for.
+        huge = size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+        length = size + (-size % _HUGE_PAGE if huge else 0)
+        memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        if huge:
+            with suppress(OSError):  # a kernel without them
+                memory.madvise(mmap.MADV_HUGEPAGE)
+        return cl.Buffer(self.context, cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
+
+    @staticmethod
+    def _build(program: cl.Program) -> cl.Program:
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            program.build(_OPTIONS)
+        return program

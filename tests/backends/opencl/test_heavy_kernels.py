@@ -1,0 +1,121 @@
+"""Convolutions and matrix products against ONNX Runtime, on shapes that divide no tile."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.backends.opencl.engine import Engine
+from tests.backends.opencl.graphs import Net
+
+CHANNELS = st.sampled_from([1, 3, 17, 32, 70])
+
+
+def pairs(low: int, high: int) -> st.SearchStrategy[tuple[int, int]]:
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+def residual_network() -> Net:
+    net = Net()
+
+    def layer(x: str, inputs: int, outputs: int, side: int, stride: int = 1) -> str:
+        weights = net.weights(outputs, inputs, side, side)
+        y = net.add("Conv", x, weights, pads=[side // 2] * 4, strides=[stride] * 2)
+        return net.batch_norm(y, outputs)
+
+    x = net.add("Relu", layer(net.input(2, 3, 61, 75), 3, 24, 7, stride=2))
+    x = net.add("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    x = net.add("Relu", net.add("Add", layer(x, 24, 24, 3), x))
+    x = net.add("Add", layer(x, 24, 50, 3, stride=2), layer(x, 24, 50, 1, stride=2))
+    x = net.add("Flatten", net.add("GlobalAveragePool", layer(x, 50, 50, 3)))
+    net.add("Gemm", x, net.weights(10, 50), net.weights(10), transB=1)
+    return net
+
+
+def test_a_residual_network(engine: Engine) -> None:
+    engine.check(residual_network())
+
+
+@pytest.mark.parametrize(("lanes", "registers"), [(8, 16), (4, 32)], ids=["avx2", "arm"])
+def test_the_tiles_of_other_processors(
+    engine: Engine, monkeypatch: pytest.MonkeyPatch, lanes: int, registers: int
+) -> None:
+    target = replace(engine.backend.target, lanes=lanes, registers=registers, features=())
+    monkeypatch.setattr(engine.backend, "target", target)
+    engine.check(residual_network())
+
+
+@settings(max_examples=4)
+@given(st.data())
+def test_convolutions_of_any_geometry(engine: Engine, data: st.DataObject) -> None:
+    net = Net()
+    for _ in range(6):
+        groups, batch = data.draw(pairs(1, 3))
+        inputs, outputs = data.draw(CHANNELS), data.draw(CHANNELS)
+        x = net.input(batch, groups * inputs, *data.draw(pairs(7, 19)))
+        net.add(
+            "Conv",
+            x,
+            net.weights(groups * outputs, inputs, *data.draw(pairs(1, 4))),
+            net.weights(groups * outputs),
+            group=groups,
+            strides=data.draw(pairs(1, 3)),
+            dilations=data.draw(pairs(1, 2)),
+            pads=data.draw(pairs(0, 3)) + data.draw(pairs(0, 3)),
+        )
+    engine.check(net)
+
+
+def test_automatic_padding_and_one_dimension(engine: Engine) -> None:
+    net = Net()
+    for mode in ("SAME_UPPER", "SAME_LOWER", "VALID"):
+        x = net.input(1, 9, 8, 11)
+        net.add("Conv", x, net.weights(5, 9, 3, 4), auto_pad=mode, strides=[2, 1])
+    net.add("Conv", net.input(2, 3, 50), net.weights(17, 3, 5), pads=[4, 1], strides=[2])
+    net.add("Conv", net.input(1, 17, 50), net.weights(4, 17, 3), dilations=[4])
+    engine.check(net)
+
+
+def test_winograd_at_ragged_edges(engine: Engine) -> None:
+    net = Net()
+    for shape, pads in (((1, 17, 13, 18), [0, 1, 2, 0]), ((1, 32, 7, 5), [1] * 4)):
+        net.add("Conv", net.input(*shape), net.weights(35, shape[1], 3, 3), pads=pads)
+    assert "winograd_in" in (engine.check(net) / "program.cl").read_text()
+
+
+def test_gemm_in_every_arrangement(engine: Engine) -> None:
+    net = Net()
+    net.add("Gemm", net.input(1, 33), net.weights(33, 130), net.weights(130))
+    net.add("Gemm", net.input(17, 9), net.weights(3, 17), net.input(9, 1), transA=1, transB=1)
+    net.add(
+        "Gemm", net.input(20, 5), net.input(19, 5), net.weights(1), transB=1, alpha=0.5, beta=3.0
+    )
+    engine.check(net)
+
+
+def test_matmul_broadcasts_like_numpy(engine: Engine) -> None:
+    net = Net()
+    net.add("MatMul", net.input(2, 1, 9, 5), net.input(3, 5, 17))
+    net.add("MatMul", net.input(3, 9, 5), net.weights(3, 5, 70))
+    net.add("MatMul", net.input(2, 3, 9, 5), net.weights(3, 5, 4))
+    net.add("Add", net.add("MatMul", net.input(7), net.input(2, 7, 3)), net.input(2, 3))
+    net.add("Add", net.add("MatMul", net.input(4, 7), net.weights(7)), net.input(4))
+    engine.check(net)
+
+
+def test_epilogues_keep_the_order_of_their_operands(engine: Engine) -> None:
+    net = Net()
+    y = net.add("MatMul", net.input(2, 9, 5), net.weights(5, 19))
+    y = net.add("Sub", net.input(2, 9, 19), net.add("Tanh", y))
+    net.add("Div", net.constant(np.float32(2)), net.add("Exp", net.add("Mul", y, net.weights(19))))
+    engine.check(net)
+
+
+def test_nan_and_infinity_reach_only_the_outputs_that_depend_on_them(engine: Engine) -> None:
+    net = Net()
+    image = np.ones((1, 17, 9, 9), np.float32)
+    image[0, 0, 0, 3], image[0, 16, 7, 7] = np.nan, np.inf
+    net.add("Conv", net.feed(image), net.weights(3, 17, 2, 2), pads=[1] * 4)
+    engine.check(net)
