@@ -37,9 +37,48 @@ def _timm_resnet(name: str) -> onnx.ModelProto:
     return resnet(load_file(hf_hub_download(f"timm/{name}.a1_in1k", "model.safetensors")))
 
 
+def light(name: str) -> onnx.ModelProto:
+    """A network from the onnx wheel, with seeded random weights in place of its constant ones."""
+    model = onnx.load(Path(onnx.__file__).parent / f"backend/test/data/light/light_{name}.onnx")
+    graph, random = model.graph, np.random.default_rng(0)
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    norms = [node for node in graph.node if node.op_type == "BatchNormalization"]
+    positive = {name for node in norms for name in (node.input[1], node.input[4])}
+    for node in [node for node in graph.node if node.op_type == "ConstantOfShape"]:
+        shape = numpy_helper.to_array(stored[node.input[0]])
+        if node.output[0] in positive:
+            values = 0.5 + random.random(shape, np.float32)
+        else:  # scaled so that activations neither die out nor blow up
+            fan_in = max(np.prod(shape[1:]) if shape[0] > 1 else shape[-1], 1)
+            scale = (1.5 / fan_in) ** 0.5 if len(shape) > 1 else 0.1
+            values = random.standard_normal(shape, np.float32) * np.float32(scale)
+        graph.initializer.append(numpy_helper.from_array(values, node.output[0]))
+        graph.initializer.remove(stored[node.input[0]])
+        graph.node.remove(node)
+    # An initializer that is also an input may be overridden, which keeps engines from folding it.
+    for value in [value for value in graph.input if value.name in stored]:
+        graph.input.remove(value)
+    model.ir_version = max(model.ir_version, 4)
+    return model
+
+
+def _ultraface() -> onnx.ModelProto:
+    path = Path(__file__).parents[2] / "shared/data/models/ultraface/version-RFB-320.onnx"
+    if not path.exists():
+        raise FileNotFoundError(f"UltraFace is not downloaded for you: put it at {path}.")
+    model = onnx.load(path)
+    stored = {tensor.name for tensor in model.graph.initializer}
+    for value in [value for value in model.graph.input if value.name in stored]:
+        model.graph.input.remove(value)
+    return model
+
+
 BUILDERS: dict[str, Callable[[], onnx.ModelProto]] = {
     "resnet18": partial(_timm_resnet, "resnet18"),
     "resnet50": partial(_timm_resnet, "resnet50"),
+    "googlenet": partial(light, "inception_v1"),
+    "squeezenet": partial(light, "squeezenet"),
+    "ultraface": _ultraface,
     "minilm": lambda: onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")),
     "wide": partial(mlp, (512, 2048, 2048, 2048, 16)),
     "tiny": partial(mlp, (16, 32, 4)),

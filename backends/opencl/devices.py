@@ -48,11 +48,11 @@ def target_of(handle: cl.Device, threads: int) -> Target:
     threads = min(threads, handle.max_compute_units)
     # Drivers are no guide to x86: on Zen 4, PoCL 3 reports 16 lanes and generates code for 8.
     flags = _processor_flags()
+    pocl = handle.platform.name == "Portable Computing Language"
     if flags.issuperset(_AVX512):
-        features = _AVX512 if handle.platform.name == "Portable Computing Language" else ()
-        return Target("cpu", 16, 32, threads, limit, features)
+        return Target("cpu", 16, 32, threads, limit, _AVX512 if pocl else (), host_threads=pocl)
     if "sse2" in flags:
-        return Target("cpu", 8 if "avx" in flags else 4, 16, threads, limit)
+        return Target("cpu", 8 if "avx" in flags else 4, 16, threads, limit, host_threads=pocl)
     lanes = 4 if "asimd" in flags else max(4, handle.native_vector_width_float)
     return Target("cpu", lanes, 32 if "asimd" in flags else 16, threads, limit)
 

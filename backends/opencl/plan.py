@@ -21,6 +21,8 @@ class Target:
     max_buffer_bytes: int
     # Instruction sets that the processor has and that its driver may not use unless told to.
     features: tuple[str, ...] = ()
+    # Whether work-groups are threads of this process, on Linux and x86-64. See `Crew`.
+    host_threads: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,9 +46,24 @@ class Launch:
 
 
 @dataclass(frozen=True, slots=True)
+class Crew:
+    """One kernel whose work-groups share out all of a plan's launches among themselves.
+
+    A CPU driver puts its threads to sleep between launches, and waking them can take longer than a
+    layer does. The kernel's third argument is `state_bytes` of zeros, which it leaves ready for the
+    next run. They begin with 64-bit clock readings: the start, then the end of each launch.
+    """
+
+    kernel: str
+    groups: int
+    state_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     launches: tuple[Launch, ...]
     arena_bytes: int
     weight_bytes: int
+    crew: Crew | None = None  # without one, the runtime enqueues the launches one by one

@@ -50,6 +50,23 @@ class Decision:
     layer: str
 
 
+class _Part(NamedTuple):
+    whole: str
+    axis: int
+    start: int
+
+
+def _concat_parts(graph: Graph) -> dict[str, _Part]:
+    parts: dict[str, _Part] = {}
+    for node in graph.nodes:
+        if node.op == "Concat":
+            axis, start = node.attributes["axis"], 0
+            for name in node.inputs:
+                parts.setdefault(name, _Part(node.output, axis, start))
+                start += graph.shape(name)[axis]
+    return parts
+
+
 class Lowering:
     def __init__(self, graph: Graph, target: Target, choices: Mapping[str, str]) -> None:
         self.graph = graph
@@ -60,6 +77,8 @@ class Lowering:
         self.layer = ""  # labels the calls; set by whoever walks the graph
         self._choices = choices
         self._views: dict[str, View] = {}
+        self._parts = _concat_parts(graph)
+        self._places: dict[str, View] = {}
         self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
 
     def view(self, name: str) -> View:
@@ -102,7 +121,23 @@ class Lowering:
 
     def output_rows(self, name: str, axis: int) -> View:
         """Memory for a node's result, as `rows` gives it. There may be gaps between the rows."""
-        return self.rows(self.output(name, innermost(axis, len(self.graph.shape(name)))), axis)
+        order = innermost(axis, len(self.graph.shape(name)))
+        place = self.place(name, order)
+        if not place.rows(axis):
+            place = self.output(name, order)
+        self._views[name] = place
+        return self.rows(place, axis)
+
+    def place(self, name: str, order: Sequence[int]) -> View:
+        """Where a tensor had best be written: in its part of a Concat's result, if it has one."""
+        if name not in self._places:
+            tensor = self.graph.types[name]
+            if part := self._parts.get(name):
+                whole = self.place(part.whole, order)
+                self._places[name] = whole.slice(part.axis, part.start, tensor.shape[part.axis])
+            else:
+                self._places[name] = self.scratch(tensor.shape, tensor.dtype, order)
+        return self._places[name]
 
     def scratch(
         self, shape: Shape, dtype: np.dtype[Any] = FLOAT, order: Sequence[int] | None = None
@@ -153,7 +188,7 @@ class Lowering:
 
     def copy(self, source: View, destination: View) -> None:
         """Copy between any two layouts of one shape."""
-        if not destination.size:
+        if not destination.size or source == destination:
             return
         x, y = merge_axes([view.transpose(destination.order) for view in (source, destination)])
         run = min(y.shape[-1], _ELEMENTS_PER_ITEM if self.target.family == "cpu" else 1)

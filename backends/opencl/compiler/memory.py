@@ -16,6 +16,9 @@ class Layout:
     offsets: Mapping[Buffer, int]
     size_bytes: int
 
+    def overlap(self, a: Buffer, b: Buffer) -> bool:
+        return -a.size_bytes < self.offsets[a] - self.offsets[b] < b.size_bytes
+
 
 def lifetimes(
     calls: Sequence[Call], inputs: Iterable[Buffer], outputs: Iterable[Buffer]
@@ -52,6 +55,26 @@ def share_arena(alive: Mapping[Buffer, range]) -> Layout:
         offsets[buffer] = offset
     end = max((start + _padded(buffer) for buffer, start in offsets.items()), default=0)
     return Layout(offsets, end + SLACK)
+
+
+def prerequisites(calls: Sequence[Call], arena: Layout) -> list[int]:
+    """For each call, how many of the first calls must have finished before it may start."""
+    written: dict[Buffer, int] = {}
+    used: dict[Buffer, int] = {}
+    counts = []
+    for number, call in enumerate(calls, start=1):
+        writes = [view.buffer for view in call.writes]
+        producers = [written.get(view.buffer, 0) for view in call.reads]
+        # Calls that write one buffer write different parts of it, so they need not take turns.
+        tenants = [
+            last
+            for other, last in used.items()
+            if any(other is not buffer and arena.overlap(other, buffer) for buffer in writes)
+        ]
+        counts.append(max((0, *producers, *tenants)))
+        written |= dict.fromkeys(writes, number)
+        used |= {v.buffer: number for v in (*call.reads, *call.writes) if not v.buffer.constant}
+    return counts
 
 
 def end_to_end(buffers: Iterable[Buffer]) -> Layout:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from duolane.backends.opencl.compiler import memory
+from duolane.backends.opencl.compiler.crew import assemble_crew
 from duolane.backends.opencl.compiler.families import FAMILIES, decline
 from duolane.backends.opencl.compiler.graph import Graph
 from duolane.backends.opencl.compiler.lowering import Decision, Lowering
@@ -93,9 +94,14 @@ def _assemble(
         )
         for call in calls
     )
+    target, crew = lowering.target, None
+    source = render_program((call.kernel for call in calls), target)
+    if target.family == "cpu" and target.host_threads and calls:
+        crew, dispatcher = assemble_crew(calls, launches, arena, target)
+        source += dispatcher
     return Compiled(
-        Plan(ports(inputs), ports(outputs), launches, arena.size_bytes, weights.size_bytes),
-        render_program((call.kernel for call in calls), lowering.target),
+        Plan(ports(inputs), ports(outputs), launches, arena.size_bytes, weights.size_bytes, crew),
+        source,
         tuple(lowering.weights[buffer] for buffer in weights.offsets),
         tuple(lowering.decisions),
     )

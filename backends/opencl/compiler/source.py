@@ -48,13 +48,15 @@ _TEMPLATES = jinja2.Environment(
 class Kernel:
     name: str  # follows from the source, so that layers which are alike share one kernel
     source: str
+    types: tuple[str, ...]  # of the elements of its operands
 
 
 def render_kernel(
     template: str, operands: Mapping[str, View], parameters: Mapping[str, Any], target: Target
 ) -> Kernel:
-    body = _TEMPLATES.get_template(template).render(parameters, target=target, LANES=target.lanes)
-    source = _TEMPLATES.get_template("frame.cl").render(
+    body = render(template, **parameters, target=target, LANES=target.lanes)
+    source = render(
+        "frame.cl",
         name=_NAME,
         body=body.strip(),
         operands=[
@@ -65,11 +67,16 @@ def render_kernel(
         target=target,
     )
     name = f"{PurePosixPath(template).stem}_{hashlib.sha256(source.encode()).hexdigest()[:10]}"
-    return Kernel(name, source.replace(_NAME, name))
+    types = tuple(C_TYPES[view.dtype] for view in operands.values())
+    return Kernel(name, source.replace(_NAME, name), types)
+
+
+def render(template: str, **parameters: Any) -> str:
+    return _TEMPLATES.get_template(template).render(parameters)
 
 
 def render_program(kernels: Iterable[Kernel], target: Target) -> str:
-    prelude = _TEMPLATES.get_template("prelude.cl").render(target=target)
+    prelude = render("prelude.cl", target=target)
     return "\n".join((prelude, *(kernel.source for kernel in dict.fromkeys(kernels))))
 
 

@@ -1,6 +1,6 @@
 """The geometry of a sliding window, shared by convolution and pooling."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from duolane.backends.opencl.compiler.graph import Graph, Node
 from duolane.models.spec import Shape
@@ -63,6 +63,21 @@ class Window:
                 f"PAD_{suffix}": axis.before,
             }
         return constants
+
+
+def transposed_window_of(node: Node, graph: Graph, kernel: Shape) -> Window:
+    """Here, tap `k` of input `i` adds to output `i * stride + k * dilation - before`."""
+    window = window_of(node, graph, kernel)
+    mode = node.attributes.get("auto_pad", "NOTSET")
+    if not mode.startswith("SAME") and "output_shape" not in node.attributes:
+        return window
+    axes = []
+    extras = (0, 0, *node.attributes.get("output_padding", ()))[-2:]
+    for axis, extra in zip((window.y, window.x), extras, strict=True):
+        total = max(0, (axis.size - 1) * axis.stride + axis.span + extra - axis.out)
+        before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+        axes.append(replace(axis, before=before, after=total - before))
+    return Window(window.batch, *axes)
 
 
 def window_of(node: Node, graph: Graph, kernel: Shape) -> Window:

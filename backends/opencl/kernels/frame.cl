@@ -2,7 +2,8 @@
   Wraps a template's body in a kernel that finds its operands in the arena and the weights.
 
   On a CPU the body is a function of its own. That keeps the driver's work-group transformations
-  away from its loops, which halves the compile time and lets it use wider instructions.
+  away from its loops, which halves the compile time and lets it use wider instructions. Where
+  crew.cl calls those functions, they need no kernels of their own.
 #}
 {% macro type(operand) %}__global {{ "const " if operand.constant }}{{ operand.type }} *{% endmacro %}
 {% macro address(operand) -%}
@@ -27,10 +28,12 @@ WIDE __attribute__((noinline)) void {{ name }}_item(const int item
     {%- for operand in operands %}, {{ type(operand) }}restrict {{ operand.name }}{% endfor %}) {
 {{ definition() }}
 }
+{% if not target.host_threads %}
 
 {{ signature() }} {
     {{ name }}_item(get_global_id(0){% for operand in operands %}, {{ address(operand) }}{% endfor %});
 }
+{% endif %}
 {% else %}
 {{ signature() }} {
     const int item = get_global_id(0);

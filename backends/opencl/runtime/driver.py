@@ -56,6 +56,7 @@ class Driver:
         return self._build(cl.Program(self.context, [self.device], [binary]))
 
     def allocate(self, size: int) -> cl.Buffer:
+        """On a CPU, the memory is zeroed."""
         if not self.device.type & cl.device_type.CPU:
             return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
         # A processor streams weights faster from huge pages, which drivers do not ask for.

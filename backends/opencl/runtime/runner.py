@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyopencl as cl
 
-from duolane.backends.opencl.plan import Launch, Plan, Port
+from duolane.backends.opencl.plan import Plan, Port
 from duolane.backends.opencl.runtime.driver import Driver
 from duolane.models.errors import BadInput
 from duolane.models.spec import Tensor, Tensors
@@ -18,7 +18,8 @@ class PlanRunner:
         self._queue = cl.CommandQueue(driver.context)
         self._arena = driver.allocate(plan.arena_bytes)
         self._weights = driver.allocate(plan.weight_bytes)
-        self._bound: list[tuple[cl.Kernel, Launch]] = []
+        self._state = driver.allocate(plan.crew.state_bytes) if plan.crew else None
+        self._bound: list[tuple[cl.Kernel, tuple[int, ...], tuple[int, ...] | None]] = []
 
     def prepare(self, binary: bytes, weights: Iterable[bytes | memoryview]) -> Iterator[None]:
         """Upload the weights and bind the kernels, yielding between short steps."""
@@ -27,21 +28,13 @@ class PlanRunner:
             cl.enqueue_copy(self._queue, self._weights, chunk, dst_offset=offset)
             offset += len(chunk)
             yield
-        program = self._driver.program(binary)
-        for launch in self.plan.launches:
-            kernel = cl.Kernel(program, launch.kernel)
-            kernel.set_arg(0, self._arena)
-            kernel.set_arg(1, self._weights)
-            for index, start in enumerate(launch.offsets, start=2):
-                kernel.set_arg(index, np.uint64(start))
-            self._bound.append((kernel, launch))
-            yield
+        yield from self._bind(self._driver.program(binary))
 
     def run(self, inputs: Tensors) -> Tensors:
         # Dropping the event of a copy waits for it, so they are all kept until the end.
         copies = self._upload(inputs)
-        for kernel, launch in self._bound:
-            cl.enqueue_nd_range_kernel(self._queue, kernel, launch.grid, launch.group)
+        for launch in self._bound:
+            cl.enqueue_nd_range_kernel(self._queue, *launch)
         outputs = {port.name: np.empty(port.shape, port.dtype) for port in self.plan.outputs}
         copies += [
             cl.enqueue_copy(
@@ -58,18 +51,39 @@ class PlanRunner:
         cl.wait_for_events([*self._upload(inputs), cl.enqueue_marker(self._queue)])
         timing = cl.command_queue_properties.PROFILING_ENABLE
         queue = cl.CommandQueue(self._driver.context, properties=timing)
-        events = [
-            cl.enqueue_nd_range_kernel(queue, kernel, launch.grid, launch.group)
-            for kernel, launch in self._bound
-        ]
+        events = [cl.enqueue_nd_range_kernel(queue, *launch) for launch in self._bound]
         queue.finish()
-        return [event.profile.end - event.profile.start for event in events]
+        times = [event.profile.end - event.profile.start for event in events]
+        return self._split(times[0]) if self.plan.crew else times
 
     def close(self) -> None:
         self._queue.finish()
         self._bound.clear()
         # Dropped, not released: on a CPU each object owns the memory that the device was lent.
-        del self._arena, self._weights
+        del self._arena, self._weights, self._state
+
+    def _bind(self, program: cl.Program) -> Iterator[None]:
+        def kernel(name: str, *arguments: cl.Buffer | np.uint64 | None) -> cl.Kernel:
+            bound = cl.Kernel(program, name)
+            for index, argument in enumerate([self._arena, self._weights, *arguments]):
+                bound.set_arg(index, argument)
+            return bound
+
+        if crew := self.plan.crew:
+            self._bound.append((kernel(crew.kernel, self._state), (crew.groups,), (1,)))
+            return
+        for launch in self.plan.launches:
+            offsets = map(np.uint64, launch.offsets)
+            self._bound.append((kernel(launch.kernel, *offsets), launch.grid, launch.group))
+            yield
+
+    def _split(self, total_ns: int) -> list[int]:
+        """Share out a crew's time by its clock. Where launches overlap, the earlier one pays."""
+        assert self._state
+        clock = np.empty(len(self.plan.launches) + 1, np.int64)
+        cl.enqueue_copy(self._queue, clock, self._state)
+        ticks = np.diff(np.maximum.accumulate(clock))
+        return [int(time) for time in ticks * (total_ns / max(1, ticks.sum()))]
 
     def _upload(self, inputs: Tensors) -> list[cl.Event]:
         arrays = [(port, _checked(port, inputs)) for port in self.plan.inputs]

@@ -43,6 +43,7 @@ def test_the_tiles_of_other_processors(
     engine: Engine, monkeypatch: pytest.MonkeyPatch, lanes: int, registers: int
 ) -> None:
     target = replace(engine.backend.target, lanes=lanes, registers=registers, features=())
+    target = replace(target, host_threads=target.host_threads and lanes == 8)
     monkeypatch.setattr(engine.backend, "target", target)
     engine.check(residual_network())
 
@@ -76,6 +77,64 @@ def test_automatic_padding_and_one_dimension(engine: Engine) -> None:
     net.add("Conv", net.input(2, 3, 50), net.weights(17, 3, 5), pads=[4, 1], strides=[2])
     net.add("Conv", net.input(1, 17, 50), net.weights(4, 17, 3), dilations=[4])
     engine.check(net)
+
+
+def test_depthwise_convolutions(engine: Engine) -> None:
+    net = Net()
+    for shape, kernel, attributes in (
+        ((2, 17, 9, 27), (3, 3), {"pads": [1] * 4}),
+        ((1, 32, 11, 40), (5, 5), {"pads": [2, 1, 0, 2], "strides": [2, 2]}),
+        ((1, 3, 9, 6), (2, 3), {"auto_pad": "VALID", "dilations": [3, 2]}),
+        ((1, 20, 60), (15,), {"pads": [14, 0]}),
+    ):
+        weights, bias = net.weights(shape[1], 1, *kernel), net.weights(shape[1])
+        y = net.add("Conv", net.input(*shape), weights, bias, group=shape[1], **attributes)
+        net.add("Relu", y)
+    assert "depthwise" in (engine.check(net) / "program.cl").read_text()
+
+
+@settings(max_examples=3)
+@given(st.data())
+def test_transposed_convolutions_of_any_geometry(engine: Engine, data: st.DataObject) -> None:
+    net = Net()
+    for _ in range(3):
+        groups, batch = data.draw(pairs(1, 2))
+        inputs, outputs, strides = data.draw(CHANNELS), data.draw(CHANNELS), data.draw(pairs(1, 3))
+        net.add(
+            "ConvTranspose",
+            net.input(batch, groups * inputs, *data.draw(pairs(5, 9))),
+            net.weights(groups * inputs, outputs, *data.draw(pairs(1, 4))),
+            net.weights(groups * outputs),
+            group=groups,
+            strides=strides,
+            dilations=data.draw(pairs(1, 2)),
+            pads=data.draw(pairs(0, 2)) + data.draw(pairs(0, 2)),
+            output_padding=[data.draw(st.integers(0, stride - 1)) for stride in strides],
+        )
+    engine.check(net)
+
+
+def test_transposed_convolutions_that_work_out_their_own_padding(engine: Engine) -> None:
+    net = Net()
+    x, weights = net.input(1, 9, 4, 5), net.weights(9, 5, 3, 3)
+    for mode in ("SAME_UPPER", "SAME_LOWER"):
+        y = net.add("ConvTranspose", x, weights, strides=[2, 1], auto_pad=mode)
+        net.add("Add", net.batch_norm(y, 5), net.input(1, 5, 8, 5))
+    net.add("ConvTranspose", x, weights, strides=[1, 2], output_shape=[5, 12])
+    net.add("ConvTranspose", net.input(2, 3, 7), net.weights(3, 4, 2), strides=[3])
+    engine.check(net)
+
+
+def test_branches_write_straight_into_nested_concats(engine: Engine) -> None:
+    net = Net()
+    x, channels = net.add("Conv", net.input(2, 9, 12, 12), net.weights(17, 9, 1, 1)), 17
+    for side in (3, 1):
+        grown = net.add("Conv", x, net.weights(19, channels, side, side), pads=[side // 2] * 4)
+        pooled = net.add("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4)
+        x, channels = net.add("Concat", grown, x, pooled, axis=1), 2 * channels + 19
+    net.add("GlobalAveragePool", x)
+    source = (engine.check(net) / "program.cl").read_text()
+    assert source.count("// Copies x to y") == 1  # the input, to channels-last
 
 
 def test_winograd_at_ragged_edges(engine: Engine) -> None:

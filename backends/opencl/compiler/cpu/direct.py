@@ -57,6 +57,7 @@ class Direct:
             items,
             flops=product.flops,
             epilogue=layer.epilogue,
+            scatter=layer.scatter,
             padded=window.y.is_padded or window.x.is_padded,
             **constants,
             **window.constants,
@@ -74,7 +75,9 @@ def _product(layer: Convolution) -> Product:
 
 def _is_pointwise(layer: Convolution) -> bool:
     axes = (layer.window.y, layer.window.x)
-    return layer.groups == 1 and all(axis == Axis(axis.size, axis.size) for axis in axes)
+    if layer.groups > 1 or layer.scatter:
+        return False
+    return all(axis == Axis(axis.size, axis.size) for axis in axes)
 
 
 def _padded(layer: Convolution, lowering: Lowering) -> tuple[View, Window]:

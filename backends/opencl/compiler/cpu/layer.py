@@ -11,6 +11,12 @@ from duolane.models.spec import Tensor
 
 
 @dataclass(frozen=True, slots=True)
+class Scatter:
+    first: int
+    strides: tuple[int, int, int]
+
+
+@dataclass(frozen=True, slots=True)
 class Convolution:
     image: View  # [batch, channel, ...], in any layout
     weights: Tensor  # [output, input within the group, height, width]
@@ -18,6 +24,8 @@ class Convolution:
     groups: int
     epilogue: Epilogue
     y: View  # [pixel, output]
+    # Where in `y` the pixels go, as [batch, height, width], if they are only some of its rows.
+    scatter: Scatter | None = None
 
     @property
     def inputs(self) -> int:
@@ -30,7 +38,8 @@ class Convolution:
 
     @property
     def signature(self) -> str:
-        return f"Conv {self.groups}x{self.inputs}->{self.outputs} {astuple(self.window)}"
+        kind = "Scattered" if self.scatter else "Conv"
+        return f"{kind} {self.groups}x{self.inputs}->{self.outputs} {astuple(self.window)}"
 
 
 class Algorithm(Protocol):

@@ -27,7 +27,7 @@ _MIN_PATCHES = 9  # below this, fetching the larger weights does
 
 def options(layer: Convolution, target: Target) -> list[Algorithm]:
     axes = (layer.window.y, layer.window.x)
-    if layer.groups > 1 or min(layer.inputs, layer.outputs) < _MIN_CHANNELS:
+    if layer.groups > 1 or layer.scatter or min(layer.inputs, layer.outputs) < _MIN_CHANNELS:
         return []
     if any((axis.kernel, axis.stride, axis.dilation) != (3, 1, 1) for axis in axes):
         return []

@@ -15,17 +15,7 @@ def _transpose(node: Node, lowering: Lowering) -> None:
     lowering.define(node.output, x.transpose(axes))
 
 
-def _concat(node: Node, lowering: Lowering) -> None:
-    parts = [lowering.view(name) for name in node.inputs]
-    y = lowering.output(node.output, parts[0].order)
-    axis, start = node.attributes["axis"], 0
-    for part in parts:
-        lowering.copy(part, y.slice(axis, start, part.shape[axis]))
-        start += part.shape[axis]
-
-
 OPERATORS = {
     **dict.fromkeys(("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), Operator(_reshape)),
     "Transpose": Operator(_transpose),
-    "Concat": Operator(_concat),
 }

@@ -3,6 +3,7 @@
 //   w      [group][PANELS][KERNEL_H][KERNEL_W][RUN][WIDTH]
 //   zeros  [RUN], read in place of a pixel that lies in the padding
 //   y      [BATCH][OUT_H][OUT_W] pixels of [group][COLUMNS], Y_ROW apart
+{% from "indexing.cl" import offset %}
 {% from "cpu/tile.cl" import each_tile, multiply_add, prefetch, finish %}
 {% call each_tile() %}
 const int group = batch;
@@ -33,7 +34,12 @@ ROLLED for (int dx = 0; dx < KERNEL_W * DILATION_W; dx += DILATION_W) {
 }
 
 {% call finish(epilogue, COLUMNS % LANES) %}
-const long row = first_row + m, column = group * COLUMNS + own_column;
+{% if scatter %}
+const long row = {{ scatter.first }} + {{ offset("(first_row + m)", (BATCH, OUT_H, OUT_W), scatter.strides) }};
+{% else %}
+const long row = first_row + m;
+{% endif %}
+const long column = group * COLUMNS + own_column;
 __global float *out = y + row * Y_ROW + group * COLUMNS;
 {% endcall %}
 {% endcall %}

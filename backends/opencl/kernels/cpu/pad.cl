@@ -2,7 +2,7 @@
 // An item writes EACH lines.
 //   x  [BATCH][CHANNELS][IN_H][IN_W], with any strides
 //   y  [BATCH][HEIGHT][WIDTH][CHANNELS]
-enum { FIRST = MIN(PAD_W, WIDTH), END = MIN(WIDTH, PAD_W + IN_W) };
+enum { FIRST = MAX(0, MIN(PAD_W, WIDTH)), END = MAX(0, MIN(WIDTH, PAD_W + IN_W)) };
 
 for (int line = item * EACH; line < MIN(BATCH * HEIGHT, (item + 1) * EACH); line++) {
     const int source_line = line % HEIGHT - PAD_H;

@@ -1,0 +1,37 @@
+"""The single kernel that runs a whole plan on a CPU. kernels/cpu/crew.cl tells how."""
+
+from collections.abc import Sequence
+
+from duolane.backends.opencl.compiler.lowering import Call
+from duolane.backends.opencl.compiler.memory import Layout, prerequisites
+from duolane.backends.opencl.compiler.source import render
+from duolane.backends.opencl.plan import Crew, Launch, Target
+
+_LINE_BYTES = 64
+# PoCL hands a thread several work-groups at a time, so one group for each would leave some without.
+_GROUPS_PER_THREAD = 4
+
+
+def assemble_crew(
+    calls: Sequence[Call], launches: Sequence[Launch], arena: Layout, target: Target
+) -> tuple[Crew, str]:
+    steps = [
+        {
+            "kernel": launch.kernel,
+            "size": launch.grid[0],
+            "after": after,
+            "operands": [
+                (kind, "weights" if view.buffer.constant else "arena", offset)
+                for kind, view, offset in zip(
+                    call.kernel.types, (*call.reads, *call.writes), launch.offsets, strict=True
+                )
+            ],
+        }
+        for call, launch, after in zip(calls, launches, prerequisites(calls, arena), strict=True)
+    ]
+    workers = min(target.threads, max(launch.grid[0] for launch in launches))
+    groups = workers * _GROUPS_PER_THREAD if workers > 1 else 1
+    # A line for the clock, for the step and for each worker's share of it; and the same once more.
+    state_bytes = (len(steps) + 1) * (workers + 2) * _LINE_BYTES
+    source = render("cpu/crew.cl", steps=steps, workers=workers, groups=groups)
+    return Crew("run_plan", groups, state_bytes), source
