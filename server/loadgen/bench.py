@@ -33,7 +33,7 @@ class Bench:
             times = replay(self.trace, rate, self.seconds)
         else:
             times = poisson(rate, self.seconds, self.seed)
-        label = f"{rate:,.1f} requests/s"
+        label = f"{len(times) / self.seconds:,.1f} requests/s"
         with _Meter(label, len(times), self.console) as meter:
             outcomes = open_loop(
                 self.address, assign(times, mix, self.seed), self.requests, meter.show

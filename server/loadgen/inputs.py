@@ -1,5 +1,6 @@
 """The tensors that a load test sends: made up from a model's metadata, or read from a file."""
 
+import json
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -7,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import orjson
 
 from duolane.models.errors import BadInput
 from duolane.models.spec import VARIABLE, Shape, Tensor, Tensors, TensorSpec
@@ -114,7 +114,7 @@ def _load(path: Path) -> Any:
         if is_numpy:
             loaded = np.load(file)
             return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-        document = orjson.loads(file.read().decode("utf-8-sig"))
+        document = json.load(file)  # unlike orjson, it takes UTF-16 and a byte order mark
     return document.get("inputs", document) if isinstance(document, dict) else document
 
 

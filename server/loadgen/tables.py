@@ -7,7 +7,7 @@ from rich.table import Table
 
 from duolane.server.loadgen.capacity import Capacity
 from duolane.server.loadgen.mix import Mix
-from duolane.server.loadgen.report import Percentiles, Report, Tally
+from duolane.server.loadgen.report import Report, Tally
 
 
 def run_table(report: Report) -> Table:
@@ -68,24 +68,23 @@ def _table(*headers: str) -> Table:
 
 
 def _cells(tally: Tally) -> dict[str, str]:
+    latency, refusal = tally.latency_ms, tally.refusal_ms
     return {
         "Sent": f"{tally.sent:,}",
         "On time": f"{tally.on_time_share:.1%}",
         "Late 200s": f"{tally.late:,}",
         "Refused": _counts({str(status): n for status, n in tally.refused.items()}),
         "Unanswered": f"{tally.unanswered:,}",
-        "Median refusal, ms": _ms(tally.refusal_ms.p50 if tally.refusal_ms else None),
-        "p50 / p95 / p99, ms": _spread(tally.latency_ms),
+        "Median refusal, ms": _ms(refusal.p50 if refusal else None),
+        "Latency p50, ms": _ms(latency.p50 if latency else None),
+        "Latency p95, ms": _ms(latency.p95 if latency else None),
+        "Latency p99, ms": _ms(latency.p99 if latency else None),
         "Lanes": _counts(tally.lanes),
     }
 
 
 def _counts(counts: Mapping[str, int]) -> str:
     return "\n".join(f"{name}: {count:,}" for name, count in counts.items()) or "-"
-
-
-def _spread(latency: Percentiles | None) -> str:
-    return " / ".join(map(_ms, (latency.p50, latency.p95, latency.p99))) if latency else "-"
 
 
 def _ms(value: float | None) -> str:

@@ -31,10 +31,9 @@ def read_trace(path: Path) -> list[float]:
         if line.strip(_DELIMITERS + ' "') and not line.startswith("#")
     ]
     try:
-        times = _offsets(list(_time_cells(lines)))
+        return _offsets(list(_time_cells(lines)))
     except (ValueError, csv.Error) as error:
         raise BadInput(f"Cannot use the trace {path}: {error}.") from error
-    return times
 
 
 def _decode(data: bytes) -> str:
