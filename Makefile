@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PEERS := benchmarks/.peers
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test lint format setup gpu pins
+.PHONY: run test lint format setup gpu peers pins
 
 run: $(READY)  ## Serve the demo model. Flags go in ARGS, as in ARGS="--port 9000".
 	$(BIN)/duolane serve --demo $(ARGS)
@@ -37,6 +38,14 @@ gpu: $(READY)  ## Swap ONNX Runtime for its CUDA build.
 	$(BIN)/pip uninstall --yes onnxruntime
 	$(BIN)/pip install --force-reinstall --no-deps onnxruntime-gpu
 	$(BIN)/duolane devices
+
+# Only the tritonserver binary is used from NVIDIA's wheel, so its dependencies are left out.
+peers: $(READY)  ## Install the servers and the harness that the benchmarks compare with.
+	$(BIN)/python -m venv $(PEERS)
+	$(PEERS)/bin/pip install --requirement benchmarks/peers/requirements.txt \
+		onnxruntime==$$($(BIN)/python -c 'import onnxruntime; print(onnxruntime.__version__)')
+	$(PEERS)/bin/pip install --no-deps nvidia-pytriton==0.7.0
+	$(BIN)/pip install --constraint constraints.txt mlcommons-loadgen
 
 pins: $(READY)  ## Rewrite constraints.txt from .venv.
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
