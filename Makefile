@@ -5,7 +5,7 @@ PEERS := benchmarks/.peers
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test lint format setup gpu peers pins
+.PHONY: openvino run test lint format setup gpu peers pins
 
 run: $(READY)  ## Serve the demo model. Flags go in ARGS, as in ARGS="--port 9000".
 	$(BIN)/duolane serve --demo $(ARGS)
@@ -46,6 +46,10 @@ peers: $(READY)  ## Install the servers and the harness that the benchmarks comp
 		onnxruntime==$$($(BIN)/python -c 'import onnxruntime; print(onnxruntime.__version__)')
 	$(PEERS)/bin/pip install --no-deps nvidia-pytriton==0.7.0
 	$(BIN)/pip install --constraint constraints.txt mlcommons-loadgen
+
+# Without its dependencies, one of which sends telemetry. It needs only numpy.
+openvino: $(READY)  ## Install OpenVINO as a peer for benchmarks/engine.py.
+	$(BIN)/pip install --no-deps --upgrade --target benchmarks/.peers/openvino openvino==2026.5.1
 
 pins: $(READY)  ## Rewrite constraints.txt from .venv.
 	$(BIN)/pip freeze --exclude-editable > constraints.txt

@@ -1,6 +1,6 @@
-"""The OpenCL engine against ONNX Runtime: FP32, batch 1, the same cores, interleaved.
+"""The OpenCL engine against ONNX Runtime and OpenVINO: FP32, batch 1, the same cores, interleaved.
 
-python -m benchmarks.engine resnet18 resnet50
+python -m benchmarks.engine resnet18 minilm:16 --tune 30
 """
 
 import os
@@ -8,76 +8,148 @@ import os
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import argparse
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 import onnxruntime as ort
 
+from benchmarks.peak import peak_meter
 from benchmarks.workloads import model_file
 from duolane.backends.base import BuildRequest, load_now
 from duolane.backends.opencl import devices
 from duolane.backends.opencl.backend import OpenCLBackend
-from duolane.models.spec import Tensor
+from duolane.models.spec import Tensor, Tensors
 
-Run = Callable[[], Tensor]
+Run = Callable[[], list[Tensor]]
 
+MODELS = ("resnet18", "resnet50", "googlenet", "squeezenet", "ultraface", "minilm:16", "minilm:128")
+OPENVINO = Path(__file__).parent / ".peers/openvino"
 TOLERANCE = 1e-4  # of the largest output
+ROUND_S = 0.25  # for each engine
 
 
-def time_ms(run: Run, runs: int) -> float:
+def sample_inputs(session: ort.InferenceSession, tokens: int) -> Tensors:
+    random, inputs = np.random.default_rng(0), {}
+    for port in session.get_inputs():
+        if port.name == "input_ids":
+            inputs[port.name] = random.integers(1000, 20000, (1, tokens))
+        elif tokens:
+            inputs[port.name] = np.full((1, tokens), port.name == "attention_mask", np.int64)
+        else:
+            shape = (1, *(size if isinstance(size, int) else 224 for size in port.shape[1:]))
+            inputs[port.name] = random.standard_normal(shape, np.float32)
+    return inputs
+
+
+def openvino(model: Path, inputs: Tensors, outputs: list[str], threads: int) -> Run:
+    sys.path.append(str(OPENVINO))
+    import openvino as ov
+
+    core = ov.Core()
+    network = core.read_model(model)
+    network.reshape({name: list(value.shape) for name, value in inputs.items()})
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",  # it would take bfloat16 where the processor has it
+    }
+    request = core.compile_model(network, "CPU", settings).create_infer_request()
+
+    def run() -> list[Tensor]:
+        results = request.infer(inputs, share_inputs=True)
+        return [results[name] for name in outputs]
+
+    return run
+
+
+def check(engines: Mapping[str, Run]) -> float:
+    """Stop if any engine is wrong. Returns the OpenCL engine's error."""
+    expected, errors = engines["onnxruntime"](), {}
+    for name, run in engines.items():
+        pairs = zip(run(), expected, strict=True)
+        errors[name] = np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs])
+        if not errors[name] < TOLERANCE:
+            raise SystemExit(f"{name} is off by {errors[name]:.1e} of the largest output.")
+    return errors["opencl"]
+
+
+def time_ms(run: Run, gap_s: float) -> float:
     time.sleep(0.15)  # lets the threads of the engine before this one stop spinning
     run()
-    times = []
-    for _ in range(runs):
+    times, end = [], time.perf_counter() + ROUND_S
+    while len(times) < 5 or time.perf_counter() < end:
+        if gap_s:
+            time.sleep(gap_s)
         start = time.perf_counter()
         run()
         times.append(1e3 * (time.perf_counter() - start))
     return median(times)
 
 
-def race(engines: Mapping[str, Run], rounds: int, runs: int) -> list[dict[str, float]]:
-    return [{name: time_ms(run, runs) for name, run in engines.items()} for _ in range(rounds)]
-
-
-def measure(name: str, backend: OpenCLBackend, folder: Path, rounds: int) -> str:
+def measure(case: str, backend: OpenCLBackend, folder: Path, arguments: argparse.Namespace) -> str:
+    name, _, tokens = case.partition(":")
+    model, threads = model_file(name), backend.target.threads
     options = ort.SessionOptions()
-    options.intra_op_num_threads = backend.target.threads
-    session = ort.InferenceSession(model_file(name), options)
-    (port,), output = session.get_inputs(), session.get_outputs()[0].name
-    shape = (1, *(size if isinstance(size, int) else 224 for size in port.shape[1:]))
-    inputs = {port.name: np.random.default_rng(0).standard_normal(shape, np.float32)}
-    backend.build(BuildRequest(model_file(name), {port.name: shape}), folder)
-    runner = load_now(backend, folder)
-    engines = {
-        "opencl": lambda: runner.run(inputs)[output],
-        "onnxruntime": lambda: session.run([output], inputs)[0],
-    }
-    expected = engines["onnxruntime"]()
-    error = np.abs(engines["opencl"]() - expected).max() / np.abs(expected).max()
-    if not error < TOLERANCE:
-        raise SystemExit(f"{name}: the engine is off by {error:.1e} of the largest output.")
-    results = race(engines, rounds, runs=12)
-    ratios = [result["onnxruntime"] / result["opencl"] for result in results]
-    times = ", ".join(f"{key} {median(r[key] for r in results):.2f} ms" for key in engines)
-    spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
-    return f"{name}: {times}; {median(ratios):.2f}x ({spread}); error {error:.0e}"
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = ort.InferenceSession(model, options)
+    inputs = sample_inputs(session, int(tokens or 0))
+    outputs = [port.name for port in session.get_outputs()]
+    shapes = {name: value.shape for name, value in inputs.items()}
+    backend.build(BuildRequest(model, shapes, tune_s=arguments.tune), folder)
+    with closing(load_now(backend, folder)) as runner:
+        engines = {
+            "opencl": lambda: list(map(runner.run(inputs).__getitem__, outputs)),
+            "onnxruntime": lambda: session.run(outputs, inputs),
+        }
+        if OPENVINO.exists():
+            engines["openvino"] = openvino(model, inputs, outputs, threads)
+        error, peak_gflops = check(engines), peak_meter(backend)
+        rounds, peaks = [], []
+        for _ in range(arguments.rounds):
+            rounds.append({key: time_ms(run, arguments.gap / 1e3) for key, run in engines.items()})
+            time.sleep(0.05)
+            peaks.append(peak_gflops())
+        flops = sum(launch.flops for launch in runner.plan.launches)
+
+    times = {key: median(result[key] for result in rounds) for key in engines}
+    peer = min(list(times)[1:], key=times.__getitem__)
+    ratios = [result[peer] / result["opencl"] for result in rounds]
+    return (
+        f"{case}: {', '.join(f'{key} {ms:.2f} ms' for key, ms in times.items())}; "
+        f"{median(ratios):.2f}x {peer} ({min(ratios):.2f}-{max(ratios):.2f}); "
+        f"{flops / times['opencl'] / 1e6 / max(peaks):.0%} of {max(peaks):.0f} GFLOP/s; "
+        f"error {error:.0e}"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["resnet18", "resnet50"])
+    parser.add_argument("models", nargs="*", default=MODELS, help="NAME, or NAME:TOKENS")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--tune", type=float, default=0, help="seconds of tuning for each model")
+    parser.add_argument("--gap", type=float, default=0, help="idle milliseconds before each run")
+    parser.add_argument("--cache", type=Path, help="keep programs and tuning here between calls")
     arguments = parser.parse_args()
+    if not OPENVINO.exists():
+        print("OpenVINO is left out: `make openvino` installs it.")
     threads = len(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as scratch:
-        devices.configure(threads, Path(scratch))
-        backend = OpenCLBackend(devices.list_devices()[0], threads=threads, cache_dir=Path(scratch))
-        for name in arguments.models:
-            print(measure(name, backend, Path(tempfile.mkdtemp(dir=scratch)), arguments.rounds))
+        cache = arguments.cache or Path(scratch)
+        devices.configure(threads, cache)
+        device = next(device for device in devices.list_devices() if device.kind == "cpu")
+        backend = OpenCLBackend(device, threads=threads, cache_dir=cache)
+        for case in arguments.models:
+            try:
+                line = measure(case, backend, Path(tempfile.mkdtemp(dir=scratch)), arguments)
+            except FileNotFoundError as missing:
+                line = f"{case}: skipped. {missing}"
+            print(line, flush=True)
 
 
 if __name__ == "__main__":

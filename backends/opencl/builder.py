@@ -13,6 +13,7 @@ from duolane.backends.opencl.compiler.pipeline import Compiled, compile_graph
 from duolane.backends.opencl.plan import Target
 from duolane.backends.opencl.runtime.driver import Driver
 from duolane.backends.opencl.runtime.folder import write_folder
+from duolane.backends.opencl.tuner import Tuner
 from duolane.models.errors import UnsupportedModel
 
 
@@ -33,7 +34,9 @@ class Builder:
 
     def build_graph(self, graph: Graph, request: BuildRequest, folder: Path) -> Compiled:
         """Build an imported graph, all of which must run on the device."""
-        compiled = compile_graph(optimize(graph), self.target)
+        graph, tuner = optimize(graph), Tuner(self.driver, self.target, self.cache_dir)
+        tuner.tune(graph, request.tune_s)
+        compiled = compile_graph(graph, self.target, tuner.choices())
         self._check_memory(compiled, request.memory_budget_bytes)
         binary = self.driver.compile(compiled.source)
         write_folder(

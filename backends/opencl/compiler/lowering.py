@@ -47,7 +47,9 @@ class Decision:
 
     signature: str  # equal for layers that behave alike, in whichever model
     options: tuple[str, ...]
+    chosen: str
     layer: str
+    first_call: int
 
 
 class _Part(NamedTuple):
@@ -152,8 +154,10 @@ class Lowering:
     def choose(self, signature: str, options: Sequence[Option]) -> Option:
         """The option that tuning found fastest, or else the first."""
         named = {repr(option): option for option in options}
-        self.decisions.append(Decision(signature, tuple(named), self.layer))
-        return named.get(self._choices.get(signature, ""), options[0])
+        chosen = self._choices.get(signature, "")
+        chosen = chosen if chosen in named else repr(options[0])
+        self.decisions.append(Decision(signature, (*named,), chosen, self.layer, len(self.calls)))
+        return named[chosen]
 
     def launch(
         self,

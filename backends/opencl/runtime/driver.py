@@ -2,6 +2,9 @@
 
 import hashlib
 import mmap
+import os
+import shlex
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -13,6 +16,7 @@ import pyopencl as cl
 from duolane.models.errors import UnsupportedModel
 
 _OPTIONS = ["-cl-mad-enable", "-w"]
+_POCL_FROM_PIP = ("PoCL 3.0", "RELOC", "x86_64")
 _HUGE_PAGE = 2 << 20
 
 
@@ -24,6 +28,14 @@ def explained(action: str) -> Iterator[None]:
     except (cl.Error, MemoryError, OSError) as error:
         detail = " ".join(str(error).split())[:600]
         raise UnsupportedModel(f"The OpenCL device could not {action}: {detail}") from error
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """For caches that several builders share."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as staged:
+        staged.write(content)
+    Path(staged.name).replace(path)
 
 
 class Driver:
@@ -44,12 +56,9 @@ class Driver:
             digest, binary = stored[:32], stored[32:]
             if digest == hashlib.sha256(binary).digest():
                 return binary
-        with explained("build the model's kernels"):
+        with explained("build the model's kernels"), self._linker():
             binary = bytes(self._build(cl.Program(self.context, source)).binaries[0])
-        self._cache_dir.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=self._cache_dir, delete=False) as staged:
-            staged.write(hashlib.sha256(binary).digest() + binary)
-        Path(staged.name).replace(path)
+        write_atomically(path, hashlib.sha256(binary).digest() + binary)
         return binary
 
     def program(self, binary: bytes) -> cl.Program:
@@ -67,6 +76,24 @@ class Driver:
             with suppress(OSError):  # a kernel without them
                 memory.madvise(mmap.MADV_HUGEPAGE)
         return cl.Buffer(self.context, cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
+
+    @contextmanager
+    def _linker(self) -> Iterator[None]:
+        """Put linker.py first on the path, as `ld`, if this is the PoCL that pip installs."""
+        if not all(mark in self.identity for mark in _POCL_FROM_PIP):
+            yield
+            return
+        command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("linker.py"))]
+        self._cache_dir.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._cache_dir) as folder:
+            Path(folder, "ld").write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+            Path(folder, "ld").chmod(0o700)
+            search_path = os.environ.get("PATH", os.defpath)
+            os.environ["PATH"] = f"{folder}{os.pathsep}{search_path}"
+            try:
+                yield
+            finally:
+                os.environ["PATH"] = search_path
 
     @staticmethod
     def _build(program: cl.Program) -> cl.Program:

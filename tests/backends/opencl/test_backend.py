@@ -92,6 +92,17 @@ def test_another_shape_is_bad_input(engine: Engine, built: Path) -> None:
         runner.run({"input0": np.zeros((4, 40), np.float32)})
 
 
+def test_building_needs_no_linker_on_the_machine(
+    engine: Engine, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    if "PoCL 3.0" not in engine.backend.driver.identity:
+        pytest.skip("Only the PoCL from pip comes without a linker.")
+    monkeypatch.setenv("PATH", "")
+    net = Net()
+    net.add("Conv", net.input(1, 3, 5, 300), net.weights(2, 3, 3, 3), pads=[1] * 4)  # calls memset
+    engine.check(net)
+
+
 def test_a_failed_kernel_build_gives_the_compilers_reason(engine: Engine) -> None:
     with pytest.raises(UnsupportedModel, match="no_such_name"):
         engine.backend.driver.compile("__kernel void k() { no_such_name; }")

@@ -1,0 +1,125 @@
+"""Finds the fastest algorithm and tile for each layer, by racing whole plans.
+
+A layer timed alone finds its weights in the cache, which it never does in a real run. So each round
+builds one challenger, in which every layer takes an option that it has not tried yet, and profiles
+it turn about with the best plan so far. Each layer then keeps whichever served it better.
+"""
+
+import hashlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from duolane.backends.opencl.compiler.graph import Graph
+from duolane.backends.opencl.compiler.pipeline import Compiled, compile_graph
+from duolane.backends.opencl.plan import Plan, Target
+from duolane.backends.opencl.runtime.driver import Driver, explained, write_atomically
+from duolane.backends.opencl.runtime.runner import PlanRunner
+from duolane.models.spec import Tensors
+
+_MIN_TURNS, _MAX_TURNS, _RACE_S = 8, 100, 1.5
+_MARGIN = 0.98  # a smaller gain is more likely noise
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    best: str
+    tried: frozenset[str]
+
+
+class Tuner:
+    """Findings are kept by layer signature, so they serve every later model on this device."""
+
+    def __init__(self, driver: Driver, target: Target, cache_dir: Path) -> None:
+        self._driver = driver
+        self._target = target
+        key = hashlib.sha256(f"{driver.identity} {target}".encode()).hexdigest()[:16]
+        self._path = cache_dir / "tuning" / f"{key}.json"
+
+    def choices(self) -> dict[str, str]:
+        return {signature: finding.best for signature, finding in self.findings().items()}
+
+    def findings(self) -> dict[str, Finding]:
+        try:
+            return msgspec.json.decode(self._path.read_bytes(), type=dict[str, Finding])
+        except (FileNotFoundError, msgspec.DecodeError):  # a damaged cache is only a cold one
+            return {}
+
+    def tune(self, graph: Graph, seconds: float) -> None:
+        """Run rounds while options are left and another is likely to fit. Each round is saved."""
+        deadline, round_s = time.monotonic() + seconds, 0.0
+        while (start := time.monotonic()) + round_s < deadline and self._round(graph):
+            round_s = time.monotonic() - start
+
+    def _round(self, graph: Graph) -> bool:
+        findings = self.findings()
+        champion = compile_graph(graph, self._target, self.choices())
+        trials = {}
+        for decision in champion.decisions:
+            known = findings.get(decision.signature)
+            tried = {decision.chosen, *(known.tried if known else ())}
+            if untried := [option for option in decision.options if option not in tried]:
+                trials[decision.signature] = untried[0]
+                findings[decision.signature] = Finding(
+                    decision.chosen, frozenset({*tried, untried[0]})
+                )
+        if not trials:
+            return False
+        challenger = compile_graph(graph, self._target, self.choices() | trials)
+        with explained("time the kernels"):
+            before, after = self._race(champion, challenger)
+        for signature, option in trials.items():
+            if (after[signature] < _MARGIN * before[signature]).all():
+                findings[signature] = Finding(option, findings[signature].tried)
+        merged = self.findings() | {signature: findings[signature] for signature in trials}
+        write_atomically(self._path, msgspec.json.encode(merged))
+        return True
+
+    def _race(self, *plans: Compiled) -> list[dict[str, NDArray[np.float64]]]:
+        inputs = _sample_inputs(plans[0].plan)
+        with self._loaded(plans[0]) as first, self._loaded(plans[1]) as second:
+            turns: list[tuple[list[int], list[int]]] = []
+            deadline = time.monotonic() + _RACE_S
+            while len(turns) < (_MAX_TURNS if time.monotonic() < deadline else _MIN_TURNS):
+                turns.append((first.profile(inputs), second.profile(inputs)))
+        return [_by_signature(plan, [turn[i] for turn in turns]) for i, plan in enumerate(plans)]
+
+    @contextmanager
+    def _loaded(self, compiled: Compiled) -> Iterator[PlanRunner]:
+        with closing(PlanRunner(self._driver, compiled.plan)) as runner:
+            for _ in runner.prepare(self._driver.compile(compiled.source), compiled.weights):
+                pass
+            yield runner
+
+
+def _by_signature(compiled: Compiled, profiles: list[list[int]]) -> dict[str, NDArray[np.float64]]:
+    """Two independent times for each kind of layer: from the even runs, and from the odd.
+
+    Each is a minimum, since a pause or a busy neighbour can only ever add time.
+    """
+    times, launches = np.array(profiles), compiled.plan.launches
+    starts = [decision.first_call for decision in compiled.decisions]
+    totals: dict[str, NDArray[np.float64]] = defaultdict(lambda: np.zeros(2))
+    for decision, start, end in zip(
+        compiled.decisions, starts, [*starts[1:], len(launches)], strict=True
+    ):
+        own = [i for i in range(start, end) if launches[i].layer == decision.layer]
+        runs = times[:, own].sum(axis=1)
+        totals[decision.signature] += (runs[0::2].min(), runs[1::2].min())
+    return totals
+
+
+def _sample_inputs(plan: Plan) -> Tensors:
+    # Integers may be indices, for which only zero is sure to be in range.
+    random = np.random.default_rng(0)
+    return {
+        port.name: np.asarray(random.random(port.shape) * (port.dtype == "float32"), port.dtype)
+        for port in plan.inputs
+    }
