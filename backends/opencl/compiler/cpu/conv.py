@@ -1,32 +1,8 @@
 """Conv and ConvTranspose: picks an algorithm for each layer."""
 
-from collections.abc import Iterator
-from itertools import product
-from math import gcd
-
+from duolane.backends.opencl.compiler.convolution import Convolution, convolution_operators
 from duolane.backends.opencl.compiler.cpu import depthwise, direct, winograd
-from duolane.backends.opencl.compiler.cpu.layer import Convolution, Scatter
-from duolane.backends.opencl.compiler.cpu.tiling import ceil_div
-from duolane.backends.opencl.compiler.epilogue import lower_epilogue
-from duolane.backends.opencl.compiler.graph import Graph, Node
-from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
-from duolane.backends.opencl.compiler.window import Axis, Window, transposed_window_of, window_of
-
-
-def _decline(node: Node, graph: Graph) -> str | None:
-    if len(graph.shape(node.inputs[0])) not in (3, 4):
-        return "only 1-D and 2-D are supported"
-    if node.inputs[1] not in graph.constants:
-        return "its weights are not constant"
-    inputs, outputs = graph.shape(node.inputs[0])[1], graph.shape(node.output)[1]
-    whole, grouped = (outputs, inputs) if node.op == "Conv" else (inputs, outputs)
-    groups, bias = node.attributes.get("group", 1), node.input(2)
-    weights = graph.shape(node.inputs[1])
-    if groups < 1 or whole % groups or (whole, grouped) != (weights[0], weights[1] * groups):
-        return "its weights do not match its input"
-    if bias and graph.shape(bias) != (outputs,):
-        return "its bias does not match its weights"
-    return floats_only(node, graph)
+from duolane.backends.opencl.compiler.lowering import Lowering
 
 
 def _lower_layer(layer: Convolution, lowering: Lowering) -> None:
@@ -37,60 +13,4 @@ def _lower_layer(layer: Convolution, lowering: Lowering) -> None:
     lowering.choose(layer.signature, options).lower(layer, lowering)
 
 
-def _conv(node: Node, lowering: Lowering) -> None:
-    weights = lowering.graph.constants[node.inputs[1]]
-    window = window_of(node, lowering.graph, weights.shape[2:])
-    bias = lowering.view(name) if (name := node.input(2)) else None
-    layer = Convolution(
-        image=lowering.view(node.inputs[0]),
-        weights=weights.reshape(*weights.shape[:2], window.y.kernel, window.x.kernel),
-        window=window,
-        groups=node.attributes.get("group", 1),
-        epilogue=lower_epilogue(node, lowering, bias),
-        y=lowering.output_rows(node.output, 1),
-    )
-    _lower_layer(layer, lowering)
-
-
-def _conv_transpose(node: Node, lowering: Lowering) -> None:
-    """The outputs that are alike modulo the stride form an ordinary convolution, of fewer taps."""
-    weights, groups = lowering.graph.constants[node.inputs[1]], node.attributes.get("group", 1)
-    window = transposed_window_of(node, lowering.graph, weights.shape[2:])
-    down, across = window.y, window.x
-    kernel = (down.kernel, across.kernel)
-    by_group = weights.reshape(groups, -1, weights.shape[1], *kernel).swapaxes(1, 2)
-    weights = by_group.reshape(-1, by_group.shape[2], *kernel)
-    bias = lowering.view(name) if (name := node.input(2)) else None
-    epilogue, y = lower_epilogue(node, lowering, bias), lowering.output_rows(node.output, 1)
-    strides = (down.out * across.out, down.stride * across.out, across.stride)
-    for (top, taps_y, axis_y), (left, taps_x, axis_x) in product(_phases(down), _phases(across)):
-        layer = Convolution(
-            image=lowering.view(node.inputs[0]),
-            weights=weights[:, :, taps_y][:, :, :, taps_x],
-            window=Window(window.batch, axis_y, axis_x),
-            groups=groups,
-            epilogue=epilogue,
-            y=y,
-            scatter=Scatter(top * across.out + left, strides)
-            if strides[1:] != (across.out, 1)
-            else None,
-        )
-        _lower_layer(layer, lowering)
-
-
-def _phases(axis: Axis) -> Iterator[tuple[int, list[int], Axis]]:
-    """For each remainder of the stride: the taps that reach it, and the window that they form."""
-    dilation = axis.dilation // gcd(axis.stride, axis.dilation)
-    for phase in range(min(axis.stride, axis.out)):
-        lags = {k: k * axis.dilation - axis.before - phase for k in reversed(range(axis.kernel))}
-        taps = [k for k, lag in lags.items() if lag % axis.stride == 0]
-        out = ceil_div(axis.out - phase, axis.stride)
-        # Outputs that no tap reaches still get the bias: their window lies wholly in the padding.
-        taps, before = (taps, lags[taps[0]] // axis.stride) if taps else ([0], out)
-        yield phase, taps, Axis(axis.size, out, len(taps), 1, dilation, before)
-
-
-OPERATORS = {
-    "Conv": Operator(_conv, _decline),
-    "ConvTranspose": Operator(_conv_transpose, _decline),
-}
+OPERATORS = convolution_operators(_lower_layer)

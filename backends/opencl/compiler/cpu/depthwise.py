@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from duolane.backends.opencl.compiler.cpu.layer import Algorithm, Convolution
+from duolane.backends.opencl.compiler.convolution import Algorithm, Convolution
 from duolane.backends.opencl.compiler.lowering import Lowering
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from duolane.backends.opencl.compiler.cpu.layer import Algorithm, Convolution
+from duolane.backends.opencl.compiler.convolution import Algorithm, Convolution
 from duolane.backends.opencl.compiler.cpu.matmul import multiply
 from duolane.backends.opencl.compiler.cpu.tiling import Product, Tile, best_tiles, pack, schedule
 from duolane.backends.opencl.compiler.lowering import Lowering

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from duolane.backends.opencl.compiler.cpu.layer import Algorithm, Convolution
+from duolane.backends.opencl.compiler.convolution import Algorithm, Convolution
 from duolane.backends.opencl.compiler.cpu.matmul import multiply
 from duolane.backends.opencl.compiler.cpu.tiling import Product, Tile, best_tiles, ceil_div
 from duolane.backends.opencl.compiler.epilogue import Epilogue
