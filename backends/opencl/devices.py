@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     import pyopencl as cl
 
 BACKEND = "opencl"
+_POCL = "Portable Computing Language"
 _AVX512 = ("avx512f", "avx512vl", "avx512dq", "avx512bw")
 
 
@@ -48,7 +50,7 @@ def target_of(handle: cl.Device, threads: int) -> Target:
     threads = min(threads, handle.max_compute_units)
     # Drivers are no guide to x86: on Zen 4, PoCL 3 reports 16 lanes and generates code for 8.
     flags = _processor_flags()
-    pocl = handle.platform.name == "Portable Computing Language"
+    pocl = handle.platform.name == _POCL
     if flags.issuperset(_AVX512):
         return Target("cpu", 16, 32, threads, limit, _AVX512 if pocl else (), host_threads=pocl)
     if "sse2" in flags:
@@ -66,11 +68,29 @@ def _handles() -> list[cl.Device]:
         return []
     handles = []
     for platform in platforms:
+        threads_before = _thread_ids()
         try:
-            handles += platform.get_devices()
+            found = platform.get_devices()
         except cl.Error:  # a driver whose hardware is absent
             continue
+        started = sorted(_thread_ids() - threads_before)
+        if platform.name == _POCL and [len(started)] == [h.max_compute_units for h in found]:
+            _keep_apart(started)
+        handles += found
     return handles
+
+
+def _thread_ids() -> set[int]:
+    return {int(task.name) for task in Path("/proc/self/task").glob("*")}
+
+
+def _keep_apart(threads: list[int]) -> None:
+    """Give each thread cores of its own. Woken together, two often land on one and stay there."""
+    cores = sorted(os.sched_getaffinity(0))
+    if len(threads) <= len(cores):
+        for index, thread in enumerate(threads):
+            with suppress(OSError):  # a sandbox may forbid it, which costs only speed
+                os.sched_setaffinity(thread, cores[index :: len(threads)])
 
 
 def _describe(index: int, handle: cl.Device) -> Device:

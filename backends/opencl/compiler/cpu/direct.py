@@ -1,6 +1,6 @@
 """Convolution as one matrix product, whose left side is read straight from the image."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -8,11 +8,8 @@ from duolane.backends.opencl.compiler.convolution import Algorithm, Convolution
 from duolane.backends.opencl.compiler.cpu.matmul import multiply
 from duolane.backends.opencl.compiler.cpu.tiling import Product, Tile, best_tiles, pack, schedule
 from duolane.backends.opencl.compiler.lowering import Lowering
-from duolane.backends.opencl.compiler.view import View
-from duolane.backends.opencl.compiler.window import Axis, Window
+from duolane.backends.opencl.compiler.window import Axis
 from duolane.backends.opencl.plan import Target
-
-_THIN = 8  # with fewer channels, finding a tap's pixels costs more than multiplying them
 
 
 def options(layer: Convolution, target: Target) -> list[Algorithm]:
@@ -34,19 +31,13 @@ class Direct:
     tile: Tile
 
     def lower(self, layer: Convolution, lowering: Lowering) -> None:
-        product, window, run = _product(layer), layer.window, layer.inputs
-        if layer.groups == 1 and layer.inputs < _THIN and window.x.dilation == 1:
-            # In a padded copy, each row of a window is one contiguous run, and so one long tap.
-            x, window = _padded(layer, lowering)
-            run *= layer.window.x.kernel
-        else:
-            x = lowering.rows(layer.image, 1)
+        product, window, x = _product(layer), layer.window, lowering.rows(layer.image, 1)
         weights = layer.weights.reshape(layer.groups, layer.outputs, layer.inputs, -1)
         matrices = weights.transpose(0, 3, 2, 1).reshape(layer.groups, -1, layer.outputs)
         reads = {
             "x": x,
             "w": lowering.constant(pack(matrices, self.tile, lowering.target)),
-            "zeros": lowering.constant(np.zeros(run, np.float32)),
+            "zeros": lowering.constant(np.zeros(layer.inputs, np.float32)),
             **layer.epilogue.reads,
         }
         items, constants = schedule(product, self.tile, lowering.target)
@@ -62,7 +53,7 @@ class Direct:
             **constants,
             **window.constants,
             DEPTH=product.depth,
-            RUN=run,
+            CHANNELS=layer.inputs,
             X_ROW=x.strides[0],
             Y_ROW=layer.y.strides[0],
         )
@@ -78,31 +69,3 @@ def _is_pointwise(layer: Convolution) -> bool:
     if layer.groups > 1 or layer.scatter:
         return False
     return all(axis == Axis(axis.size, axis.size) for axis in axes)
-
-
-def _padded(layer: Convolution, lowering: Lowering) -> tuple[View, Window]:
-    """A dense channels-last copy with its zeros written out, and the window over it."""
-    window = layer.window
-    image = lowering.reshaped(
-        layer.image, (window.batch, layer.inputs, window.y.size, window.x.size)
-    )
-    copy = lowering.scratch((window.batch * window.y.reach * window.x.reach, layer.inputs))
-    lines = window.batch * window.y.reach
-    items, each = lowering.share(lines, window.x.reach * layer.inputs)
-    lowering.launch(
-        "cpu/pad.cl",
-        {"x": image},
-        {"y": copy},
-        items,
-        strides=image.strides,
-        **window.constants,
-        CHANNELS=layer.inputs,
-        HEIGHT=window.y.reach,
-        WIDTH=window.x.reach,
-        EACH=each,
-    )
-    return copy, Window(
-        window.batch,
-        replace(window.y, size=window.y.reach, before=0, after=0),
-        replace(window.x, size=window.x.reach, before=0, after=0, kernel=1),
-    )

@@ -15,7 +15,7 @@ from duolane.models.spec import Tensor
 _CACHED_BYTES = 256 << 10  # what can be counted on to stay in a core's second-level cache
 _MAX_ROWS = 14  # each row of a tile may need an address register
 _MAX_VECTORS = 8
-_ITEMS_PER_THREAD = 4  # so that one slow thread does not hold up the rest for long
+_ITEMS_PER_THREAD = 12  # so that one slow thread does not hold up the rest for long
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +68,8 @@ def schedule(product: Product, tile: Tile, target: Target) -> tuple[int, dict[st
     wanted = ceil_div(target.threads * _ITEMS_PER_THREAD, product.batch)
     # An item's rows stay in cache while its panels stream past.
     tiles_each = max(1, min(tiles, _CACHED_BYTES * 2 // (4 * product.depth * tile.rows)))
-    if product.rows >= product.columns:
+    tall = product.rows >= product.columns
+    if tall:
         tiles_each, panels_each = min(tiles_each, ceil_div(tiles, wanted)), panels
     else:
         panels_each = _even_share(panels, ceil_div(wanted, ceil_div(tiles, tiles_each)))
@@ -85,6 +86,8 @@ def schedule(product: Product, tile: Tile, target: Target) -> tuple[int, dict[st
         "PANELS": panels,
         "TILES_EACH": tiles_each,
         "PANELS_EACH": panels_each,
+        # With weights that all stay in cache, whole rows are better written one after another.
+        "ROWS_FIRST": tall and 4 * product.batch * product.depth * product.columns <= _CACHED_BYTES,
     }
 
 

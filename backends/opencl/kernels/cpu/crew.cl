@@ -31,7 +31,7 @@ __attribute__((noinline)) void run_item(int step, int item, __global char *arena
     }
 }
 
-// A long wait means that another worker has lost its core. Sleeping offers it this one.
+// A long wait means that another worker has lost its core. Sleeping frees this one for whoever took it.
 static void await(__global State *state, int step) {
     for (int spins = 0; READ(state->finished[step].count) < ITEMS[step]; spins++) {
         if (spins < SPINS) {

@@ -1,20 +1,20 @@
 // Copies an image with few channels to channels-last, with its padding written out.
 // An item writes EACH lines.
 //   x  [BATCH][CHANNELS][IN_H][IN_W], with any strides
-//   y  [BATCH][HEIGHT][WIDTH][CHANNELS]
-enum { FIRST = MAX(0, MIN(PAD_W, WIDTH)), END = MAX(0, MIN(WIDTH, PAD_W + IN_W)) };
+//   y  [BATCH][PADDED_H][PADDED_W][CHANNELS]
+enum { FIRST = MAX(0, MIN(PAD_W, PADDED_W)), END = MAX(0, MIN(PADDED_W, PAD_W + IN_W)) };
 
-for (int line = item * EACH; line < MIN(BATCH * HEIGHT, (item + 1) * EACH); line++) {
-    const int source_line = line % HEIGHT - PAD_H;
-    __global float *out = y + line * (WIDTH * CHANNELS);
+for (int line = item * EACH; line < MIN(BATCH * PADDED_H, (item + 1) * EACH); line++) {
+    const int source_line = line % PADDED_H - PAD_H;
+    __global float *out = y + line * (PADDED_W * CHANNELS);
     if (source_line < 0 || source_line >= IN_H) {
-        for (int i = 0; i < WIDTH * CHANNELS; i++) out[i] = 0.0f;
+        for (int i = 0; i < PADDED_W * CHANNELS; i++) out[i] = 0.0f;
         continue;
     }
-    __global const float *in = x + line / HEIGHT * {{ strides[0] }} + source_line * {{ strides[2] }};
+    __global const float *in = x + line / PADDED_H * {{ strides[0] }} + source_line * {{ strides[2] }};
     for (int i = 0; i < FIRST * CHANNELS; i++) out[i] = 0.0f;
     for (long i = FIRST; i < END; i++)
         UNROLL for (int c = 0; c < CHANNELS; c++)
             out[i * CHANNELS + c] = in[c * {{ strides[1] }} + (i - PAD_W) * {{ strides[3] }}];
-    for (int i = END * CHANNELS; i < WIDTH * CHANNELS; i++) out[i] = 0.0f;
+    for (int i = END * CHANNELS; i < PADDED_W * CHANNELS; i++) out[i] = 0.0f;
 }

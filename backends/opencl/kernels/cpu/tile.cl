@@ -1,7 +1,7 @@
 {# The parts that the register-tiled kernels share. tiling.py explains tiles and panels. #}
 
 {# Runs the caller for each `panel` and `tile` of this item, with `sums` cleared. #}
-{% macro each_tile() %}
+{% macro each_tile(rows_first) %}
 enum {
     WIDTH = TILE_VECTORS * LANES,
     TILE_SHARES = CEIL_DIV(TILES, TILES_EACH),
@@ -13,8 +13,10 @@ const int batch = item / (TILE_SHARES * PANEL_SHARES);
 const int first_tile = item / PANEL_SHARES % TILE_SHARES * TILES_EACH;
 const int first_panel = item % PANEL_SHARES * PANELS_EACH;
 
-ROLLED for (int panel = first_panel; panel < MIN(PANELS, first_panel + PANELS_EACH); panel++)
-ROLLED for (int tile = first_tile; tile < MIN(TILES, first_tile + TILES_EACH); tile++) {
+{% set panels = "for (int panel = first_panel; panel < MIN(PANELS, first_panel + PANELS_EACH); panel++)" %}
+{% set tiles = "for (int tile = first_tile; tile < MIN(TILES, first_tile + TILES_EACH); tile++)" %}
+ROLLED {{ tiles if rows_first else panels }}
+ROLLED {{ panels if rows_first else tiles }} {
     // The last tile overlaps the one before, so that every tile is full.
     const int first_row = MIN(tile * TILE_ROWS, ROWS - TILE_ROWS);
     vec sums[TILE_ROWS][TILE_VECTORS];

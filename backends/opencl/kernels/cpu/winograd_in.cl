@@ -2,7 +2,7 @@
 //   x  [BATCH][IN_H][IN_W] pixels of CHANNELS, X_ROW apart
 //   y  [SIDE][SIDE] planes, Y_PLANE apart, of [PATCHES] rows, Y_ROW apart
 {% macro transform(d) %}
-{% if PATCH == 4 %}
+{% if SIDE == 6 %}
 const vec d0 = {{ d % 0 }}, d1 = {{ d % 1 }}, d2 = {{ d % 2 }}, d3 = {{ d % 3 }}, d4 = {{ d % 4 }}, d5 = {{ d % 5 }};
 const vec even1 = d4 - 4.0f * d2, odd1 = d3 - 4.0f * d1, even2 = d4 - d2, odd2 = d3 - d1;
 const vec t[SIDE] = {
@@ -14,7 +14,7 @@ const vec d0 = {{ d % 0 }}, d1 = {{ d % 1 }}, d2 = {{ d % 2 }}, d3 = {{ d % 3 }}
 const vec t[SIDE] = {d0 - d2, d1 + d2, d2 - d1, d3 - d1};
 {%- endif %}
 {% endmacro %}
-enum { SIDE = PATCH + 2, DOWN = CEIL_DIV(OUT_H, PATCH), ACROSS = CEIL_DIV(OUT_W, PATCH) };
+enum { DOWN = CEIL_DIV(OUT_H, PATCH), ACROSS = CEIL_DIV(OUT_W, PATCH) };
 
 ROLLED for (int patch = item * EACH; patch < MIN(PATCHES, (item + 1) * EACH); patch++) {
     const int top = patch / ACROSS % DOWN * PATCH - PAD_H, left = patch % ACROSS * PATCH - PAD_W;

@@ -3,17 +3,21 @@
 //   y  [BATCH][OUT_H][OUT_W] pixels of COLUMNS, Y_ROW apart
 {% macro transform(m) %}
 const vec sum1 = {{ m % 1 }} + {{ m % 2 }}, difference1 = {{ m % 1 }} - {{ m % 2 }};
-{% if PATCH == 4 %}
+{% if SIDE == 6 %}
 const vec sum2 = {{ m % 3 }} + {{ m % 4 }}, difference2 = {{ m % 3 }} - {{ m % 4 }};
+{% endif %}
+{% if PATCH == 4 %}
 const vec t[PATCH] = {
     {{ m % 0 }} + sum1 + sum2, difference1 + 2.0f * difference2,
     sum1 + 4.0f * sum2, difference1 + 8.0f * difference2 + {{ m % 5 }},
 };
+{%- elif SIDE == 6 %}
+const vec t[PATCH] = { {{ m % 0 }} + sum1 + sum2, difference1 + 2.0f * difference2 + {{ m % 5 }} };
 {%- else %}
 const vec t[PATCH] = { {{ m % 0 }} + sum1, difference1 + {{ m % 3 }} };
 {%- endif %}
 {% endmacro %}
-enum { SIDE = PATCH + 2, DOWN = CEIL_DIV(OUT_H, PATCH), ACROSS = CEIL_DIV(OUT_W, PATCH) };
+enum { DOWN = CEIL_DIV(OUT_H, PATCH), ACROSS = CEIL_DIV(OUT_W, PATCH) };
 
 ROLLED for (int patch = item * EACH; patch < MIN(PATCHES, (item + 1) * EACH); patch++) {
     const int top = patch / ACROSS % DOWN * PATCH, left = patch % ACROSS * PATCH;
