@@ -46,7 +46,7 @@ def find(device: Device) -> cl.Device:
 def target_of(handle: cl.Device, threads: int) -> Target:
     limit = handle.max_mem_alloc_size
     if _kind(handle) != "cpu":
-        return Target("gpu", 1, 64, handle.max_compute_units, limit)
+        return gpu_target(handle)
     threads = min(threads, handle.max_compute_units)
     # Drivers are no guide to x86: on Zen 4, PoCL 3 reports 16 lanes and generates code for 8.
     flags = _processor_flags()
@@ -57,6 +57,19 @@ def target_of(handle: cl.Device, threads: int) -> Target:
         return Target("cpu", 8 if "avx" in flags else 4, 16, threads, limit, host_threads=pocl)
     lanes = 4 if "asimd" in flags else max(4, handle.native_vector_width_float)
     return Target("cpu", lanes, 32 if "asimd" in flags else 16, threads, limit)
+
+
+def gpu_target(handle: cl.Device) -> Target:
+    """Any device can run the GPU family, which is how it is tested where there is no GPU."""
+    return Target(
+        family="gpu",
+        lanes=1,
+        registers=64,
+        threads=handle.max_compute_units,
+        max_buffer_bytes=handle.max_mem_alloc_size,
+        group_items=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
+        local_bytes=handle.local_mem_size,
+    )
 
 
 def _handles() -> list[cl.Device]:

@@ -23,6 +23,8 @@ class Target:
     features: tuple[str, ...] = ()
     # Whether work-groups are threads of this process, on Linux and x86-64. See `Crew`.
     host_threads: bool = False
+    group_items: int = 1  # the most that a work-group may have
+    local_bytes: int = 0  # the local memory that it may use
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from math import prod
 
-from duolane.backends.opencl.compiler import cpu, operators
+from duolane.backends.opencl.compiler import cpu, gpu, operators
 from duolane.backends.opencl.compiler.graph import Graph, Node
 from duolane.backends.opencl.compiler.lowering import Operator
 from duolane.backends.opencl.compiler.source import C_TYPES
@@ -11,7 +11,7 @@ from duolane.backends.opencl.plan import Target
 
 FAMILIES: Mapping[str, Mapping[str, Operator]] = {
     "cpu": {**operators.OPERATORS, **cpu.OPERATORS},
-    "gpu": operators.OPERATORS,
+    "gpu": {**operators.OPERATORS, **gpu.OPERATORS},
 }
 
 _MAX_ELEMENTS = 2**31 - 1  # kernels index with int

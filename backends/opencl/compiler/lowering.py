@@ -21,6 +21,7 @@ from duolane.models.spec import Shape, Tensor
 Option = TypeVar("Option")
 
 _ELEMENTS_PER_ITEM = 8192  # on a CPU: enough work to hide the cost of handing it out
+_GROUP_ITEMS = 64  # on a GPU: a whole number of every maker's warps
 
 
 class Grid(NamedTuple):
@@ -179,7 +180,11 @@ class Lowering:
             return
         if self.target.family == "cpu":
             group = (1,)
-        kernel = render_kernel(template, {**reads, **writes}, parameters, self.target)
+        elif group is None:
+            # Left to itself, a driver must find a group that divides the grid, which may be prime.
+            parameters["ITEMS"], group = grid[0], (min(_GROUP_ITEMS, self.target.group_items),)
+            grid = (grid[0] + -grid[0] % group[0],)
+        kernel = render_kernel(template, {**reads, **writes}, parameters, self.target, group)
         self.calls.append(
             Call(kernel, (*reads.values(),), (*writes.values(),), grid, group, self.layer, flops)
         )

@@ -38,6 +38,13 @@ def compile_graph(
     graph: Graph, target: Target, choices: Mapping[str, str] | None = None
 ) -> Compiled:
     """`choices` holds the option to take for each decision's signature."""
+    return _assemble(*lower_graph(graph, target, choices))
+
+
+def lower_graph(
+    graph: Graph, target: Target, choices: Mapping[str, str] | None = None
+) -> tuple[Lowering, dict[str, View], dict[str, View]]:
+    """The calls, and the views of the inputs and of the outputs. Nothing has an address yet."""
     _check(graph, target)
     lowering = Lowering(graph, target, choices or {})
     inputs = {name: lowering.output(name) for name in graph.inputs}
@@ -45,7 +52,7 @@ def compile_graph(
         lowering.layer = node.output
         FAMILIES[target.family][node.op].lower(node, lowering)
     outputs = {name: _readable(name, lowering) for name in graph.outputs}
-    return _assemble(lowering, inputs, outputs)
+    return lowering, inputs, outputs
 
 
 def _check(graph: Graph, target: Target) -> None:

@@ -52,7 +52,11 @@ class Kernel:
 
 
 def render_kernel(
-    template: str, operands: Mapping[str, View], parameters: Mapping[str, Any], target: Target
+    template: str,
+    operands: Mapping[str, View],
+    parameters: Mapping[str, Any],
+    target: Target,
+    group: tuple[int, ...],
 ) -> Kernel:
     body = render(template, **parameters, target=target, LANES=target.lanes)
     source = render(
@@ -65,6 +69,7 @@ def render_kernel(
         ],
         constants={name: int(value) for name, value in parameters.items() if name.isupper()},
         target=target,
+        group=group,
     )
     name = f"{PurePosixPath(template).stem}_{hashlib.sha256(source.encode()).hexdigest()[:10]}"
     types = tuple(C_TYPES[view.dtype] for view in operands.values())

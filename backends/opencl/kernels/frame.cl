@@ -35,8 +35,12 @@ WIDE __attribute__((noinline)) void {{ name }}_item(const int item
 }
 {% endif %}
 {% else %}
+__attribute__((reqd_work_group_size({{ (group + (1, 1))[:3] | join(", ") }})))
 {{ signature() }} {
     const int item = get_global_id(0);
+{% if "ITEMS" in constants %}
+    if (item >= {{ constants.ITEMS }}) return;  // the grid is rounded up to whole groups
+{% endif %}
 {% for operand in operands %}
     {{ type(operand) }}restrict {{ operand.name }} = {{ address(operand) }};
 {% endfor %}

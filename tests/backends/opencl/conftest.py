@@ -6,9 +6,10 @@ from tests.backends.opencl.engine import Engine
 
 
 @pytest.fixture(scope="session")
-def engine(tmp_path_factory: pytest.TempPathFactory) -> Engine:
+def engine(tmp_path_factory: pytest.TempPathFactory, pytestconfig: pytest.Config) -> Engine:
     root = tmp_path_factory.mktemp("opencl")
     devices.configure(2, root / "cache")
     found = [device for device in devices.list_devices() if device.kind == "cpu"]
     assert found, "These tests need an OpenCL driver for the CPU, such as PoCL."
-    return Engine(OpenCLBackend(found[0], threads=2, cache_dir=root / "cache"), root)
+    backend = OpenCLBackend(found[0], threads=2, cache_dir=root / "cache")
+    return Engine(backend, root).posing_as(pytestconfig.getoption("--kernels"))

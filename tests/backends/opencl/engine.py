@@ -2,7 +2,8 @@
 
 import tempfile
 from contextlib import closing
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import onnx
 
 from duolane.backends.base import BuildRequest, load_now
 from duolane.backends.opencl.backend import OpenCLBackend
+from duolane.backends.opencl.devices import gpu_target
 from duolane.backends.ort.session import open_session
 from duolane.models.spec import Tensors
 from tests.backends.opencl.graphs import Net
@@ -19,6 +21,18 @@ from tests.backends.opencl.graphs import Net
 class Engine:
     backend: OpenCLBackend
     scratch: Path
+
+    def posing_as(self, kernels: str) -> "Engine":
+        """The same device, given the kernels that another would get. See `pytest --kernels`."""
+        own = self.backend.target
+        backend = copy(self.backend)
+        backend.target = {
+            "native": own,
+            "avx2": replace(own, lanes=8, registers=16, features=()),
+            "arm": replace(own, lanes=4, registers=32, features=(), host_threads=False),
+            "gpu": gpu_target(backend.driver.device),
+        }[kernels]
+        return replace(self, backend=backend)
 
     def build(self, net: Net, *outputs: str, **settings: object) -> Path:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))

@@ -1,0 +1,74 @@
+"""Gemm and MatMul."""
+
+from dataclasses import dataclass
+from math import prod
+
+from duolane.backends.opencl.compiler.epilogue import lower_epilogue
+from duolane.backends.opencl.compiler.gpu.blocks import Block, Product, best_blocks, group_items
+from duolane.backends.opencl.compiler.graph import Node
+from duolane.backends.opencl.compiler.lowering import Grid, Lowering
+from duolane.backends.opencl.compiler.products import product_operators
+from duolane.backends.opencl.compiler.view import View
+from duolane.backends.opencl.plan import Target
+from duolane.models.spec import Tensor
+
+_FEW_ROWS = 4  # these reuse too little to pay for staging, and make too few blocks to fill a GPU
+
+
+@dataclass(frozen=True, slots=True)
+class Strip:
+    """A group takes `across` columns of one row, and shares the depth among `down` items each."""
+
+    down: int
+    across: int
+
+    def grid(self, product: Product) -> Grid:
+        strips = product.batch * product.rows * -(-product.columns // self.across)
+        return Grid((strips * self.down * self.across,), (self.down * self.across,))
+
+    def constants(self, product: Product) -> dict[str, int]:
+        return {
+            "ROWS": product.rows,
+            "DEPTH": product.depth,
+            "COLUMNS": product.columns,
+            "DOWN": self.down,
+            "ACROSS": self.across,
+        }
+
+
+def options(product: Product, target: Target) -> list[Strip | Block]:
+    blocks = best_blocks(product, target)
+    if product.rows > _FEW_ROWS:
+        return [*blocks]
+    items = group_items(256, target)
+    widths = dict.fromkeys(min(items, across) for across in (32, 8))
+    return [*(Strip(items // across, across) for across in widths), *blocks[:1]]
+
+
+def _lower_product(node: Node, lowering: Lowering, a: View, b: View | Tensor, y: View) -> None:
+    *batch, rows, depth = a.shape
+    product = Product(prod(batch), rows, depth, b.shape[-1])
+    w = b.broadcast((*batch, *b.shape[-2:])) if isinstance(b, View) else lowering.constant(b)
+    signature = f"{product} transposed={a.strides[-1] != 1, w.strides[-1] != 1}"
+    cut = lowering.choose(signature, options(product, lowering.target))
+    epilogue = lower_epilogue(node, lowering)
+    lowering.launch(
+        "gpu/matvec.cl" if isinstance(cut, Strip) else "gpu/matmul.cl",
+        {"a": a, "w": w, **epilogue.reads},
+        {"y": y},
+        cut.grid(product),
+        flops=product.flops,
+        a=a,
+        w=w,
+        y=y,
+        epilogue=epilogue,
+        **cut.constants(product),
+        A_ROW=a.strides[-2],
+        A_DEPTH=a.strides[-1],
+        W_DEPTH=w.strides[-2],
+        W_COLUMN=w.strides[-1],
+        Y_ROW=y.strides[-2],
+    )
+
+
+OPERATORS = product_operators(_lower_product)

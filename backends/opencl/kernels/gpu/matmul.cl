@@ -1,0 +1,17 @@
+// y = a @ w, for a batch of matrices.
+//   a  [batch][ROWS][DEPTH], with strides A_ROW and A_DEPTH
+//   w  [batch][DEPTH][COLUMNS], with strides W_DEPTH and W_COLUMN
+//   y  [batch][ROWS][COLUMNS], with strides Y_ROW and 1
+{% from "indexing.cl" import offset %}
+{% set left_along_depth, right_along_depth = A_DEPTH == 1, W_COLUMN != 1 %}
+{% set left %}
+value = a[{{ offset("batch", a.shape[:-2], a.strides) }} + m * A_ROW + k * A_DEPTH];
+{% endset %}
+{% set right %}
+value = w[{{ offset("batch", w.shape[:-2], w.strides) }} + k * W_DEPTH + n * W_COLUMN];
+{% endset %}
+{% set place %}
+const int row = batch * ROWS + m, column = n;
+__global float *out = y + {{ offset("batch", y.shape[:-2], y.strides) }} + m * Y_ROW + n;
+{% endset %}
+{% include "gpu/product.cl" %}
