@@ -1,0 +1,79 @@
+"""What a batch costs on one worker: timed at load, corrected by live runs."""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Mapping
+from itertools import accumulate
+
+WINDOW = 12
+UNUSED_NS = 500_000_000
+STALE_NS = 2_000_000_000
+
+
+class Estimator:
+    """A cost is the profiled run time at the machine's recent pace, plus the trip to the worker."""
+
+    def __init__(self, run_ns_by_rows: Mapping[int, int], trip_ns: int = 0) -> None:
+        self._sizes = sorted(run_ns_by_rows)
+        # Noise can make a larger batch look quicker, and then dropping a member would delay it.
+        self._runs_ns = list(accumulate((max(1, run_ns_by_rows[n]) for n in self._sizes), max))
+        self._best_row_ns = min(n / rows for rows, n in run_ns_by_rows.items())
+        self._profiled_trip_ns = self._trip_ns = trip_ns
+        self._paces = deque([1.0] * WINDOW, maxlen=WINDOW)
+        self._trips_ns = deque([trip_ns] * WINDOW, maxlen=WINDOW)
+        self._best_pace = self._usual_pace = self._safe_pace = 1.0
+        self._observed_ns: int | None = None
+        self._ran_ns: int | None = None
+
+    def profiled_ns(self, rows: int) -> int:
+        sizes, runs_ns = self._sizes, self._runs_ns
+        i = bisect_left(sizes, rows)
+        if i == len(sizes):
+            return runs_ns[-1] * rows // sizes[-1]
+        if i == 0:
+            return runs_ns[0]
+        share = (sizes[i] - rows) / (sizes[i] - sizes[i - 1])
+        return runs_ns[i] - int(share * (runs_ns[i] - runs_ns[i - 1]))
+
+    def predict_ns(self, rows: int) -> int:
+        """What to plan with. Guessing low breaks a promise; guessing high only shrinks a queue."""
+        return int(self.profiled_ns(rows) * self._safe_pace) + self._trip_ns
+
+    def usual_ns(self, rows: int) -> int:
+        return int(self.profiled_ns(rows) * self._usual_pace) + self._profiled_trip_ns
+
+    def fastest_ns(self, rows: int) -> int:
+        """The cost at the best pace ever kept up, which no passing slowness changes."""
+        return int(self.profiled_ns(rows) * self._best_pace) + self._profiled_trip_ns
+
+    def batched_row_ns(self) -> int:
+        """What a row costs at best, in the batch size that suits the model."""
+        return int(self._best_row_ns * self._best_pace)
+
+    def observe(self, rows: int, run_ns: int, trip_ns: int, now_ns: int) -> None:
+        self._paces.append(run_ns / self.profiled_ns(rows))
+        self._trips_ns.append(trip_ns)
+        self._observed_ns = self._ran_ns = now_ns
+        self._summarise()
+
+    def follow(self, sibling: "Estimator", now_ns: int) -> None:
+        """While this lane is unused, take the pace of another on the same device."""
+        if self._ran_ns is None or now_ns - self._ran_ns > UNUSED_NS:
+            self._paces.append(max(self._best_pace, sibling._paces[-1]))
+            self._observed_ns = now_ns
+            self._summarise()
+
+    def age(self, now_ns: int) -> None:
+        """Forget old slowness. It would refuse the very runs that could correct it."""
+        if self._observed_ns is not None and now_ns - self._observed_ns > STALE_NS:
+            self._paces.extend([min(1.0, self._usual_pace)] * WINDOW)
+            self._trips_ns.extend([self._profiled_trip_ns] * WINDOW)
+            self._observed_ns = None
+            self._summarise()
+
+    def _summarise(self) -> None:
+        paces = sorted(self._paces)
+        self._usual_pace = paces[WINDOW // 2]
+        self._safe_pace = paces[WINDOW * 2 // 3]
+        self._best_pace = min(self._best_pace, self._usual_pace)
+        self._trip_ns = sorted(self._trips_ns)[WINDOW // 2]

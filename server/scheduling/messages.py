@@ -1,0 +1,93 @@
+"""What goes into the scheduler and what comes out. Times are absolute, on the caller's clock."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from duolane.server.scheduling.estimator import Estimator
+
+Mode: TypeAlias = Literal["latency", "throughput"]
+Reason: TypeAlias = Literal["pinned", "slack", "tight", "spill", "late"]
+OverloadCause: TypeAlias = Literal["backlog", "slow", "queue_full", "priority"]
+
+
+class Worker(Struct, frozen=True):
+    id: int
+    mode: Mode
+    device: str  # workers that name the same device take turns on it
+    pausable: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Route:
+    """One way to run a model. Requests share a batch only if they hold the same Route object."""
+
+    worker: Worker
+    runner: int  # which of the worker's loaded models; means nothing to the scheduler
+    costs: Estimator
+    max_rows: int = 1
+
+
+class Request(Struct, frozen=True):
+    id: int
+    model: int
+    routes: Sequence[Route]
+    rows: int = 1
+    size_bytes: int = 0
+    deadline_ns: int | None = None  # when the run must be over
+    allowed_ns: int = 0  # the whole deadline, as its caller stated it
+    handling_ns: int = 0  # how much of that goes outside the run even on an idle server
+    mode: Mode | None = None
+    run_late: bool = False
+    priority: int = 0
+    alone: bool = False
+
+
+class Admitted(Struct, frozen=True):
+    route: Route
+    reason: Reason
+    finish_ns: int
+
+
+class TooTight(Struct, frozen=True):
+    fastest_ns: int
+
+
+class Overloaded(Struct, frozen=True):
+    cause: OverloadCause
+    finish_ns: int
+    retry_after_ns: int
+
+
+Refused: TypeAlias = TooTight | Overloaded
+
+
+class Start(Struct, frozen=True):
+    route: Route
+    requests: Sequence[int]
+
+
+class Pause(Struct, frozen=True):
+    worker: Worker
+
+
+class Resume(Struct, frozen=True):
+    worker: Worker
+
+
+class Expire(Struct, frozen=True):
+    """An admitted request can no longer start in time: a prediction was wrong."""
+
+    request: int
+
+
+class Evict(Struct, frozen=True):
+    """An admitted request gives its place to one of higher priority."""
+
+    request: int
+    refusal: Overloaded
+
+
+Action: TypeAlias = Start | Pause | Resume | Expire | Evict

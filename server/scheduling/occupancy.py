@@ -1,0 +1,49 @@
+"""The bounds on what may wait."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from duolane.server.scheduling.messages import Request
+
+# One model's relaxed requests stop at this many times the room that is still free.
+HELD_PER_FREE = 3
+
+
+@dataclass(frozen=True, slots=True)
+class QueueLimits:
+    requests: int = 1024
+    size_bytes: int = 1 << 30
+
+
+class Occupancy:
+    def __init__(self, limits: QueueLimits) -> None:
+        self._limits = limits
+        self._total = 0
+        self._by_model: Counter[int] = Counter()
+
+    def has_room(self, request: Request, tight: bool, freed: tuple[Request, ...] = ()) -> bool:
+        """Relaxed work never fills the queue, so tight requests and other models still get in."""
+        total, held = self._total, self._by_model[request.model]
+        for other in freed:
+            total -= self._weight(other)
+            held -= self._weight(other) if other.model == request.model else 0
+        free = self._limits.requests - total
+        if total and self._weight(request) > free:
+            return False
+        return tight or held < HELD_PER_FREE * free
+
+    def add(self, request: Request) -> None:
+        weight = self._weight(request)
+        self._total += weight
+        self._by_model[request.model] += weight
+
+    def remove(self, request: Request) -> None:
+        weight = self._weight(request)
+        self._total -= weight
+        self._by_model[request.model] -= weight
+        if not self._by_model[request.model]:
+            del self._by_model[request.model]
+
+    def _weight(self, request: Request) -> int:
+        """A large request counts as several, which makes one bound out of the two limits."""
+        return max(1, -(-request.size_bytes * self._limits.requests // self._limits.size_bytes))

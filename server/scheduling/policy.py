@@ -1,0 +1,189 @@
+"""Which lane a request gets, and whether a batch waits for company."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from operator import attrgetter
+
+from duolane.server.scheduling.demand import DeviceDemand, ModelDemand
+from duolane.server.scheduling.messages import Mode, Reason, Request, Route
+from duolane.server.scheduling.timeline import NEVER, Batch, Slot, Timeline
+
+# The throughput lane can be preempted, so it cannot promise less than this many of its own runs.
+TIGHT_RUNS = 4
+
+# Relaxed work leaves this much of its time unplanned, for wrong estimates and surprise arrivals.
+MARGIN = 0.1
+
+# A request without a deadline is due after PATIENCE_NS plus STRETCH times the work queued ahead.
+# It cannot starve, and however many there are they leave most of the device open to deadlines.
+PATIENCE_NS = 1_000_000_000
+STRETCH = 4
+
+Timelines = Mapping[str, Timeline]
+Choice = tuple[Slot, Reason]
+
+
+def allowed_routes(request: Request) -> list[Route]:
+    return [route for route in request.routes if request.mode in (None, route.worker.mode)]
+
+
+def is_tight(request: Request) -> bool:
+    if request.deadline_ns is None:
+        return False
+    for route in request.routes:
+        if route.worker.mode == "throughput":
+            return request.allowed_ns < TIGHT_RUNS * route.costs.profiled_ns(request.rows)
+    return True
+
+
+class Policy:
+    def __init__(self) -> None:
+        self.devices: defaultdict[str, DeviceDemand] = defaultdict(DeviceDemand)
+        self.models = ModelDemand()
+
+    def note_arrival(self, request: Request, now_ns: int) -> None:
+        self.models.note(request.model, now_ns)
+        if request.deadline_ns is None:
+            return
+        tight = is_tight(request)
+        mode = request.mode or ("latency" if tight else "throughput")
+        routes = [route for route in request.routes if route.worker.mode == mode]
+        for route in routes:
+            demand = self.devices[route.worker.device]
+            alone_ns = route.costs.predict_ns(request.rows)
+            cost_ns = alone_ns if tight else route.costs.batched_row_ns() * request.rows
+            demand.note(request.allowed_ns, cost_ns // len(routes), now_ns)
+            if tight:
+                demand.note_tight(request.allowed_ns - request.handling_ns - alone_ns, now_ns)
+
+    def choose(self, request: Request, timelines: Timelines, now_ns: int) -> Choice | None:
+        """The lane for `request`, or None if it cannot be promised its deadline."""
+        if request.mode is not None:
+            overtakes = request.mode == "latency"
+            slot = self._best(request, request.mode, timelines, now_ns, overtakes)
+            return slot and (slot, "pinned")
+        tight = is_tight(request)
+        if tight and (slot := self._best(request, "latency", timelines, now_ns, overtakes=True)):
+            return slot, "tight"
+        slack = self._best(request, "throughput", timelines, now_ns)
+        if slack is None:
+            return None if tight else self._rescue(request, timelines, now_ns)
+        has_backlog = slack.wait_ns > slack.route.costs.predict_ns(request.rows)
+        if has_backlog and not tight:
+            slot = self._best(request, "latency", timelines, now_ns)
+            if slot and _spill_pays(request, slack, slot):
+                return slot, "spill"
+        return slack, "slack"
+
+    def choose_late(self, request: Request, timelines: Timelines, now_ns: int) -> Slot:
+        """A place behind all promised work."""
+        slots = []
+        for route in allowed_routes(request):
+            timeline = timelines[route.worker.device]
+            due_ns = _internal_due_ns(request, route, timeline.backlog_ns(now_ns), now_ns)
+            due_ns = max([due_ns, *(batch.due_ns for batch in timeline.batches)])
+            slots.append(timeline.fit(request, route, due_ns, now_ns))
+        return min(filter(None, slots), key=attrgetter("finish_ns"))
+
+    def hold_until_ns(self, batch: Batch, idle_since_ns: int) -> int:
+        """Until when the only batch on a device should wait for another member."""
+        if not (batch.queued_behind and batch.has_room(1)):
+            return 0
+        costs = batch.route.costs
+        gap_ns = self.models.gap_ns(batch.tickets[0].request.model)
+        grown_ns = costs.predict_ns(batch.rows + 1)
+        added_ns = grown_ns - batch.cost_ns
+        # The next arrival is spared a run of its own, and every member pays for that.
+        spared_ns = costs.predict_ns(1) - added_ns - gap_ns
+        if spared_ns <= batch.rows * (gap_ns + added_ns):
+            return 0
+        return min(idle_since_ns + 2 * gap_ns, batch.due_ns - 2 * grown_ns)
+
+    def _rescue(self, request: Request, timelines: Timelines, now_ns: int) -> Choice | None:
+        """The latency lane, for a relaxed request that the throughput lane has no room for."""
+        slot = self._best(request, "latency", timelines, now_ns)
+        if slot is None:
+            return None
+        for route in request.routes:
+            if route.worker.mode == "throughput" and route.worker.device == slot.route.worker.device:
+                if _is_cheaper(request, slot.route, route):
+                    return slot, "spill"
+                # Under overload, running it alone would cost several batched requests their place.
+                is_overloaded = self.models.is_flooding(request.model, now_ns)
+                wastes = slot.added_ns > 2 * route.costs.batched_row_ns() * request.rows
+                if is_overloaded and wastes:
+                    return None
+        return slot, "tight"
+
+    def _best(
+        self,
+        request: Request,
+        mode: Mode,
+        timelines: Timelines,
+        now_ns: int,
+        overtakes: bool = False,
+    ) -> Slot | None:
+        best = None
+        for route in request.routes:
+            if route.worker.mode == mode:
+                slot = self._fit(request, route, timelines[route.worker.device], now_ns, overtakes)
+                if slot and (best is None or slot.finish_ns < best.finish_ns):
+                    best = slot
+        return best
+
+    def _fit(
+        self, request: Request, route: Route, timeline: Timeline, now_ns: int, overtakes: bool
+    ) -> Slot | None:
+        demand = self.devices[route.worker.device]
+        # A run that cannot be paused leaves half of a tight request's slack for other tight ones.
+        longest_ns = NEVER if route.worker.pausable else demand.tightest_slack_ns(now_ns) // 2
+        deadline_ns = request.deadline_ns
+
+        if deadline_ns is None:
+            # Counting only the model's own queue lets a quiet model pass a busy one.
+            for model in (request.model, None):
+                due_ns = _internal_due_ns(request, route, timeline.backlog_ns(now_ns, model), now_ns)
+                slot = timeline.fit(
+                    request, route, due_ns, now_ns, longest_ns=longest_ns, overtakes=overtakes
+                )
+                if slot:
+                    break
+            return slot
+
+        if not timeline.batches:
+            # An idle device has nothing better to do, so an even chance is good enough.
+            cost_ns = route.costs.usual_ns(request.rows)
+            if now_ns + cost_ns > deadline_ns:
+                return None
+            return Slot(route, 0, False, cost_ns, 0, now_ns + cost_ns, deadline_ns)
+
+        tight = is_tight(request)
+        if not tight and (share := self.models.share(request.model, now_ns)) < 1:
+            own_ns = timeline.backlog_ns(now_ns, request.model, due_by_ns=deadline_ns)
+            if own_ns > share * request.allowed_ns:
+                return None
+        reserve = demand.reserve(request.allowed_ns, now_ns)
+        return timeline.fit(
+            request,
+            route,
+            deadline_ns,
+            now_ns,
+            usable=1 - (reserve if tight else max(reserve, MARGIN)),
+            longest_ns=longest_ns,
+            overtakes=overtakes,
+        )
+
+
+def _spill_pays(request: Request, slack: Slot, spill: Slot) -> bool:
+    if spill.route.worker.device != slack.route.worker.device:
+        # Only an idle one: a queue of relaxed work there would stand in the way of tight arrivals.
+        return spill.wait_ns == 0 and spill.finish_ns < slack.finish_ns
+    return _is_cheaper(request, spill.route, slack.route)
+
+
+def _is_cheaper(request: Request, alone: Route, batched: Route) -> bool:
+    return alone.costs.fastest_ns(request.rows) < batched.costs.batched_row_ns() * request.rows
+
+
+def _internal_due_ns(request: Request, route: Route, backlog_ns: int, now_ns: int) -> int:
+    return now_ns + PATIENCE_NS + STRETCH * (backlog_ns + route.costs.predict_ns(request.rows))

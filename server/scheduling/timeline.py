@@ -1,0 +1,195 @@
+"""The plan for one device: its batches, in the order in which they will run.
+
+Batches are formed when a request is admitted, not when the device falls idle. So the plan that
+admission checks is the plan that runs, and with exact costs no promise is broken.
+"""
+
+from collections.abc import Collection
+from copy import copy
+
+from msgspec import Struct
+
+from duolane.server.scheduling.messages import Request, Route
+
+NEVER = 1 << 62
+
+# Sharing a batch delays its members, so it must save at least this part of a run.
+WORTHWHILE_SAVING = 0.05
+
+
+class Ticket(Struct, frozen=True):
+    """An admitted request."""
+
+    request: Request
+    due_ns: int  # its deadline, or the internal one that stands in for it
+    expires: bool  # dropped, rather than run late
+
+
+class Batch:
+    def __init__(self, route: Route, tickets: list[Ticket], queued_behind: bool) -> None:
+        self.route = route
+        self.queued_behind = queued_behind  # it found the device busy
+        self.started_ns: int | None = None
+        self.paused_ns = 0
+        self.paused_since_ns: int | None = None
+        self.keep(tickets)
+
+    def keep(self, tickets: list[Ticket]) -> None:
+        self.tickets = tickets
+        self.rows = sum([ticket.request.rows for ticket in tickets])
+        self.due_ns = min([ticket.due_ns for ticket in tickets], default=NEVER)
+        self.cost_ns = self.route.costs.predict_ns(self.rows)
+
+    def add(self, ticket: Ticket, added_ns: int) -> None:
+        self.tickets.append(ticket)
+        self.rows += ticket.request.rows
+        self.due_ns = min(self.due_ns, ticket.due_ns)
+        self.cost_ns += added_ns
+
+    def has_room(self, rows: int) -> bool:
+        return (
+            self.started_ns is None
+            and self.rows + rows <= self.route.max_rows
+            and not self.tickets[0].request.alone
+        )
+
+    def ran_ns(self, now_ns: int) -> int:
+        if self.started_ns is None:
+            return 0
+        until_ns = now_ns if self.paused_since_ns is None else self.paused_since_ns
+        return until_ns - self.started_ns - self.paused_ns
+
+    def left_ns(self, now_ns: int) -> int:
+        if self.started_ns is None:
+            return self.cost_ns
+        left_ns = self.cost_ns - self.ran_ns(now_ns)
+        # The further a run has overshot, the longer it is likely to go on.
+        return left_ns if left_ns >= 0 else -left_ns // 2
+
+
+class Slot(Struct, frozen=True):
+    """A place in a timeline that breaks no promise."""
+
+    route: Route
+    index: int
+    joins: bool  # the batch at `index`, rather than starting a new one there
+    added_ns: int
+    wait_ns: int
+    finish_ns: int
+    due_ns: int
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.batches: list[Batch] = []
+        self.running: Batch | None = None
+
+    def backlog_ns(self, now_ns: int, model: int | None = None, due_by_ns: int = NEVER) -> int:
+        total_ns = 0
+        for batch in self.batches:
+            if batch.due_ns <= due_by_ns and model in (None, batch.tickets[0].request.model):
+                total_ns += batch.left_ns(now_ns)
+        return total_ns
+
+    def fit(
+        self,
+        request: Request,
+        route: Route,
+        due_ns: int,
+        now_ns: int,
+        *,
+        usable: float = 1.0,
+        longest_ns: int = NEVER,
+        overtakes: bool = False,
+    ) -> Slot | None:
+        """Find `request` a place from which it finishes by `due_ns`.
+
+        Only the `usable` part of the time to each deadline may be planned. No shared batch grows
+        beyond `longest_ns`. A request that `overtakes` goes ahead of the other lane if it can.
+        """
+        alone_ns = route.costs.predict_ns(request.rows)
+        index = self._position(route, due_ns, own_lane_only=False)
+        if overtakes and (ahead := self._position(route, due_ns, own_lane_only=True)) < index:
+            slot = self._check(route, ahead, False, alone_ns, due_ns, now_ns, usable)
+            if slot:
+                return slot
+        if route.max_rows > 1 and not request.alone:
+            for i in range(min(index, len(self.batches) - 1), -1, -1):
+                batch = self.batches[i]
+                if batch.route is route and batch.has_room(request.rows):
+                    grown_ns = route.costs.predict_ns(batch.rows + request.rows)
+                    added_ns = max(0, grown_ns - batch.cost_ns)
+                    pays = added_ns <= alone_ns * (1 - WORTHWHILE_SAVING)
+                    if pays and grown_ns <= longest_ns:
+                        slot = self._check(route, i, True, added_ns, due_ns, now_ns, usable)
+                        if slot:
+                            return slot
+                    break
+        return self._check(route, index, False, alone_ns, due_ns, now_ns, usable)
+
+    def _position(self, route: Route, due_ns: int, own_lane_only: bool) -> int:
+        """Earliest deadline first, but never ahead of a run that cannot give way."""
+        worker = route.worker
+        for index in range(len(self.batches), 0, -1):
+            batch = self.batches[index - 1]
+            other = batch.route.worker
+            if batch.due_ns <= due_ns and (not own_lane_only or other.mode == worker.mode):
+                return index
+            if batch.started_ns is not None and (other.id == worker.id or not other.pausable):
+                return index
+        return 0
+
+    def _check(
+        self,
+        route: Route,
+        index: int,
+        joins: bool,
+        added_ns: int,
+        due_ns: int,
+        now_ns: int,
+        usable: float,
+    ) -> Slot | None:
+        wait_ns = 0
+        for batch in self.batches[:index]:
+            wait_ns += batch.left_ns(now_ns)
+        span_ns = wait_ns + added_ns + (self.batches[index].cost_ns if joins else 0)
+        if span_ns > (due_ns - now_ns) * usable:
+            return None
+        before_ns = wait_ns
+        for batch in self.batches[index:]:
+            before_ns += batch.left_ns(now_ns)
+            time_left_ns = batch.due_ns - now_ns
+            if before_ns + added_ns > time_left_ns * usable:
+                # A batch that is late already is not saved by refusing others. It must not grow.
+                is_lost = before_ns > time_left_ns and (
+                    batch.tickets[0].expires or batch.ran_ns(now_ns) > 2 * batch.cost_ns
+                )
+                if joins or not is_lost:
+                    return None
+        return Slot(route, index, joins, added_ns, wait_ns, now_ns + span_ns, due_ns)
+
+    def place(self, ticket: Ticket, slot: Slot) -> Batch:
+        if slot.joins:
+            self.batches[slot.index].add(ticket, slot.added_ns)
+        else:
+            self.batches.insert(slot.index, Batch(slot.route, [ticket], bool(self.batches)))
+        return self.batches[slot.index]
+
+    def remove(self, batch: Batch, requests: Collection[int]) -> None:
+        batch.keep([ticket for ticket in batch.tickets if ticket.request.id not in requests])
+        if not batch.tickets:
+            self.batches.remove(batch)
+
+    def without(self, requests: Collection[int]) -> "Timeline":
+        """A copy, to try what would fit if these waiting requests were gone."""
+        trial = Timeline()
+        trial.batches = [copy(batch) for batch in self.batches]
+        for batch in list(trial.batches):
+            if batch.started_ns is None:
+                trial.remove(batch, requests)
+        return trial
+
+    def reprice(self) -> None:
+        for batch in self.batches:
+            if batch.started_ns is None:
+                batch.cost_ns = batch.route.costs.predict_ns(batch.rows)
