@@ -38,6 +38,7 @@ class TensorSpec:
     name: str
     datatype: str
     shape: Shape | None  # None when the model does not even declare the rank
+    structured: bool = False  # a sequence or a map, carried as BYTES that each hold JSON
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -59,4 +60,6 @@ class ModelSpec:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     nodes: int
+    precision: str  # fp32, fp16 or int8
     ends_in_softmax: bool
+    quantizes_dynamically: bool

@@ -1,0 +1,121 @@
+"""Reading an uploaded ONNX file. It is untrusted, so only the builder process does this."""
+
+from collections.abc import Iterator
+from math import prod
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError, Message
+
+from duolane.models.errors import BadModel
+from duolane.models.spec import DATATYPES, VARIABLE, ModelSpec, TensorSpec
+
+_PRECISIONS: dict[int, str] = {
+    onnx.TensorProto.FLOAT: "fp32",
+    onnx.TensorProto.FLOAT16: "fp16",
+    onnx.TensorProto.INT8: "int8",
+    onnx.TensorProto.UINT8: "int8",
+}
+
+_OTHER_FILES = {
+    b"PK": "a zip archive, such as a PyTorch checkpoint. Upload the model as one ONNX file",
+    b"\x80": "a Python pickle, which is never opened. Export the model to ONNX",
+    b"\x89HDF": "an HDF5 file. Export the model to ONNX",
+    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the model",
+    b"<": "a web page. Download the raw file instead",
+}
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    data = path.read_bytes()
+    if not data:
+        raise BadModel("The upload is empty. Send an ONNX file, as with `curl -T model.onnx`.")
+    for magic, what in _OTHER_FILES.items():
+        if data.startswith(magic):
+            raise BadModel(f"The upload is not an ONNX file: it looks like {what}.")
+    try:
+        model = onnx.ModelProto.FromString(data)
+    except DecodeError as error:
+        # Exporters write the IR version first, as field 1.
+        if data[0] == 0x08:
+            message = f"The ONNX file is cut short or damaged ({len(data)} bytes came)."
+            raise BadModel(f"{message} Upload it again.") from error
+        raise BadModel("The upload is not an ONNX file. Export the model to ONNX.") from error
+    if not model.graph.output:
+        raise BadModel("The upload is not an ONNX file, or is cut short: it holds no graph.")
+    if not model.opset_import:
+        raise BadModel("The ONNX file is cut short or damaged: it names no operator set.")
+    for tensor in _tensors(model):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            raise BadModel(
+                f"The weights {tensor.name!r} are in a separate file. Save the model as one file: "
+                "onnx.save(onnx.load('model.onnx'), 'whole.onnx')."
+            )
+    return model
+
+
+def describe_model(model: onnx.ModelProto) -> ModelSpec:
+    graph = model.graph
+    weights = {tensor.name for tensor in graph.initializer}  # old exporters list them as inputs
+    inputs = tuple(_describe(value) for value in graph.input if value.name not in weights)
+    for tensor in inputs:
+        if tensor.structured:
+            raise BadModel(f"Input {tensor.name!r} is not a tensor. Only tensors can be sent.")
+    producers = {name: node for node in graph.node for name in node.output}
+    last = producers.get(graph.output[0].name)
+    while last is not None and last.op_type in (
+        "Identity",
+        "Reshape",
+        "Flatten",
+        "Squeeze",
+        "Cast",
+    ):
+        last = producers.pop(last.input[0], None) if last.input else None
+    return ModelSpec(
+        inputs=inputs,
+        outputs=tuple(_describe(value) for value in graph.output),
+        nodes=len(graph.node),
+        precision=_precision(graph),
+        ends_in_softmax=last is not None and last.op_type == "Softmax",
+        quantizes_dynamically=any(
+            node.op_type.startswith("DynamicQuantize") for node in graph.node
+        ),
+    )
+
+
+def _precision(graph: onnx.GraphProto) -> str:
+    """That of most of the weights."""
+    weights = dict.fromkeys(("fp32", "fp16", "int8"), 0)
+    for tensor in graph.initializer:
+        if tensor.data_type in _PRECISIONS:
+            weights[_PRECISIONS[tensor.data_type]] += prod(tensor.dims)
+    return max(weights, key=weights.__getitem__)
+
+
+def _describe(value: onnx.ValueInfoProto) -> TensorSpec:
+    if not value.type.HasField("tensor_type"):
+        return TensorSpec(value.name, "BYTES", (VARIABLE,), structured=True)
+    tensor = value.type.tensor_type
+    try:
+        datatype = DATATYPES[onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)]
+    except KeyError as error:
+        names = {number: name for name, number in onnx.TensorProto.DataType.items()}
+        kind = names.get(tensor.elem_type, tensor.elem_type)
+        raise BadModel(
+            f"{value.name!r} has the type {kind}, which cannot be sent. Cast it inside the model."
+        ) from error
+    if not tensor.HasField("shape"):
+        return TensorSpec(value.name, datatype, None)
+    shape = tuple(dim.dim_value if dim.dim_value > 0 else VARIABLE for dim in tensor.shape.dim)
+    return TensorSpec(value.name, datatype, shape)
+
+
+def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    """Every tensor, however deep in attributes, subgraphs or functions."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for child in [value] if isinstance(value, Message) else value:
+                yield from _tensors(child)

@@ -1,0 +1,55 @@
+"""Made-up inputs, for checking and timing a model that came without samples."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from duolane.models.spec import VARIABLE, ModelSpec, Shape, Shapes, Tensor, Tensors, TensorSpec
+
+# Integers are often indices, and nothing says into what. These ranges are tried in turn.
+INTEGER_RANGES = ((1, 100), (0, 2), (1, 2), (0, 1))
+
+
+def is_mask(name: str) -> bool:
+    return "mask" in name.lower()
+
+
+def guess_shapes(spec: ModelSpec, given: Shapes) -> Iterator[Shapes]:
+    """Shapes for all inputs that agree with those `given`, likeliest first."""
+    has_pictures = any(len(tensor.shape or ()) == 4 for tensor in spec.inputs)
+    seen = []
+    for size in (224, 256, 64, 1) if has_pictures else (16, 64, 3, 1):
+        shapes = {tensor.name: _fill(tensor, given, size) for tensor in spec.inputs}
+        if shapes not in seen:
+            seen.append(shapes)
+            yield shapes
+
+
+def _fill(tensor: TensorSpec, given: Shapes, size: int) -> Shape:
+    if tensor.name in given:
+        return given[tensor.name]
+    for shape in given.values():
+        if tensor.accepts(shape):
+            return shape  # as a mask follows its tokens
+    declared = (VARIABLE, VARIABLE) if tensor.shape is None else tensor.shape
+    return tuple(
+        side if side != VARIABLE else size if axis else 1 for axis, side in enumerate(declared)
+    )
+
+
+def synthesise(spec: ModelSpec, shapes: Shapes, integers: tuple[int, int], seed: int) -> Tensors:
+    random = np.random.default_rng(seed)
+
+    def make(tensor: TensorSpec) -> Tensor:
+        shape, kind = shapes[tensor.name], tensor.dtype.kind
+        if kind == "O":
+            return np.asarray(random.choice(["red", "green", "blue"], shape)).astype(object)
+        if is_mask(tensor.name):
+            return np.ones(shape, tensor.dtype)
+        if kind == "f":
+            return np.asarray(random.standard_normal(shape), tensor.dtype)
+        is_flag = kind == "b" or "type" in tensor.name or "segment" in tensor.name
+        low, high = (0, min(2, integers[1])) if is_flag else integers
+        return np.asarray(random.integers(low, high, shape)).astype(tensor.dtype)
+
+    return {tensor.name: make(tensor) for tensor in spec.inputs}

@@ -1,0 +1,163 @@
+"""Tensors from JSON values and NumPy files, checked against what the model takes."""
+
+import io
+import math
+import zipfile
+import zlib
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from duolane.models.errors import BadInput, TooLarge
+from duolane.models.spec import ModelSpec, Tensor, Tensors, TensorSpec
+
+NPY_MAGIC = b"\x93NUMPY"
+ZIP_MAGIC = b"PK\x03\x04"
+
+_NOT_FINITE = {"NaN": math.nan, None: math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_NOT_NUMPY = (ValueError, EOFError, OSError, MemoryError, SyntaxError, RuntimeError, zlib.error)
+
+
+def check_names(spec: ModelSpec, names: Collection[str]) -> None:
+    expected = [tensor.name for tensor in spec.inputs]
+    for name in names:
+        if name not in expected:
+            raise BadInput(f"The model has no input {name!r:.150}. Its inputs are {expected}.")
+    if len(names) < len(expected):
+        missing = [name for name in expected if name not in names]
+        raise BadInput(f"Input {missing[0]!r} is missing. The model's inputs are {expected}.")
+
+
+def check_shape(spec: TensorSpec, tensor: Tensor) -> Tensor:
+    """One row may come without its batch axis."""
+    if spec.accepts(tensor.shape):
+        return tensor
+    if tensor.size and spec.accepts((1, *tensor.shape)):
+        return tensor[np.newaxis]
+    raise BadInput(
+        f"Input {spec.name!r} must have shape {list(spec.shape or ())} (-1 is any size), "
+        f"but has {list(tensor.shape)}."
+    )
+
+
+def from_json(spec: TensorSpec, values: Any) -> Tensor:
+    """Nested lists as a tensor of the input's type. No value is truncated or wrapped."""
+    dtype = spec.dtype
+    if dtype.kind != "O" and not _starts_with_text(values):
+        try:
+            found = np.array(values)
+            if dtype.kind == "f" and found.dtype.kind in "fi":
+                with np.errstate(over="raise"):
+                    return found.astype(dtype)
+            if found.dtype == dtype:
+                return found
+        except (ValueError, FloatingPointError, OverflowError, MemoryError):
+            pass
+    return _convert_each(spec, values)
+
+
+def _starts_with_text(values: Any) -> bool:
+    while isinstance(values, list) and values:
+        values = values[0]
+    return isinstance(values, str)
+
+
+def _convert_each(spec: TensorSpec, values: Any) -> Tensor:
+    """The slow way, which can say where the problem is."""
+    shape: list[int] = []
+    level = [values]
+    while level and isinstance(level[0], list):
+        size = len(level[0])
+        for i, item in enumerate(level):
+            if not isinstance(item, list) or len(item) != size:
+                found = f"has {len(item)}" if isinstance(item, list) else f"is {item!r:.40}"
+                place = _place(spec, i, shape)
+                raise BadInput(
+                    f"Input {place} {found}, but must be a list of {size}: it is ragged."
+                )
+        shape.append(size)
+        level = [item for items in level for item in items]
+        if len(shape) > 32:
+            raise BadInput(f"Input {spec.name!r} is nested too deeply.")
+    flat = np.empty(len(level), spec.dtype)
+    with np.errstate(over="raise"):
+        for i, value in enumerate(level):
+            try:
+                flat[i] = _convert(value, spec.dtype.kind)
+            except (TypeError, KeyError, ValueError, OverflowError, FloatingPointError) as error:
+                raise BadInput(
+                    f"Input {_place(spec, i, shape)} is {value!r:.40}, which is not a valid "
+                    f"{spec.datatype} value."
+                ) from error
+    return flat.reshape(shape)
+
+
+def _convert(value: Any, kind: str) -> Any:
+    is_number = type(value) in (int, float)
+    if kind == "O" and isinstance(value, str):
+        return value.encode().decode()  # refuses a lone surrogate
+    if kind == "b" and value in (0, 1):
+        return bool(value)
+    if kind == "f":
+        return float(value) if is_number else _NOT_FINITE[value]
+    if kind in "iu" and is_number and value == int(value):
+        return int(value)
+    raise TypeError
+
+
+def _place(spec: TensorSpec, index: int, shape: list[int]) -> str:
+    return repr(spec.name) + "".join(
+        f"[{i}]" for i in np.unravel_index(index, shape or 1)[: len(shape)]
+    )
+
+
+def from_numpy_file(spec: ModelSpec, data: bytes, max_bytes: int) -> Tensors:
+    """A .npy file for a model with one input, or a .npz with an array for each."""
+    try:
+        if data.startswith(NPY_MAGIC):
+            if len(spec.inputs) != 1:
+                names = [tensor.name for tensor in spec.inputs]
+                raise BadInput(f"A .npy file holds one array. Send a .npz with {names}.")
+            arrays = {spec.inputs[0].name: np.load(io.BytesIO(data), allow_pickle=False)}
+        else:
+            arrays = _unzip(data, max_bytes)
+    except (*_NOT_NUMPY, zipfile.BadZipFile) as error:
+        raise BadInput(f"The NumPy file cannot be read: {error}") from error
+    check_names(spec, arrays)
+    return {tensor.name: _check_type(tensor, arrays[tensor.name]) for tensor in spec.inputs}
+
+
+def _unzip(data: bytes, max_bytes: int) -> dict[str, Tensor]:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        if sum(entry.file_size for entry in archive.infolist()) > max_bytes:
+            raise TooLarge(f"The .npz expands past {max_bytes >> 20} MiB (--max-body-mib).")
+        return {
+            name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
+            for name in archive.namelist()
+        }
+
+
+def _check_type(spec: TensorSpec, array: Tensor) -> Tensor:
+    is_text = spec.datatype == "BYTES"
+    if (array.dtype.kind == "U") if is_text else (array.dtype.newbyteorder("=") == spec.dtype):
+        return array.astype(spec.dtype, copy=False)
+    wanted = "str" if is_text else spec.dtype.name
+    raise BadInput(
+        f"Input {spec.name!r} must be {spec.datatype}, but the array is {array.dtype.name}. "
+        f"Save it with .astype('{wanted}')."
+    )
+
+
+def to_json(tensor: Tensor) -> Any:
+    """Something that orjson writes, given OPT_SERIALIZE_NUMPY. JSON has no NaN: it becomes text."""
+    kind = tensor.dtype.kind
+    if kind == "f" and not np.isfinite(tensor).all():
+        values = tensor.astype(object)
+        values[np.isnan(tensor)] = "NaN"
+        values[np.isposinf(tensor)] = "Infinity"
+        values[np.isneginf(tensor)] = "-Infinity"
+        return values.tolist()
+    if kind == "O" or not tensor.ndim or not tensor.size:
+        return tensor.tolist()
+    return np.ascontiguousarray(tensor)

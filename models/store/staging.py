@@ -1,0 +1,39 @@
+"""An upload on its way to the store."""
+
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Self
+
+from duolane.models.store.disk import reporting_a_full_disk
+
+
+class StagedFile:
+    """Written piece by piece and hashed on the way. Removed when its `with` block ends."""
+
+    def __init__(self, folder: Path) -> None:
+        with reporting_a_full_disk():
+            self._descriptor, name = tempfile.mkstemp(dir=folder)
+        self.path = Path(name)
+        self.size = 0
+        self._hash = hashlib.sha256()
+
+    def write(self, piece: bytes) -> None:
+        self._hash.update(piece)
+        self.size += len(piece)
+        rest = memoryview(piece)
+        with reporting_a_full_disk():
+            while rest:
+                rest = rest[os.write(self._descriptor, rest) :]
+
+    @property
+    def sha256(self) -> str:
+        return self._hash.hexdigest()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._descriptor)
+        self.path.unlink()
