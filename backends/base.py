@@ -22,6 +22,16 @@ class Device:
     hardware: str
 
 
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """What one backend found on this machine."""
+
+    found: tuple[Device, ...] = ()
+    chosen: tuple[Device, ...] = ()
+    notes: tuple[str, ...] = ()  # why a device that one would expect is not used
+    fingerprints: tuple[str, ...] = ()  # of a Compiler, for each chosen device
+
+
 class Runner(Protocol):
     """One loaded model. Called from one thread; `run` blocks until outputs are on the host."""
 

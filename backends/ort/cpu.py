@@ -5,12 +5,12 @@ from pathlib import Path
 import onnxruntime as ort
 
 from duolane.backends.base import Loading
-from duolane.backends.ort.session import explain, open_session
+from duolane.backends.ort.session import as_tensor, explain, open_session
 from duolane.models.errors import BadInput
 from duolane.models.spec import Tensors
 
 
-class CpuRunner:
+class SessionRunner:
     def __init__(self, session: ort.InferenceSession) -> None:
         self._session = session
         self._outputs = [output.name for output in session.get_outputs()]
@@ -20,7 +20,7 @@ class CpuRunner:
             values = self._session.run(self._outputs, inputs)
         except Exception as error:
             raise BadInput(f"The model failed on this input: {explain(error)}") from error
-        return dict(zip(self._outputs, values, strict=True))
+        return dict(zip(self._outputs, map(as_tensor, values), strict=True))
 
     def close(self) -> None:
         del self._session
@@ -32,4 +32,4 @@ class CpuBackend:
 
     def load(self, source: Path) -> Loading:
         yield
-        return CpuRunner(open_session(source, self._threads))
+        return SessionRunner(open_session(source, self._threads))

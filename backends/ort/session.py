@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime as ort
+import orjson
 
 from duolane.models.errors import BadModel
+from duolane.models.spec import Tensor
 
 CPU = ("CPUExecutionProvider",)
 _FATAL_ONLY = 4
@@ -26,6 +29,18 @@ def open_session(
         return ort.InferenceSession(source, options, providers=providers, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's exceptions share no narrower base
         raise BadModel(f"ONNX Runtime cannot load the model: {explain(error)}") from error
+
+
+def as_tensor(value: Any) -> Tensor:
+    """An output as a tensor. A sequence or a map becomes JSON texts, one for each element."""
+    if isinstance(value, np.ndarray):
+        return value
+    elements = value if isinstance(value, list) else [value]
+    texts = [
+        orjson.dumps(element, default=np.ndarray.tolist, option=orjson.OPT_NON_STR_KEYS).decode()
+        for element in elements
+    ]
+    return np.array(texts, dtype=object)
 
 
 _NOISE = re.compile(
