@@ -48,6 +48,7 @@ class Request(Struct, frozen=True):
 class Admitted(Struct, frozen=True):
     route: Route
     reason: Reason
+    wait_ns: int
     finish_ns: int
 
 

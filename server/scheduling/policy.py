@@ -61,7 +61,7 @@ class Policy:
         if request.mode is not None:
             overtakes = request.mode == "latency"
             slot = self._best(request, request.mode, timelines, now_ns, overtakes)
-            return slot and (slot, "pinned")
+            return (slot, "pinned") if slot else None
         tight = is_tight(request)
         if tight and (slot := self._best(request, "latency", timelines, now_ns, overtakes=True)):
             return slot, "tight"
@@ -105,7 +105,10 @@ class Policy:
         if slot is None:
             return None
         for route in request.routes:
-            if route.worker.mode == "throughput" and route.worker.device == slot.route.worker.device:
+            if (
+                route.worker.mode == "throughput"
+                and route.worker.device == slot.route.worker.device
+            ):
                 if _is_cheaper(request, slot.route, route):
                     return slot, "spill"
                 # Under overload, running it alone would cost several batched requests their place.
@@ -142,7 +145,9 @@ class Policy:
         if deadline_ns is None:
             # Counting only the model's own queue lets a quiet model pass a busy one.
             for model in (request.model, None):
-                due_ns = _internal_due_ns(request, route, timeline.backlog_ns(now_ns, model), now_ns)
+                due_ns = _internal_due_ns(
+                    request, route, timeline.backlog_ns(now_ns, model), now_ns
+                )
                 slot = timeline.fit(
                     request, route, due_ns, now_ns, longest_ns=longest_ns, overtakes=overtakes
                 )

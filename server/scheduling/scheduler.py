@@ -59,7 +59,7 @@ class Scheduler:
         self._occupancy.add(request)
         if expires:
             self._expiry_ns = min(self._expiry_ns, _last_start_ns(ticket, batch))
-        return Admitted(slot.route, reason, slot.finish_ns)
+        return Admitted(slot.route, reason, slot.wait_ns, slot.finish_ns)
 
     def screen(self, request: Request, now_ns: int) -> Refused | None:
         """Refuse as `submit` would, but admit nothing: for a request yet to be decoded."""

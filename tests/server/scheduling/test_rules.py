@@ -153,7 +153,11 @@ def test_nobody_is_evicted_in_vain():
 @pytest.mark.parametrize(("size_bytes", "admitted"), [(0, 13), (250, 4)])
 def test_the_queue_is_bounded_yet_keeps_room_for_others(size_bytes, admitted):
     busy, quiet = Model(SHARED_CPU), Model(SHARED_CPU)
-    arrivals = [*(busy.at(0, size_bytes=size_bytes) for _ in range(50)), quiet.at(0), busy.at(0, 60)]
+    arrivals = [
+        *(busy.at(0, size_bytes=size_bytes) for _ in range(50)),
+        quiet.at(0),
+        busy.at(0, 60),
+    ]
     *flood, other, tight = play(SHARED_CPU, arrivals, limits=QueueLimits(16, size_bytes=1000))
     assert sum(outcome.ending == "answered" for outcome in flood) == admitted
     assert other.on_time and tight.on_time

@@ -1,0 +1,37 @@
+"""What the control plane's routes work with."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from duolane.models.registry import Registry
+from duolane.server.api.description import Description, describe
+from duolane.server.config import Settings
+from duolane.server.engine.lifecycle import Lifecycle, ServedVersion
+from duolane.server.engine.stations import Stations
+from duolane.server.metrics import Metrics
+
+
+@dataclass(slots=True)
+class Context:
+    settings: Settings
+    staging: Path
+    registry: Registry
+    stations: Stations
+    lifecycle: Lifecycle
+    metrics: Metrics
+    is_ready: bool = False
+
+    def describe(self, served: ServedVersion) -> Description:
+        versions = list(self.lifecycle.models.get(served.version.name, ()))
+        return describe(served, versions, self.stations)
+
+
+async def _context(request: Request) -> Context:
+    context: Context = request.app.state.context
+    return context
+
+
+Server = Annotated[Context, Depends(_context)]

@@ -1,0 +1,73 @@
+"""The FastAPI application: every route but inference, the schema, and /docs."""
+
+import re
+from typing import Any
+from urllib.parse import unquote
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+
+from duolane.models.errors import BadInput, DuolaneError, NotFound
+from duolane.models.registry import check_name
+from duolane.server.api import admin, openapi, operations, v2_metadata
+from duolane.server.api.context import Context
+from duolane.server.api.front import ROUTES
+from duolane.server.api.status import HTTP_STATUS, MethodNotAllowed, error_reply
+
+_SUMMARY = "Upload an ONNX model, then send it requests that say when the answer is needed."
+
+# A name with a slash in it matches no route, yet deserves better than a 404.
+_MODEL_PATH = re.compile(r"(?:/v2)?/models/((?:\.\./)*[^/]+)")
+
+
+def make_control_plane(context: Context) -> FastAPI:
+    app = FastAPIOffline(
+        title="Duolane",
+        summary=_SUMMARY,
+        version=v2_metadata.VERSION,
+        redoc_url=None,
+        responses=openapi.ERRORS,
+        # Left alone, the page would send the schema's address to swagger.io.
+        swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.state.context = context
+    for module in (admin, v2_metadata, operations):
+        app.include_router(module.router)
+    for kind in (DuolaneError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _answer_error)
+
+    inferred = app.openapi
+
+    def schema() -> dict[str, Any]:
+        document = inferred()
+        return document | {"paths": openapi.inference_paths() | document["paths"]}
+
+    app.openapi = schema  # type: ignore[method-assign]  # FastAPI's documented way to extend it
+    return app
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        problem = error.errors()[0]
+        name = problem["loc"][-1]
+        error = BadInput(f"Parameter {name!r:.40}: {problem['msg']}, got {problem['input']!r:.40}.")
+    elif isinstance(error, HTTPException):
+        error = _no_route(request, error)
+    reply = error_reply(error)
+    return Response(reply.body, reply.status, {k.decode(): v.decode() for k, v in reply.headers})
+
+
+def _no_route(request: Request, error: HTTPException) -> DuolaneError:
+    path = request.scope["path"]
+    if found := _MODEL_PATH.match(request.scope["raw_path"].decode("latin-1")):
+        try:
+            check_name(unquote(found[1]))
+        except BadInput as bad_name:
+            return bad_name
+    is_inference = any(pattern.fullmatch(path) for pattern, _ in ROUTES)
+    if is_inference or error.status_code == HTTP_STATUS[MethodNotAllowed.code]:
+        return MethodNotAllowed(f"{path!r:.200} does not take {request.method}. See /docs.")
+    return NotFound(f"There is no route {path!r:.200}. See /docs.")

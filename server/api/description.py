@@ -1,0 +1,136 @@
+"""How a version is described to callers."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from duolane.models.spec import VARIABLE, TensorSpec
+from duolane.server.engine.deployment import Deployment
+from duolane.server.engine.instance import Instance, Signature
+from duolane.server.engine.lifecycle import ServedVersion
+from duolane.server.engine.stations import Stations
+
+
+class TensorDescription(BaseModel):
+    name: str
+    datatype: str
+    shape: list[int] = Field(description="-1 is any size.")
+
+    @classmethod
+    def of(cls, tensor: TensorSpec) -> "TensorDescription":
+        shape = [VARIABLE] if tensor.shape is None else list(tensor.shape)
+        return cls(name=tensor.name, datatype=tensor.datatype, shape=shape)
+
+
+class BatchingDescription(BaseModel):
+    enabled: bool
+    reason: str
+    pads: bool = Field(description="Whether sequences of different lengths share batches.")
+
+
+class Lane(BaseModel):
+    backend: str
+    device: str
+    workers: int
+    reason: str | None = Field(None, description="Why this is not the lane's first choice.")
+
+
+class LatencyLane(Lane):
+    ms: float | None
+    nodes_on_device: int
+    nodes_on_host: int
+    host_reasons: list[str] | None = None
+    tuned: bool | None = None
+    activation_mib: float | None = None
+    compiled_shapes: list[dict[str, list[int]]] = []
+
+
+class ThroughputLane(Lane):
+    ms_by_batch: dict[int, float]
+
+
+class Lanes(BaseModel):
+    latency: LatencyLane
+    throughput: ThroughputLane
+
+
+class Description(BaseModel):
+    name: str
+    version: int
+    versions: list[int]
+    state: Literal["loading", "ready", "failed"]
+    reason: str | None = Field(None, description="Why it failed.")
+    created: datetime
+    sha256: str
+    config: dict[str, Any]
+    inputs: list[TensorDescription] = []
+    outputs: list[TensorDescription] = []
+    batching: BatchingDescription | None = None
+    lanes: Lanes | None = None
+
+
+def describe(served: ServedVersion, versions: list[int], stations: Stations) -> Description:
+    version, deployment = served.version, served.deployment
+    description = Description(
+        name=version.name,
+        version=version.number,
+        versions=versions,
+        state=served.state,
+        reason=served.failure,
+        created=version.created,
+        sha256=version.contents.file,
+        config=version.contents.config.as_json(),
+    )
+    if deployment:
+        batching = deployment.findings.batching
+        signature = next(iter(deployment.samples), None)
+        description.inputs = [TensorDescription.of(tensor) for tensor in deployment.spec.inputs]
+        description.outputs = [TensorDescription.of(tensor) for tensor in deployment.spec.outputs]
+        description.batching = BatchingDescription(
+            enabled=batching.enabled, reason=batching.reason, pads=batching.padding is not None
+        )
+        description.lanes = Lanes(
+            latency=_latency_lane(deployment, signature),
+            throughput=_throughput_lane(deployment, signature, stations),
+        )
+    return description
+
+
+def _latency_lane(deployment: Deployment, signature: Signature | None) -> LatencyLane:
+    plan = None if signature is None else deployment.plans.get(signature)
+    instances = plan.instances if plan else deployment.stand_ins
+    first, report = instances[0], instances[0].report
+    names = [tensor.name for tensor in deployment.spec.inputs]
+    return LatencyLane(
+        backend=first.device.backend,
+        device=first.device.name,
+        workers=len(instances),
+        reason=None if plan else deployment.why_no_plan(signature or ()),
+        ms=None if signature is None else _ms(first, signature, rows=1),
+        nodes_on_device=report.nodes_on_device if report else 0,
+        nodes_on_host=report.nodes_on_host if report else deployment.spec.nodes,
+        host_reasons=list(report.host_reasons) if report else None,
+        tuned=first.is_tuned if report else None,
+        activation_mib=round(report.activation_bytes / 2**20, 2) if report else None,
+        compiled_shapes=[dict(zip(names, map(list, s), strict=True)) for s in deployment.plans],
+    )
+
+
+def _throughput_lane(
+    deployment: Deployment, signature: Signature | None, stations: Stations
+) -> ThroughputLane:
+    first = deployment.throughput[0]
+    return ThroughputLane(
+        backend=first.device.backend,
+        device=first.device.name,
+        workers=len(deployment.throughput),
+        reason=" ".join(stations.onnx_runtime.notes) or None,
+        ms_by_batch={}
+        if signature is None
+        else {rows: _ms(first, signature, rows) for rows in first.timed_sizes()},
+    )
+
+
+def _ms(instance: Instance, signature: Signature, rows: int) -> float:
+    return round(instance.costs(signature).profiled_ns(rows) / 1e6, 3)

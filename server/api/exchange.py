@@ -1,0 +1,52 @@
+"""What the inference protocols have in common over HTTP."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import orjson
+from msgspec import Struct
+
+from duolane.models.errors import BadInput
+from duolane.models.processing.tensors import to_json
+from duolane.models.spec import ModelSpec, Tensor, TensorSpec
+from duolane.server.api.status import Reply
+from duolane.server.service import Call, Served, Service
+
+
+class Incoming(Struct, frozen=True):
+    query: Mapping[str, str]
+    headers: Mapping[bytes, bytes]
+    body: bytes
+    max_body_bytes: int
+
+
+Handler: TypeAlias = Callable[[Service, Call, Incoming], Awaitable[Reply]]
+
+
+def select_outputs(spec: ModelSpec, names: Sequence[Any]) -> Sequence[TensorSpec]:
+    """No names means all outputs."""
+    if not names:
+        return spec.outputs
+    known = {tensor.name: tensor for tensor in spec.outputs}
+    for name in names:
+        if not isinstance(name, str) or name not in known:
+            raise BadInput(f"The model has no output {name!r:.150}. Its outputs are {list(known)}.")
+    return [known[name] for name in dict.fromkeys(names)]
+
+
+def encoded(tensor: Tensor) -> orjson.Fragment:
+    return orjson.Fragment(orjson.dumps(to_json(tensor), option=orjson.OPT_SERIALIZE_NUMPY))
+
+
+def served_headers(served: Served) -> list[tuple[bytes, bytes]]:
+    timing = b"preprocess;dur=%.3f, queue;dur=%.3f, run;dur=%.3f, total;dur=%.3f" % (
+        served["preprocess_ms"],
+        served["queue_ms"],
+        served["run_ms"],
+        served["total_ms"],
+    )
+    return [
+        (b"x-duolane-mode", served["mode"].encode()),
+        (b"x-duolane-backend", served["backend"].encode()),
+        (b"server-timing", timing),
+    ]

@@ -1,0 +1,123 @@
+"""The ASGI entrance. It answers inference itself: a framework costs more than a small model."""
+
+import asyncio
+import itertools
+import os
+import re
+from time import monotonic_ns
+from urllib.parse import parse_qsl
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from duolane.models.errors import BadInput, TooLarge
+from duolane.server.api.connection import ARRIVED_NS, CONNECTION, Connection
+from duolane.server.api.exchange import Handler, Incoming
+from duolane.server.api.native import predict
+from duolane.server.api.status import Reply, error_reply
+from duolane.server.api.v2_infer import infer
+from duolane.server.service import Service
+
+_MODEL = r"/models/(.+?)(?:/versions/([^/]+))?"
+ROUTES: tuple[tuple[re.Pattern[str], Handler], ...] = (
+    (re.compile(f"/v2{_MODEL}/infer"), infer),
+    (re.compile(f"{_MODEL}/predict"), predict),
+)
+_REQUEST_ID = re.compile(rb"[ -~]{1,200}")
+
+
+class Front:
+    def __init__(self, service: Service, control: ASGIApp, max_body_bytes: int) -> None:
+        self._service = service
+        self._control = control
+        self._max_body_bytes = max_body_bytes
+        self._id_prefix = os.urandom(6).hex().encode()
+        self._ids = itertools.count(1)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = dict(scope["headers"])
+        id = headers.get(b"x-request-id")
+        if id is None or not _REQUEST_ID.fullmatch(id):
+            id = b"%s-%d" % (self._id_prefix, next(self._ids))
+        if scope["method"] == "POST":
+            for pattern, handler in ROUTES:
+                if match := pattern.fullmatch(scope["path"]):
+                    if reply := await self._infer(handler, match, id, scope, headers, receive):
+                        await _send(reply, id, send)
+                    return
+
+        async def send_labelled(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], *_no_lane(scope), (b"x-request-id", id)]
+            await send(message)
+
+        await self._control(scope, receive, send_labelled)
+
+    async def _infer(
+        self,
+        handler: Handler,
+        match: re.Match[str],
+        id: bytes,
+        scope: Scope,
+        headers: dict[bytes, bytes],
+        receive: Receive,
+    ) -> Reply | None:
+        """None if the client has left."""
+        connection: Connection = scope[CONNECTION]
+        connection.watcher = asyncio.current_task()
+        try:
+            body = await self._read_body(headers, receive)
+            if connection.is_lost:
+                return None
+            call = self._service.begin(id.decode(), scope[ARRIVED_NS], match[1], match[2])
+            query = _parse_query(scope["query_string"])
+            incoming = Incoming(query, headers, body, self._max_body_bytes)
+            return await handler(self._service, call, incoming)
+        except asyncio.CancelledError:
+            if connection.is_lost:
+                return None
+            raise
+        except Exception as error:
+            reply = error_reply(error)
+            reply.headers.extend(_no_lane(scope))
+            return reply
+        finally:
+            connection.watcher = None
+
+    async def _read_body(self, headers: dict[bytes, bytes], receive: Receive) -> bytes:
+        if headers.get(b"content-encoding", b"identity") != b"identity":
+            raise BadInput("Compressed bodies are not supported. Leave Content-Encoding out.")
+        pieces, size = [], int(headers.get(b"content-length", 0))
+        received = 0
+        while max(size, received) <= self._max_body_bytes:
+            message = await receive()
+            pieces.append(message.get("body", b""))
+            received += len(pieces[-1])
+            if not message.get("more_body") and received <= self._max_body_bytes:
+                return b"".join(pieces)
+        raise TooLarge(f"The body is over {self._max_body_bytes >> 20} MiB (--max-body-mib).")
+
+
+def _parse_query(text: bytes) -> dict[str, str]:
+    if not text:
+        return {}
+    pairs = parse_qsl(text.decode("latin-1"), keep_blank_values=True)
+    query = dict(pairs)
+    for key, value in pairs:
+        if query[key] != value:
+            raise BadInput(f"The parameter {key!r:.40} is given twice, with different values.")
+    return query
+
+
+def _no_lane(scope: Scope) -> list[tuple[bytes, bytes]]:
+    timing = b"total;dur=%.3f" % ((monotonic_ns() - scope[ARRIVED_NS]) / 1e6)
+    return [
+        (b"x-duolane-mode", b"none"),
+        (b"x-duolane-backend", b"none"),
+        (b"server-timing", timing),
+    ]
+
+
+async def _send(reply: Reply, id: bytes, send: Send) -> None:
+    headers = [*reply.headers, (b"x-request-id", id), (b"content-length", b"%d" % len(reply.body))]
+    await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+    await send({"type": "http.response.body", "body": reply.body})

@@ -1,0 +1,152 @@
+"""The parts of the OpenAPI schema that FastAPI cannot infer, because we read those bodies raw."""
+
+from typing import Any
+
+from duolane.server.api.status import HTTP_STATUS
+
+_FILE = {"type": "string", "format": "binary"}
+_CONFIG = '{"image": "imagenet", "labels": ["cat", "dog"], "deadline_ms": 200}'
+_ERROR = {
+    "type": "object",
+    "required": ["error", "code"],
+    "properties": {"error": {"type": "string"}, "code": {"enum": list(HTTP_STATUS)}},
+}
+_SERVED = {
+    "mode": "latency",
+    "backend": "opencl",
+    "batch_size": 1,
+    "reason": "tight",
+    "deadline_ms": 60,
+    "deadline_met": True,
+}
+
+
+def _json(example: object) -> dict[str, Any]:
+    return {"application/json": {"schema": {"type": "object"}, "example": example}}
+
+
+def _form(required: str, **fields: dict[str, Any]) -> dict[str, Any]:
+    schema = {"type": "object", "required": [required], "properties": fields}
+    return {"multipart/form-data": {"schema": schema}}
+
+
+def _parameter(name: str, description: str, place: str = "query", **schema: Any) -> dict[str, Any]:
+    return {
+        "name": name,
+        "in": place,
+        "required": place == "path",
+        "description": description,
+        "schema": {"type": "string", **schema},
+    }
+
+
+ERRORS: dict[int | str, dict[str, Any]] = {
+    "default": {
+        "description": "What is wrong, and what to do.",
+        "content": {"application/json": {"schema": _ERROR}},
+    }
+}
+
+UPLOAD = {
+    "requestBody": {
+        "required": True,
+        "content": {
+            **_form(
+                "model",
+                model={**_FILE, "description": "An ONNX file."},
+                config={
+                    "type": "string",
+                    "default": "",
+                    "description": f"JSON, as in `{_CONFIG}`.",
+                },
+                samples={**_FILE, "description": "A .npz of real inputs, to check and time with."},
+            ),
+            "application/octet-stream": {"schema": _FILE},
+        },
+    }
+}
+
+CONFIG = {"requestBody": {"required": True, "content": _json({"deadline_ms": 200})}}
+
+_NAME = _parameter("name", "The model.", "path", examples=["resnet18"])
+_VERSION = _parameter("version", "Its version.", "path", examples=["1"])
+_SLA = [
+    _parameter("deadline_ms", "Time allowed from the first byte. 0 is none.", type="number"),
+    _parameter("mode", "Pins a lane.", enum=["auto", "latency", "throughput"]),
+    _parameter("on_miss", "`run` answers late rather than refuse.", enum=["reject", "run"]),
+    _parameter("priority", "1 is the most urgent. 0 is refused first.", type="integer"),
+]
+
+_PREDICT = {
+    "tags": ["Inference"],
+    "summary": "Send a picture or tensors, with a deadline",
+    "parameters": [
+        *_SLA,
+        _parameter("top_k", "Classes for each picture. Default: 5.", type="integer"),
+        _parameter("outputs", "The outputs to return, separated by commas."),
+    ],
+    "requestBody": {
+        "required": True,
+        "content": {
+            **_form("image", image={**_FILE, "description": "A picture, .npy or .npz."}),
+            **_json({"inputs": {"x": [[1, 2, 3]]}}),
+            "application/octet-stream": {"schema": _FILE},
+        },
+    },
+    "responses": {
+        "200": {
+            "description": "`results` for pictures sent to a model with labels, else `outputs`.",
+            "content": _json(
+                {
+                    "model": "resnet18",
+                    "version": 1,
+                    "results": [{"classes": [{"label": "tabby", "index": 281, "score": 0.71}]}],
+                    "served": _SERVED,
+                }
+            ),
+        },
+        **ERRORS,
+    },
+}
+
+_INFER = {
+    "tags": ["Open Inference Protocol"],
+    "summary": "Infer, with JSON or binary tensors",
+    "parameters": _SLA,
+    "requestBody": {
+        "required": True,
+        "content": _json(
+            {
+                "inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [1, 2, 3]}],
+                "parameters": {"deadline_ms": 60},
+            }
+        ),
+    },
+    "responses": {
+        "200": {
+            "description": "The outputs. `parameters` tells how the request was served.",
+            "content": _json(
+                {
+                    "model_name": "mlp",
+                    "model_version": "1",
+                    "parameters": _SERVED,
+                    "outputs": [{"name": "y", "datatype": "FP32", "shape": [1, 1], "data": [0.5]}],
+                }
+            ),
+        },
+        **ERRORS,
+    },
+}
+
+
+def inference_paths() -> dict[str, Any]:
+    """The routes that `Front` answers before FastAPI sees them."""
+    paths = {}
+    for prefix, verb, operation in (("", "predict", _PREDICT), ("/v2", "infer", _INFER)):
+        for middle, names in (("", [_NAME]), ("/versions/{version}", [_NAME, _VERSION])):
+            own = {
+                "operationId": f"{verb}_version" if middle else verb,
+                "parameters": [*names, *operation["parameters"]],
+            }
+            paths[f"{prefix}/models/{{name}}{middle}/{verb}"] = {"post": operation | own}
+    return paths

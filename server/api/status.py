@@ -1,0 +1,52 @@
+"""Errors as HTTP answers. Only this file knows their status codes."""
+
+import logging
+import math
+from collections.abc import Mapping
+
+import orjson
+from msgspec import Struct
+
+from duolane.models.errors import DuolaneError
+
+HTTP_STATUS: Mapping[str, int] = {
+    "bad_input": 400,
+    "bad_model": 400,
+    "bad_config": 400,
+    "not_found": 404,
+    "method_not_allowed": 405,
+    "too_large": 413,
+    "deadline_too_tight": 422,
+    "overloaded": 429,
+    "internal": 500,
+    "not_ready": 503,
+    "worker_failed": 503,
+    "deadline_exceeded": 504,
+    "storage_full": 507,
+}
+OK, CREATED = 200, 201
+JSON = (b"content-type", b"application/json")  # with a charset, some clients would not parse it
+
+log = logging.getLogger(__name__)
+
+
+class MethodNotAllowed(DuolaneError):
+    code = "method_not_allowed"
+
+
+class Reply(Struct, frozen=True):
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    body: bytes
+
+
+def error_reply(error: Exception) -> Reply:
+    if not isinstance(error, DuolaneError):
+        log.error("A request failed unexpectedly.", exc_info=error)
+        error = DuolaneError("The server failed unexpectedly. Its log has the details.")
+    headers = [JSON]
+    if "retry_after_ms" in error.details:
+        headers.append((b"retry-after", b"%d" % math.ceil(error.details["retry_after_ms"] / 1000)))
+    message = str(error).encode(errors="replace").decode()
+    body = orjson.dumps({"error": message, "code": error.code, **error.details})
+    return Reply(HTTP_STATUS[error.code], headers, body)

@@ -1,0 +1,26 @@
+"""The `duolane` command."""
+
+import sys
+
+import typer
+
+from duolane.models.errors import DuolaneError
+from duolane.server.cli.bench import bench
+from duolane.server.cli.devices import devices
+from duolane.server.cli.serve import serve
+
+app = typer.Typer(
+    help="An inference server for ONNX models that schedules each request by its deadline.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (serve, devices, bench):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except DuolaneError as error:
+        sys.exit(f"duolane: {error}")

@@ -1,0 +1,90 @@
+"""`duolane serve --demo`: a model, and requests that show each lane at work."""
+
+import asyncio
+import logging
+import math
+import shlex
+import time
+from importlib import resources
+from pathlib import Path
+
+from duolane.models.config import IMAGE_PRESETS, ModelConfig
+from duolane.models.errors import NotFound
+from duolane.models.store.staging import StagedFile
+from duolane.server.data_folder import DataFolder
+from duolane.server.engine.builder import Builder
+from duolane.server.engine.deployment import Deployment
+from duolane.server.engine.job_messages import BuildDemo, Demo
+from duolane.server.engine.lifecycle import Lifecycle, ServedVersion
+from duolane.server.scheduling.policy import TIGHT_RUNS
+
+PHOTO = Path(str(resources.files("duolane.models.zoo") / "cat.jpg"))
+LOOSE_RUNS = 40
+
+log = logging.getLogger(__name__)
+
+
+async def serve_demo(lifecycle: Lifecycle, builder: Builder, folder: DataFolder, url: str) -> str:
+    """Load the demo's model, and return what to show the user."""
+    try:
+        name, built = "resnet18", folder.cache / "demo" / "trained"
+        if not built.exists():
+            log.info("Downloading ResNet-18 (47 MB) from huggingface.co.")
+        demo = await builder.run(BuildDemo(trained=True), built, Demo)
+    except NotFound as error:
+        log.warning("%s", error)
+        log.warning("Serving a small built-in model instead. It is untrained: ignore its labels.")
+        name, built = "untrained-resnet10", folder.cache / "demo" / "untrained"
+        demo = await builder.run(BuildDemo(trained=False), built, Demo)
+
+    config = ModelConfig(image=IMAGE_PRESETS["imagenet"], labels=demo.labels)
+    with StagedFile(folder.staging) as file:
+        await asyncio.to_thread(lambda: file.write((built / "model.onnx").read_bytes()))
+        if (newest := lifecycle.newest(name)) and not _is_demo(newest, file.sha256, config):
+            name += "-demo"  # the user's own model keeps its name and its traffic
+        if name not in lifecycle.models:
+            log.info("Checking %s, compiling it for OpenCL and timing both lanes.", name)
+        served, _ = await lifecycle.upload(name, file, config)
+    assert served.deployment
+    return _examples(served.deployment, name, url)
+
+
+def _is_demo(served: ServedVersion, sha256: str, config: ModelConfig) -> bool:
+    return (served.version.contents.file, served.version.contents.config) == (sha256, config)
+
+
+def _examples(deployment: Deployment, name: str, url: str) -> str:
+    photo, decodes_ms = PHOTO.read_bytes(), []
+    for _ in range(3):
+        started_s = time.perf_counter()
+        inputs = deployment.interpreter.images.read([photo])
+        decodes_ms.append((time.perf_counter() - started_s) * 1000)
+    targets = {target.worker.mode: target for target in deployment.route(inputs)[0].targets}
+    latency_ms = targets["latency"].costs.profiled_ns(1) / 1e6
+    throughput_ms = targets["throughput"].costs.profiled_ns(1) / 1e6
+
+    tight_ms = math.ceil(TIGHT_RUNS * throughput_ms) - 1
+    tight = f"deadline_ms={tight_ms}"
+    if tight_ms < (comfortable_ms := math.ceil(1.5 * (latency_ms + min(decodes_ms)))):
+        # On a fast GPU, every deadline that leaves time to decode a photo counts as loose.
+        tight = f"deadline_ms={comfortable_ms}&mode=latency"
+    loose_ms = math.ceil(LOOSE_RUNS * (throughput_ms + min(decodes_ms)))
+    impossible_ms = max(1, int(min(latency_ms, throughput_ms) / 4))
+    first, second = (targets[mode].device.backend for mode in ("latency", "throughput"))
+
+    def curl(query: str) -> str:
+        address = shlex.quote(f"{url}/models/{name}/predict?{query}")
+        return f"curl --data-binary {shlex.quote(f'@{PHOTO}')} {address}"
+
+    return f"""
+{name} is ready. Try it from another terminal, or at {url}/docs
+
+# A tight deadline takes the latency lane: {first}, {latency_ms:.1f} ms
+{curl(tight)}
+
+# A loose one takes the throughput lane: {second}, {throughput_ms:.1f} ms
+{curl(f"deadline_ms={loose_ms}")}
+
+# An impossible one is refused at once, with the fastest time on offer
+{curl(f"deadline_ms={impossible_ms}")}
+"""

@@ -1,0 +1,79 @@
+"""Memory shared with one worker, through which a batch's tensors cross.
+
+It is a `memfd`, so nothing is left behind after a crash and /dev/shm's size does not matter. It
+is sparse: only pages that a batch has touched take memory.
+"""
+
+import fcntl
+import mmap
+import os
+from collections.abc import Sequence
+from math import prod
+
+import msgspec
+import numpy as np
+
+from duolane.models.errors import TooLarge
+from duolane.models.spec import DATATYPES, DTYPES, Shape, Tensor, Tensors
+
+SIZE = 4 << 30
+KEPT = 32 << 20
+ALIGNMENT = 64
+
+
+class Placed(msgspec.Struct, array_like=True, frozen=True):
+    name: str
+    datatype: str
+    shape: Shape
+    start: int
+    end: int
+
+
+class Arena:
+    def __init__(self, descriptor: int | None = None) -> None:
+        if descriptor is None:
+            descriptor = os.memfd_create("duolane", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            os.ftruncate(descriptor, SIZE)
+            # A worker that could shrink it could crash the server.
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+        self.descriptor = descriptor
+        self._memory = mmap.mmap(descriptor, SIZE)
+
+    def write(self, tensors: Tensors, after: Sequence[Placed] = ()) -> list[Placed]:
+        placed = []
+        end = after[-1].end if after else 0
+        for name, tensor in tensors.items():
+            datatype, shape = DATATYPES[tensor.dtype], tensor.shape
+            if datatype == "BYTES":
+                tensor = np.frombuffer(msgspec.msgpack.encode(tensor.ravel().tolist()), np.uint8)
+            start = -(-end // ALIGNMENT) * ALIGNMENT
+            end = start + tensor.nbytes
+            if end > SIZE:
+                raise TooLarge(f"A run's inputs and outputs must fit in {SIZE >> 30} GiB.")
+            np.ndarray(tensor.shape, tensor.dtype, self._memory, start)[...] = tensor
+            placed.append(Placed(name, datatype, shape, start, end))
+        return placed
+
+    def view(self, placed: Sequence[Placed]) -> dict[str, Tensor]:
+        """Valid until the next `write`."""
+        return {tensor.name: self._view(tensor) for tensor in placed}
+
+    def take(self, placed: Sequence[Placed]) -> dict[str, Tensor]:
+        """Copy a run's outputs out, and hand back the memory if the run was unusually large."""
+        tensors = {tensor.name: self._view(tensor).copy() for tensor in placed}
+        if placed and placed[-1].end > KEPT:
+            self._memory.madvise(mmap.MADV_REMOVE, KEPT, SIZE - KEPT)
+        return tensors
+
+    def close(self) -> None:
+        self._memory.close()
+        os.close(self.descriptor)
+
+    def _view(self, tensor: Placed) -> Tensor:
+        if tensor.datatype == "BYTES":
+            texts = msgspec.msgpack.decode(self._memory[tensor.start : tensor.end], type=list[str])
+            return np.array(texts, dtype=object).reshape(tensor.shape)
+        flat = np.frombuffer(
+            self._memory, DTYPES[tensor.datatype], prod(tensor.shape), tensor.start
+        )
+        return flat.reshape(tensor.shape)

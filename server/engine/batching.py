@@ -1,0 +1,116 @@
+"""Joining requests into a batch, and giving each its own rows back."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from duolane.backends.base import Runner
+from duolane.models.errors import WorkerFailed
+from duolane.models.spec import Tensor, Tensors
+
+
+class Padding(Struct, frozen=True):
+    """How sequences of different lengths share a batch. Axis 1 of `inputs` is the sequence."""
+
+    mask: str
+    inputs: tuple[str, ...]
+    output_axes: dict[str, tuple[int, ...]]  # those that follow the sequence's length
+
+    def length(self, inputs: Tensors) -> int:
+        return int(inputs[self.mask].shape[1])
+
+    def is_safe_for(self, inputs: Tensors) -> bool:
+        """A row that attends to nothing attends to everything alike, and so to the padding."""
+        mask = inputs[self.mask]
+        return (
+            all(inputs[name].shape[:2] == mask.shape for name in self.inputs)
+            and bool(mask.any(axis=1).all())
+            and bool((mask == mask.astype(bool)).all())
+        )
+
+
+class Batching(Struct, frozen=True):
+    """What was proven about a model when it was loaded."""
+
+    enabled: bool
+    reason: str
+    padding: Padding | None = None
+
+
+def count_rows(inputs: Tensors) -> int:
+    return len(next(iter(inputs.values())))
+
+
+def merge(members: Sequence[Tensors], padding: Padding | None = None) -> Tensors:
+    if len(members) == 1:
+        return members[0]
+    merged = {}
+    for name in members[0]:
+        parts = [member[name] for member in members]
+        merged[name] = _pad(parts) if padding and name in padding.inputs else np.concatenate(parts)
+    return merged
+
+
+def _pad(parts: Sequence[Tensor]) -> Tensor:
+    rows, length = sum(map(len, parts)), max(part.shape[1] for part in parts)
+    padded = np.zeros((rows, length, *parts[0].shape[2:]), parts[0].dtype)
+    start = 0
+    for part in parts:
+        padded[start : start + len(part), : part.shape[1]] = part
+        start += len(part)
+    return padded
+
+
+def split(
+    outputs: Tensors, members: Sequence[Tensors], padding: Padding | None = None
+) -> list[Tensors]:
+    """The reverse of `merge`. Raises WorkerFailed if an output lacks a row for each input row."""
+    if len(members) == 1:
+        return [outputs]
+    counts = [count_rows(member) for member in members]
+    _check_rows(outputs, sum(counts))
+    answers: list[Tensors] = []
+    start = 0
+    for member, rows in zip(members, counts, strict=True):
+        answer = {name: tensor[start : start + rows] for name, tensor in outputs.items()}
+        if padding:
+            kept = slice(padding.length(member))
+            for name, axes in padding.output_axes.items():
+                cut = [kept if axis in axes else slice(None) for axis in range(answer[name].ndim)]
+                answer[name] = answer[name][tuple(cut)]
+        answers.append(answer)
+        start += rows
+    return answers
+
+
+def run_in_sizes(runner: Runner, inputs: Tensors, sizes: Sequence[int]) -> Tensors:
+    """Run any number of rows, in runs of the given ascending `sizes`.
+
+    With no sizes, the inputs are not rows and run as they are. One size is a limit. Several are
+    the only ones that are warm, so a run is filled up to the next with copies of its last row.
+    """
+    if not sizes:
+        return runner.run(inputs)
+    total, largest = count_rows(inputs), sizes[-1]
+    if total in sizes or (len(sizes) == 1 and total < largest):
+        return runner.run(inputs)
+    parts = []
+    for start in range(0, total, largest):
+        rows = min(largest, total - start)
+        size = rows if len(sizes) == 1 else sizes[bisect_left(sizes, rows)]
+        picked = np.minimum(np.arange(start, start + size), total - 1)
+        outputs = runner.run({name: tensor[picked] for name, tensor in inputs.items()})
+        _check_rows(outputs, size)
+        parts.append({name: tensor[:rows] for name, tensor in outputs.items()})
+    return merge(parts)
+
+
+def _check_rows(outputs: Tensors, rows: int) -> None:
+    for name, tensor in outputs.items():
+        if tensor.shape[:1] != (rows,):
+            raise WorkerFailed(
+                f"Output {name!r} has shape {list(tensor.shape)} for {rows} rows. "
+                'Upload the model with the config {"batching": false}.'
+            )

@@ -1,0 +1,131 @@
+"""Runs jobs in a process that gives way to requests, and has a cap on time and memory."""
+
+import asyncio
+import shutil
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+from time import monotonic, monotonic_ns
+from typing import TypeVar
+
+import msgspec
+import psutil
+
+from duolane.backends.catalog import Catalog
+from duolane.models.errors import BadModel
+from duolane.models.store.disk import reporting_a_full_disk
+from duolane.server.config import Settings
+from duolane.server.engine.child import Child, Failure
+from duolane.server.engine.dispatcher import Dispatcher
+from duolane.server.engine.job_messages import FAILURE_FILE, JOB_FILE, RESULT_FILE, Job
+
+Result = TypeVar("Result")
+
+TICK_S = 0.02
+QUIET_NS = 100_000_000
+LONGEST_PAUSED_SHARE = 0.75
+
+# Under a busy lane this gets a tenth of a core. At 19 an upload would never finish.
+NICENESS = 10
+
+
+class Urgency(Enum):
+    """One job of each urgency runs at a time."""
+
+    UPLOAD = "a caller waits for it"
+    SHAPE = "requests would be faster with it"
+    IDLE = "it runs only while nothing else does"
+
+
+@dataclass(slots=True)
+class _Running:
+    child: Child
+    started_s: float = field(default_factory=monotonic)
+    paused_s: float = 0
+
+
+class Builder:
+    def __init__(
+        self, catalog: Catalog, dispatcher: Dispatcher, settings: Settings, staging: Path
+    ) -> None:
+        self._catalog = catalog
+        self._dispatcher = dispatcher
+        self._settings = settings
+        self._staging = staging
+        self._turns = {urgency: asyncio.Lock() for urgency in Urgency}
+        self._running: dict[Urgency, _Running] = {}
+
+    async def run(
+        self, job: Job, folder: Path, kind: type[Result], urgency: Urgency = Urgency.UPLOAD
+    ) -> Result:
+        """The job's result. If `folder` holds one already, the job is not run again."""
+        if (result := read_result(folder, kind)) is not None:
+            return result
+        async with self._turns[urgency]:
+            if (result := read_result(folder, kind)) is not None:
+                return result
+            with reporting_a_full_disk(), tempfile.TemporaryDirectory(dir=self._staging) as scratch:
+                work = Path(scratch, "work")
+                work.mkdir()
+                (work / JOB_FILE).write_bytes(msgspec.json.encode(job))
+                result = await self._run_in(work, kind, urgency)
+                if read_result(folder, kind) is None:
+                    shutil.rmtree(folder, ignore_errors=True)
+                    folder.parent.mkdir(parents=True, exist_ok=True)
+                    work.rename(folder)
+                return result
+
+    async def _run_in(self, work: Path, kind: type[Result], urgency: Urgency) -> Result:
+        arguments = work, self._catalog.threads, self._catalog.cache_dir, NICENESS
+        running = _Running(Child("duolane.server.jobs.main", *arguments))
+        self._running[urgency] = running
+        self._dispatcher.on_start = self._give_way
+        try:
+            await self._supervise(running)
+        finally:
+            ending = running.child.end()
+            del self._running[urgency]
+            self._dispatcher.on_start = self._give_way if self._running else None
+        if (result := read_result(work, kind)) is not None:
+            return result
+        with suppress(OSError, msgspec.DecodeError):
+            raise msgspec.json.decode((work / FAILURE_FILE).read_bytes(), type=Failure).as_error()
+        raise BadModel(f"The model crashed the process that was preparing it ({ending}).")
+
+    async def _supervise(self, running: _Running) -> None:
+        process = psutil.Process(running.child.pid)
+        settings = self._settings
+        while not running.child.has_ended():
+            self._give_way()
+            if monotonic() - running.started_s - running.paused_s > settings.build_timeout_s:
+                limit = f"{settings.build_timeout_s:g} s (--build-timeout-s)"
+                raise BadModel(f"Preparing the model took more than {limit}.")
+            if process.memory_info().rss >> 20 > settings.build_memory_mib:
+                limit = f"{settings.build_memory_mib} MiB (--build-memory-mib)"
+                raise BadModel(f"Preparing the model took more than {limit}.")
+            before_s = monotonic()
+            await asyncio.sleep(TICK_S)
+            running.paused_s += monotonic() - before_s if running.child.is_paused else 0
+
+    def _give_way(self) -> None:
+        dispatcher = self._dispatcher
+        for urgency, running in self._running.items():
+            if urgency is Urgency.IDLE:
+                paused = (
+                    len(self._running) > 1
+                    or any(dispatcher.runs_on_host.values())
+                    or monotonic_ns() - dispatcher.last_run_ns < QUIET_NS
+                )
+            else:
+                allowance_s = LONGEST_PAUSED_SHARE * (monotonic() - running.started_s)
+                paused = dispatcher.runs_on_host["latency"] > 0 and running.paused_s < allowance_s
+            running.child.set_paused(paused)
+
+
+def read_result(folder: Path, kind: type[Result]) -> Result | None:
+    try:
+        return msgspec.json.decode((folder / RESULT_FILE).read_bytes(), type=kind)
+    except (OSError, msgspec.DecodeError):
+        return None

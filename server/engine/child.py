@@ -1,0 +1,86 @@
+"""Starting a child process, and what every child does first."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from duolane.models import errors
+from duolane.models.errors import DuolaneError
+
+_PR_SET_PDEATHSIG = 1
+_LONGEST_MESSAGE = 2000
+
+
+class Child:
+    """Runs `module` in a process group of its own, so that Ctrl-C reaches only the server."""
+
+    def __init__(self, module: str, *arguments: object, descriptors: Sequence[int] = ()) -> None:
+        command = [sys.executable, "-P", "-m", module, str(os.getpid()), *map(str, arguments)]
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=sys.__stderr__,
+            pass_fds=descriptors,
+            process_group=0,
+            # NumPy's BLAS threads would only spin on cores that the engines need.
+            env=os.environ | {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"},
+        )
+        self.pid = self._process.pid
+        self.is_paused = False
+
+    def set_paused(self, paused: bool) -> None:
+        if paused != self.is_paused:
+            self.is_paused = paused
+            self._signal(signal.SIGSTOP if paused else signal.SIGCONT)
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def end(self) -> str:
+        """Kill it if need be, and say how it ended."""
+        self._signal(signal.SIGKILL)
+        status = self._process.wait()
+        return f"exit status {status}" if status >= 0 else f"signal {-status}"
+
+    def _signal(self, number: int) -> None:
+        if self._process.returncode is None:  # once it is reaped, its id may be another's
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, number)
+
+
+def enter_child() -> list[str]:
+    """Arrange to die with the server, and return the arguments given to `Child`."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(sys.argv[1]):
+        sys.exit("The server has ended already.")
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # or writing to the terminal could stop us
+    return sys.argv[2:]
+
+
+class Failure(Struct, frozen=True):
+    """An error on its way from a child to the server."""
+
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: Exception, cache_dir: Path) -> "Failure":
+        kind, message = type(error).__name__, str(error)
+        if not isinstance(error, DuolaneError):
+            kind, message = errors.WorkerFailed.__name__, f"{kind}: {message}"
+        for folder in (cache_dir.parent, sys.prefix):  # callers never see the server's paths
+            message = message.replace(f"{folder}/", "")
+        return cls(kind, message[:_LONGEST_MESSAGE])
+
+    def as_error(self) -> DuolaneError:
+        kind = getattr(errors, self.kind, None)
+        is_ours = isinstance(kind, type) and issubclass(kind, DuolaneError)
+        error: DuolaneError = (kind if kind and is_ours else errors.WorkerFailed)(self.message)
+        return error

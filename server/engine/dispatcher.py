@@ -1,0 +1,238 @@
+"""Gives the scheduler a clock, and carries its actions out on the workers."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic_ns
+
+from msgspec import Struct, structs
+
+from duolane.backends.base import HOST, Device
+from duolane.models.errors import (
+    DeadlineExceeded,
+    DeadlineTooTight,
+    DuolaneError,
+    Overloaded,
+)
+from duolane.models.spec import Tensors
+from duolane.server.engine.batching import Padding, merge, split
+from duolane.server.engine.stations import Stations
+from duolane.server.scheduling.messages import (
+    Admitted,
+    Evict,
+    Expire,
+    Mode,
+    OverloadCause,
+    Pause,
+    Refused,
+    Request,
+    Resume,
+    Route,
+    Start,
+    TooTight,
+)
+from duolane.server.scheduling.occupancy import QueueLimits
+from duolane.server.scheduling.scheduler import Scheduler
+from duolane.server.scheduling.timeline import NEVER
+
+request_ids = itertools.count()
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Target(Route):
+    """A route, with what the scheduler need not know about it."""
+
+    device: Device
+    sizes: tuple[int, ...] = ()  # see `run_in_sizes`
+    padding: Padding | None = None
+    fallback: str | None = None  # why this is not the lane's own backend
+
+
+class Completion(Struct, frozen=True):
+    outputs: Tensors
+    target: Target
+    admitted: Admitted
+    batch_rows: int
+    started_ns: int
+    ended_ns: int
+    paused_ns: int
+    run_ns: int  # by the worker's clock, without the trip there and back
+
+
+class _Job(Struct):
+    request: Request
+    inputs: Tensors
+    arrived_ns: int
+    admitted: Admitted
+    future: asyncio.Future[Completion]
+
+
+class Dispatcher:
+    def __init__(self, stations: Stations, limits: QueueLimits) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._scheduler = Scheduler(stations.workers, limits)
+        self._processes = {
+            s.worker.id: s.process for s in (*stations.latency, *stations.throughput)
+        }
+        self._waiting: dict[int, _Job] = {}
+        self._timer: asyncio.Handle | None = None
+        self._timer_ns = NEVER
+        # For work that shares the host's cores and must stay out of the way.
+        self.runs_on_host: dict[Mode, int] = {"latency": 0, "throughput": 0}
+        self.last_run_ns = 0
+        self.on_start: Callable[[], None] | None = None
+
+    @property
+    def waiting(self) -> int:
+        return self._scheduler.waiting
+
+    def screen(self, request: Request, arrived_ns: int) -> None:
+        """Raise the refusal that `run` would, before any time is spent on making the inputs."""
+        if refused := self._scheduler.screen(request, monotonic_ns()):
+            raise _refusal(refused, request, arrived_ns)
+
+    async def run(self, request: Request, inputs: Tensors, arrived_ns: int) -> Completion:
+        """Cancelling this frees the request's place, unless its run has started."""
+        now_ns = monotonic_ns()
+        verdict = self._scheduler.submit(request, now_ns)
+        if not isinstance(verdict, Admitted):
+            raise _refusal(verdict, request, arrived_ns)
+        job = _Job(request, inputs, arrived_ns, verdict, self._loop.create_future())
+        self._waiting[request.id] = job
+        self._poll(now_ns)
+        try:
+            return await job.future
+        except asyncio.CancelledError:
+            if self._scheduler.cancel(request.id):
+                del self._waiting[request.id]
+                self._poll(monotonic_ns())
+            raise
+
+    def forget(self, model: int) -> None:
+        self._scheduler.forget(model)
+
+    def _poll(self, now_ns: int) -> None:
+        for action in self._scheduler.poll(now_ns):
+            match action:
+                case Start(Target() as target, requests):
+                    self._start(target, [self._waiting.pop(id) for id in requests], now_ns)
+                case Pause(worker) | Resume(worker):
+                    self._processes[worker.id].set_paused(isinstance(action, Pause))
+                case Expire(id):
+                    job = self._waiting.pop(id)
+                    _fail(job, _expiry(job, now_ns))
+                case Evict(id, refused):
+                    job = self._waiting.pop(id)
+                    _fail(job, _refusal(refused, job.request, job.arrived_ns))
+        if self._scheduler.wake_ns < self._timer_ns:
+            if self._timer:
+                self._timer.cancel()
+            self._timer_ns = self._scheduler.wake_ns
+            self._timer = self._loop.call_later((self._timer_ns - now_ns) / 1e9, self._wake)
+
+    def _wake(self) -> None:
+        self._timer, self._timer_ns = None, NEVER
+        self._poll(monotonic_ns())
+
+    def _start(self, target: Target, jobs: Sequence[_Job], now_ns: int) -> None:
+        worker = target.worker
+        if worker.device == HOST:
+            self.runs_on_host[worker.mode] += 1
+        self.last_run_ns = now_ns
+        if self.on_start:
+            self.on_start()
+        inputs = merge([job.inputs for job in jobs], target.padding)
+        on_ran = partial(self._finish, target, jobs, now_ns)
+        self._processes[worker.id].run(target.runner, inputs, target.sizes, on_ran)
+
+    def _finish(
+        self,
+        target: Target,
+        jobs: Sequence[_Job],
+        started_ns: int,
+        result: Tensors | DuolaneError,
+        run_ns: int,
+    ) -> None:
+        self.last_run_ns = now_ns = monotonic_ns()
+        if target.worker.device == HOST:
+            self.runs_on_host[target.worker.mode] -= 1
+        paused_ns = self._scheduler.finish(target.worker, run_ns or None, now_ns)
+        self._poll(now_ns)  # first, so that the device works while the answers are written
+        try:
+            if isinstance(result, DuolaneError):
+                raise result
+            answers = split(result, [job.inputs for job in jobs], target.padding)
+        except DuolaneError as error:
+            if len(jobs) == 1:
+                _fail(jobs[0], error)
+            else:
+                self._retry_alone(jobs, now_ns)
+            return
+        rows = sum([job.request.rows for job in jobs])
+        for job, outputs in zip(jobs, answers, strict=True):
+            if not job.future.done():
+                job.future.set_result(
+                    Completion(
+                        outputs, target, job.admitted, rows, started_ns, now_ns, paused_ns, run_ns
+                    )
+                )
+
+    def _retry_alone(self, jobs: Sequence[_Job], now_ns: int) -> None:
+        """One member may have failed the batch, and must fail alone."""
+        for job in jobs:
+            if job.future.done():
+                continue
+            request = structs.replace(job.request, alone=True, run_late=True)
+            verdict = self._scheduler.submit(request, now_ns)
+            if isinstance(verdict, Admitted):
+                self._waiting[request.id] = job
+            else:
+                _fail(job, _refusal(verdict, request, job.arrived_ns))
+        self._poll(now_ns)
+
+
+def _fail(job: _Job, error: DuolaneError) -> None:
+    if not job.future.done():
+        job.future.set_exception(error)
+
+
+def _ms(ns: int) -> float:
+    return round(ns / 1e6, 3)
+
+
+def _expiry(job: _Job, now_ns: int) -> DeadlineExceeded:
+    predicted_ms = _ms(job.admitted.finish_ns - job.arrived_ns)
+    return DeadlineExceeded(
+        f"The request was expected to take {predicted_ms} ms, but the work ahead of it ran slowly, "
+        f"and after {_ms(now_ns - job.arrived_ns)} ms it could no longer meet its deadline of "
+        f"{_ms(job.request.allowed_ns):g} ms. Send it again, or set on_miss=run.",
+        predicted_ms=predicted_ms,
+    )
+
+
+def _refusal(refused: Refused, request: Request, arrived_ns: int) -> DuolaneError:
+    deadline_ms = _ms(request.allowed_ns)
+    if isinstance(refused, TooTight):
+        lanes = f"The {request.mode} lane cannot" if request.mode else "No lane can"
+        fastest_ms = _ms(refused.fastest_ns)
+        return DeadlineTooTight(
+            f"{lanes} answer within {deadline_ms:g} ms, even when idle: the fastest on offer is "
+            f"{fastest_ms} ms. Allow more time, or set on_miss=run.",
+            fastest_ms=fastest_ms,
+        )
+    return Overloaded(
+        _OVERLOAD_CAUSES[refused.cause].format(deadline_ms),
+        predicted_ms=_ms(refused.finish_ns - arrived_ns),
+        retry_after_ms=_ms(refused.retry_after_ns),
+    )
+
+
+_OVERLOAD_CAUSES: dict[OverloadCause, str] = {
+    "backlog": "The work already promised leaves no room to answer within {:g} ms. Retry later.",
+    "slow": "The request came in slowly, or the machine is slow just now, and {:g} ms cannot be "
+    "met. Retry, or allow more time.",
+    "queue_full": "The queue is full (--max-queue, --max-queue-mib). Retry later.",
+    "priority": "A request of higher priority needed this one's place. Retry later.",
+}

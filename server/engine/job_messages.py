@@ -1,0 +1,66 @@
+"""Jobs for the builder process, and what they report. Each writes into a folder of its own."""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from duolane.backends.base import BuildReport, Device
+from duolane.models.spec import ModelSpec, Shape
+from duolane.server.engine.batching import Batching
+
+JOB_FILE = "job.json"
+RESULT_FILE = "result.json"
+FAILURE_FILE = "failure.json"
+
+
+class _Job(Struct, tag=True, frozen=True):
+    pass
+
+
+class Examine(_Job, frozen=True):
+    """Check an upload. Leaves `sample-<i>.npz`: inputs that run, one for each shape to prepare."""
+
+    model: str
+    config: str  # as JSON
+    samples: str | None
+    revision: int = 1  # raise it when old findings are no longer good enough
+
+
+class Findings(Struct, frozen=True):
+    spec: ModelSpec
+    batching: Batching
+    sample_run_ns: tuple[int, ...]  # rough; empty if no input could be made up
+    sample_failure: str | None = None
+
+
+class Compile(_Job, frozen=True):
+    """Leaves `plan/`, with `inputs.npz` and ONNX Runtime's `outputs.npz` to check it by."""
+
+    model: str
+    device: Device
+    compiler: str
+    shapes: dict[str, Shape]
+    sample: str | None
+    rival: Device | None  # ONNX Runtime on the same hardware
+    host_nodes: tuple[str, ...]
+    memory_budget_bytes: int | None
+    tune_s: float = 0
+
+
+class Compiled(Struct, frozen=True):
+    report: BuildReport
+    run_ns: int
+    rival_ns: int | None  # timed in turns with `run_ns`
+
+
+class BuildDemo(_Job, frozen=True):
+    """Leaves `model.onnx`."""
+
+    trained: bool
+
+
+class Demo(Struct, frozen=True):
+    labels: tuple[str, ...]
+
+
+Job: TypeAlias = Examine | Compile | BuildDemo

@@ -1,0 +1,73 @@
+"""Checks an upload: that it loads, what it takes, and whether it can be batched."""
+
+import time
+from pathlib import Path
+
+from duolane.backends.base import Runner, load_now
+from duolane.backends.catalog import Catalog
+from duolane.backends.ort.cpu import CpuBackend
+from duolane.models.config import ModelConfig
+from duolane.models.errors import BadConfig, BadInput
+from duolane.models.onnx_file import describe_model, read_model
+from duolane.models.processing.images import ImageReader
+from duolane.models.processing.synthetic import guess_shapes
+from duolane.models.processing.tensor_files import save_tensors
+from duolane.models.spec import ModelSpec, Shape, Tensors
+from duolane.server.engine.batching import Batching
+from duolane.server.engine.job_messages import Examine, Findings
+from duolane.server.jobs.batch_proof import prove_batching
+from duolane.server.jobs.sampling import Sampler, made_up, uploaded
+
+
+def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
+    config = ModelConfig.model_validate_json(job.config)
+    spec = _read_spec(Path(job.model), config)
+    runner = load_now(CpuBackend(catalog.threads), Path(job.model))
+
+    samplers = [uploaded(spec, runner, Path(job.samples))] if job.samples else []
+    samplers += _for_listed_shapes(spec, runner, config)
+    if not samplers:
+        try:
+            samplers.append(made_up(spec, runner, guess_shapes(spec, {})))
+        except BadInput as error:
+            reason = "no input could be made up to prove it with; upload `samples`"
+            return Findings(spec, Batching(False, reason), (), str(error))
+
+    batching = Batching(False, "the config turns it off")
+    if config.batching:
+        batching = prove_batching(spec, runner, samplers[0])
+
+    samples: dict[tuple[Shape, ...], Tensors] = {}
+    for sampler in samplers:
+        sample = sampler(0)
+        if batching.enabled:
+            sample = {name: tensor[:1] for name, tensor in sample.items()}
+        samples.setdefault(tuple(tensor.shape for tensor in sample.values()), sample)
+    runs_ns = []
+    for i, sample in enumerate(samples.values()):
+        save_tensors(folder / f"sample-{i}.npz", sample)
+        started_ns = time.process_time_ns()  # the wall clock would count pauses
+        runner.run(sample)
+        runs_ns.append((time.process_time_ns() - started_ns) // catalog.threads + 1)
+    return Findings(spec, batching, tuple(runs_ns))
+
+
+def _read_spec(file: Path, config: ModelConfig) -> ModelSpec:
+    model = read_model(file)
+    if unknown := set(config.host_nodes) - {node.name for node in model.graph.node}:
+        raise BadConfig(f"host_nodes names {sorted(unknown)}, but the model has no such node.")
+    return describe_model(model)
+
+
+def _for_listed_shapes(spec: ModelSpec, runner: Runner, config: ModelConfig) -> list[Sampler]:
+    listed = config.listed_shapes(spec)
+    if config.image:
+        images = ImageReader(config.image, spec, max_pixels=0)
+        listed.insert(0, {images.input.name: images.shape})
+    samplers = []
+    for shapes in listed:
+        try:
+            samplers.append(made_up(spec, runner, guess_shapes(spec, shapes)))
+        except BadInput as error:
+            raise BadConfig(f"The config asks for the shapes {shapes}. {error}") from error
+    return samplers

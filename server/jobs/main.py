@@ -1,0 +1,54 @@
+"""The builder process: does the one job that is in its folder."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from duolane.backends.catalog import Catalog
+from duolane.models.store.disk import reporting_a_full_disk
+from duolane.server.engine.child import Failure, enter_child
+from duolane.server.engine.job_messages import (
+    FAILURE_FILE,
+    JOB_FILE,
+    RESULT_FILE,
+    BuildDemo,
+    Compile,
+    Examine,
+    Job,
+)
+
+
+def do(job: Job, folder: Path, catalog: Catalog) -> msgspec.Struct:
+    # Imported here because a job's time is mostly its imports.
+    match job:
+        case Examine():
+            from duolane.server.jobs.examine import examine
+
+            return examine(job, folder, catalog)
+        case Compile():
+            from duolane.server.jobs.compile import compile_plan
+
+            return compile_plan(job, folder, catalog)
+        case BuildDemo():
+            from duolane.server.jobs.demo import build_demo
+
+            return build_demo(job, folder)
+
+
+def main() -> None:
+    work, threads, cache_dir, niceness = enter_child()
+    os.nice(int(niceness))
+    folder, catalog = Path(work), Catalog(int(threads), Path(cache_dir))
+    job: Job = msgspec.json.decode((folder / JOB_FILE).read_bytes(), type=Job)
+    try:
+        with reporting_a_full_disk():
+            result = do(job, folder, catalog)
+            (folder / RESULT_FILE).write_bytes(msgspec.json.encode(result))
+    except Exception as error:
+        failure = Failure.of(error, catalog.cache_dir)
+        (folder / FAILURE_FILE).write_bytes(msgspec.json.encode(failure))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Finding inputs that a model really runs on."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import TypeAlias
+
+from duolane.backends.base import Runner
+from duolane.models.errors import BadInput
+from duolane.models.processing.synthetic import INTEGER_RANGES, synthesise
+from duolane.models.processing.tensors import (
+    NPY_MAGIC,
+    ZIP_MAGIC,
+    check_shape,
+    from_numpy_file,
+)
+from duolane.models.spec import VARIABLE, ModelSpec, Shapes, Tensors
+
+# Gives the i-th of as many inputs as one likes, all of the same shapes.
+Sampler: TypeAlias = Callable[[int], Tensors]
+
+LARGEST_SAMPLES = 2 << 30
+
+
+def made_up(spec: ModelSpec, runner: Runner, candidates: Iterable[Shapes]) -> Sampler:
+    """For the first of these shapes that runs. Raises BadInput with the first failure."""
+    has_integers = any(tensor.dtype.kind in "iub" for tensor in spec.inputs)
+    failures = []
+    for shapes in candidates:
+        for integers in INTEGER_RANGES if has_integers else INTEGER_RANGES[:1]:
+            sampler = partial(synthesise, spec, shapes, integers)
+            try:
+                runner.run(sampler(0))
+                return sampler
+            except BadInput as error:
+                failures.append(error)
+    raise failures[0]
+
+
+def uploaded(spec: ModelSpec, runner: Runner, file: Path) -> Sampler:
+    """From arrays whose first axis counts the samples, if the model has a batch axis."""
+    data = file.read_bytes()
+    try:
+        if not data.startswith((NPY_MAGIC, ZIP_MAGIC)):
+            raise BadInput("Send a .npy file, or a .npz with an array for each input.")
+        arrays = from_numpy_file(spec, data, LARGEST_SAMPLES)
+
+        def sampler(i: int) -> Tensors:
+            sample = {}
+            for tensor in spec.inputs:
+                array = arrays[tensor.name]
+                has_rows = tensor.shape is None or tensor.shape[:1] in ((1,), (VARIABLE,))
+                if has_rows and array.size and array.ndim >= max(1, len(tensor.shape or ())):
+                    array = array[i % len(array)][None]
+                sample[tensor.name] = check_shape(tensor, array)
+            return sample
+
+        runner.run(sampler(0))
+    except BadInput as error:
+        raise BadInput(f"The `samples` cannot be used. {error}") from error
+    return sampler
