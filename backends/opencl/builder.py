@@ -10,9 +10,10 @@ from duolane.backends.opencl.compiler.graph import Graph
 from duolane.backends.opencl.compiler.importer import import_model
 from duolane.backends.opencl.compiler.passes import optimize
 from duolane.backends.opencl.compiler.pipeline import Compiled, compile_graph
+from duolane.backends.opencl.compiler.tiler import Fitted, fit
 from duolane.backends.opencl.plan import Target
 from duolane.backends.opencl.runtime.driver import Driver
-from duolane.backends.opencl.runtime.folder import write_folder
+from duolane.backends.opencl.runtime.folder import REST, write_folder
 from duolane.backends.opencl.tuner import Tuner
 from duolane.models.errors import UnsupportedModel
 
@@ -30,28 +31,38 @@ class Builder:
         model = onnx.load(request.model, load_external_data=False)
         compiled = self.build_graph(import_model(model, request.shapes), request, folder)
         plan = compiled.plan
-        return BuildReport(len(model.graph.node), 0, (), len(plan.launches), plan.arena_bytes)
+        return BuildReport(len(model.graph.node), 0, (), len(plan.launches), plan.activation_bytes)
 
     def build_graph(self, graph: Graph, request: BuildRequest, folder: Path) -> Compiled:
         """Build an imported graph, all of which must run on the device."""
-        graph, tuner = optimize(graph), Tuner(self.driver, self.target, self.cache_dir)
-        tuner.tune(graph, request.tune_s)
-        compiled = compile_graph(graph, self.target, tuner.choices())
-        self._check_memory(compiled, request.memory_budget_bytes)
+        tuner = Tuner(self.driver, self.target, self.cache_dir)
+        fitted = self._fit(graph, request, tuner)
+        if request.tune_s:
+            for part in fitted.graphs:
+                tuner.tune(optimize(part), request.tune_s / len(fitted.graphs))
+            fitted = self._fit(graph, request, tuner)
+        self._write(fitted.main, folder)
+        if fitted.rest:
+            (folder / REST).mkdir()
+            self._write(fitted.rest, folder / REST)
+        return fitted.main
+
+    def _fit(self, graph: Graph, request: BuildRequest, tuner: Tuner) -> Fitted:
+        def compile_(part: Graph) -> Compiled:
+            return compile_graph(optimize(part), self.target, tuner.choices())
+
+        limit = self.target.max_buffer_bytes
+        fitted = fit(graph, min(limit, request.memory_budget_bytes or limit), compile_)
+        weight_bytes = max(part.plan.weight_bytes for part in (fitted.main, fitted.rest) if part)
+        if weight_bytes > limit:
+            raise UnsupportedModel(
+                f"The model's weights need {weight_bytes / 2**20:.1f} MiB on the OpenCL device, "
+                f"over the limit of {limit / 2**20:.1f} MiB."
+            )
+        return fitted
+
+    def _write(self, compiled: Compiled, folder: Path) -> None:
         binary = self.driver.compile(compiled.source)
         write_folder(
             folder, self.fingerprint, compiled.plan, compiled.source, binary, compiled.weights
         )
-        return compiled
-
-    def _check_memory(self, compiled: Compiled, budget_bytes: int | None) -> None:
-        limit = self.target.max_buffer_bytes
-        for what, needed, allowed in (
-            ("activations", compiled.plan.arena_bytes, min(limit, budget_bytes or limit)),
-            ("weights", compiled.plan.weight_bytes, limit),
-        ):
-            if needed > allowed:
-                raise UnsupportedModel(
-                    f"The model's {what} need {needed / 2**20:.1f} MiB on the OpenCL device, "
-                    f"over the limit of {allowed / 2**20:.1f} MiB."
-                )

@@ -1,7 +1,6 @@
 """Which operator runs each node on each kind of device."""
 
 from collections.abc import Mapping
-from math import prod
 
 from duolane.backends.opencl.compiler import cpu, gpu, operators
 from duolane.backends.opencl.compiler.graph import Graph, Node
@@ -14,8 +13,6 @@ FAMILIES: Mapping[str, Mapping[str, Operator]] = {
     "gpu": {**operators.OPERATORS, **gpu.OPERATORS},
 }
 
-_MAX_ELEMENTS = 2**31 - 1  # kernels index with int
-
 
 def decline(node: Node, graph: Graph, target: Target) -> str | None:
     """Why the device cannot run `node`, or None if it can."""
@@ -27,7 +24,5 @@ def decline(node: Node, graph: Graph, target: Target) -> str | None:
             return f"{node.op}: a shape is not known ahead of time"
         if graph.types[name].dtype not in C_TYPES:
             return f"{node.op}: {graph.types[name].dtype} is not supported"
-        if prod(graph.shape(name)) > _MAX_ELEMENTS:
-            return f"{node.op}: a tensor has 2^31 elements or more"
     reason = operator.decline(node, graph)
     return f"{node.op}: {reason}" if reason else None

@@ -5,6 +5,7 @@ program.bin   the kernels, as the driver compiled them
 program.cl    their source, for people to read
 weights.bin   the weights, exactly as the device holds them
 seal.json     what the folder was built for, and a checksum of each file that is loaded
+rest/         for a model in tiles, the same again for the nodes that run on the whole image
 """
 
 import zlib
@@ -18,8 +19,10 @@ import msgspec
 from duolane.backends.opencl.plan import Plan
 from duolane.backends.opencl.runtime.driver import Driver, explained
 from duolane.backends.opencl.runtime.runner import PlanRunner
+from duolane.backends.opencl.runtime.tiles import TiledRunner
 from duolane.models.errors import UnsupportedModel
 
+REST = "rest"
 _CHUNK_BYTES = 2 << 20  # a few milliseconds of reading
 
 
@@ -48,7 +51,20 @@ def write_folder(
 
 def load_folder(
     folder: Path, driver: Driver, fingerprint: str
-) -> Generator[None, None, PlanRunner]:
+) -> Generator[None, None, PlanRunner | TiledRunner]:
+    runner = yield from _load_plan(folder, driver, fingerprint)
+    if not (tiling := runner.plan.tiling):
+        return runner
+    with ExitStack() as unfinished:
+        unfinished.callback(runner.close)
+        rest = (
+            (yield from _load_plan(folder / REST, driver, fingerprint)) if tiling.has_rest else None
+        )
+        unfinished.pop_all()
+    return TiledRunner(runner, rest)
+
+
+def _load_plan(folder: Path, driver: Driver, fingerprint: str) -> Generator[None, None, PlanRunner]:
     with _reading("seal.json"):
         seal = msgspec.json.decode((folder / "seal.json").read_bytes(), type=_Seal)
     if seal.fingerprint != fingerprint:

@@ -86,7 +86,7 @@ class PlanRunner:
         return [int(time) for time in ticks * (total_ns / max(1, ticks.sum()))]
 
     def _upload(self, inputs: Tensors) -> list[cl.Event]:
-        arrays = [(port, _checked(port, inputs)) for port in self.plan.inputs]
+        arrays = [(port, check_input(port, inputs)) for port in self.plan.inputs]
         return [
             cl.enqueue_copy(
                 self._queue, self._arena, array, dst_offset=port.offset, is_blocking=False
@@ -96,7 +96,7 @@ class PlanRunner:
         ]
 
 
-def _checked(port: Port, inputs: Tensors) -> Tensor:
+def check_input(port: Port, inputs: Tensors) -> Tensor:
     array = inputs.get(port.name)
     if array is None or array.shape != port.shape or array.dtype != port.dtype:
         raise BadInput(f"This plan needs the input {port.name!r} as {port.dtype} {port.shape}.")

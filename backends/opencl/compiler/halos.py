@@ -1,0 +1,158 @@
+"""Follows one axis of an image through a graph, to learn what cutting it there would spoil.
+
+A tile runs the very same nodes as the whole image, padding and all. Where its edge is the image's
+own, that is right. Where it is a cut, some elements of each tensor come out wrong: the halo.
+The graph is the imported one, so the rules here are about ONNX's own operators.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from math import ceil, prod
+from typing import TypeAlias
+
+from duolane.backends.opencl.compiler.graph import Graph, Node
+from duolane.backends.opencl.compiler.operators import elementwise
+from duolane.backends.opencl.compiler.window import Axis, transposed_window_of, window_of
+
+
+@dataclass(frozen=True, slots=True)
+class Halo:
+    axis: int  # the tensor's own axis that runs along the image's
+    pitch: Fraction  # the image's pixels for each element
+    before: int = 0  # elements that are wrong, after a cut
+    after: int = 0  # and ahead of one
+
+
+# The tensors that can be computed a tile at a time. Those that are the same in all have no halo.
+Trace: TypeAlias = Mapping[str, Halo | None]
+# A result's halo from that of the node's first input, or None if it may depend on all of that.
+Rule: TypeAlias = Callable[[Node, Graph, Halo], Halo | None]
+
+
+def trace(graph: Graph, image: str, axis: int) -> Trace:
+    halos: dict[str, Halo | None] = dict.fromkeys(graph.constants)
+    shape = graph.shape(image)
+    for name in graph.inputs:
+        own = graph.shape(name)
+        # A guess: if it is wrong, the node at which the two meet is left out of the trace.
+        follows = len(own) == len(shape) and own[axis] > 1 and shape[axis] % own[axis] == 0
+        halos[name] = Halo(axis, Fraction(shape[axis], own[axis])) if follows else None
+    for node in graph.nodes:
+        if not all(name in halos for name in node.reads):
+            continue
+        if not any(halos[name] for name in node.reads):
+            halos |= dict.fromkeys(node.outputs)
+        elif halo := _through(node, graph, halos):
+            halos |= dict.fromkeys(node.outputs, halo)
+    return halos
+
+
+def _through(node: Node, graph: Graph, halos: Trace) -> Halo | None:
+    if node.op in _ELEMENTWISE:
+        return _meet(node, graph, halos)
+    if node.op == "Concat":
+        halo = _meet(node, graph, halos)
+        return halo and _apart(node, graph, halo)
+    first, *others = (halos[name] for name in node.reads)
+    return (
+        _RULES[node.op](node, graph, first)
+        if node.op in _RULES and first and not any(others)
+        else None
+    )
+
+
+def _meet(node: Node, graph: Graph, halos: Trace) -> Halo | None:
+    """For a result whose elements each come from the same place in all of the inputs."""
+    result = graph.shape(node.output)
+    missing = {name: len(result) - len(graph.shape(name)) for name in node.reads}
+    found = [replace(h, axis=h.axis + missing[name]) for name in missing if (h := halos[name])]
+    if len({(halo.axis, halo.pitch) for halo in found}) > 1:
+        return None
+    axis = found[0].axis
+    for name, count in missing.items():
+        # What is cut must not be broadcast along the axis, and what is not cut must be.
+        if ((1,) * count + graph.shape(name))[axis] != (result[axis] if halos[name] else 1):
+            return None
+    return replace(found[0], before=max(h.before for h in found), after=max(h.after for h in found))
+
+
+def _slid(halo: Halo, axis: Axis) -> Halo:
+    """An output is sound if its window holds nothing that is wrong, and no padding."""
+    first = ceil((halo.before + axis.before) / axis.stride)
+    last = (axis.size - halo.after + axis.before - axis.span) // axis.stride
+    return Halo(halo.axis, halo.pitch * axis.stride, max(0, first), max(0, axis.out - 1 - last))
+
+
+def _spread(halo: Halo, axis: Axis) -> Halo:
+    """An output is sound if no input that is wrong, or beyond the cut, would add to it."""
+    before = (halo.before - 1) * axis.stride + axis.span - axis.before
+    after = axis.out - ((axis.size - halo.after) * axis.stride - axis.before)
+    return Halo(halo.axis, halo.pitch / axis.stride, max(0, before), max(0, after))
+
+
+def _scaled(halo: Halo, scale: Fraction, reach: int = 0) -> Halo:
+    """For a change of size, in which an output looks `reach` inputs each way."""
+    before, after = (ceil((side + reach) * scale) for side in (halo.before, halo.after))
+    return Halo(halo.axis, halo.pitch / scale, before, after)
+
+
+def _sizes(node: Node, graph: Graph, halo: Halo) -> tuple[int, int]:
+    return graph.shape(node.inputs[0])[halo.axis], graph.shape(node.output)[halo.axis]
+
+
+def _window(node: Node, graph: Graph, halo: Halo) -> Halo | None:
+    kernel = node.attributes.get("kernel_shape") or graph.shape(node.inputs[1])[2:]
+    if halo.axis < 2 or len(kernel) > 2:
+        return None
+    transposed = node.op == "ConvTranspose"
+    window = (transposed_window_of if transposed else window_of)(node, graph, kernel)
+    axis = (window.y, window.x)[halo.axis - 2 - len(kernel)]
+    return _spread(halo, axis) if transposed else _slid(halo, axis)
+
+
+def _blocks(node: Node, graph: Graph, halo: Halo) -> Halo | None:
+    size, out = _sizes(node, graph, halo)
+    return _scaled(halo, Fraction(out, size)) if halo.axis >= 2 else None
+
+
+def _reshape(node: Node, graph: Graph, halo: Halo) -> Halo | None:
+    """The axis survives if it is still the outermost part of one."""
+    shape, result = graph.shape(node.inputs[0]), graph.shape(node.output)
+    for axis, size in enumerate(result):
+        if prod(result[:axis]) == prod(shape[: halo.axis]) and size % shape[halo.axis] == 0:
+            return _scaled(replace(halo, axis=axis), Fraction(size, shape[halo.axis]))
+    return None
+
+
+def _transpose(node: Node, graph: Graph, halo: Halo) -> Halo:
+    order = node.attributes.get("perm", range(len(graph.shape(node.output)))[::-1])
+    return replace(halo, axis=order.index(halo.axis))
+
+
+def _matmul(node: Node, graph: Graph, halo: Halo) -> Halo | None:
+    by_rows = len(graph.shape(node.inputs[1])) == 2
+    return halo if by_rows and halo.axis < len(graph.shape(node.output)) - 1 else None
+
+
+def _per_pixel(node: Node, graph: Graph, halo: Halo) -> Halo | None:
+    flat_statistics = all(len(graph.shape(name)) == 1 for name in node.reads[1:])
+    return halo if halo.axis >= 2 and flat_statistics else None
+
+
+def _apart(node: Node, graph: Graph, halo: Halo) -> Halo | None:
+    """For a node that joins or splits along one axis, and keeps the others apart."""
+    along = node.attributes.get("axis", 0) % len(graph.shape(node.output))
+    return None if along == halo.axis else halo
+
+
+_ELEMENTWISE = {*elementwise.OPERATORS, "Identity", "Dropout", "Clip", "Sum", "Mean"}
+_RULES: Mapping[str, Rule] = {
+    **dict.fromkeys(("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool"), _window),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _blocks),
+    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _reshape),
+    **dict.fromkeys(("BatchNormalization", "LRN"), _per_pixel),
+    "MatMul": _matmul,
+    "Split": _apart,
+    "Transpose": _transpose,
+}

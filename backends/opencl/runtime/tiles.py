@@ -1,0 +1,55 @@
+"""Runs a plan on each tile of an image in turn, and puts the results together."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from duolane.backends.opencl.plan import Port, Whole
+from duolane.backends.opencl.runtime.runner import PlanRunner, check_input
+from duolane.models.spec import Tensor, Tensors
+
+
+class TiledRunner:
+    def __init__(self, tile: PlanRunner, rest: PlanRunner | None) -> None:
+        assert tile.plan.tiling
+        self.tile = tile
+        self.rest = rest
+        self.tiling = tile.plan.tiling
+
+    def run(self, inputs: Tensors) -> Tensors:
+        plan, wholes = self.tile.plan, self.tiling.wholes
+        for port in plan.inputs:
+            check_input(replace(port, shape=wholes[port.name].shape), inputs)
+        results = {p.name: np.empty(wholes[p.name].shape, p.dtype) for p in plan.outputs}
+        for position in product(*map(range, self.tiling.counts)):
+            tile = {p.name: _part(inputs[p.name], p, wholes[p.name], position) for p in plan.inputs}
+            self._keep(self.tile.run(tile), results, position)
+        if self.rest:
+            results |= self.rest.run({**inputs, **results})
+        return {name: results[name] for name in self.tiling.outputs}
+
+    def close(self) -> None:
+        self.tile.close()
+        if self.rest:
+            self.rest.close()
+
+    def _keep(self, outputs: Tensors, results: Tensors, position: Sequence[int]) -> None:
+        """A tile's leading halos are left out. Its trailing ones are overwritten by later tiles."""
+        for port in self.tile.plan.outputs:
+            whole, sound = self.tiling.wholes[port.name], [slice(None)] * len(port.shape)
+            for cut, number in zip(whole.cuts, position, strict=True):
+                if cut and number:
+                    sound[cut.axis] = slice(cut.halo, None)
+            place = _part(results[port.name], port, whole, position)
+            place[tuple(sound)] = outputs[port.name][tuple(sound)]
+
+
+def _part(tensor: Tensor, port: Port, whole: Whole, position: Sequence[int]) -> Tensor:
+    """A view of what the tile at `position` covers."""
+    spans = [slice(None)] * len(port.shape)
+    for cut, number in zip(whole.cuts, position, strict=True):
+        if cut:
+            spans[cut.axis] = slice(cut.starts[number], cut.starts[number] + port.shape[cut.axis])
+    return tensor[tuple(spans)] if spans else tensor  # indexing a scalar would copy it
