@@ -52,7 +52,7 @@ async def serve(settings: Settings) -> None:
 
         limits = QueueLimits(settings.max_queue, settings.max_queue_mib << 20)
         dispatcher = Dispatcher(stations, limits)
-        metrics = Metrics(lambda: dispatcher.waiting)
+        metrics = Metrics(dispatcher)
         builder = Builder(catalog, dispatcher, settings, folder.staging)
         cache = BuildCache(folder.cache / "models")
         planner = Planner(stations, dispatcher, builder, cache, settings)

@@ -1,16 +1,42 @@
 """Prometheus metrics. Labels hold only names of served models, so their number is bounded."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from typing import Protocol
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
+class Load(Protocol):
+    """Counts that are kept anyway, and read only when Prometheus asks."""
+
+    @property
+    def waiting(self) -> int: ...
+    @property
+    def running(self) -> int: ...
+    @property
+    def batches(self) -> int: ...
+
+
+class _LoadCollector(Collector):
+    def __init__(self, load: Load) -> None:
+        self._load = load
+
+    def collect(self) -> Iterator[Metric]:
+        load = self._load
+        yield GaugeMetricFamily("duolane_waiting_requests", "Admitted, not started.", load.waiting)
+        yield GaugeMetricFamily("duolane_running_batches", "Running or paused.", load.running)
+        yield CounterMetricFamily("duolane_batches", "Runs started.", load.batches)
+
+
 class Metrics:
-    def __init__(self, waiting: Callable[[], int]) -> None:
+    def __init__(self, load: Load) -> None:
         self._registry = registry = CollectorRegistry()
+        registry.register(_LoadCollector(load))
         lane = ("model", "mode", "backend")
         self._answers = Counter(
             "duolane_answers", "Answered requests.", (*lane, "outcome"), registry=registry
@@ -31,9 +57,6 @@ class Metrics:
             lane,
             buckets=_ROWS,
             registry=registry,
-        )
-        Gauge("duolane_waiting_requests", "Admitted, not started.", registry=registry).set_function(
-            waiting
         )
         self._series: dict[tuple[str, str, str], tuple[Counter, Counter, Histogram, Histogram]] = {}
 

@@ -79,6 +79,8 @@ class Dispatcher:
         self._waiting: dict[int, _Job] = {}
         self._timer: asyncio.Handle | None = None
         self._timer_ns = NEVER
+        self.running = 0
+        self.batches = 0
         # For work that shares the host's cores and must stay out of the way.
         self.runs_on_host: dict[Mode, int] = {"latency": 0, "throughput": 0}
         self.last_run_ns = 0
@@ -140,6 +142,8 @@ class Dispatcher:
         worker = target.worker
         if worker.device == HOST:
             self.runs_on_host[worker.mode] += 1
+        self.running += 1
+        self.batches += 1
         self.last_run_ns = now_ns
         if self.on_start:
             self.on_start()
@@ -155,6 +159,7 @@ class Dispatcher:
         result: Tensors | DuolaneError,
         run_ns: int,
     ) -> None:
+        self.running -= 1
         self.last_run_ns = now_ns = monotonic_ns()
         if target.worker.device == HOST:
             self.runs_on_host[target.worker.mode] -= 1

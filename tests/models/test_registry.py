@@ -1,0 +1,86 @@
+import hashlib
+
+import pytest
+
+from duolane.models.config import IMAGE_PRESETS, ModelConfig
+from duolane.models.errors import SetupError
+from duolane.models.registry import Contents, Registry
+from duolane.models.store.disk import DiskStore
+from duolane.models.store.staging import StagedFile
+
+
+@pytest.fixture
+def store(tmp_path):
+    (tmp_path / "store").mkdir()
+    return DiskStore(tmp_path / "store", tmp_path)
+
+
+@pytest.fixture
+def add(tmp_path):
+    def add(registry, name, data):
+        with StagedFile(tmp_path) as file:
+            file.write(data)
+            blob = registry.hold(file)
+        version = registry.add(name, Contents(file=blob, config=ModelConfig()))
+        registry.release(blob)
+        return version
+
+    return add
+
+
+def test_a_store_never_overwrites(store):
+    assert store.create("a/b", b"first") and not store.create("a/b", b"second")
+    assert (store.keys("a"), store.read("a/b")) == (["a/b"], b"first")
+    store.delete("a/b")
+    store.delete("a/b")
+    assert store.keys("") == []
+
+
+def test_a_file_stays_until_the_last_version_that_uses_it_goes(store, add):
+    registry = Registry(store)
+    first, second = add(registry, "Model", b"same"), add(registry, "model", b"same")
+    assert Registry(store).found == [first, second]
+    registry.remove(first)
+    assert registry.path(second.contents.file).read_bytes() == b"same"
+    registry.remove(second)
+    assert store.keys("blobs") == []
+
+
+def test_a_start_removes_what_a_crashed_upload_left_unless_a_record_is_damaged(store, add):
+    kept = add(Registry(store), "m", b"kept")
+    store.create("blobs/orphan", b"x")
+    Registry(store)
+    assert store.keys("blobs") == [f"blobs/{kept.contents.file}"]
+    store.local_path(store.keys("versions")[0]).write_bytes(b"{")
+    registry = Registry(store)
+    assert registry.found == [] and store.keys("blobs") == [f"blobs/{kept.contents.file}"]
+    assert add(registry, "m", b"new").number == 2
+
+
+def test_a_store_in_format_1_opens_whole(store, add):
+    """These bytes are the format. Changing them takes a new number and a migration."""
+    folder = hashlib.sha256(b"cats").hexdigest()
+    store.create("format.json", b'{"format":1}')
+    store.create("blobs/f1", b"file")
+    store.create("blobs/5a", b"samples")
+    store.create(f"retired/{folder}/3", b"")
+    store.create(
+        f"versions/{folder}/2",
+        b'{"name":"cats","number":2,"created":"2026-12-25T06:00:00Z","contents":{"file":"f1",'
+        b'"config":{"image":{"resize":256,"mean":[0.485,0.456,0.406],"std":[0.229,0.224,0.225]},'
+        b'"labels":["a"],"max_batch":4},"samples":"5a"}}',
+    )
+    registry = Registry(store)
+    [version] = registry.found
+    config = ModelConfig(image=IMAGE_PRESETS["imagenet"], labels=("a",), max_batch=4)
+    assert version.contents == Contents(file="f1", config=config, samples="5a")
+    assert len(store.keys("blobs")) == 2
+    assert add(registry, "cats", b"next").number == 4
+
+
+def test_a_newer_format_is_refused_untouched(store):
+    store.create("format.json", b'{"format": 2}')
+    store.create("blobs/unknown", b"x")
+    with pytest.raises(SetupError, match="format 2"):
+        Registry(store)
+    assert store.keys("") == ["blobs/unknown", "format.json"]

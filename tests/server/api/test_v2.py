@@ -1,0 +1,78 @@
+import json
+
+import numpy as np
+import pytest
+import tritonclient.http as triton
+from tritonclient.utils import InferenceServerException
+
+from tests.live import assert_error
+
+ROWS = np.array([[1, 2, 3], [4, 5, 6]], np.float32)
+INPUT = {"name": "x", "datatype": "FP32", "shape": [2, 3]}
+
+
+@pytest.fixture
+def client(server):
+    with triton.InferenceServerClient(f"127.0.0.1:{server.port}") as client:
+        yield client
+
+
+def test_tritons_client_sees_health_and_metadata(client, double):
+    assert client.is_server_live() and client.is_server_ready()
+    assert client.is_model_ready(double, "1") and not client.is_model_ready("nobody")
+    assert client.get_server_metadata()["name"] == "duolane"
+    metadata = client.get_model_metadata(double)
+    assert metadata["versions"] == ["1"]
+    assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 3]}]
+
+
+@pytest.mark.parametrize("binary_in", [True, False])
+@pytest.mark.parametrize("binary_out", [True, False])
+def test_tritons_client_infers(client, double, binary_in, binary_out):
+    x = triton.InferInput("x", [2, 3], "FP32").set_data_from_numpy(ROWS, binary_in)
+    y = triton.InferRequestedOutput("y", binary_out)
+    result = client.infer(double, [x], outputs=[y], request_id="7", parameters={"mode": "latency"})
+    np.testing.assert_array_equal(result.as_numpy("y"), 2 * ROWS)
+    assert ("data" not in result.get_output("y")) == binary_out
+    response = result.get_response()
+    assert (response["id"], response["parameters"]["mode"]) == ("7", "latency")
+
+
+def test_tritons_timeout_is_a_deadline_in_microseconds(client, double):
+    x = triton.InferInput("x", [2, 3], "FP32").set_data_from_numpy(ROWS)
+    answer = client.infer(double, [x], timeout=5_000_000, priority=1).get_response()
+    assert answer["parameters"]["deadline_ms"] == 5000
+    with pytest.raises(InferenceServerException, match="fastest on offer"):
+        client.infer(double, [x], timeout=1)
+
+
+def test_a_body_may_be_one_raw_tensor(server, double):
+    headers = {"Inference-Header-Content-Length": "0"}
+    response = server.post(f"/v2/models/{double}/infer", content=ROWS.tobytes(), headers=headers)
+    assert response.content.endswith((2 * ROWS).tobytes())
+
+
+@pytest.mark.parametrize(
+    ("change", "binary", "mention"),
+    [
+        ({"name": "z"}, b"", "'z'"),
+        ({"datatype": "INT32"}, b"", "INT32"),
+        ({"shape": "wide"}, b"", "shape"),
+        ({}, b"", "neither"),
+        ({"data": [1, 2]}, b"", "2 values"),
+        ({"data": [0] * 6, "shape": [-1, 3]}, b"", "[-1, 3]"),
+        ({"data": [0] * 6, "shape": [3, 2]}, b"", "[3, 2]"),
+        ({"parameters": {"binary_data_size": 24}}, bytes(20), "only 20"),
+        ({"parameters": {"binary_data_size": 24}}, bytes(28), "4 bytes follow"),
+        ({"parameters": {"binary_data_size": 23}}, bytes(23), "23 bytes"),
+        ({"parameters": {"shared_memory_region": "r"}}, b"", "shared_memory_region"),
+    ],
+)
+def test_a_bad_request_names_its_cause(server, double, change, binary, mention):
+    header = json.dumps({"inputs": [INPUT | change]}).encode()
+    response = server.post(
+        f"/v2/models/{double}/infer",
+        content=header + binary,
+        headers={"Inference-Header-Content-Length": str(len(header))},
+    )
+    assert_error(response, 400, "bad_input", mention)

@@ -1,0 +1,51 @@
+"""Which engine the latency lane uses, and why."""
+
+import numpy as np
+
+from tests.live import assert_error, eventually, running
+from tests.onnx_models import assert_matches, mlp, model, normal, npy
+
+ON_OPENCL = {"backends": {"latency": "opencl"}}
+TEXT = model("(string[N] x) => (string[N] y) { y = Identity(x) }")
+ANY_SIZE = model(
+    "(float[N, 3, H, W] x) => (float[N, 8, H, W] y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }",
+    w=normal(8, 3, 3, 3),
+)
+
+
+def test_a_model_that_opencl_cannot_run_is_served_with_the_reason(server):
+    lane = server.upload("text", TEXT)["lanes"]["latency"]
+    assert (lane["backend"], lane["nodes_on_device"], lane["nodes_on_host"]) == (
+        "onnxruntime",
+        0,
+        1,
+    )
+    served = server.answer("text", {"x": ["a"]}, mode="latency")["served"]
+    assert (served["mode"], served["backend"]) == ("latency", "onnxruntime")
+    assert lane["reason"] and served["fallback"] == lane["reason"]
+    assert_error(server.send_model("text", TEXT, ON_OPENCL), 400, "bad_model", lane["reason"])
+
+
+def test_a_plan_that_is_clearly_slower_is_not_used_unless_asked_for(server):
+    lane = server.upload("trivial", mlp(4, 4))["lanes"]["latency"]
+    assert lane["backend"] == "onnxruntime" and "slower" in lane["reason"]
+    assert server.upload("trivial", mlp(4, 4), ON_OPENCL)["lanes"]["latency"]["backend"] == "opencl"
+
+
+def test_a_new_shape_never_waits_for_the_compiler_and_plans_are_bounded(tmp_path):
+    def served(side):
+        inputs = {"x": normal(1, 3, side, side)}
+        answer = server.answer("any", npy(inputs["x"]), mode="latency")
+        assert_matches(answer["outputs"], ANY_SIZE, inputs)
+        return answer["served"]
+
+    with running(tmp_path / "data", "--max-plans", "2", "--tune-s", "0") as server:
+        server.upload("any", ANY_SIZE, ON_OPENCL | {"shapes": {"x": [[1, 3, 8, 8]]}})
+        assert served(8)["backend"] == "opencl"
+        first = served(13)
+        assert first["backend"] == "onnxruntime" and "not compiled yet" in first["fallback"]
+        assert served(17)["backend"] == "onnxruntime"
+        eventually(lambda: served(13)["backend"] == "opencl")
+        assert served(17)["backend"] == "onnxruntime"
+        shapes = server.get("/models/any").json()["lanes"]["latency"]["compiled_shapes"]
+        np.testing.assert_array_equal([shape["x"][-1] for shape in shapes], [8, 13])

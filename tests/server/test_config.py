@@ -1,0 +1,18 @@
+import os
+
+import pytest
+
+from duolane.server.config import available_cores, read_settings
+
+
+def test_a_flag_beats_its_variable(monkeypatch):
+    monkeypatch.setenv("DUOLANE_PORT", "9000")
+    assert (read_settings(port=None).port, read_settings(port=9001).port) == (9000, 9001)
+
+
+@pytest.mark.parametrize(
+    ("limit", "is_limited"), [("150000 100000\n", True), ("max 100000\n", False)]
+)
+def test_threads_follow_the_containers_limit(tmp_path, limit, is_limited):
+    (tmp_path / "cpu.max").write_text(limit)
+    assert available_cores(tmp_path) == (1 if is_limited else len(os.sched_getaffinity(0)))
