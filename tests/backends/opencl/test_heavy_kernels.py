@@ -139,7 +139,7 @@ def test_branches_write_straight_into_nested_concats(engine: Engine) -> None:
 
 def test_winograd_at_ragged_edges(engine: Engine) -> None:
     net = Net()
-    for shape, pads in (((1, 17, 13, 18), [0, 1, 2, 0]), ((1, 32, 7, 5), [1] * 4)):
+    for shape, pads in (((1, 17, 13, 18), [0, 1, 2, 0]), ((1, 32, 9, 5), [1] * 4)):
         net.add("Conv", net.input(*shape), net.weights(35, shape[1], 3, 3), pads=pads)
     net.add("Conv", net.input(2, 24, 9, 7), net.weights(17, 24, 5, 5), pads=[2, 2, 2, 1])
     assert (engine.check(net) / "program.cl").read_text().count("Winograd's input") == 3

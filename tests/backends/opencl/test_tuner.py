@@ -1,5 +1,6 @@
 """The tuner's bookkeeping. Timings are made up, so that the winner is known."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -47,14 +48,21 @@ def test_later_builds_use_the_winner_even_if_most_of_its_runs_were_paused(
     assert not runs, "every option was tried already"
 
 
-def test_every_option_gives_the_same_answer(
-    engine: Engine, monkeypatch: pytest.MonkeyPatch
+@pytest.mark.parametrize("algorithm", ["Direct", "Winograd", "FusedWinograd", "LateWinograd"])
+def test_every_algorithm_gives_the_same_answer(
+    engine: Engine, monkeypatch: pytest.MonkeyPatch, algorithm: str
 ) -> None:
     net = Net()
-    net.add("Conv", net.input(1, 20, 13, 15), net.weights(70, 20, 3, 3), pads=[1] * 4)
-    (decision,) = compile_graph(optimize(net.graph()), engine.backend.target).decisions
-    sources = set()
-    for option in decision.options:
-        monkeypatch.setattr(Tuner, "choices", lambda _, o=option: {decision.signature: o})
-        sources.add((engine.check(net) / "program.cl").read_text())
-    assert len(sources) == len(decision.options) > 2
+    for batch, side, height, width in ((2, 3, 29, 27), (1, 5, 21, 23), (1, 3, 7, 6)):
+        x, weights = net.input(batch, 20, height, width), net.weights(70, 20, side, side)
+        y = net.add("Conv", x, weights, net.weights(70), pads=[side // 2] * 4)
+        net.add("Relu", net.add("Add", y, net.input(batch, 70, height, width)))
+    # Only LateWinograd's speed depends on there being this many registers.
+    monkeypatch.setattr(engine.backend, "target", replace(engine.backend.target, registers=32))
+    decisions = compile_graph(optimize(net.graph()), engine.backend.target).decisions
+    offers = [[o for o in d.options if o.startswith(f"{algorithm}(")] for d in decisions]
+    assert any(offers)
+    for end in (0, -1):  # the largest patch with the best tile, and the smallest with another
+        choices = {d.signature: o[end] for d, o in zip(decisions, offers, strict=True) if o}
+        monkeypatch.setattr(Tuner, "choices", lambda _, choices=choices: choices)
+        engine.check(net)

@@ -50,7 +50,7 @@ def best_tiles(product: Product, target: Target, max_rows: int = _MAX_ROWS) -> l
 
     def cost(tile: Tile) -> float:
         multiplies, loads = tile.rows * tile.vectors, tile.rows + tile.vectors
-        step = max(multiplies, loads, 8) + 0.25 * tile.rows + 0.5 * tile.vectors
+        step = max(multiplies, loads, 8) + 0.08 * tile.rows + 0.2 * tile.vectors
         return ceil_div(product.rows, tile.rows) * ceil_div(vectors, tile.vectors) * step
 
     best = []

@@ -10,9 +10,10 @@ import numpy as np
 
 from duolane.backends.opencl.compiler.convolution import Algorithm, Convolution
 from duolane.backends.opencl.compiler.cpu.matmul import multiply
-from duolane.backends.opencl.compiler.cpu.tiling import Product, Tile, best_tiles, ceil_div
+from duolane.backends.opencl.compiler.cpu.tiling import Product, Tile, best_tiles, ceil_div, pack
 from duolane.backends.opencl.compiler.epilogue import Epilogue
 from duolane.backends.opencl.compiler.lowering import Lowering
+from duolane.backends.opencl.compiler.source import literal
 from duolane.backends.opencl.compiler.view import View
 from duolane.backends.opencl.plan import Target
 from duolane.models.spec import Tensor
@@ -25,21 +26,40 @@ _POINTS = {
 }
 _MIN_CHANNELS = 16  # below this, the transforms cost more than they save
 _MIN_PATCHES = 9  # below this, fetching the larger weights does
+_LATE_COST = 1.55  # of LateWinograd's multiplications, against those of stored weights
+_FUSED_WEIGHT_BYTES = 3 << 20
+_STACK_BYTES = 256 << 10
+_STAGED_BYTES = 4 << 20  # of transformed patches: beyond this, fusing the stages measures faster
+_FUSED_PATCHES_PER_THREAD = 48
 
 
 def options(layer: Convolution, target: Target) -> list[Algorithm]:
-    axes = (layer.window.y, layer.window.x)
+    kernel, axes = layer.window.x.kernel, (layer.window.y, layer.window.x)
     if layer.groups > 1 or layer.scatter or min(layer.inputs, layer.outputs) < _MIN_CHANNELS:
         return []
-    kernel = layer.window.x.kernel
     if any((axis.kernel, axis.stride, axis.dilation) != (kernel, 1, 1) for axis in axes):
         return []
-    return [
-        Winograd(patch, tile)
-        for patch in _PATCHES.get(kernel, ())
-        if (product := _product(layer, patch)).rows >= _MIN_PATCHES
-        for tile in best_tiles(product, target)[:2]
-    ]
+    found: list[Algorithm] = []
+    for patch in _PATCHES.get(kernel, ()):
+        product = _product(layer, patch)
+        tiles = best_tiles(product, target)[:2] if product.rows >= _MIN_PATCHES else []
+        staged = [Winograd(patch, tile) for tile in tiles]
+        fused = [FusedWinograd(patch, tile) for tile in tiles if _can_fuse(product, tile, target)]
+        large = 4 * product.batch * product.rows * (layer.inputs + layer.outputs) > _STAGED_BYTES
+        found += [*fused, *staged] if large else [*staged, *fused]
+    patches = _product(layer, 4).rows
+    if kernel == 3 and 6 * patches + 8 <= target.registers:
+        cheaper = _LATE_COST * _product(layer, 4).flops < _product(layer, 2).flops
+        found.insert(0 if cheaper else len(found), LateWinograd())
+    return found
+
+
+def _can_fuse(product: Product, tile: Tile, target: Target) -> bool:
+    """Each tile reads all of the weights, and keeps its patches on the stack."""
+    weight_bytes = 4 * product.batch * product.depth * product.columns
+    stack_bytes = 4 * product.batch * tile.rows * product.depth
+    enough_work = product.rows >= _FUSED_PATCHES_PER_THREAD * target.threads
+    return enough_work and weight_bytes <= _FUSED_WEIGHT_BYTES and stack_bytes <= _STACK_BYTES
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,56 +68,117 @@ class Winograd:
     tile: Tile
 
     def lower(self, layer: Convolution, lowering: Lowering) -> None:
-        product, x = _product(layer, self.patch), lowering.rows(layer.image, 1)
-        spread = _planes(lowering, product, layer.inputs)
-        summed = _planes(lowering, product, layer.outputs)
-        kernel = layer.window.x.kernel
-        side = self.patch + kernel - 1
-        shared = layer.window.constants | {
-            "PATCH": self.patch,
-            "SIDE": side,
-            "PATCHES": product.rows,
-        }
-
-        items, each = lowering.share(product.rows, product.batch * layer.inputs)
-        lowering.launch(
-            "cpu/winograd_in.cl",
-            {"x": x},
-            {"y": spread},
-            items,
-            **shared,
-            EACH=each,
-            CHANNELS=layer.inputs,
-            X_ROW=x.strides[0],
-            Y_PLANE=spread.strides[0],
-            Y_ROW=spread.strides[1],
-        )
-        taps = layer.weights.transpose(2, 3, 1, 0).reshape(kernel**2, -1)
-        weights = (_weight_transform(side, kernel) @ taps).reshape(-1, layer.inputs, layer.outputs)
+        spread, summed = _transform_input(layer, self.patch, lowering)
+        weights = _transform_weights(layer, self.patch)
         multiply(lowering, spread, weights, summed, self.tile, Epilogue())
+        _transform_output(layer, self.patch, summed, lowering)
 
-        items, each = lowering.share(product.rows, product.batch * layer.outputs)
+
+@dataclass(frozen=True, slots=True)
+class FusedWinograd:
+    """For large images, whose transformed patches would overflow the caches."""
+
+    patch: int
+    tile: Tile
+
+    def lower(self, layer: Convolution, lowering: Lowering) -> None:
+        product, x = _product(layer, self.patch), lowering.rows(layer.image, 1)
+        panels = pack(_transform_weights(layer, self.patch), self.tile, lowering.target)
         lowering.launch(
-            "cpu/winograd_out.cl",
-            {"x": summed, **layer.epilogue.reads},
+            "cpu/winograd_fused.cl",
+            {"x": x, "w": lowering.constant(panels.swapaxes(0, 1)), **layer.epilogue.reads},
             {"y": layer.y},
-            items,
+            ceil_div(product.rows, self.tile.rows),
+            flops=product.flops,
             epilogue=layer.epilogue,
-            **shared,
-            EACH=each,
+            **layer.window.constants,
+            PATCH=self.patch,
+            PATCHES=product.rows,
+            TILE_ROWS=self.tile.rows,
+            TILE_VECTORS=self.tile.vectors,
+            CHANNELS=layer.inputs,
             COLUMNS=layer.outputs,
-            X_PLANE=summed.strides[0],
-            X_ROW=summed.strides[1],
+            X_ROW=x.strides[0],
             Y_ROW=layer.y.strides[0],
         )
 
 
-def _weight_transform(side: int, kernel: int) -> Tensor:
-    """Evaluates a kernel, as a polynomial, at each point and at infinity, along both axes."""
+@dataclass(frozen=True, slots=True)
+class LateWinograd:
+    """F(4, 3) for small images, with the weights stored as they are and transformed at each run."""
+
+    def lower(self, layer: Convolution, lowering: Lowering) -> None:
+        spread, summed = _transform_input(layer, 4, lowering)
+        matrix = layer.weights.reshape(1, layer.outputs, -1).transpose(0, 2, 1)
+        panels = pack(matrix, Tile(1, 1), lowering.target)
+        lowering.launch(
+            "cpu/winograd_late.cl",
+            {"x": spread, "w": lowering.constant(panels)},
+            {"y": summed},
+            panels.shape[1],
+            flops=_product(layer, 4).flops,
+            scales=[literal(scale) for scale in (*_POINTS[6].values(), 1)],
+            PATCHES=spread.shape[1],
+            CHANNELS=layer.inputs,
+            X_PLANE=spread.strides[0],
+            X_ROW=spread.strides[1],
+            Y_PLANE=summed.strides[0],
+            Y_ROW=summed.strides[1],
+        )
+        _transform_output(layer, 4, summed, lowering)
+
+
+def _transform_input(layer: Convolution, patch: int, lowering: Lowering) -> tuple[View, View]:
+    """The transformed image, and room for its products with the weights."""
+    product, x = _product(layer, patch), lowering.rows(layer.image, 1)
+    spread = _planes(lowering, product, layer.inputs)
+    items, each = lowering.share(product.rows, product.batch * layer.inputs)
+    lowering.launch(
+        "cpu/winograd_in.cl",
+        {"x": x},
+        {"y": spread},
+        items,
+        **layer.window.constants,
+        PATCH=patch,
+        PATCHES=product.rows,
+        EACH=each,
+        CHANNELS=layer.inputs,
+        X_ROW=x.strides[0],
+        Y_PLANE=spread.strides[0],
+        Y_ROW=spread.strides[1],
+    )
+    return spread, _planes(lowering, product, layer.outputs)
+
+
+def _transform_output(layer: Convolution, patch: int, summed: View, lowering: Lowering) -> None:
+    points, patches, _ = summed.shape
+    items, each = lowering.share(patches, points * layer.outputs)
+    lowering.launch(
+        "cpu/winograd_out.cl",
+        {"x": summed, **layer.epilogue.reads},
+        {"y": layer.y},
+        items,
+        epilogue=layer.epilogue,
+        **layer.window.constants,
+        PATCH=patch,
+        PATCHES=patches,
+        EACH=each,
+        COLUMNS=layer.outputs,
+        X_PLANE=summed.strides[0],
+        X_ROW=summed.strides[1],
+        Y_ROW=layer.y.strides[0],
+    )
+
+
+def _transform_weights(layer: Convolution, patch: int) -> Tensor:
+    """[point, input, output]: each kernel, as a polynomial, at each point and at infinity."""
+    kernel = layer.window.x.kernel
     powers = np.arange(kernel)
-    finite = [scale * point**powers for point, scale in _POINTS[side].items()]
+    finite = [scale * point**powers for point, scale in _POINTS[patch + kernel - 1].items()]
     one_axis = np.array([*finite, powers == kernel - 1])
-    return np.kron(one_axis, one_axis).astype(np.float32)
+    taps = layer.weights.transpose(2, 3, 1, 0).reshape(kernel**2, -1)
+    points: Tensor = np.kron(one_axis, one_axis).astype(np.float32) @ taps
+    return points.reshape(-1, layer.inputs, layer.outputs)
 
 
 def _product(layer: Convolution, patch: int) -> Product:
