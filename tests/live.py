@@ -115,7 +115,7 @@ class Server(httpx.Client):
 @contextmanager
 def running(data_dir, *flags, env=None):
     log_file = data_dir.with_name(f"{data_dir.name}.log")
-    command = [DUOLANE, "serve", "--port", "0", "--data-dir", data_dir, *flags]
+    command = [DUOLANE, "serve", "--port", "0", "--grpc-port", "0", "--data-dir", data_dir, *flags]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("DUOLANE_")}
     with log_file.open("w") as log:
         process = subprocess.Popen(

@@ -15,7 +15,8 @@ ONES = {"x": [[1, 1, 1]]}
 
 
 def refusal_to_start(*flags):
-    ended = subprocess.run([DUOLANE, "serve", *flags], capture_output=True, text=True, timeout=60)
+    command = [DUOLANE, "serve", "--grpc-port", "0", *flags]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert ended.returncode == 1 and "Traceback" not in ended.stderr
     return ended.stderr
 
