@@ -108,7 +108,6 @@ def duolane(data_dir: Path, *, cold: bool = False) -> Iterator[Server]:
     """`cold` also hides the kernels that the OpenCL driver has cached for this user."""
     address = free_address()
     command = [Path(sys.executable).with_name("duolane"), "serve", "--host", address.host]
-    command += ["--grpc-port", "0"]
     command += ["--port", address.port, "--data-dir", data_dir]
     env = {"XDG_CACHE_HOME": data_dir.resolve() / "user-cache"} if cold else {}
     with running(command, address, "/v2/health/ready", {"DUOLANE_GRPC_PORT": 0, **env}) as server:
