@@ -59,7 +59,7 @@ async def serve(settings: Settings) -> None:
         loader = Loader(registry, stations, dispatcher, builder, cache, planner, settings)
         lifecycle = Lifecycle(registry, loader, planner, metrics)
         service = Service(lifecycle, dispatcher, planner, metrics, decoders)
-        context = Context(settings, folder.staging, registry, stations, lifecycle, metrics)
+        context = Context(settings, folder.staging, registry, stations, lifecycle, metrics, service)
         front = Front(service, make_control_plane(context), settings.max_body_mib << 20)
 
         url = _url(listener)
@@ -69,7 +69,7 @@ async def serve(settings: Settings) -> None:
         gc.freeze()  # or every full collection would walk the libraries, for tens of milliseconds
         starting = asyncio.create_task(_start(context, cache, builder, folder, url))
         try:
-            await _HttpServer(front).serve([listener])
+            await _HttpServer(front, settings.max_body_mib << 20).serve([listener])
         finally:
             cache.is_frozen = True
             starting.cancel()
@@ -92,12 +92,14 @@ async def _start(
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, front: Front) -> None:
+    def __init__(self, front: Front, max_frame_bytes: int) -> None:
         super().__init__(
             uvicorn.Config(
                 front,
                 http=Connection,
-                ws="none",
+                ws="websockets-sansio",
+                ws_max_size=max_frame_bytes,
+                ws_per_message_deflate=False,  # frames are compressed already
                 lifespan="off",
                 interface="asgi3",
                 log_config=None,

@@ -12,6 +12,7 @@ from duolane.server.config import Settings
 from duolane.server.engine.lifecycle import Lifecycle, ServedVersion
 from duolane.server.engine.stations import Stations
 from duolane.server.metrics import Metrics
+from duolane.server.service import Service
 
 
 @dataclass(slots=True)
@@ -22,6 +23,7 @@ class Context:
     stations: Stations
     lifecycle: Lifecycle
     metrics: Metrics
+    service: Service
     is_ready: bool = False
 
     def describe(self, served: ServedVersion) -> Description:

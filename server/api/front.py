@@ -38,7 +38,7 @@ class Front:
         id = headers.get(b"x-request-id")
         if id is None or not _REQUEST_ID.fullmatch(id):
             id = b"%s-%d" % (self._id_prefix, next(self._ids))
-        if scope["method"] == "POST":
+        if scope.get("method") == "POST":  # a WebSocket has none
             for pattern, handler in ROUTES:
                 if match := pattern.fullmatch(scope["path"]):
                     if reply := await self._infer(handler, match, id, scope, headers, receive):
