@@ -106,5 +106,6 @@ def _summary(values: Sequence[float]) -> str:
 
 
 def _number(value: float) -> str:
-    size = abs(value)
-    return f"{value:,.{0 if size >= 100 or size == 0 else 1 if size >= 10 else 2}f}"
+    if abs(value) >= 100 or value == round(value):
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}"
