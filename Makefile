@@ -2,16 +2,32 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 PEERS := benchmarks/.peers
+INTEL := $(CURDIR)/build/intel
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: openvino run test lint format setup gpu peers pins
+.PHONY: openvino run test test-kernels test-intel lint format setup gpu peers pins
 
 run: $(READY)  ## Serve the demo model. Flags go in ARGS, as in ARGS="--port 9000".
 	$(BIN)/duolane serve --demo $(ARGS)
 
 test: lint  ## Everything that CI runs.
 	$(BIN)/pytest $(ARGS)
+
+test-kernels: $(READY)  ## The engine's tests, with the kernels that other devices get.
+	$(BIN)/pytest tests/backends/opencl --kernels avx2 $(ARGS)
+	$(BIN)/pytest tests/backends/opencl --kernels arm $(ARGS)
+	$(BIN)/pytest tests/backends/opencl --kernels gpu $(ARGS)
+
+test-intel: $(READY) $(INTEL)/intel.icd  ## The engine's tests, on a second OpenCL compiler.
+	LD_LIBRARY_PATH=$(INTEL)/lib OCL_ICD_VENDORS=$(INTEL) \
+		$(BIN)/pytest tests/backends/opencl --opencl-driver Intel $(ARGS)
+
+# The runtime needs the compiler's libraries, but does not say so.
+$(INTEL)/intel.icd:
+	$(PYTHON) -m venv $(INTEL)
+	$(INTEL)/bin/pip install intel-opencl-rt==2026.2.1 intel-cmplr-lib-rt==2026.2.1
+	echo $(INTEL)/lib/libintelocl.so > $@
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -9,3 +9,17 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 pytest.register_assert_rewrite("tests.live", "tests.onnx_models")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption(
+        "--kernels",
+        choices=["native", "avx2", "arm", "gpu"],
+        default="native",
+        help="Give the OpenCL engine's tests the kernels that another device would get.",
+    )
+    parser.addoption(
+        "--opencl-driver",
+        default="Portable Computing Language",
+        help="Part of the name of the driver that runs the OpenCL engine's tests.",
+    )

@@ -9,7 +9,8 @@ from tests.backends.opencl.engine import Engine
 def engine(tmp_path_factory: pytest.TempPathFactory, pytestconfig: pytest.Config) -> Engine:
     root = tmp_path_factory.mktemp("opencl")
     devices.configure(2, root / "cache")
-    found = [device for device in devices.list_devices() if device.kind == "cpu"]
-    assert found, "These tests need an OpenCL driver for the CPU, such as PoCL."
+    driver = pytestconfig.getoption("--opencl-driver")
+    found = [device for device in devices.list_devices() if driver in device.driver]
+    assert found, f"These tests need the OpenCL driver {driver!r}. See --opencl-driver."
     backend = OpenCLBackend(found[0], threads=2, cache_dir=root / "cache")
     return Engine(backend, root).posing_as(pytestconfig.getoption("--kernels"))
