@@ -3,11 +3,15 @@
 import hashlib
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from duolane.backends.base import BuildReport, BuildRequest, Device, Loading
 from duolane.backends.opencl import devices
 from duolane.backends.opencl.runtime.driver import Driver
 from duolane.backends.opencl.runtime.folder import load_folder
+
+if TYPE_CHECKING:
+    from duolane.backends.opencl.builder import Builder
 
 
 class OpenCLBackend:
@@ -26,12 +30,15 @@ class OpenCLBackend:
                 digest.update(path.read_bytes())
         return digest.hexdigest()[:16]
 
-    def build(self, request: BuildRequest, folder: Path) -> BuildReport:
+    @property
+    def builder(self) -> "Builder":
         # Imported here, so that a serving process never pays for the compiler or for onnx.
         from duolane.backends.opencl.builder import Builder
 
-        builder = Builder(self.driver, self.target, self.fingerprint, self._cache_dir)
-        return builder.build(request, folder)
+        return Builder(self.driver, self.target, self.fingerprint, self._cache_dir)
+
+    def build(self, request: BuildRequest, folder: Path) -> BuildReport:
+        return self.builder.build(request, folder)
 
     def load(self, source: Path) -> Loading:
         return load_folder(source, self.driver, self.fingerprint)

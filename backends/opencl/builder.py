@@ -8,7 +8,9 @@ import onnx
 from duolane.backends.base import BuildReport, BuildRequest
 from duolane.backends.opencl.compiler.graph import Graph
 from duolane.backends.opencl.compiler.importer import import_model
+from duolane.backends.opencl.compiler.partition import obstacles
 from duolane.backends.opencl.compiler.passes import optimize
+from duolane.backends.opencl.compiler.passes.simplify import prune
 from duolane.backends.opencl.compiler.pipeline import Compiled, compile_graph
 from duolane.backends.opencl.compiler.tiler import Fitted, fit
 from duolane.backends.opencl.plan import Target
@@ -29,7 +31,10 @@ class Builder:
         if request.host_nodes:
             raise UnsupportedModel("The OpenCL engine cannot leave nodes to the host.")
         model = onnx.load(request.model, load_external_data=False)
-        compiled = self.build_graph(import_model(model, request.shapes), request, folder)
+        graph = prune(import_model(model, request.shapes))
+        if reasons := sorted(set(obstacles(graph, self.target).values())):
+            raise UnsupportedModel(f"The OpenCL engine cannot run {'; '.join(reasons)}.")
+        compiled = self.build_graph(graph, request, folder)
         plan = compiled.plan
         return BuildReport(len(model.graph.node), 0, (), len(plan.launches), plan.activation_bytes)
 

@@ -38,6 +38,14 @@ class Port:
 
 
 @dataclass(frozen=True, slots=True)
+class Indices:
+    """A tensor of indices into an axis of `size`. A run fails if one is out of range."""
+
+    port: Port
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
     kernel: str
     offsets: tuple[int, ...]
@@ -97,6 +105,7 @@ class Plan:
     arena_bytes: int
     weight_bytes: int
     crew: Crew | None = None  # without one, the runtime enqueues the launches one by one
+    indices: tuple[Indices, ...] = ()
     tiling: Tiling | None = None
 
     @property

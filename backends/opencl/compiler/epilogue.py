@@ -1,5 +1,6 @@
 """The element-wise work that a heavy kernel does on its result before storing it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -26,9 +27,8 @@ class Epilogue:
     @property
     def is_light(self) -> bool:
         """Whether it is short enough to repeat for every register of a tile."""
-        return sum(map(len, self.statements)) < 160 and not any(
-            call in statement for statement in self.statements for call in ("vexp", "verf", "vtanh")
-        )
+        text = "".join(self.statements)
+        return len(text) < 160 and not re.search(r"\bv\w+\(", text)  # see prelude.cl
 
 
 def fits(operand: Shape, result: Shape, axis: int) -> bool:

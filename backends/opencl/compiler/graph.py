@@ -34,6 +34,7 @@ class Node:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     origins: tuple[int, ...] = ()  # the model's nodes that this one stands for, by position
     epilogue: tuple[Step, ...] = ()  # applied to the result before it is stored
+    captures: tuple[str, ...] = ()  # tensors that its subgraphs read from the graph around them
 
     @property
     def output(self) -> str:
@@ -42,7 +43,7 @@ class Node:
     @property
     def reads(self) -> tuple[str, ...]:
         operands = (step.operand for step in self.epilogue)
-        return tuple(name for name in (*self.inputs, *operands) if name)
+        return tuple(name for name in (*self.inputs, *operands, *self.captures) if name)
 
     def input(self, index: int) -> str | None:
         """An optional input."""
@@ -60,6 +61,22 @@ class Graph:
 
     def shape(self, name: str) -> Shape:
         return self.types[name].shape
+
+    def scalar(self, name: str) -> float | None:
+        """The value of a constant that has one element."""
+        value = self.constants.get(name)
+        if value is None or value.size != 1 or value.dtype.kind not in "fiu":
+            return None
+        return float(value.item())
+
+    def argument(self, node: Node, name: str, position: int) -> tuple[Any, ...]:
+        """A list that was an attribute in early opsets and is a constant input in later ones."""
+        if source := node.input(position):
+            return tuple(self.constants[source].reshape(-1).tolist())
+        return tuple(node.attributes.get(name, ()))
+
+    def producers(self) -> Mapping[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs if name}
 
     def readers(self) -> Mapping[str, list[Node]]:
         """The nodes that read each tensor, once for each time that they do."""

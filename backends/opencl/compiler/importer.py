@@ -4,6 +4,7 @@ Shapes and constants are worked out together, node by node, because each feeds t
 has a known shape only once the arithmetic on another tensor's Shape has been done.
 """
 
+from collections.abc import Iterator
 from math import prod
 from typing import Any
 
@@ -18,10 +19,14 @@ from duolane.models.spec import Shapes, Tensor
 _SHAPE_LIKE = 1024  # shape inference is shown constants up to this many elements
 _MAX_FOLDED_BYTES = 1 << 30
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+# Before opset 22, ONNX counts a last window that starts in the padding. ONNX Runtime never does.
+_INFERRED_AS_OF = dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), 22)
 
 
 def import_model(model: onnx.ModelProto, shapes: Shapes) -> Graph:
     """Nodes that the device cannot run are imported too. Judging them is left to the caller."""
+    if model.graph.sparse_initializer:
+        raise UnsupportedModel("The model has sparse weights.")
     importer = _Importer(model)
     inputs = [value for value in model.graph.input if value.name not in importer.constants]
     for value in inputs:
@@ -45,6 +50,7 @@ class _Importer:
         self.opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
         self.types: dict[str, TensorType] = {}
         self.constants: dict[str, Tensor] = {}
+        self._read = {name for node in model.graph.node for name in (*node.input, *_captures(node))}
         for tensor in model.graph.initializer:
             self._define(tensor.name, _array(tensor))
 
@@ -57,6 +63,7 @@ class _Importer:
             outputs=tuple(proto.output),
             attributes={attribute.name: _value(attribute) for attribute in proto.attribute},
             origins=(index,),
+            captures=tuple(dict.fromkeys(_captures(proto))),
         )
         if not all(name in self.types for name in node.reads):
             return node
@@ -82,8 +89,9 @@ class _Importer:
             if name in self.constants and self.constants[name].size <= _SHAPE_LIKE
         }
         imports = [helper.make_opsetid(*entry) for entry in self.opsets.items()]
+        version = max(self.opsets.get(domain, 1), _INFERRED_AS_OF.get(node.op, 1))
         try:
-            schema = onnx.defs.get_schema(proto.op_type, self.opsets.get(domain, 1), domain)
+            schema = onnx.defs.get_schema(proto.op_type, version, domain)
             inferred = shape_inference.infer_node_outputs(
                 schema, proto, types, data, opset_imports=imports
             )
@@ -93,12 +101,16 @@ class _Importer:
             shape_inference.InferenceError,
         ):
             return  # its outputs stay without a type, which is reported when the node is declined
+        known = {}
         for name, result in inferred.items():
             tensor = result.tensor_type
             sizes = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim]
             if tensor.elem_type and tensor.HasField("shape") and min(sizes, default=0) >= 0:
                 dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-                self.types[name] = TensorType(dtype, tuple(sizes))
+                known[name] = TensorType(dtype, tuple(sizes))
+        # All or none, so that nothing on the device ever follows from a node with such an output.
+        if not any(name and name in self._read and name not in known for name in node.outputs):
+            self.types |= known
 
     def _fold(self, node: Node, proto: onnx.NodeProto) -> list[Any] | None:
         if node.op == "Shape":
@@ -136,6 +148,17 @@ class _Importer:
 
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
+
+
+def _captures(proto: onnx.NodeProto) -> Iterator[str]:
+    for attribute in proto.attribute:
+        for body in (attribute.g, *attribute.graphs):
+            own = {"", *(value.name for value in body.input)}
+            own.update(tensor.name for tensor in body.initializer)
+            own.update(name for node in body.node for name in node.output)
+            read = [name for node in body.node for name in (*node.input, *_captures(node))]
+            read += [value.name for value in body.output]
+            yield from (name for name in read if name not in own)
 
 
 def _array(tensor: onnx.TensorProto) -> Tensor:

@@ -77,6 +77,7 @@ class Lowering:
         self.calls: list[Call] = []
         self.weights: dict[Buffer, Tensor] = {}
         self.decisions: list[Decision] = []
+        self.indices: list[tuple[str, View, int]] = []  # to be checked, each against a size
         self.layer = ""  # labels the calls; set by whoever walks the graph
         self._choices = choices
         self._views: dict[str, View] = {}
@@ -98,6 +99,12 @@ class Lowering:
 
     def row_major(self, view: View) -> View:
         return view if view.is_row_major else self.reordered(view, range(len(view.shape)))
+
+    def readable(self, view: View) -> View:
+        """The tensor as the host wants it: row-major, and in the arena."""
+        if view.buffer.constant:
+            return self.reordered(view, range(len(view.shape)))
+        return self.row_major(view)
 
     def reshaped(self, view: View, shape: Shape) -> View:
         reshaped = view.reshape(shape) or self.row_major(view).reshape(shape)

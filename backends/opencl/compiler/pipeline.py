@@ -12,7 +12,7 @@ from duolane.backends.opencl.compiler.graph import Graph
 from duolane.backends.opencl.compiler.lowering import Decision, Lowering
 from duolane.backends.opencl.compiler.source import C_TYPES, render_program
 from duolane.backends.opencl.compiler.view import View
-from duolane.backends.opencl.plan import Launch, Plan, Port, Target
+from duolane.backends.opencl.plan import Indices, Launch, Plan, Port, Target
 from duolane.models.errors import UnsupportedModel
 from duolane.models.spec import Tensor
 
@@ -65,20 +65,17 @@ def _check(graph: Graph, target: Target) -> None:
 
 
 def _readable(name: str, lowering: Lowering) -> View:
-    """The tensor as the host wants it: row-major, and in the arena."""
     lowering.layer = name
-    view = lowering.view(name)
-    if view.buffer.constant:
-        return lowering.reordered(view, range(len(view.shape)))
-    return lowering.row_major(view)
+    return lowering.readable(lowering.view(name))
 
 
 def _assemble(
     lowering: Lowering, inputs: Mapping[str, View], outputs: Mapping[str, View]
 ) -> Compiled:
     calls = lowering.calls
+    read_back = (*outputs.values(), *(view for _, view, _ in lowering.indices))
     alive = memory.lifetimes(
-        calls, (view.buffer for view in inputs.values()), (view.buffer for view in outputs.values())
+        calls, (view.buffer for view in inputs.values()), (view.buffer for view in read_back)
     )
     arena = memory.share_arena(alive)
     weights = memory.end_to_end(v.buffer for call in calls for v in call.reads if v.buffer.constant)
@@ -106,8 +103,10 @@ def _assemble(
     if target.family == "cpu" and target.host_threads and calls:
         crew, dispatcher = assemble_crew(calls, launches, arena, target)
         source += dispatcher
+    indices = tuple(Indices(ports({name: v})[0], size) for name, v, size in lowering.indices)
+    sizes = (arena.size_bytes, weights.size_bytes)
     return Compiled(
-        Plan(ports(inputs), ports(outputs), launches, arena.size_bytes, weights.size_bytes, crew),
+        Plan(ports(inputs), ports(outputs), launches, *sizes, crew, indices),
         source,
         tuple(lowering.weights[buffer] for buffer in weights.offsets),
         tuple(lowering.decisions),

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from duolane.backends.opencl.compiler.graph import Node, Step
+from duolane.backends.opencl.compiler.graph import Graph, Node, Step
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
 from duolane.backends.opencl.compiler.source import literal
 from duolane.backends.opencl.compiler.view import View
@@ -20,9 +20,15 @@ LowerProduct: TypeAlias = Callable[[Node, Lowering, View, View | Tensor, View], 
 
 def product_operators(lower: LowerProduct) -> dict[str, Operator]:
     return {
-        "Gemm": Operator(partial(_gemm, lower), floats_only),
+        "Gemm": Operator(partial(_gemm, lower), _decline_gemm),
         "MatMul": Operator(partial(_matmul, lower), floats_only),
     }
+
+
+def _decline_gemm(node: Node, graph: Graph) -> str | None:
+    if len(graph.shape(node.inputs[0])) != 2:
+        return "only matrices are supported"
+    return floats_only(node, graph)
 
 
 def _gemm(lower: LowerProduct, node: Node, lowering: Lowering) -> None:

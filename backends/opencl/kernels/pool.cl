@@ -1,4 +1,4 @@
-// The maximum or the mean of each window. An item computes EACH output pixels.
+// The maximum, the mean or the p-norm of each window. An item computes EACH output pixels.
 //   x  [BATCH][IN_H][IN_W] pixels of CHANNELS, X_ROW apart
 //   y  [BATCH][OUT_H][OUT_W] pixels of CHANNELS, Y_ROW apart
 for (int pixel = item * EACH; pixel < MIN(BATCH * OUT_H * OUT_W, (item + 1) * EACH); pixel++) {
@@ -10,20 +10,30 @@ for (int pixel = item * EACH; pixel < MIN(BATCH * OUT_H * OUT_W, (item + 1) * EA
     const int end_y = MIN(KERNEL_H, CEIL_DIV(IN_H - top, DILATION_H));
     const int end_x = MIN(KERNEL_W, CEIL_DIV(IN_W - left, DILATION_W));
 {% if count_padding %}
-    const int count = MIN(KERNEL_H, CEIL_DIV(IN_H + PAD_BOTTOM - top, DILATION_H))
-                    * MIN(KERNEL_W, CEIL_DIV(IN_W + PAD_RIGHT - left, DILATION_W));
-{% elif not maximum %}
+    const int count = KERNEL_H * KERNEL_W;
+{% elif op == "AveragePool" %}
     const int count = (end_y - first_y) * (end_x - first_x);
 {% endif %}
 
     for (int channel = 0; channel < CHANNELS; channel += LANES) {
-        vec v = {{ "-INFINITY" if maximum else "0.0f" }};
+        vec v = {{ "-INFINITY" if op == "MaxPool" else "0.0f" }};
         for (int ky = first_y; ky < end_y; ky++)
             for (int kx = first_x; kx < end_x; kx++) {
                 const int at = (top + ky * DILATION_H) * IN_W + left + kx * DILATION_W;
                 const vec tap = load(image + at * X_ROW + channel);
-                v = {{ "MAX(tap, v)" if maximum else "v + tap" }};
+{% if op == "MaxPool" %}
+                v = MAX(tap, v);
+{% elif op == "AveragePool" %}
+                v += tap;
+{% else %}
+                v += vpow(absolute(tap), (vec){{ power }});
+{% endif %}
             }
-        store_within(y + pixel * Y_ROW, channel, CHANNELS, v{{ "" if maximum else " / (float)count" }});
+{% if op == "AveragePool" %}
+        v /= (float)count;
+{% elif op == "LpPool" %}
+        v = vpow(v, (vec)(1.0f / {{ power }}));
+{% endif %}
+        store_within(y + pixel * Y_ROW, channel, CHANNELS, v);
     }
 }

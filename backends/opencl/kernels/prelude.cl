@@ -45,9 +45,40 @@ HELPER vec load_strided(__global const float *p, int stride, int count) {
     return parts.all;
 }
 
+HELPER void store_strided(__global float *p, int stride, int count, vec v) {
+    const lanes parts = {v};
+    if (stride == 1 && count >= LANES) store(p, v);
+    else for (int i = 0; i < MIN(count, LANES); i++) p[i * stride] = parts.lane[i];
+}
+
+// The first `count` lanes of `v`, and `filler` in the others.
+HELPER vec first_lanes(vec v, int count, float filler) {
+    return (ivec)({{ range(target.lanes) | join(", ") }}) < count ? v : (vec)filler;
+}
+
+// Unlike MAX and MIN, these pass on a NaN from either side.
+HELPER vec maximum(vec a, vec b) { return a > b || a != a ? a : b; }
+HELPER vec minimum(vec a, vec b) { return a < b || a != a ? a : b; }
+HELPER vec absolute(vec x) { return as_vec(as_ivec(x) & 0x7fffffff); }
+HELPER vec plus(vec a, vec b) { return a + b; }
+HELPER vec times(vec a, vec b) { return a * b; }
+
+// Combines all the lanes, by rotating them, and leaves the result in each.
+{% for combine in ("maximum", "minimum", "plus", "times") %}
+HELPER vec {{ combine }}_of_lanes(vec v) {
+{% for turn in (8, 4, 2, 1) if turn < target.lanes %}
+    v = {{ combine }}(v, v.s{% for i in range(target.lanes) %}{{ "%x" % ((i + turn) % target.lanes) }}{% endfor %});
+{% endfor %}
+    return v;
+}
+{% endfor %}
+
+// The functions from here on are long. Their names start with v, by which the compiler knows them.
+
 // e^x = 2^n e^r, with n the integer nearest to x / ln 2 and a Taylor series for the small rest r.
 HELPER vec vexp(vec x) {
-    x = x < -104.0f ? (vec)-104.0f : x;
+    const ivec vanishes = x < -104.0f;  // set aside, because an underflow stalls some processors
+    x = vanishes ? (vec)0.0f : x;
     x = x > 89.0f ? (vec)89.0f : x;
     const float rounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
     const vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
@@ -56,8 +87,33 @@ HELPER vec vexp(vec x) {
     p = ((((p * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f) * r + 1.0f;
     // In two halves, because 2^n alone may overflow where the result does not.
     const ivec whole = as_ivec(shifted) - as_int(rounder), first = whole >> 1;
-    return p * as_vec((first + 127) << 23) * as_vec((whole - first + 127) << 23);
+    p = p * as_vec((first + 127) << 23) * as_vec((whole - first + 127) << 23);
+    return vanishes ? (vec)0.0f : p;
 }
+
+HELPER vec vexpm1(vec x) {
+    const vec near_zero = x + x * x * (0.5f + x * (1.0f / 6 + x * (1.0f / 24 + x * (1.0f / 120))));
+    return x * x < 0.02f ? near_zero : vexp(x) - 1.0f;
+}
+
+// ln x = n ln 2 + ln m, with m between sqrt(1/2) and sqrt(2), and ln m = 2 atanh((m - 1) / (m + 1)).
+HELPER vec vlog(vec x) {
+    const ivec subnormal = x < FLT_MIN, bits = as_ivec(subnormal ? x * 0x1p23f : x);
+    const ivec whole = (bits - as_int(M_SQRT1_2_F)) >> 23;
+    const float rounder = 12582912.0f;
+    const vec n = as_vec(whole + as_int(rounder)) - (subnormal ? (vec)(rounder + 23) : (vec)rounder);
+    const vec m = as_vec(bits - (whole << 23)), r = (m - 1.0f) / (m + 1.0f), s = r * r;
+    const vec y = n * M_LN2_F + r * (2.0f + s * (2.0f / 3 + s * (2.0f / 5 + s * (2.0f / 7))));
+    return x > 0.0f ? (x < INFINITY ? y : x) : x == 0.0f ? (vec)-INFINITY : (vec)NAN;
+}
+
+// ln(1 + x) for x >= 0. The quotient makes up for what rounding the sum has lost.
+HELPER vec vlog1p(vec x) {
+    const vec sum = 1.0f + x;
+    return sum == 1.0f ? x : vlog(sum) * (x / (sum - 1.0f));
+}
+
+HELPER vec vsoftplus(vec x) { return maximum(x, (vec)0.0f) + vlog1p(vexp(-absolute(x))); }
 
 HELPER vec vtanh(vec x) {
     const vec s = x * x;
@@ -73,4 +129,21 @@ HELPER vec verf(vec x) {
     const vec size = 1.0f - p * vexp(-s);
     const vec near_zero = 1.12837917f * x * (1.0f + s * (-1.0f / 3 + s * 0.1f));
     return s < 0.01f ? near_zero : x < 0.0f ? -size : size;
+}
+
+// The rest are the driver's own, one lane at a time.
+#define BY_LANE(name) HELPER vec v##name(vec x) { \
+    lanes parts = {x}; \
+    for (int i = 0; i < LANES; i++) parts.lane[i] = name(parts.lane[i]); \
+    return parts.all; \
+}
+BY_LANE(sqrt) BY_LANE(floor) BY_LANE(ceil) BY_LANE(rint)
+BY_LANE(sin) BY_LANE(cos) BY_LANE(tan) BY_LANE(asin) BY_LANE(acos) BY_LANE(atan)
+BY_LANE(sinh) BY_LANE(cosh) BY_LANE(asinh) BY_LANE(acosh) BY_LANE(atanh)
+
+HELPER vec vpow(vec x, vec y) {
+    lanes base = {x};
+    const lanes exponent = {y};
+    for (int i = 0; i < LANES; i++) base.lane[i] = pow(base.lane[i], exponent.lane[i]);
+    return base.all;
 }

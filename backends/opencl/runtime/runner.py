@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyopencl as cl
 
-from duolane.backends.opencl.plan import Plan, Port
+from duolane.backends.opencl.plan import Indices, Plan, Port
 from duolane.backends.opencl.runtime.driver import Driver
 from duolane.models.errors import BadInput
 from duolane.models.spec import Tensor, Tensors
@@ -19,6 +19,8 @@ class PlanRunner:
         self._arena = driver.allocate(plan.arena_bytes)
         self._weights = driver.allocate(plan.weight_bytes)
         self._state = driver.allocate(plan.crew.state_bytes) if plan.crew else None
+        computed = (each.port for each in plan.indices if each.port not in plan.inputs)
+        self._downloads = (*plan.outputs, *computed)
         self._bound: list[tuple[cl.Kernel, tuple[int, ...], tuple[int, ...] | None]] = []
 
     def prepare(self, binary: bytes, weights: Iterable[bytes | memoryview]) -> Iterator[None]:
@@ -35,16 +37,18 @@ class PlanRunner:
         copies = self._upload(inputs)
         for launch in self._bound:
             cl.enqueue_nd_range_kernel(self._queue, *launch)
-        outputs = {port.name: np.empty(port.shape, port.dtype) for port in self.plan.outputs}
+        results = {port.name: np.empty(port.shape, port.dtype) for port in self._downloads}
         copies += [
             cl.enqueue_copy(
                 self._queue, array, self._arena, src_offset=port.offset, is_blocking=False
             )
-            for port in self.plan.outputs
-            if (array := outputs[port.name]).size
+            for port in self._downloads
+            if (array := results[port.name]).size
         ]
         self._queue.finish()
-        return outputs
+        for indices in self.plan.indices:
+            _check_range(indices, {**inputs, **results}[indices.port.name])
+        return {port.name: results[port.name] for port in self.plan.outputs}
 
     def profile(self, inputs: Tensors) -> list[int]:
         """Run once, and return the nanoseconds that each of the plan's launches took."""
@@ -101,3 +105,12 @@ def check_input(port: Port, inputs: Tensors) -> Tensor:
     if array is None or array.shape != port.shape or array.dtype != port.dtype:
         raise BadInput(f"This plan needs the input {port.name!r} as {port.dtype} {port.shape}.")
     return np.ascontiguousarray(array)
+
+
+def _check_range(indices: Indices, values: Tensor) -> None:
+    for index in (int(values.min(initial=0)), int(values.max(initial=0))):
+        if not -indices.size <= index < indices.size:
+            raise BadInput(
+                f"The model failed on this input: the index {index} in {indices.port.name!r} "
+                f"is outside the range [{-indices.size}, {indices.size - 1}]."
+            )

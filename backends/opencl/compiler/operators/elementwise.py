@@ -1,42 +1,88 @@
-"""Element-wise nodes that no epilogue took."""
+"""Element-wise nodes that no epilogue took: chains on floats, and single nodes on other types."""
 
-from math import prod
+from collections.abc import Iterable, Mapping
 
-from duolane.backends.opencl.compiler.epilogue import statement
-from duolane.backends.opencl.compiler.formulas import BINARY, UNARY, as_step
-from duolane.backends.opencl.compiler.graph import Node
-from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
-from duolane.backends.opencl.compiler.view import merge_axes
+import numpy as np
 
-_VECTORS_PER_RUN = 256
+from duolane.backends.opencl.compiler.formulas import COMPOSED, FORMULAS, as_step, has_formula
+from duolane.backends.opencl.compiler.graph import FLOAT, Graph, Node
+from duolane.backends.opencl.compiler.lowering import Lowering, Operator
+from duolane.backends.opencl.compiler.operators.walks import lower_steps, walk_elements
+from duolane.backends.opencl.compiler.source import C_TYPES
+from duolane.backends.opencl.compiler.view import View
+
+# On single elements of any type. The result is converted to the output's type as it is stored.
+_EXPRESSIONS: Mapping[str, str] = {
+    "Add": "a + b",
+    "Sub": "a - b",
+    "Mul": "a * b",
+    "Div": "a / b",
+    "Max": "MAX(a, b)",
+    "Min": "MIN(a, b)",
+    "Neg": "-a",
+    "Abs": "a < 0 ? -a : a",
+    "Sign": "(a > 0) - (a < 0)",
+    "Relu": "MAX(a, 0)",
+    "Equal": "a == b",
+    "Less": "a < b",
+    "LessOrEqual": "a <= b",
+    "Greater": "a > b",
+    "GreaterOrEqual": "a >= b",
+    "IsNaN": "a != a",
+    "IsInf": "(a == INFINITY) * DETECT_POSITIVE + (a == -INFINITY) * DETECT_NEGATIVE",
+    "Not": "!a",
+    "And": "a & b",
+    "Or": "a | b",
+    "Xor": "a ^ b",
+    "BitwiseNot": "~a",
+    "BitwiseAnd": "a & b",
+    "BitwiseOr": "a | b",
+    "BitwiseXor": "a ^ b",
+    "Where": "a ? b : c",
+    "Cast": "a",
+}
+
+
+def _decline(node: Node, graph: Graph) -> str | None:
+    if has_formula(node, graph):
+        return None
+    if node.op not in _EXPRESSIONS:
+        return "only float32 is supported"
+    if node.op == "Div" and graph.types[node.output].dtype != FLOAT:
+        divisor = graph.constants.get(node.inputs[1])
+        if divisor is None or (divisor <= 0).any():  # 0 and -1 can make the processor trap
+            return "integers are divided only by positive constants"
+    return None
 
 
 def _lower(node: Node, lowering: Lowering) -> None:
-    step = as_step(node, 0, lowering.graph)
-    assert step
-    shape, lanes = lowering.graph.shape(node.output), lowering.target.lanes
-    given = [lowering.view(name) for name in (node.inputs[0], step.operand) if name]
-    # Keeping the layout of the largest input spares a copy here, and most likely one later.
-    order = max(given, key=lambda view: view.size).broadcast(shape).order
-    views = [lowering.output(node.output, order), *(view.broadcast(shape) for view in given)]
-    y, *inputs = merge_axes([view.transpose(order) for view in views])
-    reads = dict(zip("ab", inputs, strict=False))
-    run = min(y.shape[-1], lanes * _VECTORS_PER_RUN if lanes > 1 else 1)
-    runs = prod(y.shape[:-1]) * -(-y.shape[-1] // run)
-    items, each = lowering.share(runs, run)
-    lowering.launch(
-        "map.cl",
+    if step := as_step(node, 0, lowering.graph):
+        statements, operands = lower_steps((step, *node.epilogue), lowering)
+        reads = {"x": lowering.view(node.inputs[0]), **operands}
+        y = _result(node, reads.values(), lowering)
+        walk_elements("map.cl", lowering, reads, y, statements=statements)
+        return
+    reads = {f"x{i}": lowering.view(name) for i, name in enumerate(node.inputs)}
+    y = _result(node, reads.values(), lowering)
+    switches = ("detect_positive", "detect_negative") if node.op == "IsInf" else ()
+    walk_elements(
+        "typed_map.cl",
+        lowering,
         reads,
-        {"y": y},
-        items,
-        flops=y.size,
-        inputs=reads,
-        y=y,
-        statement=statement(step, "b_value"),
-        RUN=run,
-        RUNS=runs,
-        EACH=each,
+        y,
+        expression=_EXPRESSIONS[node.op],
+        types=[C_TYPES[view.dtype] for view in reads.values()],
+        boolean=y.dtype == np.bool_,
+        **{name.upper(): node.attributes.get(name, 1) for name in switches},
     )
 
 
-OPERATORS = dict.fromkeys((*UNARY, *BINARY), Operator(_lower, floats_only))
+def _result(node: Node, inputs: Iterable[View], lowering: Lowering) -> View:
+    # Keeping the layout of the largest input spares a copy here, and most likely one later.
+    largest = max(inputs, key=lambda view: view.size)
+    y = lowering.place(node.output, largest.broadcast(lowering.graph.shape(node.output)).order)
+    lowering.define(node.output, y)
+    return y
+
+
+OPERATORS = dict.fromkeys((*FORMULAS, *_EXPRESSIONS, COMPOSED), Operator(_lower, _decline))

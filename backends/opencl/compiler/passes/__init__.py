@@ -2,12 +2,27 @@
 
 from collections.abc import Callable, Sequence
 
+from duolane.backends.opencl.compiler.composites import expand_composites
 from duolane.backends.opencl.compiler.graph import Graph
 from duolane.backends.opencl.compiler.passes.affine import fold_affine
+from duolane.backends.opencl.compiler.passes.attention import fuse_attention
+from duolane.backends.opencl.compiler.passes.chains import fuse_chains, fuse_formulas
 from duolane.backends.opencl.compiler.passes.epilogues import fuse_epilogues
-from duolane.backends.opencl.compiler.passes.simplify import prune, simplify
+from duolane.backends.opencl.compiler.passes.normalization import fuse_normalization
+from duolane.backends.opencl.compiler.passes.simplify import prune, skip_identities
 
-PASSES: Sequence[Callable[[Graph], Graph]] = (prune, simplify, fold_affine, fuse_epilogues, prune)
+PASSES: Sequence[Callable[[Graph], Graph]] = (
+    prune,
+    expand_composites,
+    skip_identities,
+    fuse_normalization,
+    fuse_attention,
+    fuse_formulas,
+    fold_affine,
+    fuse_epilogues,
+    fuse_chains,
+    prune,
+)
 
 
 def optimize(graph: Graph, passes: Sequence[Callable[[Graph], Graph]] = PASSES) -> Graph:

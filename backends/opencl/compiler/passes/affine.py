@@ -62,12 +62,6 @@ def _affine(node: Node, source: str, graph: Graph) -> tuple[Tensor, Tensor] | No
     if not tensor or tensor != graph.types.get(node.output) or len(values) != len(others):
         return None
     channels = tensor.shape[1]
-    if node.op == "BatchNormalization" and len(node.outputs) == 1 and source == node.inputs[0]:
-        if any(value.shape != (channels,) for value in values):
-            return None
-        gamma, beta, mean, variance = values
-        scale = gamma / np.sqrt(variance + np.float32(node.attributes.get("epsilon", 1e-5)))
-        return scale, beta - mean * scale
     if node.op in ("Mul", "Add") and np.isfinite(values[0]).all():
         padded = (1,) * (len(tensor.shape) - values[0].ndim) + values[0].shape
         if values[0].size == padded[1]:

@@ -1,8 +1,8 @@
-"""Removes what does nothing, and gives synonyms one spelling."""
+"""Removes what does nothing."""
 
 from dataclasses import replace
 
-from duolane.backends.opencl.compiler.graph import Graph, Node
+from duolane.backends.opencl.compiler.graph import Graph
 
 
 def prune(graph: Graph) -> Graph:
@@ -16,23 +16,13 @@ def prune(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(reversed(kept)), constants=constants)
 
 
-def simplify(graph: Graph) -> Graph:
-    used = {*graph.readers(), *graph.outputs}
+def skip_identities(graph: Graph) -> Graph:
     same: dict[str, str] = {}
     nodes = []
     for node in graph.nodes:
         node = replace(node, inputs=tuple(same.get(name, name) for name in node.inputs))
-        if node.op == "Sum" and len(node.inputs) == 2:
-            node = replace(node, op="Add")
-        if node.op == "Dropout" and _is_off(node, graph) and used.isdisjoint(node.outputs[1:]):
-            node = Node("Identity", node.inputs[:1], node.outputs[:1], origins=node.origins)
         if node.op == "Identity" and node.output not in graph.outputs:
             same[node.output] = node.inputs[0]
         else:
             nodes.append(node)
     return replace(graph, nodes=tuple(nodes))
-
-
-def _is_off(dropout: Node, graph: Graph) -> bool:
-    training = dropout.input(2)
-    return not training or (training in graph.constants and not graph.constants[training].any())

@@ -1,0 +1,50 @@
+"""softmax(q @ k * scale + mask) @ v as one kernel, whose scores never leave the work-item."""
+
+from math import prod
+
+from duolane.backends.opencl.compiler.graph import Node
+from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
+from duolane.backends.opencl.compiler.source import literal
+from duolane.backends.opencl.compiler.view import View
+
+MAX_KEYS = 2048  # the scores of a few queries lie in private memory
+
+
+def _lower(node: Node, lowering: Lowering) -> None:
+    q, k, v = (lowering.view(name) for name in node.inputs[:3])
+    *batch, queries, width = lowering.graph.shape(node.output)
+    depth, keys = k.shape[-2:]
+    q = q.broadcast((*batch, queries, depth))
+    # With its heads interleaved as those of q are, the result is ready for the layer after it.
+    last = len(batch) + 1
+    y = lowering.output(node.output, (*(axis for axis in q.order if axis != last), last))
+    reads = {
+        "q": q,
+        "k": _with_rows(k, lowering).broadcast((*batch, depth, keys)),
+        "v": _with_rows(v, lowering).broadcast((*batch, keys, width)),
+    }
+    if mask := node.input(3):
+        reads["mask"] = lowering.view(mask).broadcast((*batch, queries, keys))
+    target = lowering.target
+    rows = min(queries, target.registers // 4 if target.family == "cpu" else 1)
+    lowering.launch(
+        "attention.cl",
+        reads,
+        {"y": y},
+        prod(batch) * -(-queries // rows),
+        flops=2 * prod(batch) * queries * keys * (depth + width),
+        views={**reads, "y": y},
+        scale=literal(node.attributes["scale"]),
+        QUERIES=queries,
+        KEYS=keys,
+        DEPTH=depth,
+        WIDTH=width,
+        ROWS=rows,
+    )
+
+
+def _with_rows(matrices: View, lowering: Lowering) -> View:
+    return matrices if matrices.strides[-1] == 1 else lowering.row_major(matrices)
+
+
+OPERATORS = {"FusedAttention": Operator(_lower, floats_only)}

@@ -1,0 +1,76 @@
+"""Softmax, LRN, and the one kernel behind the other normalisations."""
+
+from duolane.backends.opencl.compiler.graph import Graph, Node
+from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
+from duolane.backends.opencl.compiler.operators.walks import lower_steps, walk_lines
+from duolane.backends.opencl.compiler.source import literal
+
+_MAX_LRN_FLOATS = 4096  # a pixel's squares lie in private memory
+
+
+def softmax_axes(node: Node, graph: Graph) -> tuple[int, ...]:
+    rank = len(graph.shape(node.inputs[0]))
+    if graph.opset >= 13:
+        return (node.attributes.get("axis", -1) % rank,)
+    return tuple(range(rank))[node.attributes.get("axis", 1) :]
+
+
+def _softmax(node: Node, lowering: Lowering) -> None:
+    x, axes = lowering.view(node.inputs[0]), softmax_axes(node, lowering.graph)
+    y = lowering.output(node.output, x.order)
+    template = "softmax.cl" if node.op == "Softmax" else "log_softmax.cl"
+    walk_lines(template, lowering, {"x": x}, y, axes)
+
+
+def _normalize(node: Node, lowering: Lowering) -> None:
+    """x / sqrt(mean(x^2) + `epsilon`) over `axes`, after taking away the mean if `centered`."""
+    x = lowering.view(node.inputs[0])
+    statements, operands = lower_steps(node.epilogue, lowering)
+    walk_lines(
+        "normalize.cl",
+        lowering,
+        {"x": x, **operands},
+        lowering.output(node.output, x.order),
+        node.attributes["axes"],
+        centered=node.attributes["centered"],
+        epsilon=literal(node.attributes["epsilon"]),
+        operands=list(operands),
+        statements=statements,
+    )
+
+
+def _decline_lrn(node: Node, graph: Graph) -> str | None:
+    shape, size = graph.shape(node.inputs[0]), node.attributes["size"]
+    if len(shape) < 2 or not 0 < size <= _MAX_LRN_FLOATS - shape[1]:
+        return f"its channels and its window must come to at most {_MAX_LRN_FLOATS}"
+    return floats_only(node, graph)
+
+
+def _lrn(node: Node, lowering: Lowering) -> None:
+    x = lowering.rows(lowering.view(node.inputs[0]), 1)
+    y = lowering.output_rows(node.output, 1)
+    (pixels, channels), size = x.shape, node.attributes["size"]
+    items, each = lowering.share(pixels, channels)
+    lowering.launch(
+        "lrn.cl",
+        {"x": x},
+        {"y": y},
+        items,
+        flops=2 * size * y.size,
+        alpha=literal(node.attributes.get("alpha", 1e-4) / size),
+        beta=literal(node.attributes.get("beta", 0.75)),
+        bias=literal(node.attributes.get("bias", 1.0)),
+        PIXELS=pixels,
+        CHANNELS=channels,
+        SIZE=size,
+        X_ROW=x.strides[0],
+        Y_ROW=y.strides[0],
+        EACH=each,
+    )
+
+
+OPERATORS = {
+    **dict.fromkeys(("Softmax", "LogSoftmax"), Operator(_softmax, floats_only)),
+    "Normalize": Operator(_normalize, floats_only),
+    "LRN": Operator(_lrn, _decline_lrn),
+}

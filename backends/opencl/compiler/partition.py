@@ -1,0 +1,136 @@
+"""Divides a graph between the device and the host, in as few parts as are worth having."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+from duolane.backends.opencl.compiler.composites import Expander
+from duolane.backends.opencl.compiler.composites.sketch import Declined
+from duolane.backends.opencl.compiler.families import decline
+from duolane.backends.opencl.compiler.graph import Graph, Node
+from duolane.backends.opencl.compiler.passes.simplify import prune
+from duolane.backends.opencl.plan import Target
+from duolane.models.errors import UnsupportedModel
+
+PINNED = "pinned by host_nodes"
+TOO_LITTLE = "too little work to pay for a crossing to the device"
+
+# A crossing's cost as arithmetic at 100 GFLOP/s: about 20 us, and copying at 5 GB/s.
+_FLOPS_PER_CROSSING = 2_000_000
+_FLOPS_PER_BYTE = 20
+_FIRST_OPSET = 7  # before it, broadcasting had other rules
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    on_device: bool
+    graph: Graph  # its inputs are the model's, or outputs of earlier parts
+
+
+@dataclass(frozen=True, slots=True)
+class Partition:
+    parts: tuple[Part, ...]  # in running order
+    reasons: Mapping[int, str]  # why each node on the host is there, by its position in the model
+
+
+def partition(graph: Graph, target: Target, pinned: Collection[int] = ()) -> Partition:
+    """Divide an imported graph. Raises UnsupportedModel if nothing is worth the device's while."""
+    graph = prune(graph)
+    reasons = {
+        node.origins[0]: f"{node.op}: {PINNED}" for node in graph.nodes if node.origins[0] in pinned
+    }
+    reasons = obstacles(graph, target) | reasons
+    if not reasons:
+        return Partition((Part(True, graph),), {})
+
+    candidates = [part.graph for part in _parts(graph, reasons) if part.on_device]
+    heaviest = max(candidates, key=_flops, default=None)
+    if heaviest is None or not _flops(heaviest):
+        raise UnsupportedModel(
+            "No convolution or matrix product in the model can run on the OpenCL device. "
+            f"It cannot run {'; '.join(dict.fromkeys(reasons.values()))}."
+        )
+    for candidate in candidates:
+        if candidate is not heaviest and _flops(candidate) < _crossing_flops(candidate):
+            reasons |= {node.origins[0]: f"{node.op}: {TOO_LITTLE}" for node in candidate.nodes}
+    return Partition(_parts(graph, reasons), dict(sorted(reasons.items())))
+
+
+def obstacles(graph: Graph, target: Target) -> dict[int, str]:
+    """Why the device cannot run each of the nodes that it cannot, by position in the model."""
+    expander = Expander(graph)
+    found = {node.origins[0]: _obstacle(node, expander, target) for node in graph.nodes}
+    return {position: reason for position, reason in found.items() if reason}
+
+
+def _obstacle(node: Node, expander: Expander, target: Target) -> str | None:
+    if expander.graph.opset < _FIRST_OPSET and "." not in node.op:
+        return f"{node.op}: opsets before {_FIRST_OPSET} are not supported"
+    try:
+        pieces = expander.expand(node)
+    except Declined as reason:
+        return f"{node.op}: {reason}"
+    for piece in pieces:
+        if declined := decline(piece, expander.graph, target):
+            return node.op + declined.removeprefix(piece.op)
+    return None
+
+
+def _parts(graph: Graph, on_host: Collection[int]) -> tuple[Part, ...]:
+    stages = min((_stages(graph, on_host, last) for last in (True, False)), key=len)
+    # Outputs that no node computes are constants or the model's own inputs.
+    computed = graph.producers()
+    leftovers = [name for name in graph.outputs if name not in computed]
+    parts: list[Part] = []
+    needed = set(graph.outputs)
+    for nodes in reversed(stages):
+        outputs = [name for node in nodes for name in node.outputs if name in needed]
+        if not parts:
+            outputs += [name for name in leftovers if name in graph.constants]
+        part = _subgraph(graph, nodes, outputs)
+        parts.append(Part(nodes[0].origins[0] not in on_host, part))
+        needed.update(part.inputs)
+    return tuple(reversed(parts))
+
+
+def _stages(graph: Graph, on_host: Collection[int], host_last: bool) -> list[list[Node]]:
+    """Stages that take turns on the two sides, with each node in the latest that it can be in.
+
+    Everything that depends on a tensor of unknown shape is on the host. It therefore lands in the
+    host's last stage together with that tensor's producer, and such a tensor never crosses.
+    """
+    earliest_reader: dict[str, int] = {}  # stages are counted from the end
+    stages: dict[int, list[Node]] = {}
+    for node in reversed(graph.nodes):
+        stage = max(earliest_reader.get(name, 0) for name in node.outputs)
+        stage += (stage % 2 == 0) != ((node.origins[0] in on_host) == host_last)
+        stages.setdefault(stage, []).append(node)
+        for name in node.reads:
+            earliest_reader[name] = max(stage, earliest_reader.get(name, 0))
+    return [stages[stage][::-1] for stage in sorted(stages, reverse=True)]
+
+
+def _subgraph(graph: Graph, nodes: Sequence[Node], outputs: Iterable[str]) -> Graph:
+    own = {name for node in nodes for name in node.outputs}
+    read = dict.fromkeys(name for node in nodes for name in node.reads)
+    inputs = tuple(name for name in read if name not in own and name not in graph.constants)
+    return prune(replace(graph, inputs=inputs, outputs=tuple(outputs), nodes=tuple(nodes)))
+
+
+def _flops(graph: Graph) -> int:
+    """In convolutions and matrix products. The device gains little on anything else."""
+    total = 0
+    for node in graph.nodes:
+        if node.op in ("Conv", "ConvTranspose"):
+            pixels = graph.shape(node.output if node.op == "Conv" else node.inputs[0])
+            total += 2 * prod(pixels) * prod(graph.shape(node.inputs[1])[1:])
+        elif node.op in ("Gemm", "MatMul"):
+            depth = graph.shape(node.inputs[0])[0 if node.attributes.get("transA") else -1]
+            total += 2 * prod(graph.shape(node.output)) * depth
+    return total
+
+
+def _crossing_flops(graph: Graph) -> int:
+    tensors = [graph.types[name] for name in (*graph.inputs, *graph.outputs)]
+    size_bytes = sum(prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
+    return _FLOPS_PER_CROSSING + _FLOPS_PER_BYTE * size_bytes
