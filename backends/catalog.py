@@ -28,11 +28,11 @@ class Catalog:
         return CpuBackend(self.threads)
 
     def compiler(self, device: Device) -> Compiler:
-        from duolane.backends.opencl.backend import OpenCLBackend
+        from duolane.backends.hybrid import HybridBackend
         from duolane.backends.opencl.devices import configure
 
         configure(self.threads, self.cache_dir)
-        return OpenCLBackend(device, threads=self.threads, cache_dir=self.cache_dir)
+        return HybridBackend(device, threads=self.threads, cache_dir=self.cache_dir)
 
     def survey(self, backend: str, wanted: str | None = None) -> Survey:
         """`wanted` is part of an OpenCL device's name or driver, or NO_DEVICE."""

@@ -1,0 +1,179 @@
+"""Runs a model on an OpenCL device, and on ONNX Runtime the nodes that the device cannot run.
+
+A model that runs wholly on the device builds into the engine's own folder. Any other builds into:
+
+parts.json   the parts, in running order
+<n>/         part n, if it runs on the device: the engine's folder
+<n>.onnx     part n, if it runs on the host
+
+A serving process only loads, so onnx, the compiler and ONNX Runtime are imported where needed.
+"""
+
+import hashlib
+import zlib
+from collections import Counter
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+
+from duolane.backends.base import BuildReport, BuildRequest, Device, Loading, Runner
+from duolane.backends.opencl.backend import OpenCLBackend
+from duolane.models.errors import BadInput, BadModel, UnsupportedModel
+from duolane.models.spec import Shapes, Tensors
+
+_MANIFEST = "parts.json"
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    on_device: bool
+    inputs: tuple[str, ...]
+    checksum: int = 0  # of a host part's file; the engine checks its own folders
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    fingerprint: str
+    shapes: Shapes
+    outputs: tuple[str, ...]
+    stages: tuple[Stage, ...]
+
+
+class HybridRunner:
+    def __init__(self, manifest: Manifest, runners: Sequence[Runner]) -> None:
+        self.manifest = manifest
+        self.runners = runners  # one for each of the manifest's stages
+
+    def run(self, inputs: Tensors) -> Tensors:
+        # Checked here because no part need read an input whose shape was folded into constants.
+        for name, shape in self.manifest.shapes.items():
+            if name not in inputs or inputs[name].shape != shape:
+                raise BadInput(f"This plan needs the input {name!r} in the shape {shape}.")
+        values = dict(inputs)
+        for stage, runner in zip(self.manifest.stages, self.runners, strict=True):
+            values.update(runner.run({name: values[name] for name in stage.inputs}))
+        return {
+            name: inputs[name].copy() if name in inputs else values[name]
+            for name in self.manifest.outputs
+        }
+
+    def close(self) -> None:
+        for runner in self.runners:
+            runner.close()
+
+
+class HybridBackend:
+    def __init__(self, device: Device, *, threads: int, cache_dir: Path) -> None:
+        self.engine = OpenCLBackend(device, threads=threads, cache_dir=cache_dir)
+        self._threads = threads
+
+    @cached_property
+    def fingerprint(self) -> str:
+        identity = self.engine.fingerprint.encode() + Path(__file__).read_bytes()
+        return hashlib.sha256(identity).hexdigest()[:16]
+
+    def build(self, request: BuildRequest, folder: Path) -> BuildReport:
+        import onnx
+
+        from duolane.backends.opencl.compiler.exporter import export_part, pinned_nodes
+        from duolane.backends.opencl.compiler.importer import import_model
+        from duolane.backends.opencl.compiler.partition import partition
+
+        model = onnx.load(request.model, load_external_data=False)
+        graph = import_model(model, request.shapes)
+        divided = partition(graph, self.engine.target, pinned_nodes(model, request.host_nodes))
+        share = _share(request, sum(part.on_device for part in divided.parts))
+        stages, plans = [], []
+        for number, part in enumerate(divided.parts):
+            stage = Stage(part.on_device, part.graph.inputs)
+            if part.on_device:
+                place = folder / str(number) if divided.reasons else folder
+                place.mkdir(exist_ok=True)
+                plans.append(self.engine.builder.build_graph(part.graph, share, place).plan)
+            else:
+                content = export_part(part.graph, model).SerializeToString()
+                self._open(content).close()  # so that a part which cannot load fails the build
+                (folder / f"{number}.onnx").write_bytes(content)
+                stage = replace(stage, checksum=zlib.crc32(content))
+            stages.append(stage)
+        if divided.reasons:
+            shapes = {name: graph.shape(name) for name in graph.inputs}
+            manifest = Manifest(self.fingerprint, shapes, graph.outputs, tuple(stages))
+            (folder / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
+        return BuildReport(
+            nodes_on_device=len(model.graph.node) - len(divided.reasons),
+            nodes_on_host=len(divided.reasons),
+            host_reasons=_summary(divided.reasons),
+            kernels=sum(len(plan.launches) for plan in plans),
+            activation_bytes=sum(plan.activation_bytes for plan in plans),
+        )
+
+    def load(self, source: Path) -> Loading:
+        if not (source / _MANIFEST).exists():
+            return self.engine.load(source)
+        return self._load_parts(source)
+
+    def _load_parts(self, folder: Path) -> Generator[None, None, HybridRunner]:
+        try:
+            manifest = msgspec.json.decode(_read(folder / _MANIFEST), type=Manifest)
+        except msgspec.DecodeError as error:
+            raise _damaged(_MANIFEST) from error
+        if manifest.fingerprint != self.fingerprint:
+            raise UnsupportedModel("The plan was built for another device, driver or compiler.")
+        runners = []
+        with ExitStack() as unfinished:
+            for number, stage in enumerate(manifest.stages):
+                if stage.on_device:
+                    runners.append((yield from self.engine.load(folder / str(number))))
+                else:
+                    runners.append(self._open(_read(folder / f"{number}.onnx", stage.checksum)))
+                unfinished.callback(runners[-1].close)
+                yield
+            unfinished.pop_all()
+        return HybridRunner(manifest, runners)
+
+    def _open(self, part: bytes) -> Runner:
+        from duolane.backends.ort.cpu import SessionRunner
+        from duolane.backends.ort.session import open_session
+
+        try:
+            return SessionRunner(open_session(part, self._threads))
+        except BadModel as error:
+            raise UnsupportedModel(f"A part that was left to the host failed. {error}") from error
+
+
+def _share(request: BuildRequest, parts: int) -> BuildRequest:
+    """What each part on the device gets of the request's budgets."""
+    budget = request.memory_budget_bytes
+    return replace(
+        request,
+        memory_budget_bytes=budget and max(1, budget // parts),
+        tune_s=request.tune_s / parts,
+    )
+
+
+def _summary(reasons: Mapping[int, str]) -> tuple[str, ...]:
+    """One line for each cause, as in "LSTM (2), NonZero: there is no kernel for it"."""
+    causes: dict[str, list[str]] = {}
+    for reason, count in Counter(reasons.values()).items():
+        op, _, cause = reason.partition(": ")
+        causes.setdefault(cause, []).append(f"{op} ({count})" if count > 1 else op)
+    return tuple(f"{', '.join(ops)}: {cause}" for cause, ops in causes.items())
+
+
+def _read(path: Path, checksum: int | None = None) -> bytes:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise _damaged(path.name) from error
+    if checksum not in (None, zlib.crc32(content)):
+        raise _damaged(path.name)
+    return content
+
+
+def _damaged(name: str) -> UnsupportedModel:
+    return UnsupportedModel(f"The built plan is damaged: {name} is not as it was written.")
