@@ -6,7 +6,7 @@ INTEL := $(CURDIR)/build/intel
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: openvino run test test-kernels test-intel lint format setup gpu peers pins
+.PHONY: openvino run test test-kernels test-intel lint format setup gpu kserve peers pins
 
 run: $(READY)  ## Serve the demo model. Flags go in ARGS, as in ARGS="--port 9000".
 	$(BIN)/duolane serve --demo $(ARGS)
@@ -54,6 +54,12 @@ gpu: $(READY)  ## Swap ONNX Runtime for its CUDA build.
 	$(BIN)/pip uninstall --yes onnxruntime
 	$(BIN)/pip install --force-reinstall --no-deps onnxruntime-gpu
 	$(BIN)/duolane devices
+
+# Apart from .venv, because kserve needs an older psutil than Duolane does.
+kserve: $(READY)  ## Install kserve's clients and test them. From then on `make test` does too.
+	$(BIN)/python -m venv build/kserve
+	build/kserve/bin/pip install kserve==0.21.0
+	$(BIN)/pytest tests/server/api/test_kserve.py
 
 # Only the tritonserver binary is used from NVIDIA's wheel, so its dependencies are left out.
 peers: $(READY)  ## Install the servers and the harness that the benchmarks compare with.

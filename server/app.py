@@ -19,6 +19,7 @@ from duolane.server.api.connection import Connection
 from duolane.server.api.context import Context
 from duolane.server.api.control import make_control_plane
 from duolane.server.api.front import Front
+from duolane.server.api.v2_grpc.server import GrpcServer
 from duolane.server.config import Settings
 from duolane.server.data_folder import DataFolder, open_data_folder
 from duolane.server.demo import serve_demo
@@ -43,7 +44,9 @@ log = logging.getLogger(__name__)
 async def serve(settings: Settings) -> None:
     """Until SIGINT or SIGTERM."""
     async with AsyncExitStack() as stack:
-        listener = stack.enter_context(_listen(settings.host, settings.port))
+        listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
+        if settings.grpc_port:  # gRPC binds its own socket, later, and would not say why it cannot
+            _listen(settings.host, settings.grpc_port, "--grpc-port (0 is off)").close()
         folder = stack.enter_context(open_data_folder(settings.data_dir))
         registry = Registry(DiskStore(folder.store, folder.staging))
         catalog = Catalog(settings.threads, folder.cache)
@@ -66,10 +69,15 @@ async def serve(settings: Settings) -> None:
         for device in (*stations.opencl.chosen, *stations.onnx_runtime.chosen):
             log.info("Using %s on %s (%s).", device.backend, device.name, device.driver)
         log.info("Listening on %s. Models are kept in %s.", url, settings.data_dir)
+        grpc = None
+        if settings.grpc_port:
+            address = _address(listener.getsockname()[0], settings.grpc_port)
+            grpc = await stack.enter_async_context(GrpcServer(service, context, address))
+            log.info("Listening for gRPC on %s.", address)
         gc.freeze()  # or every full collection would walk the libraries, for tens of milliseconds
         starting = asyncio.create_task(_start(context, cache, builder, folder, url))
         try:
-            await _HttpServer(front, settings.max_body_mib << 20).serve([listener])
+            await _HttpServer(front, grpc, settings.max_body_mib << 20).serve([listener])
         finally:
             cache.is_frozen = True
             starting.cancel()
@@ -92,7 +100,8 @@ async def _start(
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, front: Front, max_frame_bytes: int) -> None:
+    def __init__(self, front: Front, grpc: GrpcServer | None, max_frame_bytes: int) -> None:
+        self._grpc = grpc
         super().__init__(
             uvicorn.Config(
                 front,
@@ -113,6 +122,11 @@ class _HttpServer(uvicorn.Server):
             )
         )
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Both ports stop taking requests at once, and drain side by side."""
+        draining = [self._grpc.drain(DRAIN_S)] if self._grpc else []
+        await asyncio.gather(super().shutdown(sockets), *draining)
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         # uvicorn's own raises the signal again on the way out, before we have cleaned up.
@@ -122,18 +136,22 @@ class _HttpServer(uvicorn.Server):
         yield
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=BACKLOG)
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (while")[0]
         raise SetupError(
-            f"Cannot listen on {host}:{port}: {cause}. Set --host or --port."
+            f"Cannot listen on {host}:{port}: {cause}. Set --host or {flag}."
         ) from error
 
 
 def _url(listener: socket.socket) -> str:
     host, port, *_ = listener.getsockname()
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http://{_address(host, port)}"
+
+
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

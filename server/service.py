@@ -104,6 +104,7 @@ class Service:
             answer = present(done.outputs)
         except DuolaneError as error:
             self._metrics.failed(call.version.name, error.code)
+            deployment.usage.count_failure(monotonic_ns() - call.arrived_ns)
             if isinstance(error, DeadlineTooTight | Overloaded | DeadlineExceeded):
                 log.info("Request %s to %s: %s: %s", call.id, deployment.label, error.code, error)
             raise
@@ -196,6 +197,7 @@ class Service:
         now_ns = monotonic_ns()
         total_ns = now_ns - call.arrived_ns
         call.deployment.handling.note_after(now_ns - done.ended_ns)
+        call.deployment.usage.count_answer(done, request.rows, call.arrived_ns, ready_ns, now_ns)
         target = done.target
         mode, backend = target.worker.mode, target.device.backend
         on_time = request.deadline_ns is None or total_ns <= request.allowed_ns

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -27,6 +28,12 @@ def eventually(check, seconds=90):
         assert time.monotonic() < limit, "the condition never came true"
         time.sleep(0.02)
     return value
+
+
+def free_port():
+    """For gRPC, where port 0 means off."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def at_once(calls):
@@ -54,6 +61,10 @@ class Server(httpx.Client):
     @property
     def log(self):
         return self._log_file.read_text()
+
+    @property
+    def grpc_address(self):
+        return re.search(r"Listening for gRPC on (\S+\d)", self.log)[1]
 
     def send_model(self, name, model, config=None, samples=None, **params):
         files = {"model": model if isinstance(model, bytes) else model.SerializeToString()}

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from duolane.models.errors import BadInput, DuolaneError, NotFound
 from duolane.models.registry import check_name
-from duolane.server.api import admin, openapi, operations, v2_metadata
+from duolane.server.api import admin, openapi, operations, tf_metadata, v2_metadata, v2_statistics
 from duolane.server.api.context import Context
 from duolane.server.api.front import ROUTES
 from duolane.server.api.status import HTTP_STATUS, MethodNotAllowed, error_reply
@@ -19,7 +19,7 @@ from duolane.server.api.status import HTTP_STATUS, MethodNotAllowed, error_reply
 _SUMMARY = "Upload an ONNX model, then send it requests that say when the answer is needed."
 
 # A name with a slash in it matches no route, yet deserves better than a 404.
-_MODEL_PATH = re.compile(r"(?:/v2)?/models/((?:\.\./)*[^/]+)")
+_MODEL_PATH = re.compile(r"(?:/v2|/v2/repository)?/models/((?:\.\./)*[^/]+)")
 
 
 def make_control_plane(context: Context) -> FastAPI:
@@ -34,7 +34,8 @@ def make_control_plane(context: Context) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.context = context
-    for module in (admin, v2_metadata, operations):
+    # Statistics come before metadata, which would take /v2/models/stats for a model.
+    for module in (admin, v2_statistics, v2_metadata, tf_metadata, operations):
         app.include_router(module.router)
     for kind in (DuolaneError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
@@ -67,6 +68,8 @@ def _no_route(request: Request, error: HTTPException) -> DuolaneError:
             check_name(unquote(found[1]))
         except BadInput as bad_name:
             return bad_name
+    if path.startswith("/v1/") and path.endswith((":classify", ":regress", ":explain")):
+        return NotFound(f":{path.rpartition(':')[2]} is not supported. Use :predict.")
     is_inference = any(pattern.fullmatch(path) for pattern, _ in ROUTES)
     if is_inference or error.status_code == HTTP_STATUS[MethodNotAllowed.code]:
         return MethodNotAllowed(f"{path!r:.200} does not take {request.method}. See /docs.")

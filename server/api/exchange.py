@@ -1,5 +1,8 @@
-"""What the inference protocols have in common over HTTP."""
+"""What the inference protocols have in common."""
 
+import itertools
+import os
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -12,6 +15,10 @@ from duolane.models.spec import ModelSpec, Tensor, TensorSpec
 from duolane.server.api.status import Reply
 from duolane.server.service import Call, Served, Service
 
+_REQUEST_ID = re.compile(rb"[ -~]{1,200}")
+_ID_PREFIX = os.urandom(6).hex().encode()
+_ids = itertools.count(1)
+
 
 class Incoming(Struct, frozen=True):
     query: Mapping[str, str]
@@ -21,6 +28,12 @@ class Incoming(Struct, frozen=True):
 
 
 Handler: TypeAlias = Callable[[Service, Call, Incoming], Awaitable[Reply]]
+
+
+def request_id(headers: Mapping[bytes, bytes]) -> bytes:
+    """The caller's, if it is safe in a header and a log."""
+    id = headers.get(b"x-request-id")
+    return id if id and _REQUEST_ID.fullmatch(id) else b"%s-%d" % (_ID_PREFIX, next(_ids))
 
 
 def select_outputs(spec: ModelSpec, names: Sequence[Any]) -> Sequence[TensorSpec]:

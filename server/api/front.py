@@ -1,8 +1,6 @@
 """The ASGI entrance. It answers inference itself: a framework costs more than a small model."""
 
 import asyncio
-import itertools
-import os
 import re
 from time import monotonic_ns
 from urllib.parse import parse_qsl
@@ -10,8 +8,10 @@ from urllib.parse import parse_qsl
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from duolane.models.errors import BadInput, TooLarge
+from duolane.server.api import tf_predict
+from duolane.server.api.compression import ENCODINGS, compress, expand
 from duolane.server.api.connection import ARRIVED_NS, CONNECTION, Connection
-from duolane.server.api.exchange import Handler, Incoming
+from duolane.server.api.exchange import Handler, Incoming, request_id
 from duolane.server.api.native import predict
 from duolane.server.api.status import Reply, error_reply
 from duolane.server.api.v2_infer import infer
@@ -21,8 +21,8 @@ _MODEL = r"/models/(.+?)(?:/versions/([^/]+))?"
 ROUTES: tuple[tuple[re.Pattern[str], Handler], ...] = (
     (re.compile(f"/v2{_MODEL}/infer"), infer),
     (re.compile(f"{_MODEL}/predict"), predict),
+    (re.compile(r"/v1/models/(.+?)(?:/(?:versions|labels)/([^/]+))?:predict"), tf_predict.predict),
 )
-_REQUEST_ID = re.compile(rb"[ -~]{1,200}")
 
 
 class Front:
@@ -30,14 +30,10 @@ class Front:
         self._service = service
         self._control = control
         self._max_body_bytes = max_body_bytes
-        self._id_prefix = os.urandom(6).hex().encode()
-        self._ids = itertools.count(1)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
-        id = headers.get(b"x-request-id")
-        if id is None or not _REQUEST_ID.fullmatch(id):
-            id = b"%s-%d" % (self._id_prefix, next(self._ids))
+        id = request_id(headers)
         if scope.get("method") == "POST":  # a WebSocket has none
             for pattern, handler in ROUTES:
                 if match := pattern.fullmatch(scope["path"]):
@@ -66,12 +62,16 @@ class Front:
         connection.watcher = asyncio.current_task()
         try:
             body = await self._read_body(headers, receive)
+            if b"content-encoding" in headers:
+                body = await expand(body, headers[b"content-encoding"], self._max_body_bytes)
             if connection.is_lost:
                 return None
             call = self._service.begin(id.decode(), scope[ARRIVED_NS], match[1], match[2])
             query = _parse_query(scope["query_string"])
             incoming = Incoming(query, headers, body, self._max_body_bytes)
-            return await handler(self._service, call, incoming)
+            reply = await handler(self._service, call, incoming)
+            accepted = headers.get(b"accept-encoding")
+            return await compress(reply, accepted) if accepted in ENCODINGS else reply
         except asyncio.CancelledError:
             if connection.is_lost:
                 return None
@@ -84,8 +84,6 @@ class Front:
             connection.watcher = None
 
     async def _read_body(self, headers: dict[bytes, bytes], receive: Receive) -> bytes:
-        if headers.get(b"content-encoding", b"identity") != b"identity":
-            raise BadInput("Compressed bodies are not supported. Leave Content-Encoding out.")
         pieces, size = [], int(headers.get(b"content-length", 0))
         received = 0
         while max(size, received) <= self._max_body_bytes:

@@ -69,7 +69,7 @@ UPLOAD = {
 CONFIG = {"requestBody": {"required": True, "content": _json({"deadline_ms": 200})}}
 
 _NAME = _parameter("name", "The model.", "path", examples=["resnet18"])
-_VERSION = _parameter("version", "Its version.", "path", examples=["1"])
+_VERSION = _parameter("version", "Its version, or an alias.", "path", examples=["1"])
 _SLA = [
     _parameter("deadline_ms", "Time allowed from the first byte. 0 is none.", type="number"),
     _parameter("mode", "Pins a lane.", enum=["auto", "latency", "throughput"]),
@@ -139,14 +139,34 @@ _INFER = {
 }
 
 
+_TF_PREDICT = {
+    "tags": ["TensorFlow Serving"],
+    "summary": "Predict, from rows (`instances`) or columns (`inputs`)",
+    "parameters": _SLA,
+    "requestBody": {"required": True, "content": _json({"instances": [[1, 2, 3], [4, 5, 6]]})},
+    "responses": {
+        "200": {
+            "description": "`predictions` for rows, `outputs` for columns.",
+            "content": _json({"predictions": [[0.5], [0.25]]}),
+        },
+        **ERRORS,
+    },
+}
+
+
 def inference_paths() -> dict[str, Any]:
     """The routes that `Front` answers before FastAPI sees them."""
+    routes = (
+        ("predict", "/models/{name}%s/predict", _PREDICT),
+        ("infer", "/v2/models/{name}%s/infer", _INFER),
+        ("tf_predict", "/v1/models/{name}%s:predict", _TF_PREDICT),
+    )
     paths = {}
-    for prefix, verb, operation in (("", "predict", _PREDICT), ("/v2", "infer", _INFER)):
+    for id, path, operation in routes:
         for middle, names in (("", [_NAME]), ("/versions/{version}", [_NAME, _VERSION])):
             own = {
-                "operationId": f"{verb}_version" if middle else verb,
+                "operationId": f"{id}_version" if middle else id,
                 "parameters": [*names, *operation["parameters"]],
             }
-            paths[f"{prefix}/models/{{name}}{middle}/{verb}"] = {"post": operation | own}
+            paths[path % middle] = {"post": operation | own}
     return paths

@@ -1,7 +1,7 @@
 """What operators look at: metrics and devices."""
 
-from fastapi import APIRouter, Response
-from fastapi.responses import PlainTextResponse, RedirectResponse
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse, RedirectResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel
 
@@ -25,8 +25,12 @@ class Devices(BaseModel):
 
 
 @router.get("/", include_in_schema=False)
-async def home() -> RedirectResponse:
-    return RedirectResponse("docs")
+async def home(request: Request) -> Response:
+    """A page for browsers, and the sign of life that KServe's v1 clients look for."""
+    headers = {"vary": "accept"}
+    if "text/html" in request.headers.get("accept", ""):
+        return RedirectResponse("docs", headers=headers)
+    return JSONResponse({"status": "alive"}, headers=headers)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

@@ -1,4 +1,4 @@
-"""Errors as HTTP answers. Only this file knows their status codes."""
+"""Errors as HTTP and gRPC answers. Only this file knows their status codes."""
 
 import logging
 import math
@@ -24,6 +24,18 @@ HTTP_STATUS: Mapping[str, int] = {
     "deadline_exceeded": 504,
     "storage_full": 507,
 }
+_GRPC_STATUS: Mapping[int, str] = {
+    400: "INVALID_ARGUMENT",
+    404: "NOT_FOUND",
+    409: "FAILED_PRECONDITION",
+    413: "RESOURCE_EXHAUSTED",
+    422: "DEADLINE_EXCEEDED",
+    429: "RESOURCE_EXHAUSTED",
+    500: "INTERNAL",
+    503: "UNAVAILABLE",
+    504: "DEADLINE_EXCEEDED",
+    507: "RESOURCE_EXHAUSTED",
+}
 OK, CREATED = 200, 201
 JSON = (b"content-type", b"application/json")  # with a charset, some clients would not parse it
 
@@ -40,10 +52,20 @@ class Reply(Struct, frozen=True):
     body: bytes
 
 
+def for_the_caller(error: Exception) -> DuolaneError:
+    """An unexpected error goes to the log instead."""
+    if isinstance(error, DuolaneError):
+        return error
+    log.error("A request failed unexpectedly.", exc_info=error)
+    return DuolaneError("The server failed unexpectedly. Its log has the details.")
+
+
+def grpc_status(error: DuolaneError) -> str:
+    return _GRPC_STATUS[HTTP_STATUS[error.code]]
+
+
 def error_reply(error: Exception) -> Reply:
-    if not isinstance(error, DuolaneError):
-        log.error("A request failed unexpectedly.", exc_info=error)
-        error = DuolaneError("The server failed unexpectedly. Its log has the details.")
+    error = for_the_caller(error)
     headers = [JSON]
     if "retry_after_ms" in error.details:
         headers.append((b"retry-after", b"%d" % math.ceil(error.details["retry_after_ms"] / 1000)))

@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's health and metadata."""
+"""The Open Inference Protocol's health and metadata, and Triton's model config."""
 
 from importlib import metadata
 
@@ -6,13 +6,16 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
 from duolane.models.errors import NotReady
+from duolane.models.spec import TensorSpec
 from duolane.server.api.context import Server
 from duolane.server.api.description import TensorDescription
 from duolane.server.api.status import HTTP_STATUS, OK
+from duolane.server.api.v2_request import has_batch_axis
 
 router = APIRouter(tags=["Open Inference Protocol"])
 
 VERSION = metadata.version("duolane")
+PLATFORM = "onnxruntime_onnx"  # Triton's name for any model in ONNX format
 
 
 class Health(BaseModel):
@@ -23,13 +26,21 @@ class Health(BaseModel):
 class ServerMetadata(BaseModel):
     name: str = "duolane"
     version: str = VERSION
-    extensions: list[str] = ["binary_tensor_data", "schedule_policy", "parameters"]
+    extensions: list[str] = [
+        "binary_tensor_data",
+        "classification",
+        "model_configuration",
+        "model_repository",
+        "parameters",
+        "schedule_policy",
+        "statistics",
+    ]
 
 
 class ModelMetadata(BaseModel):
     name: str
     versions: list[str]
-    platform: str = "onnxruntime_onnx"
+    platform: str = PLATFORM
     inputs: list[TensorDescription]
     outputs: list[TensorDescription]
 
@@ -37,6 +48,24 @@ class ModelMetadata(BaseModel):
 class ModelReady(BaseModel):
     name: str
     ready: bool
+
+
+class TensorConfig(BaseModel):
+    name: str
+    data_type: str
+    dims: list[int]
+
+
+class InputConfig(TensorConfig):
+    format: str
+
+
+class TritonConfig(BaseModel):
+    name: str
+    platform: str = PLATFORM
+    max_batch_size: int
+    input: list[InputConfig]
+    output: list[TensorConfig]
 
 
 @router.get("/v2/health/live")
@@ -77,6 +106,41 @@ async def model_ready(
     is_ready = server.lifecycle.find(name, version).state == "ready"
     response.status_code = _status(is_ready)
     return ModelReady(name=name, ready=is_ready)
+
+
+@router.get("/v2/models/{name}/config")
+@router.get("/v2/models/{name}/versions/{version}/config", include_in_schema=False)
+async def model_config(name: str, server: Server, version: str | None = None) -> TritonConfig:
+    """As Triton words it. `dims` leave the batch axis out when `max_batch_size` is over 0."""
+    _, deployment = server.lifecycle.ready(name, version)
+    spec, config = deployment.spec, deployment.config
+    is_batched = has_batch_axis(deployment)
+    layout = config.image.layout if config.image else "auto"
+
+    def described(tensor: TensorSpec) -> TensorConfig:
+        shape = TensorDescription.of(tensor).shape
+        return TensorConfig(
+            name=tensor.name,
+            data_type="TYPE_STRING" if tensor.datatype == "BYTES" else f"TYPE_{tensor.datatype}",
+            dims=shape[1:] if is_batched else shape,
+        )
+
+    return TritonConfig(
+        name=name,
+        max_batch_size=(config.max_batch or deployment.throughput[0].max_rows) if is_batched else 0,
+        input=[InputConfig(**dict(described(t)), format=_format(t, layout)) for t in spec.inputs],
+        output=[described(tensor) for tensor in spec.outputs],
+    )
+
+
+def _format(tensor: TensorSpec, layout: str) -> str:
+    """Triton's image clients need it, also from a model that has no `image` config."""
+    match layout, tensor.shape:
+        case ("NCHW", _) | ("auto", (_, 1 | 3, _, _)):
+            return "FORMAT_NCHW"
+        case ("NHWC", _) | ("auto", (_, _, _, 1 | 3)):
+            return "FORMAT_NHWC"
+    return "FORMAT_NONE"
 
 
 def _status(is_ready: bool) -> int:

@@ -16,6 +16,7 @@ from duolane.server.engine.build_cache import BuildCache
 from duolane.server.engine.dispatcher import Target
 from duolane.server.engine.instance import Instance, Signature
 from duolane.server.engine.job_messages import Findings
+from duolane.server.engine.usage import Usage
 from duolane.server.scheduling.handling import HandlingTimes
 
 KEPT_SIGNATURES = 256
@@ -64,6 +65,7 @@ class Deployment:
         self.spec = findings.spec
         self.interpreter = Interpreter(config, self.spec, settings.max_megapixels * 10**6)
         self.handling = HandlingTimes()
+        self.usage = Usage()
         self.users = 0  # requests under way
         self.timed_ns = monotonic_ns()  # when its costs were last measured on purpose
         self.samples: dict[Signature, Path] = {}

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.live import NO_OPENCL, running
+from tests.live import NO_OPENCL, free_port, running
 from tests.onnx_models import scale, small_resnet
 
 
@@ -8,7 +8,8 @@ from tests.onnx_models import scale, small_resnet
 def server(tmp_path_factory):
     """Shared by all tests, so each uses model names of its own."""
     limits = ("--max-body-mib", "8", "--max-upload-mib", "64", "--max-megapixels", "20")
-    with running(tmp_path_factory.mktemp("server") / "data", *limits, "--tune-s", "0") as server:
+    flags = (*limits, "--tune-s", "0", "--grpc-port", str(free_port()))
+    with running(tmp_path_factory.mktemp("server") / "data", *flags) as server:
         yield server
 
 

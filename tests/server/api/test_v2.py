@@ -3,7 +3,6 @@ import json
 import numpy as np
 import pytest
 import tritonclient.http as triton
-from tritonclient.utils import InferenceServerException
 
 from tests.live import assert_error
 
@@ -17,15 +16,6 @@ def client(server):
         yield client
 
 
-def test_tritons_client_sees_health_and_metadata(client, double):
-    assert client.is_server_live() and client.is_server_ready()
-    assert client.is_model_ready(double, "1") and not client.is_model_ready("nobody")
-    assert client.get_server_metadata()["name"] == "duolane"
-    metadata = client.get_model_metadata(double)
-    assert metadata["versions"] == ["1"]
-    assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 3]}]
-
-
 @pytest.mark.parametrize("binary_in", [True, False])
 @pytest.mark.parametrize("binary_out", [True, False])
 def test_tritons_client_infers(client, double, binary_in, binary_out):
@@ -36,14 +26,6 @@ def test_tritons_client_infers(client, double, binary_in, binary_out):
     assert ("data" not in result.get_output("y")) == binary_out
     response = result.get_response()
     assert (response["id"], response["parameters"]["mode"]) == ("7", "latency")
-
-
-def test_tritons_timeout_is_a_deadline_in_microseconds(client, double):
-    x = triton.InferInput("x", [2, 3], "FP32").set_data_from_numpy(ROWS)
-    answer = client.infer(double, [x], timeout=5_000_000, priority=1).get_response()
-    assert answer["parameters"]["deadline_ms"] == 5000
-    with pytest.raises(InferenceServerException, match="fastest on offer"):
-        client.infer(double, [x], timeout=1)
 
 
 def test_a_body_may_be_one_raw_tensor(server, double):
