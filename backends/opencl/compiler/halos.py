@@ -12,7 +12,8 @@ from math import ceil, prod
 from typing import TypeAlias
 
 from duolane.backends.opencl.compiler.graph import Graph, Node
-from duolane.backends.opencl.compiler.operators import elementwise
+from duolane.backends.opencl.compiler.operators import elementwise, reductions
+from duolane.backends.opencl.compiler.operators.normalization import softmax_axes
 from duolane.backends.opencl.compiler.window import Axis, transposed_window_of, window_of
 
 
@@ -111,6 +112,53 @@ def _window(node: Node, graph: Graph, halo: Halo) -> Halo | None:
     return _spread(halo, axis) if transposed else _slid(halo, axis)
 
 
+def _pad(node: Node, graph: Graph, halo: Halo) -> Halo | None:
+    rank, pads = len(graph.shape(node.output)), graph.argument(node, "pads", 1)
+    axes = [axis % rank for axis in graph.argument(node, "axes", 3)] or range(rank)
+    if halo.axis not in axes:
+        return halo
+    before, after = pads[axes.index(halo.axis) :: len(axes)]
+    mode = node.attributes.get("mode", "constant")
+    if mode != "constant" and (before or after):
+        if mode == "wrap" or min(before, after) < 0:
+            return None
+        # Wider than it need be, so that what is mirrored at the image's own edge is sound too.
+        before, after = 2 * before + 1, 2 * after + 1
+    return replace(halo, before=max(0, halo.before + before), after=max(0, halo.after + after))
+
+
+def _slice(node: Node, graph: Graph, halo: Halo) -> Halo | None:
+    starts, rank = graph.argument(node, "starts", 1), len(graph.shape(node.output))
+    axes = [axis % rank for axis in graph.argument(node, "axes", 3)] or range(len(starts))
+    if halo.axis not in axes:
+        return halo
+    steps = graph.argument(node, "steps", 4) or (1,) * len(starts)
+    start, step = (values[axes.index(halo.axis)] for values in (starts, steps))
+    window = Axis(*_sizes(node, graph, halo), stride=step, before=-start)
+    return _slid(halo, window) if start >= 0 and step > 0 else None
+
+
+def _resize(node: Node, graph: Graph, halo: Halo) -> Halo | None:
+    """By a whole factor, up or down. At any other, rounding would differ from tile to tile."""
+    (size, out), attributes = _sizes(node, graph, halo), node.attributes
+    scale, rank = Fraction(out, size), len(graph.shape(node.output))
+    axes = [axis % rank for axis in attributes.get("axes", range(rank))]
+    scales = dict(
+        zip(axes, graph.argument(node, "scales", 1 if graph.opset < 11 else 2), strict=False)
+    )
+    if (
+        min(scale.numerator, scale.denominator) > 1
+        or scales.get(halo.axis, scale) != scale
+        or attributes.get("coordinate_transformation_mode", "asymmetric") not in _SIZE_FREE
+        or attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch"
+        or attributes.get("antialias")
+    ):
+        return None
+    if scale == 1:
+        return halo
+    return _scaled(halo, scale, reach=2 if attributes.get("mode") == "cubic" else 1)
+
+
 def _blocks(node: Node, graph: Graph, halo: Halo) -> Halo | None:
     size, out = _sizes(node, graph, halo)
     return _scaled(halo, Fraction(out, size)) if halo.axis >= 2 else None
@@ -140,19 +188,47 @@ def _per_pixel(node: Node, graph: Graph, halo: Halo) -> Halo | None:
     return halo if halo.axis >= 2 and flat_statistics else None
 
 
+def _softmax(node: Node, graph: Graph, halo: Halo) -> Halo | None:
+    return None if halo.axis in softmax_axes(node, graph) else halo
+
+
+def _layer_norm(node: Node, graph: Graph, halo: Halo) -> Halo | None:
+    rank = len(graph.shape(node.output))
+    spans = (len(graph.shape(name)) for name in node.reads[1:])
+    first = min(node.attributes.get("axis", -1) % rank, rank - max(spans))
+    return halo if halo.axis < first else None
+
+
+def _reduce(node: Node, graph: Graph, halo: Halo) -> Halo | None:
+    if node.op.startswith("Arg"):
+        axes: tuple[int, ...] = (node.attributes.get("axis", 0) % len(graph.shape(node.inputs[0])),)
+    else:
+        axes = reductions.reduced_axes(node, graph)
+    dropped = 0 if node.attributes.get("keepdims", 1) else sum(axis < halo.axis for axis in axes)
+    return None if halo.axis in axes else replace(halo, axis=halo.axis - dropped)
+
+
 def _apart(node: Node, graph: Graph, halo: Halo) -> Halo | None:
     """For a node that joins or splits along one axis, and keeps the others apart."""
     along = node.attributes.get("axis", 0) % len(graph.shape(node.output))
     return None if along == halo.axis else halo
 
 
+# The ways of placing a resized sample that do not depend on the image's size.
+_SIZE_FREE = ("asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn")
 _ELEMENTWISE = {*elementwise.OPERATORS, "Identity", "Dropout", "Clip", "Sum", "Mean"}
 _RULES: Mapping[str, Rule] = {
     **dict.fromkeys(("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool"), _window),
     **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _blocks),
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _reshape),
     **dict.fromkeys(("BatchNormalization", "LRN"), _per_pixel),
+    **dict.fromkeys(("Resize", "Upsample"), _resize),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
+    **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _layer_norm),
+    **dict.fromkeys(reductions.OPERATORS, _reduce),
     "MatMul": _matmul,
+    "Pad": _pad,
+    "Slice": _slice,
     "Split": _apart,
     "Transpose": _transpose,
 }

@@ -11,6 +11,8 @@ from itertools import product
 from math import lcm, prod
 from typing import TypeAlias
 
+import numpy as np
+
 from duolane.backends.opencl.compiler.graph import Graph
 from duolane.backends.opencl.compiler.halos import Halo, Trace, trace
 from duolane.backends.opencl.compiler.passes.simplify import prune
@@ -157,7 +159,20 @@ def _shrunk(front: Graph, grid: Sequence[_Division]) -> Graph:
             shape = list(types[name].shape)
             shape[halo.axis] -= int(division.starts[-1] / halo.pitch)
             types[name] = replace(types[name], shape=tuple(shape))
-    return replace(front, types=types)
+    return _with_own_sizes(replace(front, types=types))
+
+
+def _with_own_sizes(tile: Graph) -> Graph:
+    """A Resize that lists the sizes of its result must list those in the tile."""
+    types, constants, nodes = dict(tile.types), dict(tile.constants), []
+    for node in tile.nodes:
+        if node.op == "Resize" and (listed := node.input(3)):
+            shape, name = tile.shape(node.output), f"{node.output}~sizes"
+            axes = node.attributes.get("axes", range(len(shape)))
+            types[name], constants[name] = types[listed], np.array([shape[axis] for axis in axes])
+            node = replace(node, inputs=(*node.inputs[:3], name))
+        nodes.append(node)
+    return replace(tile, types=types, constants=constants, nodes=tuple(nodes))
 
 
 def _whole(graph: Graph, name: str, grid: Sequence[_Division]) -> Whole:

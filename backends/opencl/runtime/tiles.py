@@ -1,6 +1,6 @@
 """Runs a plan on each tile of an image in turn, and puts the results together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product
 
@@ -19,15 +19,19 @@ class TiledRunner:
         self.tiling = tile.plan.tiling
 
     def run(self, inputs: Tensors) -> Tensors:
+        return self.run_with(PlanRunner.run, inputs)
+
+    def run_with(self, run: Callable[[PlanRunner, Tensors], Tensors], inputs: Tensors) -> Tensors:
+        """With `run` called for each run of a plan, so that a profiler can stand in."""
         plan, wholes = self.tile.plan, self.tiling.wholes
         for port in plan.inputs:
             check_input(replace(port, shape=wholes[port.name].shape), inputs)
         results = {p.name: np.empty(wholes[p.name].shape, p.dtype) for p in plan.outputs}
         for position in product(*map(range, self.tiling.counts)):
             tile = {p.name: _part(inputs[p.name], p, wholes[p.name], position) for p in plan.inputs}
-            self._keep(self.tile.run(tile), results, position)
+            self._keep(run(self.tile, tile), results, position)
         if self.rest:
-            results |= self.rest.run({**inputs, **results})
+            results |= run(self.rest, {**inputs, **results})
         return {name: results[name] for name in self.tiling.outputs}
 
     def close(self) -> None:

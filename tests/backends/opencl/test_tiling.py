@@ -46,6 +46,20 @@ def test_an_encoder_and_decoder_with_skips(engine: Engine) -> None:
     assert plan.activation_bytes <= 600 * KIB
 
 
+def test_resizing_padding_and_cropping(engine: Engine) -> None:
+    net = Net()
+    x = net.add(
+        "Pad", net.input(1, 4, 125, 132), net.constant([0, 0, 3, 0, 0, 0, 2, 4]), mode="reflect"
+    )
+    x = net.add("Slice", x, *map(net.constant, ([1, 4], [999, -2], [2, 3], [2, 1])))
+    x = net.add("Resize", x, "", net.constant(np.float32([1, 1, 3, 0.5])), mode="linear")
+    x = net.add("Resize", x, "", "", net.constant([1, 4, 195, 130]), mode="nearest")
+    x = net.add("Softmax", net.add("DepthToSpace", conv(net, x, 4, 12), blocksize=2), axis=1)
+    net.add("ReduceMax", x, axes=[1], keepdims=0)
+    plan = plan_in(engine.check(net, memory_budget_bytes=600 * KIB))
+    assert plan.tiling and min(plan.tiling.counts) > 1 and not plan.tiling.has_rest
+
+
 def test_a_classifiers_head_runs_on_the_stitched_features(engine: Engine) -> None:
     net = Net()
     x = conv(net, net.input(2, 3, 131, 157), 3, 16, 5, strides=[2, 2])
@@ -102,6 +116,14 @@ def test_a_constant_that_varies_over_the_image_stops_the_tiling() -> None:
     net = Net()
     net.add("Add", conv(net, net.input(1, 3, 200, 200), 3, 16), net.weights(200, 1))
     with pytest.raises(UnsupportedModel, match=r"cannot run in tiles.*Add"):
+        fitted(net, 1000 * KIB)
+
+
+def test_a_resize_that_depends_on_the_images_size_stops_the_tiling() -> None:
+    net = Net()
+    x, scales = conv(net, net.input(1, 3, 100, 100), 3, 16), net.constant(np.float32([1, 1, 2, 2]))
+    net.add("Resize", x, "", scales, coordinate_transformation_mode="align_corners")
+    with pytest.raises(UnsupportedModel, match=r"cannot run in tiles.*Resize"):
         fitted(net, 1000 * KIB)
 
 
