@@ -26,6 +26,10 @@ class Target:
     group_items: int = 1  # the most that a work-group may have
     local_bytes: int = 0  # the local memory that it may use
 
+    def group_of(self, items: int) -> int:
+        """The largest power of two that is within both `items` and a work-group's limit."""
+        return 1 << (min(items, self.group_items).bit_length() - 1)
+
 
 @dataclass(frozen=True, slots=True)
 class Port:

@@ -189,7 +189,7 @@ class Lowering:
             group = (1,)
         elif group is None:
             # Left to itself, a driver must find a group that divides the grid, which may be prime.
-            parameters["ITEMS"], group = grid[0], (min(_GROUP_ITEMS, self.target.group_items),)
+            parameters["ITEMS"], group = grid[0], (self.target.group_of(_GROUP_ITEMS),)
             grid = (grid[0] + -grid[0] % group[0],)
         kernel = render_kernel(template, {**reads, **writes}, parameters, self.target, group)
         self.calls.append(

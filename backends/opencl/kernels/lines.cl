@@ -4,13 +4,22 @@
 
   Where a line is contiguous, vectors lie `along` it. Otherwise each lane has a line of its own, and
   a group of TOGETHER lines is done at once. An item takes EACH groups.
+
+  On a GPU, a TEAM of items may share a line instead, with each `member` taking every STEP-th element.
 #}
 {% from "indexing.cl" import offset %}
 
 {% macro each_line() %}
-enum { GROUPS_IN_PLANE = CEIL_DIV(WIDTH, TOGETHER), STEP = {{ "LANES" if along else 1 }}, BLOCK = 256 * STEP };
+enum { GROUPS_IN_PLANE = CEIL_DIV(WIDTH, TOGETHER), STEP = TEAM * {{ "LANES" if along else 1 }}, BLOCK = 256 * STEP };
 
+{% if TEAM > 1 %}
+__local float parts[TEAM];
+const int group = get_group_id(0), member = get_local_id(0);
+{
+{% else %}
+const int member = 0;
 for (int group = item * EACH; group < MIN(GROUPS, (item + 1) * EACH); group++) {
+{% endif %}
     const int plane = group / GROUPS_IN_PLANE, first = group % GROUPS_IN_PLANE * TOGETHER;
 {% for name, view in outer.items() %}
     const long {{ name }}_line = {{ offset("plane", view.shape[:-1], view.strides) }} + first * {{ view.strides[-1] }};
@@ -40,7 +49,7 @@ for (int group = item * EACH; group < MIN(GROUPS, (item + 1) * EACH); group++) {
 vec {{ total }} = {{ neutral }};
 for (int block = 0; block < LENGTH; block += BLOCK) {
     vec part = {{ neutral }};
-    ROLLED for (int i = block; i < MIN(LENGTH, block + BLOCK); i += STEP) {
+    ROLLED for (int i = block + member; i < MIN(LENGTH, block + BLOCK); i += STEP) {
         vec v = {{ read("x") }};
 {% if caller is defined %}
         {{ caller() | trim | indent(8) }}
@@ -52,7 +61,13 @@ for (int block = 0; block < LENGTH; block += BLOCK) {
     }
     {{ total }} = {{ combine }}({{ total }}, part);
 }
-{% if along %}
+{% if TEAM > 1 %}
+parts[member] = {{ total }};
+barrier(CLK_LOCAL_MEM_FENCE);
+{{ total }} = {{ neutral }};
+ROLLED for (int i = 0; i < TEAM; i++) {{ total }} = {{ combine }}({{ total }}, parts[i]);
+barrier(CLK_LOCAL_MEM_FENCE);  // the next fold writes there again
+{% elif along %}
 {{ total }} = {{ combine }}_of_lanes({{ total }});
 {% endif %}
 {% endmacro %}

@@ -10,5 +10,5 @@ v = v == peak ? (vec)1.0f : (vec)0.0f;
 v = v - peak == 0.0f ? (vec)0.0f : vexp(v - peak);
 {% endcall %}
 const vec shift = vlog1p(others + (peaks - 1.0f));
-ROLLED for (int i = 0; i < LENGTH; i += STEP) {{ write(read("x") ~ " - peak - shift") }};
+ROLLED for (int i = member; i < LENGTH; i += STEP) {{ write(read("x") ~ " - peak - shift") }};
 {% endcall %}

@@ -13,7 +13,7 @@ v = (v - mean) * (v - mean);
 {% endcall %}
 const lanes variance = {squares / (float)LENGTH + {{ epsilon }}};
 const vec scale = 1.0f / {{ "sqrt(variance.lane[0])" if along else "vsqrt(variance.all)" }};
-ROLLED for (int i = 0; i < LENGTH; i += STEP) {
+ROLLED for (int i = member; i < LENGTH; i += STEP) {
 {% for name in operands %}
     const vec {{ name }}_value = {{ read(name) }};
 {% endfor %}

@@ -1,7 +1,9 @@
-// The maximum, the mean or the p-norm of each window. An item computes EACH output pixels.
+// The maximum, the mean or the p-norm of each window. An item computes EACH output pixels,
+// or on a GPU one of a pixel's PARTS, so that neighbouring items load neighbouring channels.
 //   x  [BATCH][IN_H][IN_W] pixels of CHANNELS, X_ROW apart
 //   y  [BATCH][OUT_H][OUT_W] pixels of CHANNELS, Y_ROW apart
-for (int pixel = item * EACH; pixel < MIN(BATCH * OUT_H * OUT_W, (item + 1) * EACH); pixel++) {
+const int first = item / PARTS * EACH, part = item % PARTS;
+for (int pixel = first; pixel < MIN(BATCH * OUT_H * OUT_W, first + EACH); pixel++) {
     const int top = pixel / OUT_W % OUT_H * STRIDE_H - PAD_H, left = pixel % OUT_W * STRIDE_W - PAD_W;
     __global const float *image = x + pixel / (OUT_H * OUT_W) * (IN_H * IN_W * X_ROW);
 
@@ -15,7 +17,7 @@ for (int pixel = item * EACH; pixel < MIN(BATCH * OUT_H * OUT_W, (item + 1) * EA
     const int count = (end_y - first_y) * (end_x - first_x);
 {% endif %}
 
-    for (int channel = 0; channel < CHANNELS; channel += LANES) {
+    for (int channel = part * LANES; channel < CHANNELS; channel += PARTS * LANES) {
         vec v = {{ "-INFINITY" if op == "MaxPool" else "0.0f" }};
         for (int ky = first_y; ky < end_y; ky++)
             for (int kx = first_x; kx < end_x; kx++) {

@@ -8,5 +8,5 @@ peak = absolute(peak) < INFINITY ? peak : (vec)0.0f;
 {% call fold("total", combine) %}
 v = {{ term }};
 {% endcall %}
-store_strided(y + y_line, {{ outer.y.strides[-1] }}, MIN(TOGETHER, WIDTH - first), {{ result }});
+if (member == 0) store_strided(y + y_line, {{ outer.y.strides[-1] }}, MIN(TOGETHER, WIDTH - first), {{ result }});
 {% endcall %}

@@ -7,5 +7,5 @@ v = vexp(v - peak);
 {{ write("v") }};
 {% endcall %}
 const vec scale = 1.0f / total;
-ROLLED for (int i = 0; i < LENGTH; i += STEP) {{ write(read("y") ~ " * scale") }};
+ROLLED for (int i = member; i < LENGTH; i += STEP) {{ write(read("y") ~ " * scale") }};
 {% endcall %}

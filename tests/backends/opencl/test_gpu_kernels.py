@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -67,6 +68,15 @@ def light_operators() -> Net:
     net.add("MaxPool", x, **window, ceil_mode=1)
     net.add("AveragePool", x, **window)
     net.add("GlobalAveragePool", x)
+    net.add("LRN", x, size=5, alpha=0.5)
+    net.add("Resize", x, "", net.constant(np.float32([1, 1, 1, 1.5])), mode="linear")
+    net.add("ArgMax", x, axis=1)
+    net.add("Softmax", x, axis=1)
+    net.add("ReduceLogSumExp", net.input(70, 3), axes=[0])
+    net.add("LayerNormalization", net.input(3, 300), net.weights(300), net.weights(300))
+    scores = net.add("MatMul", net.input(2, 3, 5), net.input(2, 5, 37))
+    scores = net.add("Add", net.add("Mul", scores, net.constant(np.float32(0.5))), net.input(37))
+    net.add("MatMul", net.add("Softmax", scores), net.input(2, 37, 4))
     net.add("Sub", net.add("Transpose", net.input(19, 7)), net.input(3, 1, 19))
     return net
 

@@ -5,7 +5,7 @@ These kernels are checked on PoCL and under Oclgrind. They have not been run on 
 
 from collections.abc import Mapping
 
-from duolane.backends.opencl.compiler.gpu import conv, matmul
+from duolane.backends.opencl.compiler.gpu import attention, conv, matmul
 from duolane.backends.opencl.compiler.lowering import Operator
 
-OPERATORS: Mapping[str, Operator] = {**conv.OPERATORS, **matmul.OPERATORS}
+OPERATORS: Mapping[str, Operator] = {**attention.OPERATORS, **conv.OPERATORS, **matmul.OPERATORS}

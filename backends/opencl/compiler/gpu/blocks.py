@@ -85,14 +85,9 @@ def best_blocks(product: Product, target: Target) -> list[Block]:
     return list(best.values())
 
 
-def group_items(wanted: int, target: Target) -> int:
-    """The largest power of two that is within both `wanted` and the device's limit."""
-    return 1 << (min(wanted, target.group_items).bit_length() - 1)
-
-
 def _blocks(product: Product, target: Target) -> Iterator[Block]:
     steps = (16, 8, 4) if product.depth > 8 else (8, 4)
-    for items in (group_items(wanted, target) for wanted in (256, 128, 64)):
+    for items in map(target.group_of, (256, 128, 64)):
         for across in (min(items, wanted) for wanted in (16, 8, 32, 4)):
             for tile in _REGISTER_TILES:
                 blocks = (Block(items // across, across, *tile, step) for step in steps)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from math import prod
 
-from duolane.backends.opencl.compiler.epilogue import lower_epilogue
-from duolane.backends.opencl.compiler.gpu.blocks import Block, Product, best_blocks, group_items
+from duolane.backends.opencl.compiler.epilogue import Epilogue, lower_epilogue
+from duolane.backends.opencl.compiler.gpu.blocks import Block, Product, best_blocks
 from duolane.backends.opencl.compiler.graph import Node
 from duolane.backends.opencl.compiler.lowering import Grid, Lowering
 from duolane.backends.opencl.compiler.products import product_operators
@@ -40,18 +40,18 @@ def options(product: Product, target: Target) -> list[Strip | Block]:
     blocks = best_blocks(product, target)
     if product.rows > _FEW_ROWS:
         return [*blocks]
-    items = group_items(256, target)
+    items = target.group_of(256)
     widths = dict.fromkeys(min(items, across) for across in (32, 8))
     return [*(Strip(items // across, across) for across in widths), *blocks[:1]]
 
 
-def _lower_product(node: Node, lowering: Lowering, a: View, b: View | Tensor, y: View) -> None:
+def multiply(lowering: Lowering, a: View, b: View | Tensor, y: View, epilogue: Epilogue) -> None:
+    """y = a @ b. The operands may have any strides, but the rows of `y` are contiguous."""
     *batch, rows, depth = a.shape
     product = Product(prod(batch), rows, depth, b.shape[-1])
     w = b.broadcast((*batch, *b.shape[-2:])) if isinstance(b, View) else lowering.constant(b)
     signature = f"{product} transposed={a.strides[-1] != 1, w.strides[-1] != 1}"
     cut = lowering.choose(signature, options(product, lowering.target))
-    epilogue = lower_epilogue(node, lowering)
     lowering.launch(
         "gpu/matvec.cl" if isinstance(cut, Strip) else "gpu/matmul.cl",
         {"a": a, "w": w, **epilogue.reads},
@@ -69,6 +69,10 @@ def _lower_product(node: Node, lowering: Lowering, a: View, b: View | Tensor, y:
         W_COLUMN=w.strides[-1],
         Y_ROW=y.strides[-2],
     )
+
+
+def _lower_product(node: Node, lowering: Lowering, a: View, b: View | Tensor, y: View) -> None:
+    multiply(lowering, a, b, y, lower_epilogue(node, lowering))
 
 
 OPERATORS = product_operators(_lower_product)

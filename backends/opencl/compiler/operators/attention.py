@@ -25,8 +25,7 @@ def _lower(node: Node, lowering: Lowering) -> None:
     }
     if mask := node.input(3):
         reads["mask"] = lowering.view(mask).broadcast((*batch, queries, keys))
-    target = lowering.target
-    rows = min(queries, target.registers // 4 if target.family == "cpu" else 1)
+    rows = min(queries, lowering.target.registers // 4)
     lowering.launch(
         "attention.cl",
         reads,

@@ -51,8 +51,11 @@ def _lrn(node: Node, lowering: Lowering) -> None:
     y = lowering.output_rows(node.output, 1)
     (pixels, channels), size = x.shape, node.attributes["size"]
     items, each = lowering.share(pixels, channels)
+    template, items = (
+        ("gpu/lrn.cl", y.size) if lowering.target.family == "gpu" else ("lrn.cl", items)
+    )
     lowering.launch(
-        "lrn.cl",
+        template,
         {"x": x},
         {"y": y},
         items,

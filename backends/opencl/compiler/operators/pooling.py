@@ -22,11 +22,12 @@ def _lower(node: Node, lowering: Lowering) -> None:
     window = window_of(node, lowering.graph, node.attributes["kernel_shape"])
     x, y = lowering.rows(image, 1), lowering.output_rows(node.output, 1)
     items, each = lowering.share(window.pixels, x.shape[1] * window.taps // 4)
+    parts = x.shape[1] if lowering.target.family == "gpu" else 1
     lowering.launch(
         "pool.cl",
         {"x": x},
         {"y": y},
-        items,
+        items * parts,
         flops=y.size * window.taps,
         op=node.op,
         power=literal(node.attributes.get("p", 2)),
@@ -36,6 +37,7 @@ def _lower(node: Node, lowering: Lowering) -> None:
         X_ROW=x.strides[0],
         Y_ROW=y.strides[0],
         EACH=each,
+        PARTS=parts,
     )
 
 

@@ -9,10 +9,12 @@ from typing import Any
 
 from duolane.backends.opencl.compiler.epilogue import statement
 from duolane.backends.opencl.compiler.graph import Step
-from duolane.backends.opencl.compiler.lowering import Lowering
+from duolane.backends.opencl.compiler.lowering import Grid, Lowering
 from duolane.backends.opencl.compiler.view import View, merge_axes
+from duolane.backends.opencl.plan import Target
 
 _VECTORS_PER_RUN = 256
+_SHORT_LINE, _MANY_LINES, _LARGEST_TEAM = 32, 1024, 64
 
 
 def walk_elements(
@@ -54,11 +56,12 @@ def walk_lines(
     together = 1 if along or scalar else lanes
     groups = prod(planes) * -(-width // together)
     items, each = lowering.share(groups, 2 * length * together)
+    team = 1 if scalar else _team(length, groups, along, lowering.target)
     lowering.launch(
         template,
         reads,
         {"y": y},
-        items,
+        Grid((items * team,), (team,)) if team > 1 else items,
         flops=x.size,
         inner=inner,
         outer=outer,
@@ -66,6 +69,7 @@ def walk_lines(
         LENGTH=length,
         WIDTH=width,
         TOGETHER=together,
+        TEAM=team,
         GROUPS=groups,
         EACH=each,
         **parameters,
@@ -82,6 +86,13 @@ def lower_steps(steps: Iterable[Step], lowering: Lowering) -> tuple[list[str], d
             operands[name] = lowering.view(step.operand)
         statements.append(statement(step, f"{name}_value"))
     return statements, operands
+
+
+def _team(length: int, lines: int, along: bool, target: Target) -> int:
+    """How many items share a line. Many lines side by side keep a GPU busy with one item each."""
+    if target.family == "cpu" or length < _SHORT_LINE or (not along and lines >= _MANY_LINES):
+        return 1
+    return target.group_of(min(length, _LARGEST_TEAM))
 
 
 def _merged(views: Mapping[str, View], axes: Sequence[int]) -> dict[str, View]:

@@ -1,0 +1,28 @@
+"""Attention as two matrix products around a softmax.
+
+The CPU's single kernel keeps a query's scores in private memory, of which a GPU has too little.
+"""
+
+from duolane.backends.opencl.compiler.epilogue import Epilogue
+from duolane.backends.opencl.compiler.gpu.matmul import multiply
+from duolane.backends.opencl.compiler.graph import Node
+from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
+from duolane.backends.opencl.compiler.operators.walks import walk_elements, walk_lines
+from duolane.backends.opencl.compiler.source import literal
+
+
+def _lower(node: Node, lowering: Lowering) -> None:
+    q, k, v = (lowering.view(name) for name in node.inputs[:3])
+    *batch, queries, _ = lowering.graph.shape(node.output)
+    depth, keys = k.shape[-2:]
+    scores, shares = (lowering.scratch((*batch, queries, keys)) for _ in range(2))
+    scaling = Epilogue((f"v *= {literal(node.attributes['scale'])};",))
+    multiply(lowering, q.broadcast((*batch, queries, depth)), k, scores, scaling)
+    if mask := node.input(3):
+        reads, scores = {"x": scores, "mask": lowering.view(mask)}, lowering.scratch(scores.shape)
+        walk_elements("map.cl", lowering, reads, scores, statements=["v += mask_value;"])
+    walk_lines("softmax.cl", lowering, {"x": scores}, shares, [len(batch) + 1])
+    multiply(lowering, shares, v, lowering.output(node.output), Epilogue())
+
+
+OPERATORS = {"FusedAttention": Operator(_lower, floats_only)}
