@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from duolane.backends.base import BuildReport, BuildRequest, Device, Loading
-from duolane.backends.opencl import devices
+from duolane.backends.opencl import cache, devices
 from duolane.backends.opencl.runtime.driver import Driver
 from duolane.backends.opencl.runtime.folder import load_folder
 
@@ -18,7 +18,7 @@ class OpenCLBackend:
     def __init__(self, device: Device, *, threads: int, cache_dir: Path) -> None:
         handle = devices.find(device)
         self.target = devices.target_of(handle, threads)
-        self.driver = Driver(handle, cache_dir / "programs")
+        self.driver = Driver(handle, cache_dir / cache.PROGRAMS)
         self._cache_dir = cache_dir
 
     @cached_property
@@ -35,6 +35,7 @@ class OpenCLBackend:
         # Imported here, so that a serving process never pays for the compiler or for onnx.
         from duolane.backends.opencl.builder import Builder
 
+        cache.trim(self._cache_dir)
         return Builder(self.driver, self.target, self.fingerprint, self._cache_dir)
 
     def build(self, request: BuildRequest, folder: Path) -> BuildReport:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from duolane.backends.base import HOST, Device
+from duolane.backends.opencl import cache
 from duolane.backends.opencl.plan import Target
 from duolane.models.errors import SetupError
 
@@ -25,7 +26,7 @@ def configure(threads: int, cache_dir: Path) -> None:
     os.environ.update(
         POCL_MAX_PTHREAD_COUNT=str(threads),
         POCL_CPU_MAX_CU_COUNT=str(threads),  # the same setting, since PoCL 4
-        POCL_CACHE_DIR=str(cache_dir / "pocl"),
+        POCL_CACHE_DIR=str(cache_dir / cache.POCL),
         # Otherwise PoCL compiles each kernel again at its first launch, in the serving process.
         POCL_WORK_GROUP_SPECIALIZATION="0",
         PYOPENCL_NO_CACHE="1",  # it would write to the home folder; programs have our own cache

@@ -17,10 +17,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from duolane.backends.opencl.cache import TUNING, write_atomically
 from duolane.backends.opencl.compiler.graph import Graph
 from duolane.backends.opencl.compiler.pipeline import Compiled, compile_graph
 from duolane.backends.opencl.plan import Plan, Target
-from duolane.backends.opencl.runtime.driver import Driver, explained, write_atomically
+from duolane.backends.opencl.runtime.driver import Driver, explained
 from duolane.backends.opencl.runtime.runner import PlanRunner
 from duolane.models.spec import Tensors
 
@@ -41,7 +42,7 @@ class Tuner:
         self._driver = driver
         self._target = target
         key = hashlib.sha256(f"{driver.identity} {target}".encode()).hexdigest()[:16]
-        self._path = cache_dir / "tuning" / f"{key}.json"
+        self._path = cache_dir / TUNING / f"{key}.json"
 
     def choices(self) -> dict[str, str]:
         return {signature: finding.best for signature, finding in self.findings().items()}
@@ -54,9 +55,14 @@ class Tuner:
 
     def tune(self, graph: Graph, seconds: float) -> None:
         """Run rounds while options are left and another is likely to fit. Each round is saved."""
-        deadline, round_s = time.monotonic() + seconds, 0.0
-        while (start := time.monotonic()) + round_s < deadline and self._round(graph):
-            round_s = time.monotonic() - start
+        round_s = 0.0
+        while round_s < seconds:
+            wall, processor = time.monotonic(), time.process_time()
+            if not self._round(graph):
+                return
+            # The processor's clock stands still while the builder is paused.
+            round_s = min(time.monotonic() - wall, max(time.process_time() - processor, _RACE_S))
+            seconds -= round_s
 
     def _round(self, graph: Graph) -> bool:
         findings = self.findings()

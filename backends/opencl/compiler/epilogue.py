@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from duolane.backends.opencl.compiler.graph import Node, Step
 from duolane.backends.opencl.compiler.lowering import Lowering
@@ -18,11 +18,7 @@ class Epilogue:
     """Statements that update `vec v`, the part of the result that starts at (`row`, `column`)."""
 
     statements: tuple[str, ...] = ()
-    operands: Mapping[str, View] | None = None
-
-    @property
-    def reads(self) -> Mapping[str, View]:
-        return self.operands or {}
+    reads: Mapping[str, View] = field(default_factory=dict)
 
     @property
     def is_light(self) -> bool:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pyopencl as cl
 
+from duolane.backends.opencl.cache import write_atomically
 from duolane.models.errors import UnsupportedModel
 
 _OPTIONS = ["-cl-mad-enable", "-w"]
@@ -28,14 +29,6 @@ def explained(action: str) -> Iterator[None]:
     except (cl.Error, MemoryError, OSError) as error:
         detail = " ".join(str(error).split())[:600]
         raise UnsupportedModel(f"The OpenCL device could not {action}: {detail}") from error
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """For caches that several builders share."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as staged:
-        staged.write(content)
-    Path(staged.name).replace(path)
 
 
 class Driver:

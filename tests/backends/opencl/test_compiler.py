@@ -8,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from duolane.backends.opencl.compiler.graph import FLOAT
-from duolane.backends.opencl.compiler.memory import share_arena
+from duolane.backends.opencl.compiler.lowering import Call
+from duolane.backends.opencl.compiler.memory import Layout, prerequisites, share_arena
 from duolane.backends.opencl.compiler.passes import optimize
 from duolane.backends.opencl.compiler.pipeline import Compiled, compile_graph
+from duolane.backends.opencl.compiler.source import Kernel
 from duolane.backends.opencl.compiler.view import Buffer, View, dense_strides
 from duolane.backends.opencl.plan import Target
 from duolane.models.errors import UnsupportedModel
@@ -58,6 +60,19 @@ def test_a_deep_chain_needs_memory_for_two_layers_and_code_for_one() -> None:
     result = compiled(net)
     assert result.plan.arena_bytes < 3 * 64 * 64 * 4
     assert result.source.count("DEPTH = 64") == 1
+
+
+def test_a_step_waits_for_its_inputs_and_its_memory_but_not_for_other_branches() -> None:
+    x, left, right, late = (View(Buffer(128), FLOAT, (32,), (1,)) for _ in range(4))
+    arena = Layout({x.buffer: 0, left.buffer: 128, right.buffer: 256, late.buffer: 0}, 384)
+    calls = [
+        Call(Kernel("", "", ()), (source,), (result,), (1,), None, "", 0)
+        for source, result in ((x, left), (x, right), (left, late))
+    ]
+    # The last needs only the first one's result, but it overwrites what the second reads.
+    assert prerequisites(calls, arena) == [0, 0, 2]
+    apart = Layout({**arena.offsets, late.buffer: 384}, 512)
+    assert prerequisites(calls, apart) == [0, 0, 1]
 
 
 def test_names_from_the_model_never_reach_the_source() -> None:

@@ -1,5 +1,6 @@
 """Convolutions and matrix products against ONNX Runtime, on shapes that divide no tile."""
 
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from duolane.backends.base import load_now
 from tests.backends.opencl.engine import Engine
 from tests.backends.opencl.graphs import Net
 
@@ -46,6 +48,17 @@ def test_the_tiles_of_other_processors(
     target = replace(target, host_threads=target.host_threads and lanes == 8)
     monkeypatch.setattr(engine.backend, "target", target)
     engine.check(residual_network())
+
+
+def test_a_plan_finishes_with_fewer_threads_than_it_was_built_for(
+    engine: Engine, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(engine.backend, "target", replace(engine.backend.target, threads=7))
+    net = residual_network()
+    with closing(load_now(engine.backend, engine.check(net))) as runner:
+        first = runner.run(net.feeds)
+        for _ in range(200):  # whichever thread takes an item, the bits are the same
+            np.testing.assert_equal(runner.run(net.feeds), first)
 
 
 @settings(max_examples=4)
@@ -90,6 +103,9 @@ def test_depthwise_convolutions(engine: Engine) -> None:
         weights, bias = net.weights(shape[1], 1, *kernel), net.weights(shape[1])
         y = net.add("Conv", net.input(*shape), weights, bias, group=shape[1], **attributes)
         net.add("Relu", y)
+    net.add(
+        "ConvTranspose", net.input(2, 19, 5, 9), net.weights(19, 1, 4, 4), group=19, strides=[2, 2]
+    )
     assert "depthwise" in (engine.check(net) / "program.cl").read_text()
 
 

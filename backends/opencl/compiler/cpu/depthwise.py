@@ -7,7 +7,7 @@ from duolane.backends.opencl.compiler.lowering import Lowering
 
 
 def options(layer: Convolution) -> list[Algorithm]:
-    if layer.groups == 1 or layer.inputs > 1 or layer.outputs > 1 or layer.scatter:
+    if layer.groups == 1 or layer.inputs > 1 or layer.outputs > 1:
         return []
     widths = dict.fromkeys(min(pixels, layer.window.x.out) for pixels in (8, 5))
     return [Depthwise(pixels) for pixels in widths]
@@ -28,6 +28,7 @@ class Depthwise:
             items,
             flops=2 * layer.y.size * window.taps,
             epilogue=layer.epilogue,
+            scatter=layer.scatter,
             **window.constants,
             CHANNELS=layer.groups,
             PIXELS=self.pixels,

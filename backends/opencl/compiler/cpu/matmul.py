@@ -57,7 +57,7 @@ def _lower_product(node: Node, lowering: Lowering, a: View, b: View | Tensor, y:
         b = b.broadcast((*a.shape[:-2], *b.shape[-2:]))
     product = Product(prod(a.shape[:-2]), a.shape[-2], a.shape[-1], b.shape[-1])
     signature = f"{product} packed={not isinstance(b, View)}"
-    tile = lowering.choose(signature, best_tiles(product, lowering.target)[:3])
+    tile = lowering.choose(signature, best_tiles(product, lowering.target, max_rows=16)[:4])
     multiply(lowering, a, b, y, tile, lower_epilogue(node, lowering))
 
 

@@ -13,7 +13,7 @@ from duolane.backends.opencl.plan import Target
 from duolane.models.spec import Tensor
 
 _CACHED_BYTES = 256 << 10  # what can be counted on to stay in a core's second-level cache
-_MAX_ROWS = 14  # each row of a tile may need an address register
+_MAX_ROWS = 14  # in a convolution, each row of a tile needs an address register
 _MAX_VECTORS = 8
 _ITEMS_PER_THREAD = 12  # so that one slow thread does not hold up the rest for long
 

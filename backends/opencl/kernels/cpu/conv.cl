@@ -3,7 +3,7 @@
 //   w      [group][PANELS][KERNEL_H][KERNEL_W][CHANNELS][WIDTH]
 //   zeros  [CHANNELS], read in place of a pixel that lies in the padding
 //   y      [BATCH][OUT_H][OUT_W] pixels of [group][COLUMNS], Y_ROW apart
-{% from "indexing.cl" import offset %}
+{% from "cpu/scatter.cl" import output_row with context %}
 {% from "cpu/tile.cl" import each_tile, multiply_add, prefetch, finish %}
 {% call each_tile(ROWS_FIRST) %}
 const int group = batch;
@@ -34,11 +34,7 @@ ROLLED for (int dx = 0; dx < KERNEL_W * DILATION_W; dx += DILATION_W) {
 }
 
 {% call finish(epilogue, COLUMNS % LANES) %}
-{% if scatter %}
-const long row = {{ scatter.first }} + {{ offset("(first_row + m)", (BATCH, OUT_H, OUT_W), scatter.strides) }};
-{% else %}
-const long row = first_row + m;
-{% endif %}
+const long row = {{ output_row("(first_row + m)") }};
 const long column = group * COLUMNS + own_column;
 __global float *out = y + row * Y_ROW + group * COLUMNS;
 {% endcall %}

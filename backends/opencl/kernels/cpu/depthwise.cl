@@ -2,6 +2,7 @@
 //   x  [BATCH][IN_H][IN_W] pixels of CHANNELS, X_ROW apart
 //   w  [KERNEL_H][KERNEL_W][CHANNELS]
 //   y  [BATCH][OUT_H][OUT_W] pixels of CHANNELS, Y_ROW apart
+{% from "cpu/scatter.cl" import output_row with context %}
 {% macro add_taps(tap) -%}
 {{ "UNROLL" if KERNEL_W <= 7 else "ROLLED" }} for (int kx = 0; kx < KERNEL_W; kx++) {
     const vec weight = load(w + (ky * KERNEL_W + kx) * CHANNELS + column);
@@ -33,7 +34,7 @@ ROLLED for (long column = 0; column < CHANNELS; column += LANES) {
     }
 
     UNROLL for (int m = 0; m < PIXELS; m++) {
-        const long row = line * OUT_W + first + m;
+        const long row = {{ output_row("(line * OUT_W + first + m)") }};
         vec v = sums[m];
 {% for statement in epilogue.statements %}
         {{ statement }}
