@@ -92,6 +92,18 @@ def test_automatic_padding_and_one_dimension(engine: Engine) -> None:
     engine.check(net)
 
 
+def test_first_layers(engine: Engine) -> None:
+    net = Net()
+    for channels, kernel, strides in (
+        (3, (7, 7), (2, 2)),
+        (1, (8, 3), (2, 1)),
+        (4, (3, 3), (1, 1)),
+    ):
+        x, weights = net.input(2, channels, 30, 41), net.weights(70, channels, *kernel)
+        net.add("Relu", net.add("Conv", x, weights, strides=strides, pads=[3, 1, 0, 2]))
+    engine.check(net)
+
+
 def test_depthwise_convolutions(engine: Engine) -> None:
     net = Net()
     for shape, kernel, attributes in (

@@ -1,6 +1,5 @@
 """The tuner's bookkeeping. Timings are made up, so that the winner is known."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -48,17 +47,15 @@ def test_later_builds_use_the_winner_even_if_most_of_its_runs_were_paused(
     assert not runs, "every option was tried already"
 
 
-@pytest.mark.parametrize("algorithm", ["Direct", "Winograd", "FusedWinograd", "LateWinograd"])
+@pytest.mark.parametrize("algorithm", ["Direct", "Winograd", "FusedWinograd"])
 def test_every_algorithm_gives_the_same_answer(
     engine: Engine, monkeypatch: pytest.MonkeyPatch, algorithm: str
 ) -> None:
     net = Net()
-    for batch, side, height, width in ((2, 3, 29, 27), (1, 5, 21, 23), (1, 3, 7, 6)):
+    for batch, side, height, width in ((2, 3, 29, 27), (1, 5, 21, 23)):
         x, weights = net.input(batch, 20, height, width), net.weights(70, 20, side, side)
         y = net.add("Conv", x, weights, net.weights(70), pads=[side // 2] * 4)
         net.add("Relu", net.add("Add", y, net.input(batch, 70, height, width)))
-    # Only LateWinograd's speed depends on there being this many registers.
-    monkeypatch.setattr(engine.backend, "target", replace(engine.backend.target, registers=32))
     decisions = compile_graph(optimize(net.graph()), engine.backend.target).decisions
     offers = [[o for o in d.options if o.startswith(f"{algorithm}(")] for d in decisions]
     assert any(offers)

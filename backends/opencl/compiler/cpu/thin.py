@@ -7,8 +7,11 @@ neighbour's.
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from duolane.backends.opencl.compiler.convolution import Algorithm, Convolution
 from duolane.backends.opencl.compiler.cpu.tiling import (
+    STACK_BYTES,
     Product,
     Tile,
     best_tiles,
@@ -16,11 +19,13 @@ from duolane.backends.opencl.compiler.cpu.tiling import (
     pack,
     schedule,
 )
+from duolane.backends.opencl.compiler.cpu.winograd import weight_transform
 from duolane.backends.opencl.compiler.lowering import Lowering
 from duolane.backends.opencl.compiler.view import View
 from duolane.backends.opencl.plan import Target
 
 _MAX_CHANNELS = 7
+_PATCH, _TAPS, _SIDE = 3, 4, 6  # Winograd's F(3, 4)
 
 
 def options(layer: Convolution, target: Target) -> list[Algorithm]:
@@ -28,7 +33,12 @@ def options(layer: Convolution, target: Target) -> list[Algorithm]:
         return []
     if layer.window.x.dilation > 1:
         return []
-    return [Thin(tile) for tile in best_tiles(_line(layer), target)[:3]]
+    tiles, down = best_tiles(_line(layer), target), layer.window.y
+    plain: list[Algorithm] = [Thin(tile) for tile in tiles[:3]]
+    lines_fit = 4 * 2 * _SIDE * layer.window.x.reach * layer.inputs <= STACK_BYTES
+    if (down.stride, down.dilation) == (2, 1) and down.kernel in (7, 8) and lines_fit:
+        return [*(ThinWinograd(tile) for tile in tiles[:2]), *plain]
+    return plain
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +54,7 @@ class Thin:
         items, constants = schedule(whole, self.tile, lowering.target)
         lowering.launch(
             "cpu/thin.cl",
-            {"x": _padded(layer, lowering), "w": weights, **layer.epilogue.reads},
+            {"x": _padded(layer, window.y.reach, lowering), "w": weights, **layer.epilogue.reads},
             {"y": layer.y},
             items,
             flops=lines * line.flops,
@@ -58,15 +68,48 @@ class Thin:
         )
 
 
+@dataclass(frozen=True, slots=True)
+class ThinWinograd:
+    tile: Tile
+
+    def lower(self, layer: Convolution, lowering: Lowering) -> None:
+        window = layer.window
+        lines = np.zeros((2 * _TAPS, window.x.kernel, layer.inputs, layer.outputs), np.float32)
+        lines[: window.y.kernel] = layer.weights.transpose(2, 3, 1, 0)
+        points = weight_transform(_SIDE, _TAPS).astype(np.float32) @ lines.reshape(_TAPS, -1)
+        matrix = points.reshape(1, -1, layer.outputs)
+        weights = lowering.constant(pack(matrix, self.tile, lowering.target))
+        down = ceil_div(window.y.out, _PATCH)
+        height = 2 * (down * _PATCH + _TAPS - 1)
+        lowering.launch(
+            "cpu/thin_winograd.cl",
+            {"x": _padded(layer, height, lowering), "w": weights, **layer.epilogue.reads},
+            {"y": layer.y},
+            window.batch * down,
+            flops=2 * window.batch * down * window.x.out * matrix.size,
+            epilogue=layer.epilogue,
+            **window.constants,
+            PATCH=_PATCH,
+            SIDE=_SIDE,
+            TILE_ROWS=self.tile.rows,
+            TILE_VECTORS=self.tile.vectors,
+            CHANNELS=layer.inputs,
+            COLUMNS=layer.outputs,
+            PADDED_H=height,
+            PADDED_W=window.x.reach,
+            Y_ROW=layer.y.strides[0],
+        )
+
+
 def _line(layer: Convolution) -> Product:
     return Product(1, layer.window.x.out, layer.window.taps * layer.inputs, layer.outputs)
 
 
-def _padded(layer: Convolution, lowering: Lowering) -> View:
+def _padded(layer: Convolution, height: int, lowering: Lowering) -> View:
     window = layer.window
     shape = (window.batch, layer.inputs, window.y.size, window.x.size)
     image = lowering.reshaped(layer.image, shape)
-    copy = lowering.scratch((window.batch * window.y.reach, window.x.reach * layer.inputs))
+    copy = lowering.scratch((window.batch * height, window.x.reach * layer.inputs))
     items, each = lowering.share(copy.shape[0], copy.shape[1])
     lowering.launch(
         "cpu/pad.cl",
@@ -76,7 +119,7 @@ def _padded(layer: Convolution, lowering: Lowering) -> View:
         strides=image.strides,
         **window.constants,
         CHANNELS=layer.inputs,
-        PADDED_H=window.y.reach,
+        PADDED_H=height,
         PADDED_W=window.x.reach,
         EACH=each,
     )

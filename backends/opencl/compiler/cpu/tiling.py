@@ -12,6 +12,7 @@ import numpy as np
 from duolane.backends.opencl.plan import Target
 from duolane.models.spec import Tensor
 
+STACK_BYTES = 256 << 10  # what one work-item may keep in private arrays
 _CACHED_BYTES = 256 << 10  # what can be counted on to stay in a core's second-level cache
 _MAX_ROWS = 14  # in a convolution, each row of a tile needs an address register
 _MAX_VECTORS = 8

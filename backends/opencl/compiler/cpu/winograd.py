@@ -10,10 +10,16 @@ import numpy as np
 
 from duolane.backends.opencl.compiler.convolution import Algorithm, Convolution
 from duolane.backends.opencl.compiler.cpu.matmul import multiply
-from duolane.backends.opencl.compiler.cpu.tiling import Product, Tile, best_tiles, ceil_div, pack
+from duolane.backends.opencl.compiler.cpu.tiling import (
+    STACK_BYTES,
+    Product,
+    Tile,
+    best_tiles,
+    ceil_div,
+    pack,
+)
 from duolane.backends.opencl.compiler.epilogue import Epilogue
 from duolane.backends.opencl.compiler.lowering import Lowering
-from duolane.backends.opencl.compiler.source import literal
 from duolane.backends.opencl.compiler.view import View
 from duolane.backends.opencl.plan import Target
 from duolane.models.spec import Tensor
@@ -26,9 +32,7 @@ _POINTS = {
 }
 _MIN_CHANNELS = 16  # below this, the transforms cost more than they save
 _MIN_PATCHES = 9  # below this, fetching the larger weights does
-_LATE_COST = 1.55  # of LateWinograd's multiplications, against those of stored weights
 _FUSED_WEIGHT_BYTES = 3 << 20
-_STACK_BYTES = 256 << 10
 _STAGED_BYTES = 4 << 20  # of transformed patches: beyond this, fusing the stages measures faster
 _FUSED_PATCHES_PER_THREAD = 48
 
@@ -47,10 +51,6 @@ def options(layer: Convolution, target: Target) -> list[Algorithm]:
         fused = [FusedWinograd(patch, tile) for tile in tiles if _can_fuse(product, tile, target)]
         large = 4 * product.batch * product.rows * (layer.inputs + layer.outputs) > _STAGED_BYTES
         found += [*fused, *staged] if large else [*staged, *fused]
-    patches = _product(layer, 4).rows
-    if kernel == 3 and 6 * patches + 8 <= target.registers:
-        cheaper = _LATE_COST * _product(layer, 4).flops < _product(layer, 2).flops
-        found.insert(0 if cheaper else len(found), LateWinograd())
     return found
 
 
@@ -59,7 +59,7 @@ def _can_fuse(product: Product, tile: Tile, target: Target) -> bool:
     weight_bytes = 4 * product.batch * product.depth * product.columns
     stack_bytes = 4 * product.batch * tile.rows * product.depth
     enough_work = product.rows >= _FUSED_PATCHES_PER_THREAD * target.threads
-    return enough_work and weight_bytes <= _FUSED_WEIGHT_BYTES and stack_bytes <= _STACK_BYTES
+    return enough_work and weight_bytes <= _FUSED_WEIGHT_BYTES and stack_bytes <= STACK_BYTES
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +68,8 @@ class Winograd:
     tile: Tile
 
     def lower(self, layer: Convolution, lowering: Lowering) -> None:
-        spread, summed = _transform_input(layer, self.patch, lowering)
+        spread = _transform_input(layer, self.patch, lowering)
+        summed = _planes(lowering, _product(layer, self.patch), layer.outputs)
         weights = _transform_weights(layer, self.patch)
         multiply(lowering, spread, weights, summed, self.tile, Epilogue())
         _transform_output(layer, self.patch, summed, lowering)
@@ -91,9 +92,7 @@ class FusedWinograd:
             ceil_div(product.rows, self.tile.rows),
             flops=product.flops,
             epilogue=layer.epilogue,
-            **layer.window.constants,
-            PATCH=self.patch,
-            PATCHES=product.rows,
+            **_geometry(layer, self.patch),
             TILE_ROWS=self.tile.rows,
             TILE_VECTORS=self.tile.vectors,
             CHANNELS=layer.inputs,
@@ -103,33 +102,7 @@ class FusedWinograd:
         )
 
 
-@dataclass(frozen=True, slots=True)
-class LateWinograd:
-    """F(4, 3) for small images, with the weights stored as they are and transformed at each run."""
-
-    def lower(self, layer: Convolution, lowering: Lowering) -> None:
-        spread, summed = _transform_input(layer, 4, lowering)
-        matrix = layer.weights.reshape(1, layer.outputs, -1).transpose(0, 2, 1)
-        panels = pack(matrix, Tile(1, 1), lowering.target)
-        lowering.launch(
-            "cpu/winograd_late.cl",
-            {"x": spread, "w": lowering.constant(panels)},
-            {"y": summed},
-            panels.shape[1],
-            flops=_product(layer, 4).flops,
-            scales=[literal(scale) for scale in (*_POINTS[6].values(), 1)],
-            PATCHES=spread.shape[1],
-            CHANNELS=layer.inputs,
-            X_PLANE=spread.strides[0],
-            X_ROW=spread.strides[1],
-            Y_PLANE=summed.strides[0],
-            Y_ROW=summed.strides[1],
-        )
-        _transform_output(layer, 4, summed, lowering)
-
-
-def _transform_input(layer: Convolution, patch: int, lowering: Lowering) -> tuple[View, View]:
-    """The transformed image, and room for its products with the weights."""
+def _transform_input(layer: Convolution, patch: int, lowering: Lowering) -> View:
     product, x = _product(layer, patch), lowering.rows(layer.image, 1)
     spread = _planes(lowering, product, layer.inputs)
     items, each = lowering.share(product.rows, product.batch * layer.inputs)
@@ -138,16 +111,14 @@ def _transform_input(layer: Convolution, patch: int, lowering: Lowering) -> tupl
         {"x": x},
         {"y": spread},
         items,
-        **layer.window.constants,
-        PATCH=patch,
-        PATCHES=product.rows,
+        **_geometry(layer, patch),
         EACH=each,
         CHANNELS=layer.inputs,
         X_ROW=x.strides[0],
         Y_PLANE=spread.strides[0],
         Y_ROW=spread.strides[1],
     )
-    return spread, _planes(lowering, product, layer.outputs)
+    return spread
 
 
 def _transform_output(layer: Convolution, patch: int, summed: View, lowering: Lowering) -> None:
@@ -159,9 +130,7 @@ def _transform_output(layer: Convolution, patch: int, summed: View, lowering: Lo
         {"y": layer.y},
         items,
         epilogue=layer.epilogue,
-        **layer.window.constants,
-        PATCH=patch,
-        PATCHES=patches,
+        **_geometry(layer, patch),
         EACH=each,
         COLUMNS=layer.outputs,
         X_PLANE=summed.strides[0],
@@ -170,15 +139,25 @@ def _transform_output(layer: Convolution, patch: int, summed: View, lowering: Lo
     )
 
 
+def weight_transform(side: int, taps: int) -> Tensor:
+    """The matrix that evaluates the taps, as a polynomial, at each point and at infinity."""
+    powers = np.arange(taps)
+    finite = [scale * point**powers for point, scale in _POINTS[side].items()]
+    return np.array([*finite, powers == taps - 1])
+
+
 def _transform_weights(layer: Convolution, patch: int) -> Tensor:
-    """[point, input, output]: each kernel, as a polynomial, at each point and at infinity."""
+    """[point, input, output]."""
     kernel = layer.window.x.kernel
-    powers = np.arange(kernel)
-    finite = [scale * point**powers for point, scale in _POINTS[patch + kernel - 1].items()]
-    one_axis = np.array([*finite, powers == kernel - 1])
+    one_axis = weight_transform(patch + kernel - 1, kernel)
     taps = layer.weights.transpose(2, 3, 1, 0).reshape(kernel**2, -1)
     points: Tensor = np.kron(one_axis, one_axis).astype(np.float32) @ taps
     return points.reshape(-1, layer.inputs, layer.outputs)
+
+
+def _geometry(layer: Convolution, patch: int) -> dict[str, int]:
+    side, patches = patch + layer.window.x.kernel - 1, _product(layer, patch).rows
+    return layer.window.constants | {"PATCH": patch, "SIDE": side, "PATCHES": patches}
 
 
 def _product(layer: Convolution, patch: int) -> Product:

@@ -6,13 +6,13 @@
 #}
 
 {% macro geometry() -%}
-enum { SIDE = PATCH + KERNEL_W - 1, DOWN = CEIL_DIV(OUT_H, PATCH), ACROSS = CEIL_DIV(OUT_W, PATCH) };
+enum { DOWN = CEIL_DIV(OUT_H, PATCH), ACROSS = CEIL_DIV(OUT_W, PATCH) };
 {%- endmacro %}
 
 {# t = B' d, along one axis. #}
 {% macro spread(d) -%}
 const vec d0 = {{ d % 0 }}, d1 = {{ d % 1 }}, d2 = {{ d % 2 }}, d3 = {{ d % 3 }};
-{% if PATCH + KERNEL_W - 1 == 6 %}
+{% if SIDE == 6 %}
 const vec d4 = {{ d % 4 }}, d5 = {{ d % 5 }};
 const vec even1 = d4 - 4.0f * d2, odd1 = d3 - 4.0f * d1, even2 = d4 - d2, odd2 = d3 - d1;
 const vec t[SIDE] = {
@@ -27,7 +27,7 @@ const vec t[SIDE] = {d0 - d2, d1 + d2, d2 - d1, d3 - d1};
 {# t = A' m, along one axis. #}
 {% macro gather(m) -%}
 const vec sum1 = {{ m % 1 }} + {{ m % 2 }}, difference1 = {{ m % 1 }} - {{ m % 2 }};
-{% if PATCH + KERNEL_W - 1 == 4 %}
+{% if SIDE == 4 %}
 const vec t[PATCH] = { {{ m % 0 }} + sum1, difference1 + {{ m % 3 }} };
 {%- else %}
 const vec sum2 = {{ m % 3 }} + {{ m % 4 }}, difference2 = {{ m % 3 }} - {{ m % 4 }};
@@ -35,6 +35,8 @@ const vec t[PATCH] = {
     {{ m % 0 }} + sum1 + sum2,
 {% if PATCH == 4 %}
     difference1 + 2.0f * difference2, sum1 + 4.0f * sum2, difference1 + 8.0f * difference2 + {{ m % 5 }},
+{% elif PATCH == 3 %}
+    difference1 + 2.0f * difference2, sum1 + 4.0f * sum2 + {{ m % 5 }},
 {% else %}
     difference1 + 2.0f * difference2 + {{ m % 5 }},
 {% endif %}
