@@ -1,19 +1,38 @@
 """The config that is uploaded beside a model."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from duolane.models.errors import BadConfig
 from duolane.models.json_text import parse_json
-from duolane.models.spec import ModelSpec, Shape
+from duolane.models.spec import ModelSpec, Shape, TensorSpec
 
 BackendName = Literal["auto", "opencl", "onnxruntime"]
 Side = Annotated[int, Field(gt=0, le=16384)]
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_stray_flags(cls, value: Any, info: ValidationInfo) -> Any:
+        """Pydantic would read `true` as the number 1."""
+        kind = cls.model_fields[str(info.field_name)].annotation
+        values = value if isinstance(value, list) else [value]
+        if bool in map(type, values) and bool not in (kind, *get_args(kind)):
+            raise ValueError("this key does not take true or false")
+        return value
 
 
 class ImageConfig(_Section):
@@ -33,6 +52,35 @@ IMAGE_PRESETS = {
 }
 
 
+class TextConfig(_Section):
+    """How a text becomes tokens, and how the output becomes an embedding."""
+
+    max_tokens: Annotated[int, Field(gt=2, le=1 << 20)] | None = None
+    truncate: bool = True
+    pooling: Literal["none", "mean", "cls", "max", "last"] = "none"
+    normalize: bool = False
+    output: str | None = None  # by default the first
+
+    @property
+    def embeds(self) -> bool:
+        return self.pooling != "none" or self.normalize or self.output is not None
+
+
+class DetectConfig(_Section):
+    """Which outputs of a detector mean what, and which boxes are worth telling."""
+
+    boxes: str = "boxes"
+    scores: str = "scores"  # for each box and class or, with `classes`, for each box
+    classes: str | None = None
+    box_format: Literal["xyxy", "yxyx", "xywh", "cxcywh"] = "xyxy"
+    box_units: Literal["fraction", "pixels"] = "fraction"  # of the model's input
+    activation: Literal["none", "sigmoid", "softmax"] = "none"
+    background: Annotated[int, Field(ge=0)] | None = None  # by default the label of that name
+    threshold: Share = 0.5
+    overlap: Share = 0.45  # intersection over union
+    max_detections: Annotated[int, Field(gt=0, le=1000)] = 100
+
+
 class Backends(_Section):
     latency: BackendName = "auto"
     throughput: BackendName = "auto"
@@ -40,6 +88,8 @@ class Backends(_Section):
 
 class ModelConfig(_Section):
     image: ImageConfig | None = None
+    text: TextConfig | None = None
+    detect: DetectConfig | None = None
     labels: tuple[str, ...] | None = None
     softmax: bool | Literal["auto"] = "auto"
     deadline_ms: Annotated[float, Field(ge=0, le=1e9)] = 0
@@ -79,9 +129,26 @@ class ModelConfig(_Section):
         return [dict(zip(self.shapes, run, strict=True)) for run in runs]
 
 
+_SECTIONS: dict[str, type[_Section]] = {
+    "image": ImageConfig,
+    "text": TextConfig,
+    "detect": DetectConfig,
+    "backends": Backends,
+}
+
+
+def find_output(spec: ModelSpec, key: str, name: str | None) -> TensorSpec:
+    """The numeric output that the config's `key` names, or the first if it names none."""
+    for output in spec.outputs:
+        if name in (None, output.name) and output.datatype != "BYTES":
+            return output
+    names = [output.name for output in spec.outputs if output.datatype != "BYTES"]
+    raise BadConfig(f"{key} is {name!r:.80}, but the model's numeric outputs are {names}.")
+
+
 def parse_config(text: bytes, base: ModelConfig | None = None) -> ModelConfig:
     """Keys in `text` replace those of `base`, and null restores a default."""
-    document = parse_json(text, "The config", BadConfig)
+    document = parse_json(text, "The config", BadConfig, strict=True)
     if not isinstance(document, dict):
         raise BadConfig(f"The config must be a JSON object, not {type(document).__name__}.")
     merged = (base.as_json() if base else {}) | document
@@ -94,8 +161,7 @@ def parse_config(text: bytes, base: ModelConfig | None = None) -> ModelConfig:
         problem = error.errors()[0]
         place = ".".join(str(part) for part in problem["loc"])
         if problem["type"] == "extra_forbidden":
-            sections = {"image": ImageConfig.model_fields, "backends": Backends.model_fields}
-            keys = ", ".join(sections.get(place.split(".")[0], known))
+            keys = ", ".join(_SECTIONS.get(place.split(".")[0], ModelConfig).model_fields)
             raise BadConfig(f"The config has an unknown key {place!r}. Known: {keys}.") from error
         message = f"Config key {place!r}: {problem['msg']}, got {problem['input']!r:.80}."
         raise BadConfig(message) from error

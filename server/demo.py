@@ -10,6 +10,7 @@ from pathlib import Path
 
 from duolane.models.config import IMAGE_PRESETS, ModelConfig
 from duolane.models.errors import NotFound
+from duolane.models.processing.media import Images
 from duolane.models.store.staging import StagedFile
 from duolane.server.data_folder import DataFolder
 from duolane.server.engine.builder import Builder
@@ -57,7 +58,7 @@ def _examples(deployment: Deployment, name: str, url: str) -> str:
     photo, decodes_ms = PHOTO.read_bytes(), []
     for _ in range(3):
         started_s = time.perf_counter()
-        inputs = deployment.interpreter.images.read([photo])
+        inputs = deployment.interpreter.reader(Images([photo])).read(photo).inputs
         decodes_ms.append((time.perf_counter() - started_s) * 1000)
     targets = {target.worker.mode: target for target in deployment.route(inputs)[0].targets}
     latency_ms = targets["latency"].costs.profiled_ns(1) / 1e6

@@ -1,65 +1,38 @@
 """The one door for inference, whatever the protocol: preprocess, submit, postprocess, report."""
 
 import asyncio
-import logging
-import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from time import monotonic_ns, thread_time_ns
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeVar
 
-import numpy as np
-from msgspec import Struct
+from msgspec import structs
 
 from duolane.models.errors import (
     BadInput,
-    DeadlineExceeded,
     DeadlineTooTight,
     DuolaneError,
-    Overloaded,
 )
-from duolane.models.processing.images import ImageReader
-from duolane.models.registry import Version
+from duolane.models.processing.media import Images, Media
 from duolane.models.spec import Tensors
+from duolane.server.call import Call, Sla
 from duolane.server.engine.deployment import Deployment, Routes
 from duolane.server.engine.dispatcher import Completion, Dispatcher, request_ids
 from duolane.server.engine.lifecycle import Lifecycle
 from duolane.server.engine.planner import Planner
 from duolane.server.engine.profiling import Profiler
+from duolane.server.items import Outcome, Runs, prepare
 from duolane.server.metrics import Metrics
-from duolane.server.scheduling.messages import Mode, Request
+from duolane.server.reporting import Reporter, Served
+from duolane.server.scheduling.messages import Request
+
+__all__ = ["Call", "Images", "Served", "Service", "Sla"]
 
 Answer = TypeVar("Answer")
-Served: TypeAlias = dict[str, Any]
 
 RETIME_AFTER_NS = 30_000_000_000
 RETIME_GUESS_AFTER_NS = 1_000_000_000
-
-log = logging.getLogger(__name__)
-
-
-class Sla(Struct, frozen=True):
-    deadline_ms: float | None = None  # None takes the model's default, and 0 is no deadline
-    mode: Mode | None = None
-    run_late: bool = False
-    priority: int = 0
-    precision: str | None = None
-
-
-class Call(Struct, frozen=True):
-    """A request, as far as it is known when its last byte has come."""
-
-    id: str
-    arrived_ns: int
-    received_ns: int
-    received_cpu_ns: int  # the event loop's own clock, which a busy machine does not inflate
-    version: Version
-    deployment: Deployment
-
-
-class Images(Struct, frozen=True):
-    files: Sequence[bytes]
 
 
 class Service:
@@ -74,9 +47,8 @@ class Service:
         self._lifecycle = lifecycle
         self._dispatcher = dispatcher
         self._planner = planner
-        self._metrics = metrics
+        self._reporter = Reporter(metrics)
         self._decoders = decoders
-        self._replica = socket.gethostname()
 
     def begin(self, id: str, arrived_ns: int, model: str, version: str | None) -> Call:
         """Pass the call to `infer` without awaiting in between, or its version may be gone."""
@@ -87,44 +59,82 @@ class Service:
         self,
         call: Call,
         sla: Sla,
-        inputs: Tensors | Images,
+        inputs: Tensors | Media,
         present: Callable[[Tensors], Answer],
     ) -> tuple[Answer, Served]:
         """`present` encodes the outputs. It is called here because the deadline covers it."""
+        if isinstance(inputs, Media):
+            return await self.interpret(call, sla, inputs, lambda found: present(found.joined()))
         deployment = call.deployment
         deployment.users += 1
         try:
             _check_precision(sla, deployment)
             decode_ns = thread_time_ns() - call.received_cpu_ns
-            if isinstance(inputs, Images):
-                inputs, decode_ns = await self._decode(call, sla, inputs)
             ready_ns = monotonic_ns()
             request, routes = self._request(call, sla, inputs, decode_ns)
             done = await self._run(call, request, routes, inputs)
             answer = present(done.outputs)
         except DuolaneError as error:
-            self._metrics.failed(call.version.name, error.code)
-            deployment.usage.count_failure(monotonic_ns() - call.arrived_ns)
-            if isinstance(error, DeadlineTooTight | Overloaded | DeadlineExceeded):
-                log.info("Request %s to %s: %s: %s", call.id, deployment.label, error.code, error)
+            self._reporter.failed(call, error)
             raise
         finally:
             deployment.users -= 1
-        return answer, self._report(call, request, done, ready_ns)
+        return answer, self._reporter.answered(call, request, done, ready_ns)
 
-    async def _decode(self, call: Call, sla: Sla, images: Images) -> tuple[Tensors, int]:
-        reader, handling = call.deployment.interpreter.images, call.deployment.handling
-        size_bytes = max(1, sum(map(len, images.files)))
+    async def interpret(
+        self, call: Call, sla: Sla, media: Media, present: Callable[[Outcome], Answer]
+    ) -> tuple[Answer, Served]:
+        """As `infer`, with each picture's or text's own outputs."""
+        call.deployment.users += 1
+        try:
+            _check_precision(sla, call.deployment)
+            runs, decode_ns = await self._decode(call, sla, media)
+            ready_ns = monotonic_ns()
+            ran = await self._run_all(call, sla, runs.inputs, decode_ns)
+            answer = present(runs.outcome([done.outputs for _, done in ran]))
+        except DuolaneError as error:
+            self._reporter.failed(call, error)
+            raise
+        finally:
+            call.deployment.users -= 1
+        request, done = max(ran, key=lambda run: run[1].ended_ns)
+        request = structs.replace(request, rows=len(media.items))
+        return answer, self._reporter.answered(call, request, done, ready_ns)
+
+    async def _decode(self, call: Call, sla: Sla, media: Media) -> tuple[Runs, int]:
+        deployment = call.deployment
+        reader, handling = deployment.interpreter.reader(media), deployment.handling
+        batching, count = deployment.findings.batching, len(media.items)
+        size_bytes = max(1, sum(map(len, media.items)))
         # Decoding a picture only to refuse it would take time from those that were admitted.
-        if expected_ns := handling.decode_ns(size_bytes, call.received_ns):
-            shape = (len(images.files), *reader.shape[1:])
-            blank = {reader.input.name: np.broadcast_to(reader.input.dtype.type(0), shape)}
+        expected_ns = handling.decode_ns(size_bytes, call.received_ns)
+        if (expected_ns or count > 1) and (blank := reader.blank()):
             request, _ = self._request(call, sla, blank, expected_ns, still_ns=expected_ns)
-            self._dispatcher.screen(request, call.arrived_ns)
+            self._dispatcher.screen(structs.replace(request, rows=count), call.arrived_ns)
         loop = asyncio.get_running_loop()
-        inputs, decode_ns = await loop.run_in_executor(self._decoders, _read, reader, images)
+        runs, decode_ns = await loop.run_in_executor(
+            self._decoders, prepare, reader, media, batching
+        )
         handling.note_decode(size_bytes, decode_ns, monotonic_ns())
-        return inputs, decode_ns
+        return runs, decode_ns
+
+    async def _run_all(
+        self, call: Call, sla: Sla, runs: Sequence[Tensors], decode_ns: int
+    ) -> list[tuple[Request, Completion]]:
+        """All under the call's one deadline. If one fails, the others give up their places."""
+
+        async def run(inputs: Tensors) -> tuple[Request, Completion]:
+            request, routes = self._request(call, sla, inputs, decode_ns)
+            return request, await self._run(call, request, routes, inputs)
+
+        if len(runs) == 1:
+            return [await run(runs[0])]
+        tasks = [asyncio.create_task(run(inputs)) for inputs in runs]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
 
     def _request(
         self, call: Call, sla: Sla, inputs: Tensors, decode_ns: int, still_ns: int = 0
@@ -193,72 +203,8 @@ class Service:
 
         deployment.in_background(retime())
 
-    def _report(self, call: Call, request: Request, done: Completion, ready_ns: int) -> Served:
-        now_ns = monotonic_ns()
-        total_ns = now_ns - call.arrived_ns
-        call.deployment.handling.note_after(now_ns - done.ended_ns)
-        call.deployment.usage.count_answer(done, request.rows, call.arrived_ns, ready_ns, now_ns)
-        target = done.target
-        mode, backend = target.worker.mode, target.device.backend
-        on_time = request.deadline_ns is None or total_ns <= request.allowed_ns
-        served = {
-            "mode": mode,
-            "backend": backend,
-            "device": target.device.name,
-            "precision": call.deployment.spec.precision,
-            "batch_size": done.batch_rows,
-            "reason": done.admitted.reason,
-            "deadline_ms": request.allowed_ns / 1e6,
-            "predicted_ms": (done.admitted.finish_ns - call.arrived_ns) // 1000 / 1000,
-            "deadline_met": on_time,
-            "replica": self._replica,
-            "receive_ms": (call.received_ns - call.arrived_ns) // 1000 / 1000,
-            "preprocess_ms": (ready_ns - call.received_ns) // 1000 / 1000,
-            "queue_ms": (done.started_ns - ready_ns) // 1000 / 1000,
-            "run_ms": (done.ended_ns - done.started_ns - done.paused_ns) // 1000 / 1000,
-            "preempted_ms": done.paused_ns // 1000 / 1000,
-            "postprocess_ms": (now_ns - done.ended_ns) // 1000 / 1000,
-            "total_ms": total_ns // 1000 / 1000,
-        }
-        if target.fallback:
-            served["fallback"] = target.fallback
-        if not on_time:
-            served["miss_cause"] = _miss_cause(served, done)
-            _log_miss(call, served)
-        name = call.version.name
-        self._metrics.answered(name, mode, backend, on_time, total_ns / 1e9, done.batch_rows)
-        return served
-
-
-def _read(reader: ImageReader, images: Images) -> tuple[Tensors, int]:
-    started_ns = thread_time_ns()
-    return reader.read(images.files), thread_time_ns() - started_ns
-
 
 def _check_precision(sla: Sla, deployment: Deployment) -> None:
     precision = deployment.spec.precision
     if sla.precision not in (None, "auto", precision):
         raise BadInput(f"This version has no {sla.precision} variant: it runs in {precision}.")
-
-
-def _miss_cause(served: Served, done: Completion) -> str:
-    """The stage that took the most time beyond what it needs."""
-    if done.admitted.reason == "late":
-        return "admitted_late"
-    usual_ms = done.target.costs.fastest_ns(done.batch_rows) / 1e6
-    excess_ms = {
-        "slow_receive": served["receive_ms"],
-        "slow_preprocess": served["preprocess_ms"],
-        "long_queue": served["queue_ms"] - done.admitted.wait_ns / 1e6,
-        "slow_run": served["run_ms"] - usual_ms,
-        "preempted": served["preempted_ms"],
-        "slow_postprocess": served["postprocess_ms"],
-    }
-    return max(excess_ms, key=excess_ms.__getitem__)
-
-
-def _log_miss(call: Call, served: Served) -> None:
-    keys = ("mode", "reason", "batch_size", *(key for key in served if key.endswith("_ms")))
-    facts = " ".join(f"{key}={served[key]}" for key in keys)
-    label = call.deployment.label
-    log.info("Request %s to %s: late: %s: %s", call.id, label, served["miss_cause"], facts)

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from duolane.models.config import ModelConfig
 from duolane.models.errors import BadConfig
-from duolane.models.spec import VARIABLE, ModelSpec, Tensors
+from duolane.models.processing.media import Options, Prepared, Result
+from duolane.models.spec import VARIABLE, ModelSpec, Tensor, Tensors
+
+DEFAULT_TOP_K = 5
 
 
 class Classifier:
@@ -22,21 +24,19 @@ class Classifier:
         if output.shape and len(output.shape) > 1 and VARIABLE not in output.shape[1:]:
             self._check_count(prod(output.shape[1:]))
 
-    def results(self, outputs: Tensors, inputs: int, top_k: int) -> list[dict[str, Any]]:
-        scores = outputs[self._output.name].astype(np.float64).reshape(inputs, -1)
-        self._check_count(scores.shape[1])
+    def result(self, item: Prepared, outputs: Tensors, options: Options) -> Result:
+        scores = outputs[self._output.name].astype(np.float64).ravel()
+        self._check_count(len(scores))
         if self._softmax:
-            scores = np.exp(scores - scores.max(axis=1, keepdims=True))
-            scores /= scores.sum(axis=1, keepdims=True)
-        return [
-            {
-                "classes": [
-                    {"label": self._labels[index], "index": index, "score": float(row[index])}
-                    for index in np.argsort(-row, kind="stable")[:top_k].tolist()
-                ]
-            }
-            for row in scores
-        ]
+            scores = softmax(scores)
+        best = np.argsort(-scores, kind="stable")[: options.top_k or DEFAULT_TOP_K]
+        return {
+            "classes": [
+                {"label": self._labels[index], "index": index, "score": float(scores[index])}
+                for index in best.tolist()
+                if options.threshold is None or scores[index] >= options.threshold
+            ]
+        }
 
     def _check_count(self, classes: int) -> None:
         if classes != len(self._labels):
@@ -44,3 +44,9 @@ class Classifier:
                 f"The config has {len(self._labels)} labels, but output {self._output.name!r} "
                 f"has {classes} values for each input."
             )
+
+
+def softmax(scores: Tensor) -> Tensor:
+    powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    shares: Tensor = powers / powers.sum(axis=-1, keepdims=True)
+    return shares

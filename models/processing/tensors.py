@@ -5,6 +5,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Collection
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,11 @@ from duolane.models.spec import ModelSpec, Tensor, Tensors, TensorSpec
 NPY_MAGIC = b"\x93NUMPY"
 ZIP_MAGIC = b"PK\x03\x04"
 
+MOST_AXES = 32
+
+# For each kind of tensor, the values that NumPy converts without changing their meaning.
+_PLAIN: dict[str, set[type]] = {"f": {int, float}, "i": {int}, "u": {int}, "b": {bool}, "O": set()}
+_EXACT_FLOATS = 2**53  # from here on, parsing has already rounded a float to another integer
 _NOT_FINITE = {"NaN": math.nan, None: math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _NOT_NUMPY = (ValueError, EOFError, OSError, MemoryError, SyntaxError, RuntimeError, zlib.error)
 
@@ -43,52 +49,45 @@ def check_shape(spec: TensorSpec, tensor: Tensor) -> Tensor:
 
 def from_json(spec: TensorSpec, values: Any) -> Tensor:
     """Nested lists as a tensor of the input's type. No value is truncated or wrapped."""
-    dtype = spec.dtype
-    if dtype.kind != "O" and not _starts_with_text(values):
-        try:
-            found = np.array(values)
-            if dtype.kind == "f" and found.dtype.kind in "fi":
-                with np.errstate(over="raise"):
-                    return found.astype(dtype)
-            if found.dtype == dtype:
-                return found
-        except (ValueError, FloatingPointError, OverflowError, MemoryError):
-            pass
-    return _convert_each(spec, values)
-
-
-def _starts_with_text(values: Any) -> bool:
-    while isinstance(values, list) and values:
-        values = values[0]
-    return isinstance(values, str)
-
-
-def _convert_each(spec: TensorSpec, values: Any) -> Tensor:
-    """The slow way, which can say where the problem is."""
     shape: list[int] = []
     level = [values]
-    while level and isinstance(level[0], list):
+    while level and type(level[0]) is list:
         size = len(level[0])
         for i, item in enumerate(level):
-            if not isinstance(item, list) or len(item) != size:
-                found = f"has {len(item)}" if isinstance(item, list) else f"is {item!r:.40}"
+            if type(item) is not list or len(item) != size:
+                found = f"has {len(item)}" if type(item) is list else f"is {item!r:.40}"
                 place = _place(spec, i, shape)
                 raise BadInput(
                     f"Input {place} {found}, but must be a list of {size}: it is ragged."
                 )
         shape.append(size)
-        level = [item for items in level for item in items]
-        if len(shape) > 32:
+        level = level[0] if len(level) == 1 else list(chain.from_iterable(level))
+        if len(shape) > MOST_AXES:
             raise BadInput(f"Input {spec.name!r} is nested too deeply.")
+    # Left to infer a type, NumPy would read `true` as 1, and give every number among texts
+    # as much memory as the longest text.
+    dtype = spec.dtype
+    if _PLAIN[dtype.kind].issuperset(map(type, level)):
+        try:
+            with np.errstate(over="raise"):
+                return np.fromiter(level, dtype, len(level)).reshape(shape)
+        except (FloatingPointError, OverflowError):
+            pass
+    return _convert_each(spec, level, shape)
+
+
+def _convert_each(spec: TensorSpec, level: list[Any], shape: list[int]) -> Tensor:
+    """The slow way, which can say where the problem is."""
     flat = np.empty(len(level), spec.dtype)
     with np.errstate(over="raise"):
         for i, value in enumerate(level):
             try:
                 flat[i] = _convert(value, spec.dtype.kind)
             except (TypeError, KeyError, ValueError, OverflowError, FloatingPointError) as error:
+                hint = ": it is ragged" if isinstance(value, list) else ""
                 raise BadInput(
                     f"Input {_place(spec, i, shape)} is {value!r:.40}, which is not a valid "
-                    f"{spec.datatype} value."
+                    f"{spec.datatype} value{hint}."
                 ) from error
     return flat.reshape(shape)
 
@@ -101,7 +100,8 @@ def _convert(value: Any, kind: str) -> Any:
         return bool(value)
     if kind == "f":
         return float(value) if is_number else _NOT_FINITE[value]
-    if kind in "iu" and is_number and value == int(value):
+    is_whole = type(value) is float and value.is_integer() and abs(value) < _EXACT_FLOATS
+    if kind in "iu" and (type(value) is int or is_whole):
         return int(value)
     raise TypeError
 

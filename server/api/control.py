@@ -11,7 +11,15 @@ from starlette.exceptions import HTTPException
 
 from duolane.models.errors import BadInput, DuolaneError, NotFound
 from duolane.models.registry import check_name
-from duolane.server.api import admin, openapi, operations, tf_metadata, v2_metadata, v2_statistics
+from duolane.server.api import (
+    admin,
+    openapi,
+    operations,
+    stream,
+    tf_metadata,
+    v2_metadata,
+    v2_statistics,
+)
 from duolane.server.api.context import Context
 from duolane.server.api.front import ROUTES
 from duolane.server.api.status import HTTP_STATUS, MethodNotAllowed, error_reply
@@ -35,7 +43,7 @@ def make_control_plane(context: Context) -> FastAPI:
     )
     app.state.context = context
     # Statistics come before metadata, which would take /v2/models/stats for a model.
-    for module in (admin, v2_statistics, v2_metadata, tf_metadata, operations):
+    for module in (admin, v2_statistics, v2_metadata, tf_metadata, stream, operations):
         app.include_router(module.router)
     for kind in (DuolaneError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)

@@ -67,7 +67,7 @@ class Front:
             if connection.is_lost:
                 return None
             call = self._service.begin(id.decode(), scope[ARRIVED_NS], match[1], match[2])
-            query = _parse_query(scope["query_string"])
+            query = parse_query(scope["query_string"])
             incoming = Incoming(query, headers, body, self._max_body_bytes)
             reply = await handler(self._service, call, incoming)
             accepted = headers.get(b"accept-encoding")
@@ -95,7 +95,7 @@ class Front:
         raise TooLarge(f"The body is over {self._max_body_bytes >> 20} MiB (--max-body-mib).")
 
 
-def _parse_query(text: bytes) -> dict[str, str]:
+def parse_query(text: bytes) -> dict[str, str]:
     if not text:
         return {}
     pairs = parse_qsl(text.decode("latin-1"), keep_blank_values=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 from duolane.models.config import ModelConfig
 from duolane.models.processing.interpreter import Interpreter
+from duolane.models.processing.text import Tokenizer
 from duolane.models.spec import Tensors
 from duolane.server.config import Settings
 from duolane.server.engine.build_cache import BuildCache
@@ -55,6 +56,7 @@ class Deployment:
         findings: Findings,
         cache: BuildCache,
         settings: Settings,
+        tokenizer: Tokenizer | None = None,
     ) -> None:
         """Raises BadConfig if the config does not suit the model."""
         self.id = next(_ids)
@@ -63,7 +65,9 @@ class Deployment:
         self.config = config
         self.findings = findings
         self.spec = findings.spec
-        self.interpreter = Interpreter(config, self.spec, settings.max_megapixels * 10**6)
+        self.interpreter = Interpreter(
+            config, self.spec, settings.max_megapixels * 10**6, tokenizer
+        )
         self.handling = HandlingTimes()
         self.usage = Usage()
         self.users = 0  # requests under way

@@ -1,16 +1,25 @@
+import base64
 import io
+import struct
+import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from duolane.models.config import IMAGE_PRESETS, ImageConfig
-from duolane.models.errors import TooLarge
+from duolane.models.errors import BadInput, TooLarge
 from duolane.models.processing.images import ImageReader
 from duolane.models.spec import ModelSpec, TensorSpec
 from duolane.server.demo import PHOTO
+from tests.pictures import oriented, saved
 
-CAT = Image.open(PHOTO)
+CAT = Image.open(PHOTO).convert("RGB")
+GREY, PALETTE = CAT.convert("L"), CAT.quantize()
+SPARE = GREY.point(lambda level: min(level, 254)).convert("P")  # its last colour is not used
+SPARE.putpalette([level for i in range(256) for level in (i, 0, 255 - i)])
+DEEP_GREY = np.asarray(GREY).astype(np.uint16) * 257
+LEFT = (0, 0, CAT.width // 2, CAT.height)
 
 
 def reader(config, shape=(-1, 3, 224, 224), datatype="FP32", max_pixels=10**8):
@@ -18,37 +27,161 @@ def reader(config, shape=(-1, 3, 224, 224), datatype="FP32", max_pixels=10**8):
     return ImageReader(config, spec, max_pixels)
 
 
-def saved(image, kind="PNG", **options):
-    image.save(file := io.BytesIO(), kind, **options)
-    return file.getvalue()
+def levels(file):
+    """What a model would see, from 0 to 255."""
+    return reader(ImageConfig(resize=256, scale=1)).read(file).inputs["x"]
+
+
+def left_half(image, colour):
+    painted = image.copy()
+    painted.paste(colour, LEFT)
+    return painted
+
+
+def png(width, height, depth, colour_type, rows):
+    """Pillow cannot write 16-bit colour, nor a header that lies."""
+
+    def chunk(content):
+        return (
+            struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+        )
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0)
+    data = b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows))
+    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(data) + chunk(b"IEND")
 
 
 def test_imagenet_means_resize_crop_and_normalise():
     cropped = CAT.resize((384, 256), Image.Resampling.BILINEAR).crop((80, 16, 304, 240))
     expected = (np.asarray(cropped) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
-    actual = reader(IMAGE_PRESETS["imagenet"]).read([saved(CAT)])["x"]
+    actual = reader(IMAGE_PRESETS["imagenet"]).read(saved(CAT)).inputs["x"]
     np.testing.assert_allclose(actual[0], expected.transpose(2, 0, 1), atol=0.02)
 
 
 def test_layout_channel_order_and_type_follow_the_model():
     config = ImageConfig(scale=1, channel_order="BGR")
-    pixels = reader(config, (1, 4, 6, 3), "UINT8").read(
-        [saved(Image.new("RGB", (9, 9), (1, 2, 3)))]
-    )
+    item = reader(config, (1, 4, 6, 3), "UINT8").read(saved(Image.new("RGB", (9, 9), (1, 2, 3))))
     np.testing.assert_array_equal(
-        pixels["x"], np.full((1, 4, 6, 3), (3, 2, 1), np.uint8), strict=True
+        item.inputs["x"], np.full((1, 4, 6, 3), (3, 2, 1), np.uint8), strict=True
     )
 
 
-def test_a_picture_taken_sideways_is_turned_upright():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    sideways = saved(CAT.transpose(Image.Transpose.ROTATE_90), exif=exif)
-    turned, upright = reader(IMAGE_PRESETS["imagenet"]).read([sideways, saved(CAT)])["x"]
-    np.testing.assert_array_equal(turned, upright)
+EXACT = {
+    "opaque alpha": (lambda: saved(CAT.convert("RGBA")), CAT),
+    "clear alpha": (lambda: saved(left_half(CAT.convert("RGBA"), 0)), left_half(CAT, "white")),
+    "grey alpha": (lambda: saved(left_half(CAT.convert("LA"), 0)), left_half(GREY, 255)),
+    "palette": (lambda: saved(PALETTE), PALETTE),
+    "clear palette": (
+        lambda: saved(left_half(SPARE, 255), transparency=255),
+        left_half(SPARE.convert("RGB"), "white"),
+    ),
+    "1-bit": (lambda: saved(CAT.convert("1")), CAT.convert("1")),
+    "16-bit grey": (lambda: saved(Image.fromarray(DEEP_GREY)), GREY),
+    "16-bit colour": (
+        lambda: png(*CAT.size, 16, 2, (np.asarray(CAT).astype(np.uint16) * 257).astype(">u2")),
+        CAT,
+    ),
+    "lossless WebP": (lambda: saved(CAT, "WEBP", lossless=True, method=0), CAT),
+    "BMP": (lambda: saved(CAT, "BMP"), CAT),
+    "palette BMP": (lambda: saved(PALETTE, "BMP"), PALETTE),
+    "GIF": (lambda: saved(PALETTE, "GIF"), PALETTE),
+    "animated GIF": (lambda: saved(PALETTE, "GIF", save_all=True, append_images=[GREY]), PALETTE),
+    "TIFF": (lambda: saved(CAT, "TIFF", compression="tiff_lzw"), CAT),
+    "BigTIFF": (lambda: saved(CAT, "TIFF", big_tiff=True), CAT),
+    "CMYK TIFF": (lambda: saved(CAT.convert("CMYK"), "TIFF"), CAT),
+    "16-bit TIFF": (lambda: saved(Image.fromarray(DEEP_GREY.astype(">u2")), "TIFF"), GREY),
+    "broken EXIF": (lambda: saved(CAT, exif=b"Exif\0\0nonsense"), CAT),
+}
+LOSSY = {
+    "JPEG": (lambda: saved(CAT, "JPEG", quality=95), CAT),
+    "progressive": (lambda: saved(CAT, "JPEG", quality=95, progressive=True), CAT),
+    "CMYK": (lambda: saved(CAT.convert("CMYK"), "JPEG", quality=95), CAT),
+    "greyscale": (lambda: saved(GREY, "JPEG", quality=95), GREY),
+    "a phone's": (lambda: saved(CAT, "MPO", quality=95, save_all=True, append_images=[GREY]), CAT),
+    "WebP": (lambda: saved(CAT, "WEBP", quality=95), CAT),
+    "Lab TIFF": (lambda: saved(CAT.convert("LAB"), "TIFF"), CAT),
+}
+
+
+@pytest.mark.parametrize("kind", EXACT | LOSSY)
+def test_each_kind_gives_what_the_rgb_picture_gives(kind):
+    make, shown = (EXACT | LOSSY)[kind]
+    error = np.abs(levels(make()) - levels(saved(shown.convert("RGB"), "BMP"))).mean()
+    assert error <= (1.5 if kind in LOSSY else 0)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_picture_is_turned_upright(kind, orientation):
+    upright = np.asarray(CAT.resize((150, 100)))
+    # EXIF names the sides of the scene that the first row and the first column show.
+    rows = upright[::-1] if orientation in (3, 4, 7, 8) else upright
+    rows = rows[:, ::-1] if orientation in (2, 3, 6, 7) else rows
+    stored = rows.swapaxes(0, 1) if orientation > 4 else rows
+    if orientation in (6, 8):
+        assert np.array_equal(stored, np.rot90(upright, 1 if orientation == 6 else -1))
+    quality = {} if kind == "TIFF" else {"quality": 98}
+    file = saved(Image.fromarray(stored), kind, exif=oriented(orientation), **quality)
+    assert np.abs(levels(file) - levels(saved(Image.fromarray(upright)))).mean() < 2
+
+
+@pytest.mark.parametrize("orientation", [1, 3, 6, 8])
+def test_a_large_jpeg_decoded_at_reduced_scale_gives_what_a_full_decode_gives(orientation):
+    file = saved(CAT.resize((3301, 2201)), "JPEG", exif=oriented(orientation))
+    in_full = saved(ImageOps.exif_transpose(Image.open(io.BytesIO(file))), "BMP")
+    assert np.abs(levels(file) - levels(in_full)).mean() < 1
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda file: base64.b64encode(file).decode(),
+        lambda file: base64.encodebytes(file).replace(b"\n", b"\r\n"),
+        lambda file: base64.urlsafe_b64encode(file).rstrip(b"="),
+        lambda file: "data:image/png;base64," + base64.b64encode(file).decode(),
+    ],
+    ids=["plain", "in lines", "URL-safe", "data URL of the wrong type"],
+)
+def test_base64_gives_what_the_file_gives(encode):
+    file = PHOTO.read_bytes()
+    np.testing.assert_array_equal(levels(encode(file)), levels(file))
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "is HEIC, which is not supported"),
+        (saved(CAT.resize((16, 16)), "AVIF"), "is AVIF"),
+        (saved(CAT.resize((16, 16)), "JPEG2000"), "is JPEG 2000"),
+        (saved(GREY, "PDF"), "is PDF"),
+        (b'<?xml version="1.0"?>\n<svg width="1"/>', "is SVG"),
+        (b"<svg/>", "is SVG"),
+        ("data:image/svg+xml;utf8,<svg/>", "is SVG"),
+        (base64.b64encode(b"%PDF-1.7").decode(), "is PDF"),
+        (b"\0\0\0\x18ftypisom\0\0\0\0isomiso2", "video"),
+        (saved(GREY.convert("F"), "TIFF"), "floating-point"),
+        (saved(GREY, "TIFF", tiffinfo={50706: b"\1\4\0\0"}), "is DNG"),
+        ("https://example.invalid/cat.jpg", "never fetches a URL"),
+        ("cat.jpg", "'cat.jpg', and is not an image or valid base64"),
+        (b"\xff\xd8\xff", "JPEG file is damaged"),
+        (saved(CAT)[:5000], "cut short"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_read_is_named(file, cause):
+    with pytest.raises(BadInput, match=cause):
+        levels(file)
 
 
 def test_a_huge_picture_is_refused_from_its_header():
-    header = saved(Image.new("1", (3000, 3000)))[:100]
     with pytest.raises(TooLarge, match="3000x3000"):
-        reader(ImageConfig(), max_pixels=10**6).read([header])
+        reader(ImageConfig(), max_pixels=10**6).read(png(3000, 3000, 8, 2, []))
+    with pytest.raises(TooLarge, match="--max-megapixels"):
+        levels(png(2**30, 2**30, 8, 2, []))
+
+
+def test_a_gif_whose_frame_is_larger_than_it_declares_is_refused():
+    file = saved(Image.new("P", (7, 9)), "GIF", disposal=2)
+    frame = b",\0\0\0\0\x07\0\x09\0"
+    with pytest.raises(TooLarge, match="--max-megapixels"):
+        levels(file.replace(frame, frame[:5] + b"\xff" * 4))

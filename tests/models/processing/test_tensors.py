@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import orjson
 import pytest
@@ -36,6 +38,11 @@ def test_any_tensor_survives_json_and_raw_bytes(tensor):
         ("BOOL", 2),
         ("INT32", None),
         ("FP32", {}),
+        ("FP32", True),
+        ("INT64", True),
+        ("FP32", "2"),
+        ("FP32", [2]),
+        ("INT64", 9007199254740993.0),
     ],
 )
 def test_nothing_is_truncated_or_wrapped(datatype, bad):
@@ -46,3 +53,15 @@ def test_nothing_is_truncated_or_wrapped(datatype, bad):
 def test_whole_floats_are_integers_without_losing_digits():
     values = from_json(TensorSpec("x", "INT64", None), [1.0, 2**62 + 1])
     assert values.tolist() == [1, 2**62 + 1]
+
+
+def test_one_long_text_among_numbers_costs_no_memory():
+    values = [1.0] * 2000 + ["x" * 10_000]
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadInput, match=r"'x'\[2000\]"):
+            from_json(TensorSpec("x", "FP32", None), values)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1 << 20  # NumPy's own inference takes 80 MB

@@ -1,0 +1,51 @@
+"""Label files: one label to a line, or JSON."""
+
+import re
+from typing import Any
+
+from duolane.models.errors import BadConfig
+from duolane.models.json_text import decode_text, parse_json
+
+_WHAT = "The labels file"
+
+# Not every bracket starts JSON: "[PAD]" and "[unknown]" are labels.
+_JSON_START = re.compile(r'\s*(?:[{\[]\s*["{\[]|\[\s*\]|\{\s*\})')
+
+
+def parse_labels(data: bytes) -> tuple[str, ...]:
+    text = decode_text(data, _WHAT, BadConfig)
+    if _JSON_START.match(text):
+        labels = _from_document(parse_json(data, _WHAT, BadConfig, strict=True))
+    else:
+        labels = [line.strip() for line in re.split(r"\r*\n|\r", text.rstrip())]
+        if "" in labels and len(labels) > 1:
+            raise BadConfig(
+                f"Line {labels.index('') + 1} of the labels file is blank. A label's line is its "
+                "class, so remove the line, or name a class that is not used."
+            )
+    if not any(labels):
+        raise BadConfig("The labels file is empty.")
+    return tuple(labels)
+
+
+def _from_document(document: Any) -> list[str]:
+    """A list, or an object with the classes' numbers as keys, as in a hub's config.json."""
+    if isinstance(document, dict):
+        document = document.get("id2label", document.get("labels", document))
+    if isinstance(document, dict):
+        numbers = [str(number) for number in range(len(document))]
+        if missing := [number for number in numbers if number not in document]:
+            raise BadConfig(
+                f"The labels file has no key {missing[0]!r}. Its keys must count from 0."
+            )
+        document = [document[number] for number in numbers]
+    if not isinstance(document, list):
+        raise BadConfig(f"The labels must be a list, not {document!r:.40}.")
+    labels = []
+    for number, entry in enumerate(document):
+        # Keras's index of ImageNet pairs an identifier with each name.
+        label = entry[-1] if isinstance(entry, list) and entry else entry
+        if not isinstance(label, str):
+            raise BadConfig(f"Label {number} must be text, not {entry!r:.40}.")
+        labels.append(label)
+    return labels

@@ -1,0 +1,65 @@
+"""Pictures and texts: what a caller may send in place of tensors."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+from msgspec import Struct
+
+from duolane.models.spec import Tensors
+
+MOST_ITEMS = 1024
+
+Size: TypeAlias = tuple[int, int]  # width and height, as Pillow has it
+Box: TypeAlias = tuple[float, float, float, float]  # left, top, right, bottom
+Result: TypeAlias = dict[str, Any]
+
+
+class Images(Struct, frozen=True):
+    items: Sequence[bytes | str]  # files, or their base64, bare or as a data URL
+
+
+class Texts(Struct, frozen=True):
+    items: Sequence[str]
+
+
+Media: TypeAlias = Images | Texts
+
+
+class View(Struct, frozen=True):
+    """The part of an upright picture that a model saw."""
+
+    box: Box
+    seen_at: Size
+
+
+class Prepared(Struct, frozen=True):
+    """One picture or text as a batch of one, and what it takes to read the outputs for it."""
+
+    inputs: Tensors
+    view: View | None = None
+    tokens: int = 0  # without padding
+    truncated: bool = False
+
+
+class Reader(Protocol):
+    """Shared by the decoding threads."""
+
+    noun: str
+    most_items: int
+
+    def read(self, item: Any) -> Prepared: ...
+
+    def blank(self) -> Tensors | None:
+        """Tensors of the shapes that an item will have, if those are known beforehand."""
+
+
+class Options(Struct, frozen=True):
+    """What a request may choose about its results. None leaves it to the model's config."""
+
+    top_k: int | None = None
+    threshold: float | None = None
+
+
+class Presenter(Protocol):
+    def result(self, item: Prepared, outputs: Tensors, options: Options) -> Result:
+        """`outputs` are those for `item` alone."""

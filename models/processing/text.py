@@ -1,0 +1,116 @@
+"""From a text to a model's inputs."""
+
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+from tokenizers import CompiledTokenizer, Encoding, Truncation
+
+from duolane.models.config import TextConfig
+from duolane.models.errors import BadConfig, BadInput, BadModel
+from duolane.models.json_text import decode_text
+from duolane.models.processing.media import MOST_ITEMS, Prepared
+from duolane.models.processing.synthetic import is_mask
+from duolane.models.spec import VARIABLE, ModelSpec, Tensors, TensorSpec
+
+DEFAULT_MAX_TOKENS = 512
+LONGEST_TEXT = 1 << 22  # characters; tokenizing more only to cut it would hold a thread up
+
+tokenizers.set_max_threads(1)  # requests run side by side, and the other cores are the models'
+
+
+class Tokenizer:
+    def __init__(self, file: Path) -> None:
+        """The file is a stranger's, so the builder must have loaded it before the server does."""
+        try:
+            described = tokenizers.Tokenizer.from_str(
+                decode_text(file.read_bytes(), "The tokenizer", BadModel)
+            )
+            self.compiled: CompiledTokenizer = described.compile()
+        except ValueError as error:
+            raise BadModel(f"The tokenizer is not a valid tokenizer.json: {error}.") from error
+        self.max_tokens = described.truncation.max_length if described.truncation else None
+        named = (self.compiled.token_to_id(token) for token in ("[PAD]", "<pad>"))
+        self.pad_id = (
+            described.padding.pad_id if described.padding else next(filter(None, named), 0)
+        )
+
+
+class TextReader:
+    noun = "text"
+    most_items = MOST_ITEMS
+
+    def __init__(self, config: TextConfig, spec: ModelSpec, tokenizer: Tokenizer) -> None:
+        """Raises BadConfig if a tokenizer cannot make this model's inputs."""
+        self._tokenizer = tokenizer
+        self._truncates = config.truncate
+        self._inputs = [(tensor, _role(tensor)) for tensor in spec.inputs]
+        ids = [tensor for tensor, role in self._inputs if role == "ids"]
+        if len(ids) != 1 or not all(map(_holds_tokens, spec.inputs)):
+            found = {tensor.name: list(tensor.shape or ()) for tensor in spec.inputs}
+            raise BadConfig(
+                "Text needs a model that takes token ids of shape [batch, tokens], and besides "
+                f"only a mask, token types or positions, but this has {found}."
+            )
+        self.ids = ids[0]
+        self._length = length = self.ids.shape[1] if self.ids.shape else VARIABLE
+        usual = tokenizer.max_tokens or DEFAULT_MAX_TOKENS if length == VARIABLE else length
+        self.max_tokens = config.max_tokens or usual
+        if length != VARIABLE and self.max_tokens > length:
+            raise BadConfig(f"text.max_tokens is {self.max_tokens}, but the model takes {length}.")
+
+    def blank(self) -> None:
+        return None
+
+    def read(self, item: str) -> Prepared:
+        # One token too many shows that there are more.
+        encoding = self._encode(item, self.max_tokens + 1)
+        truncated = len(encoding) > self.max_tokens or len(item) > LONGEST_TEXT
+        if truncated and not self._truncates:
+            raise BadInput(
+                f"The text is over {self.max_tokens} tokens (text.max_tokens), and the model's "
+                "config turns truncation off. Send it in parts."
+            )
+        if truncated:
+            encoding = self._encode(item, self.max_tokens)
+        if not len(encoding):
+            raise BadInput("The text is empty: it gives no tokens.")
+        inputs = self.tensors(encoding.ids, encoding.type_ids)
+        return Prepared(inputs, tokens=len(encoding), truncated=truncated)
+
+    def tensors(self, ids: list[int], type_ids: list[int]) -> Tensors:
+        count = len(ids)
+        values = {"ids": ids, "mask": 1, "types": type_ids, "positions": range(count)}
+        inputs = {}
+        for tensor, role in self._inputs:
+            padding = self._tokenizer.pad_id if role == "ids" else 0
+            inputs[tensor.name] = np.full((1, max(count, self._length)), padding, tensor.dtype)
+            inputs[tensor.name][0, :count] = values[role]
+        return inputs
+
+    def _encode(self, text: str, most: int) -> Encoding:
+        try:
+            return self._tokenizer.compiled.encode(
+                text[:LONGEST_TEXT], padding=None, truncation=Truncation(most)
+            )
+        except TypeError as error:
+            raise BadInput(
+                "The text has half of a surrogate pair, so it is not Unicode."
+            ) from error
+        except ValueError as error:
+            raise BadInput(f"The tokenizer failed on the text: {error}.") from error
+
+
+def _role(tensor: TensorSpec) -> str:
+    name = tensor.name.lower()
+    if is_mask(name):
+        return "mask"
+    if "type" in name or "segment" in name:
+        return "types"
+    return "positions" if "position" in name else "ids"
+
+
+def _holds_tokens(tensor: TensorSpec) -> bool:
+    is_wide = tensor.datatype in ("INT32", "INT64", "UINT32", "UINT64")
+    is_batch = tensor.shape is None or (len(tensor.shape) == 2 and tensor.shape[0] in (1, VARIABLE))
+    return is_batch and (is_wide or (_role(tensor) != "ids" and tensor.datatype != "BYTES"))

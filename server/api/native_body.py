@@ -1,0 +1,99 @@
+"""The body of a native request, recognised by its content, whatever its Content-Type."""
+
+import re
+from typing import Any
+
+from duolane.models.errors import BadInput
+from duolane.models.json_text import decode_text, parse_json
+from duolane.models.processing.image_files import FORMATS, is_meant_as_image
+from duolane.models.processing.media import Images, Media, Texts
+from duolane.models.processing.tensors import (
+    NPY_MAGIC,
+    ZIP_MAGIC,
+    check_names,
+    check_shape,
+    from_json,
+    from_numpy_file,
+)
+from duolane.models.spec import ModelSpec, Tensors
+from duolane.server.api.exchange import Incoming
+from duolane.server.api.multipart import boundary_of, split_parts
+
+TEXT_KEYS = ("text", "texts")
+IMAGE_KEYS = ("image", "images")
+URL_KEYS = ("url", "image_url")  # read only to say that a URL is not fetched
+KEYS = ("inputs", *TEXT_KEYS, *IMAGE_KEYS, *URL_KEYS)
+
+_JSON_START = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)*[\s\0]*[{\[]")  # in UTF-16 too
+_EXAMPLE = '{"inputs": {"name": [[1, 2, 3]]}}'
+
+
+def read_body(spec: ModelSpec, incoming: Incoming) -> Tensors | Media:
+    body = incoming.body
+    if body.startswith(b"--"):
+        first_line = body[2:200].splitlines()[0] if len(body) > 2 else b""
+        boundary = boundary_of(incoming.headers.get(b"content-type", b"")) or first_line
+        parts = split_parts(boundary, body)
+        if texts := _texts_of(parts):
+            return texts
+        files = [data for _, data in parts]
+        if len(files) > 1:
+            return Images(files)
+        body = files[0] if files else b""
+    if _JSON_START.match(body):
+        return _from_document(spec, parse_json(body))
+    if body.startswith((NPY_MAGIC, ZIP_MAGIC)):
+        arrays = from_numpy_file(spec, body, incoming.max_body_bytes)
+        return {tensor.name: check_shape(tensor, arrays[tensor.name]) for tensor in spec.inputs}
+    if is_meant_as_image(body):
+        return Images([body])
+    raise BadInput(
+        f"The body {f'starts with {body[:16]!r}' if body else 'is empty'}, so it is not an "
+        f"image ({', '.join(FORMATS)}), a .npy or .npz file, or JSON such as {_EXAMPLE} or "
+        '{"text": "..."}. With curl, send a file as --data-binary @FILE.'
+    )
+
+
+def _texts_of(parts: list[tuple[str, bytes]]) -> Texts | None:
+    texts = [decode_text(data, "The text") for name, data in parts if name in TEXT_KEYS]
+    if 0 < len(texts) < len(parts):
+        raise BadInput("The form has other fields beside `text`. Options go in the query.")
+    return Texts(texts) if texts else None
+
+
+def _from_document(spec: ModelSpec, document: Any) -> Tensors | Media:
+    key = next(filter(document.__contains__, KEYS), None) if type(document) is dict else None
+    if key is None:
+        raise BadInput(
+            f'The JSON must be an object with the key "inputs", as in {_EXAMPLE}, or "text" or '
+            '"image".'
+        )
+    if len(document) > 1:
+        other = next(other for other in document if other != key)
+        raise BadInput(
+            f'The JSON has the key {other!r:.40} beside "{key}". Options such as deadline_ms go '
+            "in the query."
+        )
+    values = document[key]
+    if key != "inputs":
+        items = _strings(key, values)
+        return Texts(items) if key in TEXT_KEYS else Images(items)
+    if not isinstance(values, dict):
+        if len(spec.inputs) != 1:
+            raise BadInput(f'"inputs" must be an object with a key for each input: {_EXAMPLE}.')
+        values = {spec.inputs[0].name: values}
+    check_names(spec, values)
+    return {
+        tensor.name: check_shape(tensor, from_json(tensor, values[tensor.name]))
+        for tensor in spec.inputs
+    }
+
+
+def _strings(key: str, values: Any) -> list[str]:
+    items = values if isinstance(values, list) else [values]
+    for i, item in enumerate(items):
+        if not isinstance(item, str):
+            place = f'"{key}"[{i}]' if items is values else f'"{key}"'
+            expected = "a string" if key in TEXT_KEYS else "a string of base64, or a data URL"
+            raise BadInput(f"{place} must be {expected}, not {item!r:.40}.")
+    return items

@@ -1,0 +1,99 @@
+"""WebSocket /models/{name}/stream: frames in, and one message out for each, in order."""
+
+import asyncio
+import os
+from contextlib import suppress
+from time import monotonic_ns
+from typing import Any
+
+import orjson
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect, status
+from msgspec import Struct
+
+from duolane.models.errors import DeadlineExceeded, DuolaneError, NotFound, Overloaded
+from duolane.server.api.context import Context
+from duolane.server.api.exchange import Incoming
+from duolane.server.api.front import parse_query
+from duolane.server.api.native import Terms, answer_body, parse_terms
+from duolane.server.api.status import error_reply
+
+router = APIRouter()
+
+
+class Frame(Struct, frozen=True):
+    number: int
+    body: bytes
+    arrived_ns: int
+
+
+@router.websocket("/models/{name}/stream")
+@router.websocket("/models/{name}/versions/{version}/stream")
+async def stream(socket: WebSocket) -> None:
+    server: Context = socket.app.state.context
+    # Accepted even to be refused: a browser shows its page nothing of a failed handshake.
+    await socket.accept()
+    with suppress(WebSocketDisconnect):
+        try:
+            query = parse_query(socket.scope["query_string"])
+            await Stream(socket, server, parse_terms(query, dict(socket.headers.raw))).serve()
+        except DuolaneError as error:
+            await socket.send_text(error_reply(error).body.decode())
+            await socket.close(status.WS_1008_POLICY_VIOLATION, error.code)
+
+
+class Stream:
+    """One frame runs, and only the newest waits. So a frame is never more than one behind."""
+
+    def __init__(self, socket: WebSocket, server: Context, terms: Terms) -> None:
+        self._socket = socket
+        self._server = server
+        self._terms = terms
+        self._model = socket.path_params["name"], socket.path_params.get("version")
+        self._id = os.urandom(6).hex()
+        self._waiting: asyncio.Queue[Frame] = asyncio.Queue(maxsize=1)
+
+    async def serve(self) -> None:
+        """Until the client leaves. Raises NotFound if the model is, or gets, deleted."""
+        self._server.lifecycle.find(*self._model)
+        tasks = [asyncio.create_task(self._receive()), asyncio.create_task(self._answer())]
+        try:
+            await next(asyncio.as_completed(tasks))
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _receive(self) -> None:
+        number = 0
+        while (message := await self._socket.receive())["type"] == "websocket.receive":
+            if self._waiting.full():
+                self._waiting.get_nowait()
+            body = message.get("bytes") or (message.get("text") or "").encode()
+            self._waiting.put_nowait(Frame(number, body, monotonic_ns()))
+            number += 1
+
+    async def _answer(self) -> None:
+        told = 0
+        while True:
+            frame = await self._waiting.get()
+            for number in range(told, frame.number):
+                await self._send(number, {"dropped": True, "reason": "stale"})
+            await self._send(frame.number, await self._infer(frame))
+            told = frame.number + 1
+
+    async def _infer(self, frame: Frame) -> dict[str, Any]:
+        service = self._server.service
+        incoming = Incoming({}, {}, frame.body, self._server.settings.max_body_mib << 20)
+        try:
+            # Each frame finds its own version, so a stream follows an upload or an alias.
+            call = service.begin(f"{self._id}-{frame.number}", frame.arrived_ns, *self._model)
+            return await answer_body(service, call, self._terms, incoming)
+        except (Overloaded, DeadlineExceeded) as error:
+            return {"dropped": True, "reason": error.code}
+        except NotFound:
+            raise
+        except Exception as error:
+            return dict(orjson.loads(error_reply(error).body))
+
+    async def _send(self, number: int, message: dict[str, Any]) -> None:
+        await self._socket.send_text(orjson.dumps({"frame": number, **message}).decode())

@@ -1,0 +1,26 @@
+"""One request for inference, in the terms that all protocols share."""
+
+from msgspec import Struct
+
+from duolane.models.registry import Version
+from duolane.server.engine.deployment import Deployment
+from duolane.server.scheduling.messages import Mode
+
+
+class Sla(Struct, frozen=True):
+    deadline_ms: float | None = None  # None takes the model's default, and 0 is no deadline
+    mode: Mode | None = None
+    run_late: bool = False
+    priority: int = 0
+    precision: str | None = None
+
+
+class Call(Struct, frozen=True):
+    """A request, as far as it is known when its last byte has come."""
+
+    id: str
+    arrived_ns: int
+    received_ns: int
+    received_cpu_ns: int  # the event loop's own clock, which a busy machine does not inflate
+    version: Version
+    deployment: Deployment

@@ -1,0 +1,31 @@
+import json
+
+import pytest
+
+from duolane.models.config import parse_config
+from duolane.models.errors import BadConfig
+
+CONFIG = {"labels": ["żółw"], "max_batch": 8, "softmax": False, "text": {"normalize": True}}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_from_windows_is_the_same_config(encoding):
+    text = json.dumps(CONFIG | {"max_batch": 8.0}, indent=1, ensure_ascii=False) + "\n\n"
+    assert parse_config(text.replace("\n", "\r\n").encode(encoding)).as_json() == CONFIG
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (b'{"max_batch": 1.5}', "'max_batch'.*1.5"),
+        (b'{"max_batch": true}', "'max_batch'.*true or false"),
+        (b'{"image": {"mean": [0, true, 0]}}', "'image.mean'.*true or false"),
+        (b'{"deadline_ms": 5, "deadline_ms": 50}', "'deadline_ms' twice"),
+        (b'{"deadline_ms": 1e999}', "1e999"),
+        (b'{"detect": {"iou": 0.5}}', "'detect.iou'.*overlap"),
+        (b'{"text": {"pooling": "average"}}', "'text.pooling'.*'mean'"),
+    ],
+)
+def test_a_config_that_could_be_misread_is_refused(text, cause):
+    with pytest.raises(BadConfig, match=cause):
+        parse_config(text)
