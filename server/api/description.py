@@ -32,6 +32,7 @@ class BatchingDescription(BaseModel):
 class Lane(BaseModel):
     backend: str
     device: str
+    hardware: str = Field(description="Lanes with the same value take turns on it.")
     workers: int
     reason: str | None = Field(None, description="Why this is not the lane's first choice.")
 
@@ -105,6 +106,7 @@ def _latency_lane(deployment: Deployment, signature: Signature | None) -> Latenc
     return LatencyLane(
         backend=first.device.backend,
         device=first.device.name,
+        hardware=first.device.hardware,
         workers=len(instances),
         reason=None if plan else deployment.why_no_plan(signature or ()),
         ms=None if signature is None else _ms(first, signature, rows=1),
@@ -124,6 +126,7 @@ def _throughput_lane(
     return ThroughputLane(
         backend=first.device.backend,
         device=first.device.name,
+        hardware=first.device.hardware,
         workers=len(deployment.throughput),
         reason=" ".join(stations.onnx_runtime.notes) or None,
         ms_by_batch={}

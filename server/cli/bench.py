@@ -7,16 +7,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from duolane.models.errors import BadInput
+from duolane.server.cli import load_options as options
 
 # Under this, the network and the client's timers matter as much as the model does.
 _SHORTEST_UNIT_MS = 5.0
-_STANDARD_OUTPUT = Path("-")
-
-
-class Mode(StrEnum):
-    AUTO = "auto"
-    LATENCY = "latency"
-    THROUGHPUT = "throughput"
 
 
 class OnMiss(StrEnum):
@@ -27,23 +21,12 @@ class OnMiss(StrEnum):
 def bench(
     model: Annotated[str, Argument(help="A name, or NAME/versions/V.")],
     url: Annotated[str, Option(help="The server.")] = "http://127.0.0.1:8000",
-    rate: Annotated[
-        float | None, Option(help="Requests/s. Without it, the SLA capacity is searched for.")
-    ] = None,
-    seconds: Annotated[float, Option(help="The length of each run.")] = 10,
-    deadline: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME=MS:SHARE",
-            help="A class of requests, as in 60 or tight=60:25. Repeat it for a mix. "
-            "Default: 25% at 3 times the model's own time, and 75% at 40 times.",
-        ),
-    ] = None,
-    mode: Annotated[Mode, Option(help="Pins every request to a lane.")] = Mode.AUTO,
+    rate: options.Rate = None,
+    seconds: options.Seconds = 10,
+    deadline: options.Deadlines = None,
+    mode: options.PinnedMode = options.Mode.AUTO,
     on_miss: Annotated[OnMiss, Option(help="For requests that would be late.")] = OnMiss.REJECT,
-    trace: Annotated[
-        Path | None, Option(help="Arrival times to replay, rescaled. Default: Poisson.")
-    ] = None,
+    trace: options.Trace = None,
     shape: Annotated[
         list[str] | None,
         Option(help="For variable inputs: 1x128, mixed as in 1x8-64, or NAME=1x128."),
@@ -52,11 +35,9 @@ def bench(
         list[Path] | None,
         Option("--input", help="A .npy, .npz or JSON file to send. Repeat it for a mix."),
     ] = None,
-    target: Annotated[
-        float, Option(min=1, max=100, help="The percentage of each class that must be on time.")
-    ] = 95,
-    seed: Annotated[int, Option(help="For the arrivals and their classes.")] = 0,
-    json: Annotated[Path | None, Option(help="Writes the report here; - is stdout.")] = None,
+    target: options.TargetPercent = 95,
+    seed: options.Seed = 0,
+    json: options.JsonFile = None,
     plot: Annotated[Path | None, Option(help="Draws a .png, .svg or .pdf here.")] = None,
 ) -> None:
     """Put a model under open-loop load, and see how many answers come on time."""
@@ -73,8 +54,8 @@ def bench(
 
     if shape and input_file:
         raise BadInput("Give --shape or --input, not both: a file has its own shapes.")
-    _check_writable(json)
-    _check_writable(plot)
+    options.check_writable(json)
+    options.check_writable(plot)
     if plot:
         from duolane.server.loadgen import plot as plots
 
@@ -92,7 +73,7 @@ def bench(
         return [wire.infer(address, model, sample, parameters) for sample in samples]
 
     notes = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    results = Console(stderr=json == _STANDARD_OUTPUT, markup=False, highlight=False)
+    results = Console(stderr=json == options.STANDARD_OUTPUT, markup=False, highlight=False)
     unit_ms = solo_ms(address, encode(RequestClass("solo", deadline_ms=None)))
     mix = mix or tight_and_relaxed(max(unit_ms, _SHORTEST_UNIT_MS))
     notes.print(f"Alone, {model} answers in {unit_ms:.1f} ms. Sending {tables.describe(mix)}.")
@@ -103,28 +84,12 @@ def bench(
         results.print(tables.sweep_table(capacity.runs))
         results.print(tables.run_table(capacity.held or capacity.runs[0]))
         results.print(tables.verdict(capacity))
-        _write_json(capacity, json)
+        options.write_json(capacity, json)
         if plot:
             plots.plot_capacity(capacity, model, plot)
     else:
         report, outcomes = test.run(rate)
         results.print(tables.run_table(report))
-        _write_json(report, json)
+        options.write_json(report, json)
         if plot:
             plots.plot_run(outcomes, mix, f"{model} at {rate:g} requests/s", plot)
-
-
-def _check_writable(path: Path | None) -> None:
-    """Before the test, so that minutes of results are not lost to a typing error."""
-    if path and (path.is_dir() or not path.parent.is_dir()):
-        raise BadInput(f"Cannot write {path}: name a file in a folder that exists.")
-
-
-def _write_json(result: object, path: Path | None) -> None:
-    import orjson
-
-    text = orjson.dumps(result, option=orjson.OPT_INDENT_2 | orjson.OPT_NON_STR_KEYS).decode()
-    if path == _STANDARD_OUTPUT:
-        print(text)
-    elif path:
-        path.write_text(text + "\n")

@@ -8,6 +8,7 @@ from duolane.models.errors import DuolaneError
 from duolane.server.cli.bench import bench
 from duolane.server.cli.devices import devices
 from duolane.server.cli.serve import serve
+from duolane.server.cli.simulate import simulate
 
 app = typer.Typer(
     help="An inference server for ONNX models that schedules each request by its deadline.",
@@ -15,7 +16,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, devices, bench):
+for command in (serve, devices, bench, simulate):
     app.command()(command)
 
 
