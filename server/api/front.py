@@ -38,7 +38,8 @@ class Front:
             for pattern, handler in ROUTES:
                 if match := pattern.fullmatch(scope["path"]):
                     if reply := await self._infer(handler, match, id, scope, headers, receive):
-                        await _send(reply, id, send)
+                        reply.headers.append((b"x-request-id", id))
+                        await scope[CONNECTION].answer(scope, reply, send)
                     return
 
         async def send_labelled(message: Message) -> None:
@@ -113,9 +114,3 @@ def _no_lane(scope: Scope) -> list[tuple[bytes, bytes]]:
         (b"x-duolane-backend", b"none"),
         (b"server-timing", timing),
     ]
-
-
-async def _send(reply: Reply, id: bytes, send: Send) -> None:
-    headers = [*reply.headers, (b"x-request-id", id), (b"content-length", b"%d" % len(reply.body))]
-    await send({"type": "http.response.start", "status": reply.status, "headers": headers})
-    await send({"type": "http.response.body", "body": reply.body})
