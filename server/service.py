@@ -21,7 +21,7 @@ from duolane.server.engine.deployment import Deployment, Routes
 from duolane.server.engine.dispatcher import Completion, Dispatcher, request_ids
 from duolane.server.engine.lifecycle import Lifecycle
 from duolane.server.engine.planner import Planner
-from duolane.server.engine.profiling import Profiler
+from duolane.server.engine.profiling import retime
 from duolane.server.items import Outcome, Runs, prepare
 from duolane.server.metrics import Metrics
 from duolane.server.reporting import Reporter, Served
@@ -195,13 +195,11 @@ class Service:
         targets = [t for t in routes.targets if request.mode in (None, t.worker.mode)]
         fastest = min(targets, key=lambda target: target.costs.fastest_ns(request.rows))
 
-        async def retime() -> None:
+        async def run() -> None:
             with suppress(DuolaneError):  # the inputs are a caller's, and its plan may be gone
-                await Profiler(self._dispatcher, deployment.id).refresh(
-                    fastest, inputs, request.rows
-                )
+                await retime(self._dispatcher, deployment.id, fastest, inputs, request.rows)
 
-        deployment.in_background(retime())
+        deployment.in_background(run())
 
 
 def _check_precision(sla: Sla, deployment: Deployment) -> None:

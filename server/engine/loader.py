@@ -131,16 +131,13 @@ class Loader:
             return
         runner = await station.process.load(station.onnx_runtime, deployment.file)
         lane.append(instance := Instance(station, station.onnx_runtime, runner))
-        profiler = Profiler(self._dispatcher, deployment.id)
         findings = deployment.findings
         for sample, guess_ns in zip(samples, findings.sample_run_ns, strict=True):
-            if not findings.batching.enabled:
-                await profiler.profile(instance, sample, guess_ns, [1])
-            elif not instance.profiles:
-                max_batch = deployment.config.max_batch
-                await profiler.profile_batches(instance, sample, guess_ns, max_batch)
-            else:
-                await profiler.profile(instance, sample, guess_ns, instance.timed_sizes())
+            profiler = Profiler(self._dispatcher, deployment.id, instance, sample, guess_ns)
+            sizes = instance.timed_sizes()
+            if findings.batching.enabled and not instance.profiles:
+                sizes = await profiler.find_sizes(deployment.config.max_batch)
+            await profiler.profile(sizes)
 
 
 def _has_variable_shapes(deployment: Deployment) -> bool:

@@ -154,11 +154,10 @@ class Planner:
         runner = await station.process.load(job.device, folder / "plan")
         instance = Instance(station, job.device, runner, compiled.report, is_tuned=job.tune_s > 0)
         try:
-            profiler = Profiler(self._dispatcher, deployment.id)
-            actual = (await profiler.run(instance, inputs, compiled.run_ns)).outputs
-            if problem := difference(expected, actual):
+            profiler = Profiler(self._dispatcher, deployment.id, instance, inputs, compiled.run_ns)
+            if problem := difference(expected, await profiler.run()):
                 raise UnsupportedModel(f"The OpenCL plan disagrees with ONNX Runtime: {problem}.")
-            await profiler.profile(instance, inputs, compiled.run_ns, [1])
+            await profiler.profile([1])
         except BaseException:
             instance.unload()
             raise

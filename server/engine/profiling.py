@@ -1,7 +1,7 @@
 """Warming and timing an instance. The runs go through the scheduler, so they break no promise."""
 
 import asyncio
-import itertools
+from itertools import pairwise
 from time import monotonic_ns
 
 import numpy as np
@@ -15,7 +15,8 @@ from duolane.server.scheduling.messages import Request
 
 DEFAULT_MAX_BATCH = 32
 
-# Batches double while they are short, and then only while that makes a row cheaper.
+# Batches double while they are small or short, and then only while that makes a row cheaper.
+SMALL_ROWS = 4
 SHORT_NS = 50_000_000
 LONG_NS = 250_000_000
 WORTHWHILE_GAIN = 0.05
@@ -24,94 +25,111 @@ WORTHWHILE_GAIN = 0.05
 TRIVIAL_NS = 1_000_000
 BULK_FACTOR = 32
 
-TIMING_BUDGET_NS = 100_000_000  # for each size
+FEWEST_ROUNDS = 3
+MOST_ROUNDS = 9
+TIMING_BUDGET_NS = 200_000_000
 
 
 class Profiler:
-    def __init__(self, dispatcher: Dispatcher, model: int) -> None:
+    """Times one instance on one sample."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, model: int, instance: Instance, sample: Tensors, guess_ns: int
+    ) -> None:
         self._dispatcher = dispatcher
         self._model = model
+        self._instance = instance
+        self._sample = sample
+        self._guess_ns = guess_ns
+        self._runs_ns: dict[int, list[int]] = {}
+        self._trips_ns: list[int] = []
 
-    async def run(self, instance: Instance, inputs: Tensors, guess_ns: int) -> Completion:
-        costs = Estimator({1: guess_ns})
+    async def run(self, rows: int = 1) -> Tensors:
+        """Run the sample, repeated to so many rows."""
+        instance, inputs = self._instance, self._sample
+        if rows > 1:
+            inputs = {name: np.repeat(x, rows, axis=0) for name, x in inputs.items()}
+        known_ns = {size: min(runs_ns) for size, runs_ns in self._runs_ns.items()}
+        costs = Estimator({1: Estimator(known_ns or {1: self._guess_ns}).profiled_ns(rows)})
         target = Target(instance.station.worker, instance.runner, costs, device=instance.device)
-        return await self._probe(target, inputs)
+        done = await probe(self._dispatcher, self._model, target, inputs)
+        # A pause that began before the run or ended after it is not part of `run_ns`.
+        run_ns = (
+            max(done.run_ns, done.ended_ns - done.started_ns) if done.paused_ns else done.run_ns
+        )
+        self._runs_ns.setdefault(rows, []).append(max(1, run_ns - done.paused_ns))
+        self._trips_ns.append(done.ended_ns - done.started_ns - done.run_ns)
+        return done.outputs
 
-    async def profile(
-        self, instance: Instance, sample: Tensors, guess_ns: int, sizes: list[int]
-    ) -> None:
-        """Time `sample`, repeated to each of these numbers of rows."""
-        timings = {
-            rows: await self._time(instance, sample, rows, guess_ns * rows) for rows in sizes
-        }
-        _record(instance, sample, timings)
-
-    async def profile_batches(
-        self, instance: Instance, sample: Tensors, guess_ns: int, max_batch: int | None
-    ) -> None:
-        """Time `sample` as `profile` does, finding the batch sizes that are worth having."""
-        rows, limit = 1, max_batch or DEFAULT_MAX_BATCH
-        timings = {1: await self._time(instance, sample, 1, guess_ns)}
-        while rows < limit and (max_batch or _should_grow(timings)):
-            larger = min(2 * rows, limit)
+    async def find_sizes(self, max_batch: int | None) -> list[int]:
+        """Give the instance the batch sizes that are worth having, and return those to time."""
+        instance, rows, limit = self._instance, 1, max_batch or DEFAULT_MAX_BATCH
+        await self.run()
+        await self.run()
+        while rows < limit and (max_batch or self._should_grow(rows)):
             try:
-                timings[larger] = await self._time(instance, sample, larger, 2 * timings[rows][0])
+                await self.run(min(2 * rows, limit))
             except BadInput:
                 break  # as when the device's memory is full
-            rows = larger
+            rows = min(2 * rows, limit)
+            if self._best_ns(rows) > SHORT_NS:
+                await self.run(rows)  # the first run of a size is slow, and this one decides
         instance.max_rows = rows
+        sizes = list(self._runs_ns)
         if instance.device.kind == "gpu":
-            instance.sizes = tuple(timings)  # a GPU is slow on a size that it has not seen
-        else:
-            if not max_batch and timings[rows][0] < TRIVIAL_NS:
-                guess_ns, rows = timings[rows][0] * BULK_FACTOR, rows * BULK_FACTOR
-                timings[rows] = await self._time(instance, sample, rows, guess_ns)
-            instance.sizes = (rows,)
-        _record(instance, sample, timings)
+            instance.sizes = tuple(sizes)  # a GPU is slow on a size that it has not seen
+            return sizes
+        if not max_batch and self._best_ns(rows) < TRIVIAL_NS:
+            sizes.append(rows * BULK_FACTOR)
+        instance.sizes = (sizes[-1],)
+        return sizes
 
-    async def refresh(self, target: Target, inputs: Tensors, rows: int) -> None:
-        """Run often enough for the target's costs to follow the machine as it is now."""
-        for _ in range(WINDOW // 2 + 1):
-            await self._probe(target, inputs, rows)
-
-    async def _time(
-        self, instance: Instance, sample: Tensors, rows: int, guess_ns: int
-    ) -> tuple[int, int]:
-        """The run's time, and that of the trip to the worker and back."""
-        inputs = sample if rows == 1 else {n: np.repeat(x, rows, axis=0) for n, x in sample.items()}
-        await self.run(instance, inputs, guess_ns)
-        runs_ns: list[int] = []
-        trips_ns = []
-        fewest = 3 if rows == 1 else 2
-        while len(runs_ns) < fewest or (len(runs_ns) < 9 and sum(runs_ns) < TIMING_BUDGET_NS):
-            done = await self.run(instance, inputs, guess_ns)
-            runs_ns.append(max(done.run_ns - done.paused_ns, done.run_ns // 10))
-            trips_ns.append(done.ended_ns - done.started_ns - done.run_ns)
+    async def profile(self, sizes: list[int]) -> None:
+        """The sizes take turns, so that a disturbance does not pass for a gain or a loss."""
+        for rounds in range(1, MOST_ROUNDS + 1):
+            for rows in sizes:
+                if len(self._runs_ns.get(rows, ())) < rounds:
+                    await self.run(rows)
+            spent_ns = rounds * sum(map(self._best_ns, sizes))
+            if rounds >= FEWEST_ROUNDS and spent_ns > TIMING_BUDGET_NS:
+                break
         # The lower quartile: a passing disturbance must not become the model's cost for good.
-        return sorted(runs_ns)[len(runs_ns) // 4], min(trips_ns)
-
-    async def _probe(self, target: Target, inputs: Tensors, rows: int = 1) -> Completion:
-        while True:
-            mode = target.worker.mode
-            request = Request(next(request_ids), self._model, [target], rows, mode=mode, alone=True)
-            try:
-                return await self._dispatcher.run(request, inputs, monotonic_ns())
-            except Overloaded as refusal:
-                await asyncio.sleep(refusal.details["retry_after_ms"] / 1000)
-
-
-def _should_grow(timings: dict[int, tuple[int, int]]) -> bool:
-    *earlier, (rows, (run_ns, _)) = timings.items()
-    if run_ns < SHORT_NS or not earlier:
-        return run_ns < LONG_NS
-    best_before_ns = min(ns / size for size, (ns, _) in earlier)
-    return run_ns < LONG_NS and run_ns / rows < best_before_ns * (1 - WORTHWHILE_GAIN)
-
-
-def _record(instance: Instance, sample: Tensors, timings: dict[int, tuple[int, int]]) -> None:
-    runs_ns = {rows: run_ns for rows, (run_ns, _) in timings.items()}
-    for smaller, size in itertools.pairwise(instance.sizes):
-        if size in runs_ns:
+        runs_ns = {rows: sorted(ns)[len(ns) // 4] for rows, ns in self._runs_ns.items()}
+        for smaller, size in pairwise(sizes):
+            # Noise must not rule a size out: one that is never run is never corrected.
+            runs_ns[size] = min(runs_ns[size], runs_ns[smaller] * size // smaller)
+        for smaller, size in pairwise(self._instance.sizes):
             runs_ns[smaller + 1] = runs_ns[size]  # it is filled up to that size
-    elements = count_elements(tuple(tensor.shape for tensor in sample.values()))
-    instance.profiles[elements] = Profile(runs_ns, trip_ns=timings[1][1])
+        elements = count_elements(tuple(tensor.shape for tensor in self._sample.values()))
+        self._instance.profiles[elements] = Profile(runs_ns, min(self._trips_ns))
+
+    def _best_ns(self, rows: int) -> int:
+        return min(self._runs_ns[rows])
+
+    def _should_grow(self, rows: int) -> bool:
+        run_ns = self._best_ns(rows)
+        if rows < SMALL_ROWS or run_ns < SHORT_NS:
+            return run_ns < LONG_NS
+        row_before_ns = min(self._best_ns(size) / size for size in self._runs_ns if size < rows)
+        return run_ns < LONG_NS and run_ns / rows < row_before_ns * (1 - WORTHWHILE_GAIN)
+
+
+async def probe(
+    dispatcher: Dispatcher, model: int, target: Target, inputs: Tensors, rows: int = 1
+) -> Completion:
+    """One run of the server's own, which waits its turn however long the queue is."""
+    while True:
+        mode = target.worker.mode
+        request = Request(next(request_ids), model, [target], rows, mode=mode, alone=True)
+        try:
+            return await dispatcher.run(request, inputs, monotonic_ns())
+        except Overloaded as refusal:
+            await asyncio.sleep(refusal.details["retry_after_ms"] / 1000)
+
+
+async def retime(
+    dispatcher: Dispatcher, model: int, target: Target, inputs: Tensors, rows: int
+) -> None:
+    """Run often enough for the target's costs to follow the machine as it is now."""
+    for _ in range(WINDOW // 2 + 1):
+        await probe(dispatcher, model, target, inputs, rows)

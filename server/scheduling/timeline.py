@@ -13,9 +13,6 @@ from duolane.server.scheduling.messages import Request, Route
 
 NEVER = 1 << 62
 
-# Sharing a batch delays its members, so it must save at least this part of a run.
-WORTHWHILE_SAVING = 0.05
-
 
 class Ticket(Struct, frozen=True):
     """An admitted request."""
@@ -119,8 +116,7 @@ class Timeline:
                 if batch.route is route and batch.has_room(request.rows):
                     grown_ns = route.costs.predict_ns(batch.rows + request.rows)
                     added_ns = max(0, grown_ns - batch.cost_ns)
-                    pays = added_ns <= alone_ns * (1 - WORTHWHILE_SAVING)
-                    if pays and grown_ns <= longest_ns:
+                    if added_ns < alone_ns and grown_ns <= longest_ns:
                         slot = self._check(route, i, True, added_ns, due_ns, now_ns, usable)
                         if slot:
                             return slot

@@ -32,6 +32,18 @@ def test_a_plan_that_is_clearly_slower_is_not_used_unless_asked_for(server):
     assert server.upload("trivial", mlp(4, 4), ON_OPENCL)["lanes"]["latency"]["backend"] == "opencl"
 
 
+def test_a_plan_that_disagrees_with_onnx_runtime_is_never_served(server):
+    # The two engines cannot give the same answer here, since no two runs do.
+    noisy = model(
+        """(float[1, 64] x) => (float[1, 64] y) {
+            noise = RandomNormalLike(x)
+            y = MatMul(noise, w)
+        }""",
+        w=normal(64, 64),
+    )
+    assert_error(server.send_model("noisy", noisy, ON_OPENCL), 400, "bad_model", "disagrees", "'y'")
+
+
 def test_a_new_shape_never_waits_for_the_compiler_and_plans_are_bounded(tmp_path):
     def served(side):
         inputs = {"x": normal(1, 3, side, side)}
