@@ -77,13 +77,12 @@ class HybridBackend:
         return hashlib.sha256(identity).hexdigest()[:16]
 
     def build(self, request: BuildRequest, folder: Path) -> BuildReport:
-        import onnx
-
         from duolane.backends.opencl.compiler.exporter import export_part, pinned_nodes
         from duolane.backends.opencl.compiler.importer import import_model
         from duolane.backends.opencl.compiler.partition import partition
+        from duolane.models.onnx_file import read_whole_model
 
-        model = onnx.load(request.model, load_external_data=False)
+        model = read_whole_model(request.model)
         graph = import_model(model, request.shapes)
         divided = partition(graph, self.engine.target, pinned_nodes(model, request.host_nodes))
         share = _share(request, sum(part.on_device for part in divided.parts))

@@ -33,6 +33,10 @@ class NotFound(DuolaneError):
     code = "not_found"
 
 
+class Conflict(DuolaneError):
+    code = "conflict"
+
+
 class TooLarge(DuolaneError):
     code = "too_large"
 

@@ -1,13 +1,14 @@
 """Reading an uploaded ONNX file. It is untrusted, so only the builder process does this."""
 
-from collections.abc import Iterator
 from math import prod
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 
+from duolane.models import external_data
 from duolane.models.errors import BadModel
+from duolane.models.formats import HEAD_BYTES, other_format
 from duolane.models.spec import DATATYPES, VARIABLE, ModelSpec, TensorSpec
 
 _PRECISIONS: dict[int, str] = {
@@ -17,22 +18,34 @@ _PRECISIONS: dict[int, str] = {
     onnx.TensorProto.UINT8: "int8",
 }
 
-_OTHER_FILES = {
-    b"PK": "a zip archive, such as a PyTorch checkpoint. Upload the model as one ONNX file",
-    b"\x80": "a Python pickle, which is never opened. Export the model to ONNX",
-    b"\x89HDF": "an HDF5 file. Export the model to ONNX",
-    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the model",
-    b"<": "a web page. Download the raw file instead",
-}
+LARGEST_FILE = 2**31 - 1  # protobuf's limit
 
 
 def read_model(path: Path) -> onnx.ModelProto:
-    data = path.read_bytes()
-    if not data:
+    """A stored or linked model, without its external data."""
+    model = parse_model(path)
+    external_data.check_linked(model, path.parent)
+    return model
+
+
+def read_whole_model(path: Path) -> onnx.ModelProto:
+    """The same, with all its weights in it."""
+    model = read_model(path)
+    onnx.load_external_data_for_model(model, str(path.parent))
+    return model
+
+
+def parse_model(path: Path) -> onnx.ModelProto:
+    """Its external data may be anywhere, so no engine may be given the same file."""
+    with path.open("rb") as file:
+        head = file.read(HEAD_BYTES)
+    if not head:
         raise BadModel("The upload is empty. Send an ONNX file, as with `curl -T model.onnx`.")
-    for magic, what in _OTHER_FILES.items():
-        if data.startswith(magic):
-            raise BadModel(f"The upload is not an ONNX file: it looks like {what}.")
+    if what := other_format(head):
+        raise BadModel(f"The upload is not an ONNX file: it looks like {what}.")
+    if path.stat().st_size > LARGEST_FILE:
+        raise BadModel("An ONNX file cannot be over 2 GiB. Save its weights as external data.")
+    data = path.read_bytes()
     try:
         model = onnx.ModelProto.FromString(data)
     except DecodeError as error:
@@ -45,12 +58,6 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise BadModel("The upload is not an ONNX file, or is cut short: it holds no graph.")
     if not model.opset_import:
         raise BadModel("The ONNX file is cut short or damaged: it names no operator set.")
-    for tensor in _tensors(model):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            raise BadModel(
-                f"The weights {tensor.name!r} are in a separate file. Save the model as one file: "
-                "onnx.save(onnx.load('model.onnx'), 'whole.onnx')."
-            )
     return model
 
 
@@ -108,14 +115,3 @@ def _describe(value: onnx.ValueInfoProto) -> TensorSpec:
         return TensorSpec(value.name, datatype, None)
     shape = tuple(dim.dim_value if dim.dim_value > 0 else VARIABLE for dim in tensor.shape.dim)
     return TensorSpec(value.name, datatype, shape)
-
-
-def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
-    """Every tensor, however deep in attributes, subgraphs or functions."""
-    if isinstance(message, onnx.TensorProto):
-        yield message
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for child in [value] if isinstance(value, Message) else value:
-                yield from _tensors(child)

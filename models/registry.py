@@ -4,11 +4,13 @@
     blobs/<sha256>                an uploaded file
     versions/<name's hash>/<n>    a Version, as JSON
     retired/<name's hash>/<n>     empty: n was deleted, and is not given out again
+    routing/<name's hash>/<i>     a Routing, as JSON; the highest i holds
 
 Methods block on the store, and may be called from any thread.
 """
 
 import hashlib
+import json
 import logging
 import re
 import threading
@@ -19,7 +21,8 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from duolane.models.config import ModelConfig
-from duolane.models.errors import BadInput, SetupError
+from duolane.models.errors import BadInput, Conflict, SetupError
+from duolane.models.routing import Routing
 from duolane.models.store.base import Store
 from duolane.models.store.staging import StagedFile
 
@@ -38,10 +41,17 @@ class Contents(BaseModel):
     file: str
     config: ModelConfig
     samples: str | None = None
+    companions: dict[str, str] = {}  # external data and the tokenizer, by their own names
 
     @property
     def blobs(self) -> set[str]:
-        return {self.file, self.samples} if self.samples else {self.file}
+        return {self.file, *self.companions.values(), *([self.samples] if self.samples else [])}
+
+    @property
+    def digest(self) -> str:
+        """Stands for the model and all its companions."""
+        files = json.dumps([self.file, self.companions], sort_keys=True)
+        return hashlib.sha256(files.encode()).hexdigest()
 
 
 class Version(BaseModel):
@@ -51,6 +61,8 @@ class Version(BaseModel):
     number: int
     created: datetime
     contents: Contents
+    staged: bool = False  # takes only the requests that name it, until it is activated
+    unchecked: bool = False  # stored before it was loaded, so it may never have been able to serve
 
 
 class _Format(BaseModel):
@@ -58,13 +70,23 @@ class _Format(BaseModel):
 
 
 def check_name(name: str) -> None:
-    if not re.fullmatch(NAME_PATTERN, name):
-        raise BadInput(
-            f"{name!r:.150} is not a valid model name. Use up to 128 letters, digits, '.', '_' "
-            "and '-', starting with a letter or a digit."
-        )
+    _check_spelling(name, "model name")
     if name == RESERVED_NAME:
         raise BadInput(f"The model name {name!r} is reserved. Choose another.")
+
+
+def check_alias(alias: str) -> None:
+    _check_spelling(alias, "alias")
+    if alias.isdecimal():
+        raise BadInput(f"The alias {alias!r} would be taken for a version. Put a letter in it.")
+
+
+def _check_spelling(text: str, what: str) -> None:
+    if not re.fullmatch(NAME_PATTERN, text):
+        raise BadInput(
+            f"{text!r:.150} is not a valid {what}. Use up to 128 letters, digits, '.', '_' "
+            "and '-', starting with a letter or a digit."
+        )
 
 
 class Registry:
@@ -96,7 +118,9 @@ class Registry:
             self._references[blob] -= 1
             self._collect(blob)
 
-    def add(self, name: str, contents: Contents) -> Version:
+    def add(
+        self, name: str, contents: Contents, staged: bool = False, unchecked: bool = False
+    ) -> Version:
         """Give held files the name's next version number."""
         check_name(name)
         keys = [*self._store.keys(_key("versions", name)), *self._store.keys(_key("retired", name))]
@@ -104,7 +128,12 @@ class Registry:
         while True:
             number += 1
             version = Version(
-                name=name, number=number, created=datetime.now(UTC), contents=contents
+                name=name,
+                number=number,
+                created=datetime.now(UTC),
+                contents=contents,
+                staged=staged,
+                unchecked=unchecked,
             )
             record = version.model_dump_json(exclude_defaults=True).encode()
             if self._store.create(f"{_key('versions', name)}/{number}", record):
@@ -118,6 +147,28 @@ class Registry:
         self._store.delete(f"{_key('versions', version.name)}/{version.number}")
         for blob in version.contents.blobs:
             self.release(blob)
+
+    def routing(self, name: str) -> Routing:
+        key = max(self._routing_keys(name), key=_number, default=None)
+        try:
+            return Routing.model_validate_json(self._store.read(key)) if key else Routing()
+        except ValidationError:
+            log.error("The record %s is damaged: set the aliases of %s again.", key, name)
+            return Routing()
+
+    def set_routing(self, name: str, routing: Routing) -> None:
+        """Nothing is overwritten: a newer record is added, and then the older ones go."""
+        older = self._routing_keys(name)
+        if not older and routing == Routing():
+            return
+        key = f"{_key('routing', name)}/{max(map(_number, older), default=0) + 1}"
+        if not self._store.create(key, routing.model_dump_json(exclude_defaults=True).encode()):
+            raise Conflict(f"The aliases of {name!r} were changed meanwhile. Try again.")
+        for key in older:
+            self._store.delete(key)
+
+    def _routing_keys(self, name: str) -> list[str]:
+        return [key for key in self._store.keys(_key("routing", name)) if _number(key)]
 
     def _check_format(self) -> None:
         if "format.json" not in self._store.keys(""):

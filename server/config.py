@@ -47,7 +47,7 @@ class Settings(BaseSettings):
     max_queue: int = Field(1024, gt=0, description="Requests that may wait.")
     max_queue_mib: int = Field(1024, gt=0, description="Size of the inputs that may wait.")
     max_body_mib: int = Field(256, gt=0, description="Largest inference request.")
-    max_upload_mib: int = Field(2047, gt=0, description="Largest upload.")
+    max_upload_mib: int = Field(8192, gt=0, description="Largest upload, zipped or unzipped.")
     max_megapixels: int = Field(100, gt=0, description="Largest image.")
     max_plans: int = Field(8, gt=0, description="Input shapes kept compiled for each version.")
     activation_mib: int | None = Field(

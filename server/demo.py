@@ -8,6 +8,7 @@ import time
 from importlib import resources
 from pathlib import Path
 
+from duolane.models.bundle import Bundle
 from duolane.models.config import IMAGE_PRESETS, ModelConfig
 from duolane.models.errors import NotFound
 from duolane.models.processing.media import Images
@@ -16,7 +17,8 @@ from duolane.server.data_folder import DataFolder
 from duolane.server.engine.builder import Builder
 from duolane.server.engine.deployment import Deployment
 from duolane.server.engine.job_messages import BuildDemo, Demo
-from duolane.server.engine.lifecycle import Lifecycle, ServedVersion
+from duolane.server.engine.lifecycle import Lifecycle
+from duolane.server.engine.roster import ServedVersion
 from duolane.server.scheduling.policy import TIGHT_RUNS
 
 PHOTO = Path(str(resources.files("duolane.models.zoo") / "cat.jpg"))
@@ -45,7 +47,7 @@ async def serve_demo(lifecycle: Lifecycle, builder: Builder, folder: DataFolder,
             name += "-demo"  # the user's own model keeps its name and its traffic
         if name not in lifecycle.models:
             log.info("Checking %s, compiling it for OpenCL and timing both lanes.", name)
-        served, _ = await lifecycle.upload(name, file, config)
+        served, _ = await lifecycle.upload(name, Bundle(file, config=config))
     assert served.deployment
     return _examples(served.deployment, name, url)
 

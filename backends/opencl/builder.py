@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import onnx
-
 from duolane.backends.base import BuildReport, BuildRequest
 from duolane.backends.opencl.compiler.graph import Graph
 from duolane.backends.opencl.compiler.importer import import_model
@@ -18,6 +16,7 @@ from duolane.backends.opencl.runtime.driver import Driver
 from duolane.backends.opencl.runtime.folder import REST, write_folder
 from duolane.backends.opencl.tuner import Tuner
 from duolane.models.errors import UnsupportedModel
+from duolane.models.onnx_file import read_whole_model
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +29,7 @@ class Builder:
     def build(self, request: BuildRequest, folder: Path) -> BuildReport:
         if request.host_nodes:
             raise UnsupportedModel("The OpenCL engine cannot leave nodes to the host.")
-        model = onnx.load(request.model, load_external_data=False)
+        model = read_whole_model(request.model)
         graph = prune(import_model(model, request.shapes))
         if reasons := sorted(set(obstacles(graph, self.target).values())):
             raise UnsupportedModel(f"The OpenCL engine cannot run {'; '.join(reasons)}.")

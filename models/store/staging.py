@@ -4,9 +4,11 @@ import hashlib
 import os
 import tempfile
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 from duolane.models.store.disk import reporting_a_full_disk
+
+PIECE_BYTES = 1 << 20
 
 
 class StagedFile:
@@ -17,6 +19,7 @@ class StagedFile:
             self._descriptor, name = tempfile.mkstemp(dir=folder)
         self.path = Path(name)
         self.size = 0
+        self._is_open = True
         self._hash = hashlib.sha256()
 
     def write(self, piece: bytes) -> None:
@@ -27,6 +30,17 @@ class StagedFile:
             while rest:
                 rest = rest[os.write(self._descriptor, rest) :]
 
+    def copy_from(self, source: IO[bytes]) -> None:
+        while piece := source.read(PIECE_BYTES):
+            self.write(piece)
+        self.close()
+
+    def close(self) -> None:
+        """End the writing. An upload may have more files than a process has descriptors."""
+        if self._is_open:
+            self._is_open = False
+            os.close(self._descriptor)
+
     @property
     def sha256(self) -> str:
         return self._hash.hexdigest()
@@ -35,5 +49,5 @@ class StagedFile:
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.close(self._descriptor)
+        self.close()
         self.path.unlink()

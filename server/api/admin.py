@@ -1,6 +1,5 @@
 """Uploading, describing and deleting models."""
 
-from contextlib import ExitStack
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
@@ -8,23 +7,25 @@ from fastapi.responses import FileResponse
 from pydantic import BaseModel, ConfigDict
 
 from duolane.models.config import parse_config
-from duolane.models.errors import TooLarge
+from duolane.models.errors import NotFound
 from duolane.models.registry import check_name
 from duolane.server.api import openapi
 from duolane.server.api.context import Server
 from duolane.server.api.description import Description
-from duolane.server.api.status import CREATED, OK
-from duolane.server.api.upload import LARGEST_CONFIG, receive_upload
+from duolane.server.api.status import ACCEPTED, CREATED, OK
+from duolane.server.api.upload import receive_text, receive_upload
 
 router = APIRouter(tags=["Models"])
 
 ONE_VERSION = "/models/{name}/versions/{version}"
+_BYTES = "application/octet-stream"
 
 
 class UploadOptions(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    wait: Literal["ready", "tuned"] = "ready"
+    wait: Literal["none", "ready", "tuned"] = "ready"
+    activate: bool = True
 
 
 class ModelList(BaseModel):
@@ -47,17 +48,21 @@ async def upload_a_model(
 ) -> Description:
     """Answers 201 once both lanes are warm, or 200 if the newest version is the same.
 
-    Without a config, the newest version's is kept.
+    Without a config, the newest version's is kept. With `wait=none` the answer is 202, and its
+    `Location` tells how loading goes. `activate=false` stages the version without traffic.
     """
     check_name(name)
-    with ExitStack() as stack:
-        limit = server.settings.max_upload_mib << 20
-        upload = await receive_upload(request, server.staging, limit, stack)
-        config = parse_config(upload.config) if upload.config else None
-        served, is_new = await server.lifecycle.upload(name, upload.model, config, upload.samples)
+    waits = options.wait != "none"
+    limit = server.settings.max_upload_mib << 20
+    async with receive_upload(request, server.staging, limit) as bundle:
+        served, is_new = await server.lifecycle.upload(name, bundle, options.activate, waits)
     if options.wait == "tuned":
         await server.lifecycle.tune_now(served)
-    response.status_code = CREATED if is_new else OK
+    if is_new:
+        response.status_code = CREATED if waits else ACCEPTED
+    else:
+        response.status_code = ACCEPTED if served.state == "loading" else OK
+    response.headers["location"] = ONE_VERSION.format(name=name, version=served.version.number)
     return server.describe(served)
 
 
@@ -66,11 +71,7 @@ async def change_the_config(
     name: str, request: Request, response: Response, server: Server
 ) -> Description:
     """Makes a new version with the same file. Keys that are left out stay; null resets one."""
-    body = b""
-    async for piece in request.stream():
-        body += piece
-        if len(body) > LARGEST_CONFIG:
-            raise TooLarge(f"The config is over {LARGEST_CONFIG >> 20} MiB.")
+    body = await receive_text(request, "config")
     served, is_new = await server.lifecycle.reconfigure(name, lambda old: parse_config(body, old))
     response.status_code = CREATED if is_new else OK
     return server.describe(served)
@@ -103,6 +104,32 @@ async def download_a_version(name: str, version: str, server: Server) -> FileRes
     return _file(server, name, version)
 
 
+@router.get(f"{ONE_VERSION}/files/{{file:path}}", response_class=FileResponse)
+async def download_a_file_beside_the_model(
+    name: str, version: str, file: str, server: Server
+) -> FileResponse:
+    companions = server.lifecycle.find(name, version).version.contents.companions
+    if file not in companions:
+        raise NotFound(f"The version has no file {file!r:.200}. Its description lists them.")
+    return FileResponse(server.registry.path(companions[file]), media_type=_BYTES)
+
+
+@router.post("/models/{name}/unload")
+@router.post(f"{ONE_VERSION}/unload", include_in_schema=False)
+async def unload_a_model(name: str, server: Server, version: str | None = None) -> Description:
+    """Frees the memory of one version or all, and keeps them stored."""
+    await server.lifecycle.unload(name, version)
+    return server.describe(server.lifecycle.find(name, version))
+
+
+@router.post("/models/{name}/load")
+@router.post(f"{ONE_VERSION}/load", include_in_schema=False)
+async def load_a_model(name: str, server: Server, version: str | None = None) -> Description:
+    """Loads what is unloaded or has failed."""
+    await server.lifecycle.load(name, version)
+    return server.describe(server.lifecycle.find(name, version))
+
+
 @router.delete("/models/{name}")
 async def delete_a_model(name: str, server: Server) -> Deleted:
     """Requests under way finish first. Version numbers are never used again."""
@@ -111,9 +138,10 @@ async def delete_a_model(name: str, server: Server) -> Deleted:
 
 @router.delete(ONE_VERSION)
 async def delete_a_version(name: str, version: str, server: Server) -> Deleted:
+    """Answers 409 if an alias names it."""
     return Deleted(name=name, deleted=await server.lifecycle.delete(name, version))
 
 
 def _file(server: Server, name: str, version: str | None) -> FileResponse:
     path = server.registry.path(server.lifecycle.find(name, version).version.contents.file)
-    return FileResponse(path, media_type="application/octet-stream", filename=f"{name}.onnx")
+    return FileResponse(path, media_type=_BYTES, filename=f"{name}.onnx")

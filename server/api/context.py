@@ -9,7 +9,8 @@ from fastapi import Depends, Request
 from duolane.models.registry import Registry
 from duolane.server.api.description import Description, describe
 from duolane.server.config import Settings
-from duolane.server.engine.lifecycle import Lifecycle, ServedVersion
+from duolane.server.engine.lifecycle import Lifecycle
+from duolane.server.engine.roster import ServedVersion
 from duolane.server.engine.stations import Stations
 from duolane.server.metrics import Metrics
 from duolane.server.service import Service
@@ -27,8 +28,7 @@ class Context:
     is_ready: bool = False
 
     def describe(self, served: ServedVersion) -> Description:
-        versions = list(self.lifecycle.models.get(served.version.name, ()))
-        return describe(served, versions, self.stations)
+        return describe(served, self.lifecycle, self.stations)
 
 
 async def _context(request: Request) -> Context:

@@ -13,6 +13,7 @@ from duolane.models.errors import BadInput, DuolaneError, NotFound
 from duolane.models.registry import check_name
 from duolane.server.api import (
     admin,
+    aliases,
     openapi,
     operations,
     stream,
@@ -43,7 +44,7 @@ def make_control_plane(context: Context) -> FastAPI:
     )
     app.state.context = context
     # Statistics come before metadata, which would take /v2/models/stats for a model.
-    for module in (admin, v2_statistics, v2_metadata, tf_metadata, stream, operations):
+    for module in (admin, aliases, v2_statistics, v2_metadata, tf_metadata, stream, operations):
         app.include_router(module.router)
     for kind in (DuolaneError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)

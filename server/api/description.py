@@ -1,14 +1,15 @@
 """How a version is described to callers."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, Field
 
+from duolane.models.routing import Routing
 from duolane.models.spec import VARIABLE, TensorSpec
 from duolane.server.engine.deployment import Deployment
 from duolane.server.engine.instance import Instance, Signature
-from duolane.server.engine.lifecycle import ServedVersion
+from duolane.server.engine.roster import Roster, ServedVersion, State
 from duolane.server.engine.stations import Stations
 
 
@@ -60,10 +61,14 @@ class Description(BaseModel):
     name: str
     version: int
     versions: list[int]
-    state: Literal["loading", "ready", "failed"]
+    state: State
     reason: str | None = Field(None, description="Why it failed.")
+    progress: str | None = Field(None, description="The step that its loading has reached.")
+    staged: bool = Field(description="Whether it serves only when it is named, or an alias is.")
+    aliases: list[str] = Field(description="Those that name this version.")
     created: datetime
     sha256: str
+    files: dict[str, str] = Field(description="The SHA-256 of each file beside the model.")
     config: dict[str, Any]
     inputs: list[TensorDescription] = []
     outputs: list[TensorDescription] = []
@@ -71,16 +76,20 @@ class Description(BaseModel):
     lanes: Lanes | None = None
 
 
-def describe(served: ServedVersion, versions: list[int], stations: Stations) -> Description:
+def describe(served: ServedVersion, roster: Roster, stations: Stations) -> Description:
     version, deployment = served.version, served.deployment
     description = Description(
         name=version.name,
         version=version.number,
-        versions=versions,
+        versions=list(roster.models.get(version.name, ())),
         state=served.state,
         reason=served.failure,
+        progress=served.progress if served.state == "loading" else None,
+        staged=served.is_staged,
+        aliases=roster.routings.get(version.name, Routing()).aliases_of(version.number),
         created=version.created,
         sha256=version.contents.file,
+        files=version.contents.companions,
         config=version.contents.config.as_json(),
     )
     if deployment:

@@ -25,6 +25,7 @@ class MultipartReader:
         self._parser: MultipartParser | None = None
         self._header = bytearray()
         self._name = ""
+        self.filename = ""  # of the part that `open_part` is called for
         self._parts = 0
         self._is_complete = False
 
@@ -59,6 +60,7 @@ class MultipartReader:
         if self._header.lower().startswith(b"content-disposition"):
             _, options = parse_options_header(bytes(self._header))
             self._name = options.get(b"name", b"").decode(errors="replace")
+            self.filename = options.get(b"filename", b"").decode(errors="replace")
         self._header.clear()
 
     def _on_headers_finished(self) -> None:

@@ -53,12 +53,18 @@ UPLOAD = {
         "content": {
             **_form(
                 "model",
-                model={**_FILE, "description": "An ONNX file."},
+                model={**_FILE, "description": "An ONNX file, or a zip of one with its files."},
                 config={
                     "type": "string",
                     "default": "",
                     "description": f"JSON, as in `{_CONFIG}`.",
                 },
+                data={
+                    **_FILE,
+                    "description": "External data, under its own file name. Repeatable.",
+                },
+                tokenizer={**_FILE, "description": "A tokenizer.json."},
+                labels={**_FILE, "description": "Class names, one to a line."},
                 samples={**_FILE, "description": "A .npz of real inputs, to check and time with."},
             ),
             "application/octet-stream": {"schema": _FILE},
@@ -67,6 +73,7 @@ UPLOAD = {
 }
 
 CONFIG = {"requestBody": {"required": True, "content": _json({"deadline_ms": 200})}}
+ALIAS = {"requestBody": {"required": True, "content": _json({"weights": {"1": 90, "2": 10}})}}
 
 _NAME = _parameter("name", "The model.", "path", examples=["resnet18"])
 _VERSION = _parameter("version", "Its version, or an alias.", "path", examples=["1"])

@@ -15,6 +15,7 @@ HTTP_STATUS: Mapping[str, int] = {
     "bad_config": 400,
     "not_found": 404,
     "method_not_allowed": 405,
+    "conflict": 409,
     "too_large": 413,
     "deadline_too_tight": 422,
     "overloaded": 429,
@@ -36,7 +37,7 @@ _GRPC_STATUS: Mapping[int, str] = {
     504: "DEADLINE_EXCEEDED",
     507: "RESOURCE_EXHAUSTED",
 }
-OK, CREATED = 200, 201
+OK, CREATED, ACCEPTED = 200, 201, 202
 JSON = (b"content-type", b"application/json")  # with a charset, some clients would not parse it
 
 log = logging.getLogger(__name__)

@@ -1,61 +1,112 @@
-"""An upload's body, streamed to disk."""
+"""An upload's body, streamed to disk and sorted into a bundle."""
 
 import asyncio
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from starlette.requests import ClientDisconnect, Request
 
+from duolane.models.archive import unzip
+from duolane.models.bundle import (
+    LARGEST_CONFIG,
+    TOKENIZER,
+    Bundle,
+    check_file_name,
+    gather,
+    read_text,
+)
+from duolane.models.config import parse_config
 from duolane.models.errors import BadInput, BadModel, TooLarge
+from duolane.models.formats import ZIP_MAGIC
+from duolane.models.processing.labels import parse_labels
 from duolane.models.store.staging import StagedFile
 from duolane.server.api.multipart import MultipartReader, Write, boundary_of
 
-FIELDS = ("model", "config", "samples")
-LARGEST_CONFIG = 16 << 20
+FIELDS = ("model", "data", "config", "labels", "tokenizer", "samples")
 
 
-@dataclass(frozen=True, slots=True)
-class Upload:
-    model: StagedFile
-    config: bytes | None
-    samples: StagedFile | None
+async def receive_text(request: Request, what: str) -> bytes:
+    body = b""
+    async for piece in request.stream():
+        body += piece
+        if len(body) > LARGEST_CONFIG:
+            raise TooLarge(f"The {what} is over {LARGEST_CONFIG >> 20} MiB.")
+    return body
 
 
-async def receive_upload(
-    request: Request, staging: Path, max_bytes: int, stack: ExitStack
-) -> Upload:
-    """The staged files last as long as `stack`."""
-    files: dict[str, StagedFile] = {}
+@asynccontextmanager
+async def receive_upload(request: Request, staging: Path, max_bytes: int) -> AsyncIterator[Bundle]:
+    stack = ExitStack()
+    try:
+        boundary = boundary_of(request.headers.get("content-type", "").encode("latin-1"))
+        form = _Form(boundary, staging, stack)
+        too_large = TooLarge(f"The upload is over {max_bytes >> 20} MiB (--max-upload-mib).")
+        if int(request.headers.get("content-length", 0)) > max_bytes:
+            raise too_large
+        size = 0
+        try:
+            async for piece in request.stream():
+                size += len(piece)
+                if size > max_bytes:
+                    raise too_large
+                await asyncio.to_thread(form.write, piece)  # a slow disk must not stall requests
+        except ClientDisconnect as error:
+            raise BadInput("The upload was cut short.") from error
+        yield await asyncio.to_thread(form.finish, max_bytes)
+    finally:
+        await asyncio.to_thread(stack.close)  # removing gigabytes takes a while
 
-    def open_part(name: str) -> Write:
-        if name not in FIELDS or name in files:
-            problem = "is given twice" if name in files else "is unknown"
-            raise BadInput(f"The field {name!r:.40} {problem}. Fields: {', '.join(FIELDS)}.")
-        files[name] = stack.enter_context(StagedFile(staging))
+
+class _Form:
+    """The fields of a multipart body. Any other body is the field `model`."""
+
+    def __init__(self, boundary: bytes | None, staging: Path, stack: ExitStack) -> None:
+        self._staging = staging
+        self._stack = stack
+        self._fields: dict[str, StagedFile] = {}
+        self._data: dict[str, StagedFile] = {}
+        self._last: StagedFile | None = None
+        self._reader = MultipartReader(boundary, self._open) if boundary else None
+        self.write: Write = self._reader.write if self._reader else self._open("model")
+
+    def finish(self, max_bytes: int) -> Bundle:
+        if self._reader:
+            self._reader.finish()
+        if "model" not in self._fields:
+            raise BadModel("The field `model` is missing. Send it as in -F model=@model.onnx.")
+        model = self._fields["model"]
+        with model.path.open("rb") as start:
+            is_zip = start.read(len(ZIP_MAGIC)) == ZIP_MAGIC
+        bundle = gather(unzip(model.path, self._stage, max_bytes)) if is_zip else Bundle(model)
+
+        # A form sends the fields that were left blank, too.
+        fields = {name: file for name, file in self._fields.items() if file.size}
+        companions = dict(bundle.companions)
+        companions |= {check_file_name(n): file for n, file in self._data.items() if file.size}
+        if "tokenizer" in fields:
+            companions[TOKENIZER] = fields["tokenizer"]
+        if "config" in fields:
+            bundle = replace(bundle, config=parse_config(read_text(fields["config"], "config")))
+        if "labels" in fields:
+            labels = parse_labels(read_text(fields["labels"], "labels file"))
+            bundle = replace(bundle, labels=labels)
+        return replace(bundle, companions=companions, samples=fields.get("samples"))
+
+    def _open(self, field: str) -> Write:
+        if field not in FIELDS:
+            raise BadInput(f"The field {field!r:.40} is unknown. Fields: {', '.join(FIELDS)}.")
+        files, name = self._fields, field
+        if field == "data" and self._reader:
+            files, name = self._data, self._reader.filename
+        if name in files:
+            raise BadInput(f"{name!r:.200} is given twice. External data goes in `data` fields.")
+        files[name] = self._stage()
         return files[name].write
 
-    boundary = boundary_of(request.headers.get("content-type", "").encode("latin-1"))
-    reader = MultipartReader(boundary, open_part) if boundary else None
-    write = reader.write if reader else open_part("model")
-    too_large = TooLarge(f"The upload is over {max_bytes >> 20} MiB (--max-upload-mib).")
-    if int(request.headers.get("content-length", 0)) > max_bytes:
-        raise too_large
-    size = 0
-    try:
-        async for piece in request.stream():
-            size += len(piece)
-            if size > max_bytes:
-                raise too_large
-            await asyncio.to_thread(write, piece)  # a stalling disk must not stall requests
-    except ClientDisconnect as error:
-        raise BadInput("The upload was cut short.") from error
-    if reader:
-        reader.finish()
-    if "model" not in files:
-        raise BadModel("The field `model` is missing. Send it as in -F model=@model.onnx.")
-    # A form sends the fields that were left blank, too.
-    config, samples = (file if (file := files.get(n)) and file.size else None for n in FIELDS[1:])
-    if config and config.size > LARGEST_CONFIG:
-        raise TooLarge(f"The config is over {LARGEST_CONFIG >> 20} MiB.")
-    return Upload(files["model"], config.path.read_bytes() if config else None, samples)
+    def _stage(self) -> StagedFile:
+        if self._last:
+            self._last.close()
+        self._last = self._stack.enter_context(StagedFile(self._staging))
+        return self._last

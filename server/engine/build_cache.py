@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from duolane.server.engine.job_messages import Compile, Examine
+from duolane.server.engine.job_messages import Compile, Examine, Link
 
 
 class BuildCache:
@@ -16,7 +16,9 @@ class BuildCache:
         self._users: Counter[Path] = Counter()
         self.is_frozen = False  # once the server is stopping, all is kept for its next start
 
-    def folder(self, job: Examine | Compile) -> Path:
+    def folder(self, job: Link | Examine | Compile) -> Path:
+        if isinstance(job, Link):
+            return self._root / job.digest / "linked"
         # By content, so that moving the data folder or changing a label rebuilds nothing.
         file = Path(job.model).name
         key: msgspec.Struct

@@ -17,6 +17,18 @@ class _Job(Struct, tag=True, frozen=True):
     pass
 
 
+class Link(_Job, frozen=True):
+    """Leaves the model under the name `digest`, with its external data beside it."""
+
+    model: str
+    companions: dict[str, str]
+    digest: str  # of all these files
+
+
+class Linked(Struct, frozen=True):
+    sizes: dict[str, int]  # of the files left
+
+
 class Examine(_Job, frozen=True):
     """Check an upload. Leaves `sample-<i>.npz`: inputs that run, one for each shape to prepare."""
 
@@ -63,4 +75,4 @@ class Demo(Struct, frozen=True):
     labels: tuple[str, ...]
 
 
-Job: TypeAlias = Examine | Compile | BuildDemo
+Job: TypeAlias = Link | Examine | Compile | BuildDemo

@@ -2,26 +2,31 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import TypeAlias
 
+from duolane.models.bundle import TOKENIZER
 from duolane.models.errors import BadConfig, UnsupportedModel
 from duolane.models.processing.tensor_files import DamagedFile, load_tensors
 from duolane.models.registry import Contents, Registry
 from duolane.models.spec import VARIABLE, Tensors
 from duolane.server.config import Settings
 from duolane.server.engine.build_cache import BuildCache
-from duolane.server.engine.builder import Builder, Urgency
+from duolane.server.engine.builder import Builder, Urgency, read_result
 from duolane.server.engine.deployment import Deployment
 from duolane.server.engine.dispatcher import Dispatcher
 from duolane.server.engine.instance import Instance
-from duolane.server.engine.job_messages import Examine, Findings
+from duolane.server.engine.job_messages import Examine, Findings, Link, Linked
 from duolane.server.engine.planner import Planner
 from duolane.server.engine.profiling import Profiler
 from duolane.server.engine.stations import Station, Stations
 
 # Only these parts of a config change what examining finds.
 _EXAMINED = {"batching", "shapes", "image", "host_nodes"}
+
+Report: TypeAlias = Callable[[str], None]  # is told each step as it begins
 
 log = logging.getLogger(__name__)
 
@@ -45,31 +50,33 @@ class Loader:
         self._planner = planner
         self._settings = settings
 
-    async def load(self, label: str, contents: Contents) -> Deployment:
+    async def load(
+        self, label: str, contents: Contents, report: Report = lambda step: None
+    ) -> Deployment:
         config = contents.config
         if config.backends.throughput == "opencl":
             raise BadConfig(
                 "OpenCL runs one row at a time, so it cannot serve the throughput lane. "
                 "Set backends.throughput to auto or onnxruntime."
             )
-        file = self._registry.path(contents.file)
-        job = Examine(
-            str(file),
-            config.model_dump_json(include=_EXAMINED, exclude_defaults=True),
-            str(self._registry.path(contents.samples)) if contents.samples else None,
-        )
-        folder = self._cache.folder(job)
-        self._cache.hold(folder)
-        try:
+        report("checking the model")
+        with ExitStack() as holds:
+            file = await self._model_file(contents, holds)
+            job = Examine(
+                str(file),
+                config.model_dump_json(include=_EXAMINED, exclude_defaults=True),
+                str(self._registry.path(contents.samples)) if contents.samples else None,
+            )
+            folder = self._hold(job, holds)
             findings, samples = await self._examine(job, folder)
             deployment = Deployment(label, file, config, findings, self._cache, self._settings)
             deployment.hold(folder)
-        finally:
-            self._cache.release(folder)
+            if contents.companions:
+                deployment.hold(file.parent)
         for path, sample in samples.items():
             deployment.samples[tuple(sample[t.name].shape for t in findings.spec.inputs)] = path
         try:
-            await self._fill(deployment, list(samples.values()))
+            await self._fill(deployment, list(samples.values()), report)
         except BaseException:
             await self.unload(deployment)
             raise
@@ -78,6 +85,30 @@ class Loader:
     async def unload(self, deployment: Deployment) -> None:
         await deployment.close()
         self._dispatcher.forget(deployment.id)
+
+    def _tokenizer(self, contents: Contents) -> Path | None:
+        blob = contents.companions.get(TOKENIZER)
+        return self._registry.path(blob) if blob else None
+
+    async def _model_file(self, contents: Contents, holds: ExitStack) -> Path:
+        """What the engines open. Its name is a hash of all the files, and so keys every build."""
+        file = self._registry.path(contents.file)
+        if not contents.companions:
+            return file
+        companions = {key: str(self._registry.path(b)) for key, b in contents.companions.items()}
+        job = Link(str(file), companions, contents.digest)
+        folder = self._hold(job, holds)
+        if (linked := read_result(folder, Linked)) and not _is_whole(folder, linked):
+            log.warning("Linking a model again: its cached files are damaged.")
+            self._cache.discard(folder)
+        await self._builder.run(job, folder, Linked)
+        return folder / job.digest
+
+    def _hold(self, job: Link | Examine, holds: ExitStack) -> Path:
+        folder = self._cache.folder(job)
+        self._cache.hold(folder)
+        holds.callback(self._cache.release, folder)
+        return folder
 
     async def _examine(self, job: Examine, folder: Path) -> tuple[Findings, dict[Path, Tensors]]:
         async def attempt() -> tuple[Findings, dict[Path, Tensors]]:
@@ -92,10 +123,14 @@ class Loader:
             self._cache.discard(folder)
             return await attempt()
 
-    async def _fill(self, deployment: Deployment, samples: Sequence[Tensors]) -> None:
+    async def _fill(
+        self, deployment: Deployment, samples: Sequence[Tensors], report: Report
+    ) -> None:
+        report("warming the throughput lane")
         for station in self._stations.throughput:
             await self._add_session(deployment, deployment.throughput, station, samples)
 
+        report("preparing the latency lane")
         wanted = deployment.config.backends.latency
         deployment.no_plans = self._why_no_plans(deployment)
         if deployment.no_plans is None:
@@ -138,6 +173,11 @@ class Loader:
             if findings.batching.enabled and not instance.profiles:
                 sizes = await profiler.find_sizes(deployment.config.max_batch)
             await profiler.profile(sizes)
+
+
+def _is_whole(folder: Path, linked: Linked) -> bool:
+    sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+    return linked.sizes.items() <= sizes.items()
 
 
 def _has_variable_shapes(deployment: Deployment) -> bool:

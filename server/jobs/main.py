@@ -16,12 +16,17 @@ from duolane.server.engine.job_messages import (
     Compile,
     Examine,
     Job,
+    Link,
 )
 
 
 def do(job: Job, folder: Path, catalog: Catalog) -> msgspec.Struct:
     # Imported here because a job's time is mostly its imports.
     match job:
+        case Link():
+            from duolane.server.jobs.link import link
+
+            return link(job, folder)
         case Examine():
             from duolane.server.jobs.examine import examine
 

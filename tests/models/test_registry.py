@@ -5,6 +5,7 @@ import pytest
 from duolane.models.config import IMAGE_PRESETS, ModelConfig
 from duolane.models.errors import SetupError
 from duolane.models.registry import Contents, Registry
+from duolane.models.routing import Routing
 from duolane.models.store.disk import DiskStore
 from duolane.models.store.staging import StagedFile
 
@@ -70,12 +71,28 @@ def test_a_store_in_format_1_opens_whole(store, add):
         b'"config":{"image":{"resize":256,"mean":[0.485,0.456,0.406],"std":[0.229,0.224,0.225]},'
         b'"labels":["a"],"max_batch":4},"samples":"5a"}}',
     )
+    store.create(f"routing/{folder}/9", b'{"aliases":{"old":{"1":1.0}}}')
+    store.create(f"routing/{folder}/10", b'{"aliases":{"a":{"2":1.0}},"activated":[2]}')
     registry = Registry(store)
+    assert registry.routing("cats") == Routing(aliases={"a": {2: 1}}, activated={2})
     [version] = registry.found
     config = ModelConfig(image=IMAGE_PRESETS["imagenet"], labels=("a",), max_batch=4)
     assert version.contents == Contents(file="f1", config=config, samples="5a")
     assert len(store.keys("blobs")) == 2
     assert add(registry, "cats", b"next").number == 4
+
+
+def test_companions_and_flags_are_part_of_format_1(store):
+    for blob in ("f1", "d2"):
+        store.create(f"blobs/{blob}", b"")
+    store.create(
+        f"versions/{hashlib.sha256(b'm').hexdigest()}/1",
+        b'{"name":"m","number":1,"created":"2026-12-25T06:00:00Z","contents":{"file":"f1",'
+        b'"config":{},"companions":{"w.bin":"d2"}},"staged":true,"unchecked":true}',
+    )
+    [version] = Registry(store).found
+    assert version.staged and version.unchecked and version.contents.companions == {"w.bin": "d2"}
+    assert len(store.keys("blobs")) == 2
 
 
 def test_a_newer_format_is_refused_untouched(store):

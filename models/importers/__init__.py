@@ -1,0 +1,1 @@
+"""Models as other tools keep them, turned into uploads."""

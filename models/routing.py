@@ -1,0 +1,23 @@
+"""What can change about a model's versions: where its traffic goes."""
+
+from typing import Annotated, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+DEFAULT_ALIAS = "default"  # steers the requests that name no version
+
+Weights = dict[int, Annotated[float, Field(ge=0, le=1e9)]]  # shares of traffic, by version
+
+
+class Routing(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    aliases: dict[str, Weights] = {}
+    activated: frozenset[int] = frozenset()  # staged at first, and given traffic since
+    unloaded: frozenset[int] = frozenset()
+
+    def changed(self, **fields: object) -> Self:
+        return self.model_copy(update=fields)
+
+    def aliases_of(self, number: int) -> list[str]:
+        return sorted(alias for alias, weights in self.aliases.items() if number in weights)

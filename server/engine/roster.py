@@ -1,0 +1,134 @@
+"""Which versions exist, and which of them a request gets."""
+
+import random
+from dataclasses import dataclass
+from typing import Literal
+
+from duolane.models.errors import Conflict, NotFound, NotReady
+from duolane.models.registry import Registry, Version, check_name
+from duolane.models.routing import DEFAULT_ALIAS, Routing, Weights
+from duolane.server.engine.deployment import Deployment
+
+State = Literal["loading", "ready", "unloaded", "failed"]
+
+QUEUED = "waiting for its turn"
+
+
+@dataclass(slots=True, eq=False)
+class ServedVersion:
+    version: Version
+    deployment: Deployment | None = None
+    failure: str | None = None
+    progress: str = QUEUED
+    is_arriving: bool = False  # an upload that loads while an older version serves
+    is_staged: bool = False
+    is_unloaded: bool = False
+
+    @property
+    def state(self) -> State:
+        if self.deployment:
+            return "ready"
+        return "unloaded" if self.is_unloaded else "failed" if self.failure else "loading"
+
+    def follow(self, routing: Routing) -> None:
+        self.is_staged = self.version.staged and self.version.number not in routing.activated
+        self.is_unloaded = self.version.number in routing.unloaded
+
+    def not_ready(self) -> NotReady:
+        why = {
+            "failed": f"failed to load: {self.failure}",
+            "unloaded": f"is unloaded. POST /models/{self.version.name}/load loads it.",
+        }.get(self.state, "is still loading.")
+        return NotReady(f"Version {self.version.number} of {self.version.name!r} {why}")
+
+
+class Roster:
+    def __init__(self, registry: Registry) -> None:
+        self.models: dict[str, dict[int, ServedVersion]] = {}  # versions in ascending order
+        self.routings: dict[str, Routing] = {}
+        for version in registry.found:
+            if version.name not in self.routings:
+                self.routings[version.name] = registry.routing(version.name)
+            self._enrol(ServedVersion(version))
+
+    def find(self, name: str, version: str | None = None) -> ServedVersion:
+        """By number or alias, or the default. Of a weighted alias, the one with most traffic."""
+        return self._resolve(name, version, draws=False)
+
+    def ready(self, name: str, version: str | None = None) -> tuple[Version, Deployment]:
+        """The version that one request is to run on."""
+        served = self._resolve(name, version, draws=True)
+        if served.deployment is None:
+            raise served.not_ready()
+        return served.version, served.deployment
+
+    def newest(self, name: str) -> ServedVersion | None:
+        """The version that the next one builds on. An upload that never loaded does not count."""
+        versions = reversed(self.models.get(name, {}).values())
+        return next((v for v in versions if not (v.failure and v.version.unchecked)), None)
+
+    def aliases(self, name: str) -> dict[str, Weights]:
+        self._versions(name)
+        return self.routings[name].aliases
+
+    def _enrol(self, served: ServedVersion) -> None:
+        name, number = served.version.name, served.version.number
+        served.follow(self.routings.setdefault(name, Routing()))
+        self.models[name] = dict(sorted({**self.models.get(name, {}), number: served}.items()))
+
+    def _chosen(self, name: str, version: str | None) -> list[ServedVersion]:
+        """All versions, or one by its number: an alias may stand for several."""
+        if version is None:
+            return list(self._versions(name).values())
+        if not version.isdecimal():
+            raise NotFound(f"Name the version by its number, not as {version!r:.40}.")
+        return [self.find(name, version)]
+
+    def _leaving(self, name: str, version: str | None) -> list[ServedVersion]:
+        """The same, if no alias would be left pointing at nothing."""
+        chosen = self._chosen(name, version)
+        number = chosen[0].version.number
+        if version is not None and (aliases := self.routings[name].aliases_of(number)):
+            raise Conflict(
+                f"Version {number} of {name!r} is named by the alias {', '.join(aliases)}. "
+                "Point that elsewhere or delete it first."
+            )
+        return chosen
+
+    def _versions(self, name: str) -> dict[int, ServedVersion]:
+        versions = self.models.get(name)
+        if not versions:
+            check_name(name)
+            raise NotFound(f"There is no model {name!r}. Upload it, or see GET /models.")
+        return versions
+
+    def _resolve(self, name: str, version: str | None, draws: bool) -> ServedVersion:
+        versions = self.models.get(name) or self._versions(name)
+        aliases = self.routings[name].aliases
+        if aliases and (weights := aliases.get(version or DEFAULT_ALIAS)):
+            named = [versions[n] for n, weight in weights.items() if weight and n in versions]
+            if named := [served for served in named if served.deployment] or named:
+                shares = [weights[served.version.number] for served in named]
+                if draws and len(named) > 1:
+                    return random.choices(named, shares)[0]
+                return named[shares.index(max(shares))]
+        if version is None or version == DEFAULT_ALIAS:
+            return _default(versions, draws)
+        if not (version.isdecimal() and len(version) < 20 and int(version) in versions):
+            known = [*versions, *aliases]
+            raise NotFound(f"Model {name!r} has no version {version!r:.40}, only {known}.")
+        return versions[int(version)]
+
+
+def _default(versions: dict[int, ServedVersion], must_serve: bool) -> ServedVersion:
+    for served in reversed(versions.values()):
+        # One that a restart is loading is not passed over: no older one may answer for it.
+        if not (served.is_staged or served.is_arriving or served.is_unloaded or served.failure):
+            return served
+    newest = ([v for v in versions.values() if not v.is_staged] or list(versions.values()))[-1]
+    if must_serve and newest.is_staged:
+        raise NotReady(
+            f"Every version of {newest.version.name!r} is staged. Name one, or set the alias "
+            f"`{DEFAULT_ALIAS}`."
+        )
+    return newest
