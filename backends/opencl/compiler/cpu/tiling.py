@@ -16,7 +16,7 @@ STACK_BYTES = 256 << 10  # what one work-item may keep in private arrays
 _CACHED_BYTES = 256 << 10  # what can be counted on to stay in a core's second-level cache
 _MAX_ROWS = 14  # in a convolution, each row of a tile needs an address register
 _MAX_VECTORS = 8
-_ITEMS_PER_THREAD = 12  # so that one slow thread does not hold up the rest for long
+_ITEMS_PER_THREAD = 32  # so that one slow thread does not hold up the rest for long
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,15 +67,14 @@ def schedule(product: Product, tile: Tile, target: Target) -> tuple[int, dict[st
     tiles = ceil_div(product.rows, tile.rows)
     panels = ceil_div(product.columns, tile.vectors * target.lanes)
     wanted = ceil_div(target.threads * _ITEMS_PER_THREAD, product.batch)
-    # An item's rows stay in cache while its panels stream past.
-    tiles_each = max(1, min(tiles, _CACHED_BYTES * 2 // (4 * product.depth * tile.rows)))
+    # Threads divide the larger side between them, and each reads all of the smaller.
     tall = product.rows >= product.columns
     if tall:
-        tiles_each, panels_each = min(tiles_each, ceil_div(tiles, wanted)), panels
+        cached_tiles = max(1, 2 * _CACHED_BYTES // (4 * product.depth * tile.rows))
+        tiles_each, panels_each = min(cached_tiles, ceil_div(tiles, wanted)), panels
     else:
-        panels_each = _even_share(panels, ceil_div(wanted, ceil_div(tiles, tiles_each)))
-        if panels < wanted and panels * product.batch % target.threads:
-            tiles_each = min(tiles_each, ceil_div(tiles, target.threads))
+        tiles_each = ceil_div(tiles, ceil_div(wanted, panels))
+        panels_each = _even_share(panels, wanted)
     tiles_each = ceil_div(tiles, ceil_div(tiles, tiles_each))
     items = product.batch * ceil_div(tiles, tiles_each) * ceil_div(panels, panels_each)
     return items, {
@@ -87,6 +86,8 @@ def schedule(product: Product, tile: Tile, target: Target) -> tuple[int, dict[st
         "PANELS": panels,
         "TILES_EACH": tiles_each,
         "PANELS_EACH": panels_each,
+        # How many tiles a thread runs over one panel before it needs the next.
+        "TILES_IN_A_ROW": tiles_each if tall else tiles,
         # With weights that all stay in cache, whole rows are better written one after another.
         "ROWS_FIRST": tall and 4 * product.batch * product.depth * product.columns <= _CACHED_BYTES,
     }

@@ -8,7 +8,7 @@
 {% call each_tile(ROWS_FIRST) %}
 const int group = batch;
 __global const float *right = w + (long)(group * PANELS + panel) * DEPTH * WIDTH;
-__global const float *ahead = right + DEPTH * WIDTH + (tile - first_tile) * DEPTH * AHEAD;
+__global const float *ahead = right + DEPTH * WIDTH + tile % TILES_IN_A_ROW * DEPTH * AHEAD;
 
 int top[TILE_ROWS], left[TILE_ROWS], corner[TILE_ROWS];
 UNROLL for (int m = 0; m < TILE_ROWS; m++) {

@@ -7,7 +7,7 @@
 {% call each_tile(ROWS_FIRST) %}
 __global const float *left = a + {{ offset("batch", a.shape[:-2], a.strides) }} + first_row * A_ROW;
 __global const float *right = w + {{ offset("batch", w.shape[:-2], w.strides) }} + (long)panel * W_PANEL;
-__global const float *ahead = right + W_PANEL + (tile - first_tile) * DEPTH * AHEAD;
+__global const float *ahead = right + W_PANEL + tile % TILES_IN_A_ROW * DEPTH * AHEAD;
 
 ROLLED for (long k = 0; k < DEPTH; k++) {
 {% if packed and not ROWS_FIRST %}

@@ -7,11 +7,11 @@ enum {
     TILE_SHARES = CEIL_DIV(TILES, TILES_EACH),
     PANEL_SHARES = CEIL_DIV(PANELS, PANELS_EACH),
     // Floats of the next panel to prefetch at each step, so as to have it all when its turn comes.
-    AHEAD = CEIL_DIV(WIDTH, TILES_EACH),
+    AHEAD = CEIL_DIV(WIDTH, TILES_IN_A_ROW),
 };
 const int batch = item / (TILE_SHARES * PANEL_SHARES);
-const int first_tile = item / PANEL_SHARES % TILE_SHARES * TILES_EACH;
-const int first_panel = item % PANEL_SHARES * PANELS_EACH;
+const int first_tile = item % TILE_SHARES * TILES_EACH;
+const int first_panel = item / TILE_SHARES % PANEL_SHARES * PANELS_EACH;
 
 {% set panels = "for (int panel = first_panel; panel < MIN(PANELS, first_panel + PANELS_EACH); panel++)" %}
 {% set tiles = "for (int tile = first_tile; tile < MIN(TILES, first_tile + TILES_EACH); tile++)" %}
