@@ -121,12 +121,17 @@ HELPER vec vtanh(vec x) {
     return s < 0.03f ? near_zero : 1.0f - 2.0f / (vexp(2.0f * x) + 1.0f);
 }
 
-// Abramowitz and Stegun's 7.1.26, and a series where that would lose the digits of a small result.
+// erf a = 1 - 2^(a P(a)) up to 4, past which it rounds to 1. P and the polynomial for 2^r are minimax
+// fits, each good to about 1e-7. A series takes over where that would lose a small result's digits.
 HELPER vec verf(vec x) {
-    const vec s = x * x, t = 1.0f / (1.0f + 0.3275911f * (x < 0.0f ? -x : x));
-    vec p = t * 1.061405429f - 1.453152027f;
-    p = (((p * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f) * t;
-    const vec size = 1.0f - p * vexp(-s);
+    const vec s = x * x, a = s > 16.0f ? (vec)4.0f : absolute(x);
+    vec p = ((a * 1.00221165e-4f - 4.61574735e-4f) * a - 2.30223097e-3f) * a + 2.94525035e-2f;
+    p = ((p * a - 0.148963661f) * a - 0.918328647f) * a - 1.62791373f;
+    const float rounder = 12582912.0f + 127;  // leaves the bits of 2^n's exponent at the low end
+    const vec shifted = a * p + rounder, r = a * p - (shifted - rounder);
+    vec power = ((r * 1.32647425e-3f + 9.671518e-3f) * r + 5.55073376e-2f) * r + 0.24022242f;
+    power = (power * r + 0.693146978f) * r + 1.0f;
+    const vec size = 1.0f - power * as_vec(as_ivec(shifted) << 23);
     const vec near_zero = 1.12837917f * x * (1.0f + s * (-1.0f / 3 + s * 0.1f));
     return s < 0.01f ? near_zero : x < 0.0f ? -size : size;
 }
