@@ -6,7 +6,7 @@ INTEL := $(CURDIR)/build/intel
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: openvino run test test-kernels test-intel lint format setup gpu kserve peers pins
+.PHONY: sentence-transformers openvino run test test-kernels test-intel lint format setup gpu kserve peers pins
 
 run: $(READY)  ## Serve the demo model. Flags go in ARGS, as in ARGS="--port 9000".
 	$(BIN)/duolane serve --demo $(ARGS)
@@ -60,6 +60,12 @@ kserve: $(READY)  ## Install kserve's clients and test them. From then on `make 
 	$(BIN)/python -m venv build/kserve
 	build/kserve/bin/pip install kserve==0.21.0
 	$(BIN)/pytest tests/server/api/test_kserve.py
+
+# Apart from .venv, because it brings PyTorch and needs an older tokenizers than Duolane does.
+sentence-transformers: $(READY)  ## Compare MiniLM's embeddings with theirs, then and in `make test`.
+	$(BIN)/python -m venv build/$@
+	build/$@/bin/pip install torch==2.13.0 sentence-transformers==6.3.0
+	$(BIN)/pytest -s tests/server/api/test_text.py -k minilm
 
 # Only the tritonserver binary is used from NVIDIA's wheel, so its dependencies are left out.
 peers: $(READY)  ## Install the servers and the harness that the benchmarks compare with.

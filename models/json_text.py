@@ -50,8 +50,20 @@ def parse_json(
         return json.loads(decoded, parse_float=finite, object_pairs_hook=unique)
     except json.JSONDecodeError as problem:
         place = f"line {problem.lineno}, column {problem.colno}"
-        raise error(f"{what} is not valid JSON: {problem.msg} ({place}).") from problem
+        raise error(f"{what} is not valid JSON: {_cause(problem)} ({place}).") from problem
     except RecursionError as problem:
         raise error(f"{what} is nested too deeply.") from problem
     except ValueError as problem:
         raise error(f"{what} is not valid JSON: a number in it is too long.") from problem
+
+
+def _cause(problem: json.JSONDecodeError) -> str:
+    """The parser says what it expected, which hides the usual slips."""
+    before, after = problem.doc[: problem.pos].rstrip(), problem.doc[problem.pos :]
+    if not problem.doc.strip():
+        return "it is empty"
+    if after.startswith(("//", "/*", "#")):
+        return "comments are not allowed"
+    if before.endswith(",") and after.startswith(("]", "}")):
+        return "a comma comes after the last item"
+    return f"{problem.msg}, found {repr(after[:20]) if after else 'the end'}"

@@ -35,6 +35,18 @@ class Tokenizer:
             described.padding.pad_id if described.padding else next(filter(None, named), 0)
         )
 
+    def encode(self, text: str, most: int) -> Encoding:
+        try:
+            return self.compiled.encode(
+                text[:LONGEST_TEXT], padding=None, truncation=Truncation(most)
+            )
+        except TypeError as error:
+            raise BadInput(
+                "The text has half of a surrogate pair, so it is not Unicode."
+            ) from error
+        except ValueError as error:
+            raise BadInput(f"The tokenizer failed on the text: {error}.") from error
+
 
 class TextReader:
     noun = "text"
@@ -52,8 +64,7 @@ class TextReader:
                 "Text needs a model that takes token ids of shape [batch, tokens], and besides "
                 f"only a mask, token types or positions, but this has {found}."
             )
-        self.ids = ids[0]
-        self._length = length = self.ids.shape[1] if self.ids.shape else VARIABLE
+        self._length = length = ids[0].shape[1] if ids[0].shape else VARIABLE
         usual = tokenizer.max_tokens or DEFAULT_MAX_TOKENS if length == VARIABLE else length
         self.max_tokens = config.max_tokens or usual
         if length != VARIABLE and self.max_tokens > length:
@@ -64,7 +75,7 @@ class TextReader:
 
     def read(self, item: str) -> Prepared:
         # One token too many shows that there are more.
-        encoding = self._encode(item, self.max_tokens + 1)
+        encoding = self._tokenizer.encode(item, self.max_tokens + 1)
         truncated = len(encoding) > self.max_tokens or len(item) > LONGEST_TEXT
         if truncated and not self._truncates:
             raise BadInput(
@@ -72,7 +83,7 @@ class TextReader:
                 "config turns truncation off. Send it in parts."
             )
         if truncated:
-            encoding = self._encode(item, self.max_tokens)
+            encoding = self._tokenizer.encode(item, self.max_tokens)
         if not len(encoding):
             raise BadInput("The text is empty: it gives no tokens.")
         inputs = self.tensors(encoding.ids, encoding.type_ids)
@@ -87,18 +98,6 @@ class TextReader:
             inputs[tensor.name] = np.full((1, max(count, self._length)), padding, tensor.dtype)
             inputs[tensor.name][0, :count] = values[role]
         return inputs
-
-    def _encode(self, text: str, most: int) -> Encoding:
-        try:
-            return self._tokenizer.compiled.encode(
-                text[:LONGEST_TEXT], padding=None, truncation=Truncation(most)
-            )
-        except TypeError as error:
-            raise BadInput(
-                "The text has half of a surrogate pair, so it is not Unicode."
-            ) from error
-        except ValueError as error:
-            raise BadInput(f"The tokenizer failed on the text: {error}.") from error
 
 
 def _role(tensor: TensorSpec) -> str:

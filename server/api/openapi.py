@@ -86,10 +86,11 @@ _SLA = [
 
 _PREDICT = {
     "tags": ["Inference"],
-    "summary": "Send a picture or tensors, with a deadline",
+    "summary": "Send pictures, text or tensors, with a deadline",
     "parameters": [
         *_SLA,
         _parameter("top_k", "Classes for each picture. Default: 5.", type="integer"),
+        _parameter("threshold", "The least score of a class or a detection.", type="number"),
         _parameter("outputs", "The outputs to return, separated by commas."),
     ],
     "requestBody": {
@@ -102,7 +103,7 @@ _PREDICT = {
     },
     "responses": {
         "200": {
-            "description": "`results` for pictures sent to a model with labels, else `outputs`.",
+            "description": "`results` if the config interprets the outputs, else `outputs`.",
             "content": _json(
                 {
                     "model": "resnet18",

@@ -23,7 +23,8 @@ class BuildCache:
         file = Path(job.model).name
         key: msgspec.Struct
         if isinstance(job, Examine):
-            key = msgspec.structs.replace(job, model="", samples=Path(job.samples or "").name)
+            samples, tokenizer = Path(job.samples or "").name, Path(job.tokenizer or "").name
+            key = msgspec.structs.replace(job, model="", samples=samples, tokenizer=tokenizer)
         else:
             key = msgspec.structs.replace(job, model="", sample=None, tune_s=bool(job.tune_s))
         return self._root / file / hashlib.sha256(msgspec.json.encode(key)).hexdigest()[:32]

@@ -56,7 +56,7 @@ class Deployment:
         findings: Findings,
         cache: BuildCache,
         settings: Settings,
-        tokenizer: Tokenizer | None = None,
+        tokenizer: Tokenizer | None,
     ) -> None:
         """Raises BadConfig if the config does not suit the model."""
         self.id = next(_ids)

@@ -35,6 +35,7 @@ class Examine(_Job, frozen=True):
     model: str
     config: str  # as JSON
     samples: str | None
+    tokenizer: str | None = None
     revision: int = 1  # raise it when old findings are no longer good enough
 
 

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from duolane.models.bundle import TOKENIZER
 from duolane.models.errors import BadConfig, UnsupportedModel
 from duolane.models.processing.tensor_files import DamagedFile, load_tensors
+from duolane.models.processing.text import Tokenizer
 from duolane.models.registry import Contents, Registry
 from duolane.models.spec import VARIABLE, Tensors
 from duolane.server.config import Settings
@@ -24,7 +25,7 @@ from duolane.server.engine.profiling import Profiler
 from duolane.server.engine.stations import Station, Stations
 
 # Only these parts of a config change what examining finds.
-_EXAMINED = {"batching", "shapes", "image", "host_nodes"}
+_EXAMINED = {"batching", "shapes", "image", "text", "host_nodes"}
 
 Report: TypeAlias = Callable[[str], None]  # is told each step as it begins
 
@@ -62,14 +63,19 @@ class Loader:
         report("checking the model")
         with ExitStack() as holds:
             file = await self._model_file(contents, holds)
+            vocabulary = self._tokenizer(contents)
             job = Examine(
                 str(file),
                 config.model_dump_json(include=_EXAMINED, exclude_defaults=True),
                 str(self._registry.path(contents.samples)) if contents.samples else None,
+                str(vocabulary) if vocabulary else None,
             )
             folder = self._hold(job, holds)
             findings, samples = await self._examine(job, folder)
-            deployment = Deployment(label, file, config, findings, self._cache, self._settings)
+            tokenizer = await asyncio.to_thread(Tokenizer, vocabulary) if vocabulary else None
+            deployment = Deployment(
+                label, file, config, findings, self._cache, self._settings, tokenizer
+            )
             deployment.hold(folder)
             if contents.companions:
                 deployment.hold(file.parent)

@@ -12,17 +12,22 @@ from duolane.models.onnx_file import describe_model, read_model
 from duolane.models.processing.images import ImageReader
 from duolane.models.processing.synthetic import guess_shapes
 from duolane.models.processing.tensor_files import save_tensors
+from duolane.models.processing.text import TextReader, Tokenizer
 from duolane.models.spec import ModelSpec, Shape, Tensors
 from duolane.server.engine.batching import Batching
 from duolane.server.engine.job_messages import Examine, Findings
 from duolane.server.jobs.batch_proof import prove_batching
 from duolane.server.jobs.sampling import Sampler, made_up, uploaded
 
+LONGEST_PROBE = 1024  # tokens: past the usual limit on positions, yet quick to run
+
 
 def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
     config = ModelConfig.model_validate_json(job.config)
     spec = _read_spec(Path(job.model), config)
     runner = load_now(CpuBackend(catalog.threads), Path(job.model))
+    if job.tokenizer:
+        _try_tokenizer(Tokenizer(Path(job.tokenizer)), spec, runner, config)
 
     samplers = [uploaded(spec, runner, Path(job.samples))] if job.samples else []
     samplers += _for_listed_shapes(spec, runner, config)
@@ -57,6 +62,24 @@ def _read_spec(file: Path, config: ModelConfig) -> ModelSpec:
     if unknown := set(config.host_nodes) - {node.name for node in model.graph.node}:
         raise BadConfig(f"host_nodes names {sorted(unknown)}, but the model has no such node.")
     return describe_model(model)
+
+
+def _try_tokenizer(
+    tokenizer: Tokenizer, spec: ModelSpec, runner: Runner, config: ModelConfig
+) -> None:
+    """Here, where a file that crashes, hangs or fills the memory costs only this process."""
+    tokenizer.encode("Some text, 123 and ünïcödé. " * 100, LONGEST_PROBE)
+    if config.text:
+        texts = TextReader(config.text, spec, tokenizer)
+        highest = max(tokenizer.compiled.get_vocab().values(), default=0)
+        count = min(texts.max_tokens, LONGEST_PROBE)
+        try:
+            runner.run(texts.tensors([highest] * count, [0] * count))
+        except BadInput as error:
+            raise BadConfig(
+                f"The model cannot run {count} tokens with ids up to {highest}. Lower "
+                f"text.max_tokens, or upload the model's own tokenizer. {error}"
+            ) from error
 
 
 def _for_listed_shapes(spec: ModelSpec, runner: Runner, config: ModelConfig) -> list[Sampler]:

@@ -110,6 +110,21 @@ def test_each_kind_gives_what_the_rgb_picture_gives(kind):
     assert error <= (1.5 if kind in LOSSY else 0)
 
 
+def test_inks_are_read_through_their_profile():
+    """This one says that inks are Lab (50, 0, 0), sRGB's grey 119, unless all four are used."""
+    ramp, corners = bytes(range(256)), b"\x80\x80\x80" * 15 + b"\0\x80\x80"
+    matrix = struct.pack(">9i", *(np.eye(3, dtype=int).ravel() << 16))
+    table = b"mft1\0\0\0\0\4\3\2\0" + matrix + 4 * ramp + corners + 3 * ramp
+    header = (
+        struct.pack(">I4xI", 144 + len(table), 0x02100000) + b"prtrCMYKLab " + bytes(12) + b"acsp"
+    )
+    profile = header.ljust(128, b"\0") + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+    inks = Image.new("CMYK", (9, 9), (200, 30, 0, 10))
+    np.testing.assert_allclose(levels(saved(inks, "JPEG", icc_profile=profile)), 119, atol=1)
+    with pytest.raises(BadInput, match="colour profile"):
+        levels(saved(inks, "JPEG", icc_profile=profile[:100]))
+
+
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_a_picture_is_turned_upright(kind, orientation):
