@@ -1,0 +1,114 @@
+"""A built model as plain data: its stages in running order and, on request, their times."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from math import prod
+from typing import TypeAlias
+
+import numpy as np
+
+from duolane.backends.base import Runner
+from duolane.backends.inspection.subjects import Subject
+from duolane.backends.opencl.compiler.graph import Graph
+from duolane.backends.opencl.runtime.runner import PlanRunner
+from duolane.backends.opencl.runtime.tiles import TiledRunner
+from duolane.models.spec import Shape, Tensors
+
+# For a plan, the median nanoseconds of each launch. For a part on the host, one number.
+Times: TypeAlias = Mapping[Runner, Sequence[float]]
+
+_PROFILE_S = 1.0
+_MOST_RUNS = 200
+
+
+@dataclass(frozen=True, slots=True)
+class KernelRun:
+    kernel: str
+    layer: str
+    operators: tuple[str, ...]
+    flops: int
+    time_ns: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceStage:
+    kernels: tuple[KernelRun, ...]
+    activation_bytes: int
+    weight_bytes: int
+    tiles: int = 1  # the kernels run once for each
+    tile_shape: Shape | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class HostNode:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class HostStage:
+    nodes: tuple[HostNode, ...]
+    time_ns: float | None
+
+
+def outline(subject: Subject, times: Times) -> Iterator[DeviceStage | HostStage]:
+    for part, runner in zip(subject.partition.parts, subject.runners, strict=True):
+        if not part.on_device:
+            yield HostStage(_host_nodes(subject, part.graph), times.get(runner, [None])[0])
+            continue
+        layers = subject.layers(part.graph)
+        for plan_runner in (
+            (runner.tile, runner.rest) if isinstance(runner, TiledRunner) else (runner,)
+        ):
+            if isinstance(plan_runner, PlanRunner):
+                yield _device_stage(plan_runner, layers, times)
+
+
+def profile(subject: Subject, inputs: Tensors) -> Times:
+    """Runs for about a second. Each stage gets the tensors that it would get in a real run."""
+    samples: dict[Runner, list[list[int]]] = defaultdict(list)
+
+    def timed(runner: Runner, tensors: Tensors) -> Tensors:
+        if isinstance(runner, TiledRunner):
+            return runner.run_with(timed, tensors)
+        start_ns = time.perf_counter_ns()
+        outputs = runner.run(tensors)
+        wall_ns = time.perf_counter_ns() - start_ns
+        samples[runner].append(
+            runner.profile(tensors) if isinstance(runner, PlanRunner) else [wall_ns]
+        )
+        return outputs
+
+    deadline = time.monotonic() + _PROFILE_S
+    for _ in range(_MOST_RUNS):
+        values = dict(inputs)
+        for part, runner in zip(subject.partition.parts, subject.runners, strict=True):
+            values.update(timed(runner, {name: values[name] for name in part.graph.inputs}))
+        if time.monotonic() > deadline:
+            break
+    return {runner: np.median(runs, axis=0).tolist() for runner, runs in samples.items()}
+
+
+def _device_stage(
+    runner: PlanRunner, layers: Mapping[str, tuple[str, ...]], times: Times
+) -> DeviceStage:
+    plan = runner.plan
+    kernels = tuple(
+        KernelRun(launch.kernel, launch.layer, layers.get(launch.layer, ()), launch.flops, time_ns)
+        for launch, time_ns in zip_longest(plan.launches, times.get(runner, ()))
+    )
+    if not plan.tiling:
+        return DeviceStage(kernels, plan.arena_bytes, plan.weight_bytes)
+    shape = max((port.shape for port in plan.inputs), key=prod)
+    return DeviceStage(
+        kernels, plan.arena_bytes, plan.weight_bytes, prod(plan.tiling.counts), shape
+    )
+
+
+def _host_nodes(subject: Subject, graph: Graph) -> tuple[HostNode, ...]:
+    nodes, reasons = subject.model.graph.node, subject.partition.reasons
+    positions = ((node.origins[0], node.output) for node in graph.nodes)
+    return tuple(HostNode(nodes[i].name or output, reasons[i]) for i, output in positions)

@@ -1,0 +1,53 @@
+"""A model built and loaded exactly as the server would, together with how it was divided."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from duolane.backends.base import BuildReport, BuildRequest, Runner, load_now
+from duolane.backends.hybrid import HybridBackend, HybridRunner
+from duolane.backends.opencl.compiler.exporter import pinned_nodes
+from duolane.backends.opencl.compiler.graph import Graph
+from duolane.backends.opencl.compiler.importer import import_model
+from duolane.backends.opencl.compiler.partition import Partition, partition
+from duolane.backends.opencl.compiler.passes import optimize
+from duolane.models.errors import BadInput, UnsupportedModel
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    backend: HybridBackend
+    request: BuildRequest
+    model: onnx.ModelProto
+    partition: Partition
+    report: BuildReport
+    runner: Runner
+
+    @property
+    def runners(self) -> list[Runner]:
+        """One for each part of the partition."""
+        return [*self.runner.runners] if isinstance(self.runner, HybridRunner) else [self.runner]
+
+    def layers(self, graph: Graph) -> Mapping[str, tuple[str, ...]]:
+        """The tensors that fusion leaves, in running order, and the model's operators in each."""
+        nodes = self.model.graph.node
+        return {
+            name: tuple(nodes[origin].op_type for origin in sorted(set(node.origins))) or (node.op,)
+            for node in optimize(graph).nodes
+            for name in node.outputs
+        }
+
+
+def build(backend: HybridBackend, request: BuildRequest, model: onnx.ModelProto) -> Subject:
+    """The caller closes its runner. Raises UnsupportedModel if nothing would run on the device."""
+    try:
+        pinned = pinned_nodes(model, request.host_nodes)
+    except UnsupportedModel as error:  # the caller's mistake, which says nothing of the model
+        raise BadInput(str(error)) from error
+    divided = partition(import_model(model, request.shapes), backend.engine.target, pinned)
+    with tempfile.TemporaryDirectory() as folder:
+        report = backend.build(request, Path(folder))
+        return Subject(backend, request, model, divided, report, load_now(backend, Path(folder)))

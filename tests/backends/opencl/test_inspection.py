@@ -1,0 +1,103 @@
+"""Plans as data, their profiles, and the search for the first wrong layer."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+import pytest
+
+from duolane.backends.base import BuildRequest
+from duolane.backends.hybrid import HybridBackend
+from duolane.backends.inspection import verification
+from duolane.backends.inspection.stages import outline, profile
+from duolane.backends.inspection.subjects import Subject, build
+from duolane.backends.inspection.verification import verify
+from duolane.backends.opencl.compiler import formulas, halos
+from duolane.backends.opencl.devices import list_devices
+from duolane.models.errors import BadInput
+from tests.backends.opencl.engine import Engine
+from tests.backends.opencl.graphs import Net
+
+
+@pytest.fixture(scope="module")
+def hybrid(engine: Engine) -> HybridBackend:
+    backend = HybridBackend(list_devices()[0], threads=2, cache_dir=engine.scratch)
+    backend.engine = engine.backend
+    return backend
+
+
+@contextmanager
+def inspected(
+    hybrid: HybridBackend, net: Net, folder: Path, **settings: object
+) -> Iterator[Subject]:
+    onnx.save(model := net.model(), path := folder / "model.onnx")
+    subject = build(hybrid, BuildRequest(path, net.shapes, **settings), model)
+    with closing(subject.runner):
+        yield subject
+
+
+def three_layers() -> Net:
+    net = Net()
+    x = net.input(1, 8, 40, 40)
+    for op, name in (("Relu", "first"), ("Sigmoid", "second"), ("Relu", "third")):
+        x = net.add(op, net.add("Conv", x, net.weights(8, 8, 2, 2)), output=name)
+    return net
+
+
+def test_a_sound_engine_agrees_at_every_layer(hybrid: HybridBackend, tmp_path: Path) -> None:
+    net = three_layers()
+    with inspected(hybrid, net, tmp_path) as subject:
+        checks = verify(subject, net.feeds)
+    assert [check.tensor for check in checks] == ["first", "second", "third", "third"]
+    assert all(check.error < 1e-5 and not check.difference for check in checks)
+
+
+@pytest.mark.parametrize("bytes_at_once", [1 << 20, 1], ids=["together", "one by one"])
+def test_the_layer_with_a_wrong_kernel_is_named(
+    hybrid: HybridBackend, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, bytes_at_once: int
+) -> None:
+    monkeypatch.setitem(formulas.FORMULAS, "Sigmoid", "1.0f / (1.0f + vexp({a}))")
+    monkeypatch.setattr(verification, "_BYTES_AT_ONCE", bytes_at_once)
+    net = three_layers()
+    with inspected(hybrid, net, tmp_path) as subject:
+        sound, wrong = verify(subject, net.feeds)
+    assert (sound.tensor, sound.difference) == ("first", None)
+    assert (wrong.tensor, wrong.operators) == ("second", ("Conv", "Sigmoid"))
+    assert wrong.difference and wrong.error > 0.1
+
+
+def test_a_fault_that_only_the_served_plan_has_is_found(
+    hybrid: HybridBackend, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    net = Net()
+    net.add("Conv", net.input(1, 8, 40, 40), net.weights(8, 8, 2, 2), pads=[1] * 4)
+    monkeypatch.setattr(halos, "_slid", lambda halo, axis: replace(halo, before=0, after=1))
+    with inspected(hybrid, net, tmp_path, memory_budget_bytes=64 << 10) as subject:
+        layer, output = verify(subject, net.feeds)
+    assert not layer.difference and output.difference
+
+
+def test_tiles_and_the_host_are_stages_with_times(hybrid: HybridBackend, tmp_path: Path) -> None:
+    net = three_layers()
+    pooled = net.add("MaxPool", "third", kernel_shape=[4, 4], strides=[4, 4])
+    head = net.add("Conv", net.add("GlobalMaxPool", pooled), net.weights(8, 8, 1, 1))
+    net.add("NonZero", head, output="found")
+    with inspected(hybrid, net, tmp_path, memory_budget_bytes=80 << 10) as subject:
+        tiled, rest, host = outline(subject, profile(subject, net.feeds))
+    assert tiled.tiles > 1 and rest.tiles == 1
+    assert [node.name for node in host.nodes] == ["found"] and host.time_ns
+    (second,) = (run for run in tiled.kernels if run.operators == ("Conv", "Sigmoid"))
+    _, _, height, width = tiled.tile_shape
+    assert second.flops == 2 * 8 * 8 * 4 * (height - 2) * (width - 2)
+    assert sum(run.time_ns for run in tiled.kernels) > 0
+
+
+def test_pinning_a_node_that_does_not_exist_is_the_callers_mistake(
+    hybrid: HybridBackend, tmp_path: Path
+) -> None:
+    net = three_layers()
+    request = BuildRequest(tmp_path, net.shapes, host_nodes=("fourth",))
+    with pytest.raises(BadInput, match="fourth"):
+        build(hybrid, request, net.model())
