@@ -11,8 +11,7 @@ A serving process only loads, so onnx, the compiler and ONNX Runtime are importe
 
 import hashlib
 import zlib
-from collections import Counter
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -79,7 +78,7 @@ class HybridBackend:
     def build(self, request: BuildRequest, folder: Path) -> BuildReport:
         from duolane.backends.opencl.compiler.exporter import export_part, pinned_nodes
         from duolane.backends.opencl.compiler.importer import import_model
-        from duolane.backends.opencl.compiler.partition import partition
+        from duolane.backends.opencl.compiler.partition import partition, summarize
         from duolane.models.onnx_file import read_whole_model
 
         model = read_whole_model(request.model)
@@ -106,7 +105,7 @@ class HybridBackend:
         return BuildReport(
             nodes_on_device=len(model.graph.node) - len(divided.reasons),
             nodes_on_host=len(divided.reasons),
-            host_reasons=_summary(divided.reasons),
+            host_reasons=summarize(divided.reasons),
             kernels=sum(len(plan.launches) for plan in plans),
             activation_bytes=sum(plan.activation_bytes for plan in plans),
         )
@@ -153,15 +152,6 @@ def _share(request: BuildRequest, parts: int) -> BuildRequest:
         memory_budget_bytes=budget and max(1, budget // parts),
         tune_s=request.tune_s / parts,
     )
-
-
-def _summary(reasons: Mapping[int, str]) -> tuple[str, ...]:
-    """One line for each cause, as in "LSTM (2), NonZero: there is no kernel for it"."""
-    causes: dict[str, list[str]] = {}
-    for reason, count in Counter(reasons.values()).items():
-        op, _, cause = reason.partition(": ")
-        causes.setdefault(cause, []).append(f"{op} ({count})" if count > 1 else op)
-    return tuple(f"{', '.join(ops)}: {cause}" for cause, ops in causes.items())
 
 
 def _read(path: Path, checksum: int | None = None) -> bytes:

@@ -1,6 +1,7 @@
 """Divides a graph between the device and the host, in as few parts as are worth having."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -13,11 +14,13 @@ from duolane.backends.opencl.plan import Target
 from duolane.models.errors import UnsupportedModel
 
 PINNED = "pinned by host_nodes"
+QUANTIZED = "it is quantized, and the device has only float32 kernels"
 TOO_LITTLE = "too little work to pay for a crossing to the device"
 
 # A crossing's cost as arithmetic at 100 GFLOP/s: about 20 us, and copying at 5 GB/s.
 _FLOPS_PER_CROSSING = 2_000_000
 _FLOPS_PER_BYTE = 20
+_HEAVY = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _FIRST_OPSET = 7  # before it, broadcasting had other rules
 
 
@@ -36,10 +39,8 @@ class Partition:
 def partition(graph: Graph, target: Target, pinned: Collection[int] = ()) -> Partition:
     """Divide an imported graph. Raises UnsupportedModel if nothing is worth the device's while."""
     graph = prune(graph)
-    reasons = {
-        node.origins[0]: f"{node.op}: {PINNED}" for node in graph.nodes if node.origins[0] in pinned
-    }
-    reasons = obstacles(graph, target) | reasons
+    reasons = obstacles(graph, target) | _because(QUANTIZED, _quantized(graph))
+    reasons |= _because(PINNED, (node for node in graph.nodes if node.origins[0] in pinned))
     if not reasons:
         return Partition((Part(True, graph),), {})
 
@@ -48,11 +49,11 @@ def partition(graph: Graph, target: Target, pinned: Collection[int] = ()) -> Par
     if heaviest is None or not _flops(heaviest):
         raise UnsupportedModel(
             "No convolution or matrix product in the model can run on the OpenCL device. "
-            f"It cannot run {'; '.join(dict.fromkeys(reasons.values()))}."
+            f"{'; '.join(summarize(reasons))}."
         )
     for candidate in candidates:
         if candidate is not heaviest and _flops(candidate) < _crossing_flops(candidate):
-            reasons |= {node.origins[0]: f"{node.op}: {TOO_LITTLE}" for node in candidate.nodes}
+            reasons |= _because(TOO_LITTLE, candidate.nodes)
     return Partition(_parts(graph, reasons), dict(sorted(reasons.items())))
 
 
@@ -61,6 +62,15 @@ def obstacles(graph: Graph, target: Target) -> dict[int, str]:
     expander = Expander(graph)
     found = {node.origins[0]: _obstacle(node, expander, target) for node in graph.nodes}
     return {position: reason for position, reason in found.items() if reason}
+
+
+def summarize(reasons: Mapping[int, str]) -> tuple[str, ...]:
+    """One line for each cause, as in "LSTM (2), NonZero: there is no kernel for it"."""
+    causes: dict[str, list[str]] = {}
+    for reason, count in Counter(reasons.values()).items():
+        op, _, cause = reason.partition(": ")
+        causes.setdefault(cause, []).append(f"{op} ({count})" if count > 1 else op)
+    return tuple(f"{', '.join(ops)}: {cause}" for cause, ops in causes.items())
 
 
 def _obstacle(node: Node, expander: Expander, target: Target) -> str | None:
@@ -74,6 +84,16 @@ def _obstacle(node: Node, expander: Expander, target: Target) -> str | None:
         if declined := decline(piece, expander.graph, target):
             return node.op + declined.removeprefix(piece.op)
     return None
+
+
+def _quantized(graph: Graph) -> Iterator[Node]:
+    """Layers that ONNX Runtime joins with the nodes around them, and runs on integers."""
+    dequantized = {node.output for node in graph.nodes if node.op == "DequantizeLinear"}
+    return (node for node in graph.nodes if node.op in _HEAVY and node.inputs[0] in dequantized)
+
+
+def _because(reason: str, nodes: Iterable[Node]) -> dict[int, str]:
+    return {node.origins[0]: f"{node.op}: {reason}" for node in nodes}
 
 
 def _parts(graph: Graph, on_host: Collection[int]) -> tuple[Part, ...]:
