@@ -6,7 +6,7 @@ INTEL := $(CURDIR)/build/intel
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: sentence-transformers openvino run test test-kernels test-intel lint format setup gpu kserve peers pins
+.PHONY: sentence-transformers openvino run test test-kernels test-intel conformance lint format setup gpu kserve peers pins
 
 run: $(READY)  ## Serve the demo model. Flags go in ARGS, as in ARGS="--port 9000".
 	$(BIN)/duolane serve --demo $(ARGS)
@@ -18,6 +18,11 @@ test-kernels: $(READY)  ## The engine's tests, with the kernels that other devic
 	$(BIN)/pytest tests/backends/opencl --kernels avx2 $(ARGS)
 	$(BIN)/pytest tests/backends/opencl --kernels arm $(ARGS)
 	$(BIN)/pytest tests/backends/opencl --kernels gpu $(ARGS)
+
+conformance: $(READY)  ## Rewrite docs/operators.md, then check every operator and network in full.
+	$(BIN)/python -m tests.backends.opencl.operator_docs
+	$(BIN)/pytest $(addprefix tests/backends/opencl/test_,odd_shapes.py networks.py) \
+		--exhaustive $(ARGS)
 
 test-intel: $(READY) $(INTEL)/intel.icd  ## The engine's tests, on a second OpenCL compiler.
 	LD_LIBRARY_PATH=$(INTEL)/lib OCL_ICD_VENDORS=$(INTEL) \

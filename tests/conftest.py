@@ -13,6 +13,11 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
+        "--exhaustive",
+        action="store_true",
+        help="Run all of ONNX's node tests, all the reference networks and more random shapes.",
+    )
+    parser.addoption(
         "--kernels",
         choices=["native", "avx2", "arm", "gpu"],
         default="native",

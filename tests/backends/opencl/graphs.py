@@ -43,6 +43,14 @@ class Net:
         self._nodes.append(helper.make_node(op, inputs, [output], **attributes))
         return output
 
+    def add_several(self, op: str, *inputs: str, outputs: int, **attributes: Any) -> list[str]:
+        names = [f"{op}{len(self._nodes)}.{number}" for number in range(outputs)]
+        self._nodes.append(helper.make_node(op, inputs, names, **attributes))
+        return names
+
+    def scalar(self, value: float) -> str:
+        return self.constant(np.float32(value))
+
     def batch_norm(self, x: str, channels: int) -> str:
         variance = self.constant(self._random.uniform(0.5, 2, channels).astype(np.float32))
         others = (self.weights(channels) for _ in range(3))
