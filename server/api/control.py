@@ -19,6 +19,7 @@ from duolane.server.api import (
     stream,
     tf_metadata,
     v2_metadata,
+    v2_repository,
     v2_statistics,
 )
 from duolane.server.api.context import Context
@@ -44,7 +45,16 @@ def make_control_plane(context: Context) -> FastAPI:
     )
     app.state.context = context
     # Statistics come before metadata, which would take /v2/models/stats for a model.
-    for module in (admin, aliases, v2_statistics, v2_metadata, tf_metadata, stream, operations):
+    for module in (
+        admin,
+        aliases,
+        v2_statistics,
+        v2_metadata,
+        v2_repository,
+        tf_metadata,
+        stream,
+        operations,
+    ):
         app.include_router(module.router)
     for kind in (DuolaneError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)

@@ -75,6 +75,11 @@ UPLOAD = {
 CONFIG = {"requestBody": {"required": True, "content": _json({"deadline_ms": 200})}}
 ALIAS = {"requestBody": {"required": True, "content": _json({"weights": {"1": 90, "2": 10}})}}
 
+INDEX = {"requestBody": {"content": _json({"ready": True})}}
+
+_LOAD = {"config": '{"max_batch_size": 8}', "file:1/model.onnx": "<base64>"}
+LOAD = {"requestBody": {"content": _json({"parameters": _LOAD})}}
+
 _NAME = _parameter("name", "The model.", "path", examples=["resnet18"])
 _VERSION = _parameter("version", "Its version, or an alias.", "path", examples=["1"])
 _SLA = [

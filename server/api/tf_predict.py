@@ -10,6 +10,7 @@ import orjson
 
 from duolane.models.errors import BadInput
 from duolane.models.json_text import parse_json
+from duolane.models.processing.image_files import from_base64
 from duolane.models.processing.tensors import check_names, check_shape, from_json
 from duolane.models.spec import ModelSpec, Tensor, Tensors, TensorSpec
 from duolane.server.api.exchange import Incoming, encoded, served_headers
@@ -86,7 +87,7 @@ def _read_inputs(spec: ModelSpec, columns: Mapping[str, Any]) -> Tensors | Image
         if tensor.datatype == "BYTES":
             values = _with_text(tensor, values)
         elif listed and all(map(_is_b64, listed)):  # bytes, for numbers: they can only be pictures
-            return Images([_decoded(tensor, value) for value in listed])
+            return Images([_digits(tensor, value) for value in listed])
         tensors[tensor.name] = check_shape(tensor, from_json(tensor, values))
     return tensors
 
@@ -96,16 +97,16 @@ def _with_text(tensor: TensorSpec, values: Any, depth: int = 0) -> Any:
     if isinstance(values, list) and depth <= 32:
         return [_with_text(tensor, value, depth + 1) for value in values]
     try:
-        return _decoded(tensor, values).decode() if _is_b64(values) else values
-    except UnicodeDecodeError as error:
-        raise BadInput(f"Input {tensor.name!r} has a b64 value that is not UTF-8.") from error
+        return from_base64(_digits(tensor, values)).decode() if _is_b64(values) else values
+    except (BadInput, UnicodeDecodeError) as error:
+        problem = "a b64 value that is not UTF-8 text in base64"
+        raise BadInput(f"Input {tensor.name!r} has {problem}.") from error
 
 
-def _decoded(tensor: TensorSpec, value: Mapping[str, Any]) -> bytes:
-    try:
-        return base64.b64decode(value["b64"], validate=True)
-    except (ValueError, TypeError) as error:
-        raise BadInput(f"Input {tensor.name!r} has a b64 value that is not base64.") from error
+def _digits(tensor: TensorSpec, value: Mapping[str, Any]) -> str:
+    if not isinstance(digits := value["b64"], str):
+        raise BadInput(f"Input {tensor.name!r} has the b64 value {digits!r:.40}, not a string.")
+    return digits
 
 
 def _columns(spec: ModelSpec, outputs: Tensors) -> dict[str, Any]:

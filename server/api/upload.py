@@ -36,24 +36,28 @@ async def receive_text(request: Request, what: str) -> bytes:
     return body
 
 
+async def receive_body(request: Request, write: Write, max_bytes: int) -> None:
+    too_large = TooLarge(f"The upload is over {max_bytes >> 20} MiB (--max-upload-mib).")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+    size = 0
+    try:
+        async for piece in request.stream():
+            size += len(piece)
+            if size > max_bytes:
+                raise too_large
+            await asyncio.to_thread(write, piece)  # a slow disk must not stall requests
+    except ClientDisconnect as error:
+        raise BadInput("The upload was cut short.") from error
+
+
 @asynccontextmanager
 async def receive_upload(request: Request, staging: Path, max_bytes: int) -> AsyncIterator[Bundle]:
     stack = ExitStack()
     try:
         boundary = boundary_of(request.headers.get("content-type", "").encode("latin-1"))
         form = _Form(boundary, staging, stack)
-        too_large = TooLarge(f"The upload is over {max_bytes >> 20} MiB (--max-upload-mib).")
-        if int(request.headers.get("content-length", 0)) > max_bytes:
-            raise too_large
-        size = 0
-        try:
-            async for piece in request.stream():
-                size += len(piece)
-                if size > max_bytes:
-                    raise too_large
-                await asyncio.to_thread(form.write, piece)  # a slow disk must not stall requests
-        except ClientDisconnect as error:
-            raise BadInput("The upload was cut short.") from error
+        await receive_body(request, form.write, max_bytes)
         yield await asyncio.to_thread(form.finish, max_bytes)
     finally:
         await asyncio.to_thread(stack.close)  # removing gigabytes takes a while

@@ -4,8 +4,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from duolane.models.errors import NotFound
-from duolane.server.api import v2_metadata, v2_statistics
+from duolane.server.api import v2_metadata, v2_repository, v2_statistics
 from duolane.server.api.context import Context
+from duolane.server.api.v2_grpc.schema import values_of
 
 Fields = dict[str, Any]
 
@@ -47,6 +48,23 @@ async def _statistics(server: Context, request: Any) -> Fields:
     return statistics.model_dump()
 
 
+async def _index(server: Context, request: Any) -> Fields:
+    return {"models": [entry.model_dump() for entry in v2_repository.index(server, request.ready)]}
+
+
+async def _load(server: Context, request: Any) -> Fields:
+    await v2_repository.load(server, _model_name(request), values_of(request.parameters))
+    return {}
+
+
+async def _unload(server: Context, request: Any) -> Fields:
+    return await v2_repository.unload_a_model(_model_name(request), server)
+
+
+def _model_name(request: Any) -> str:
+    return str(request.model_name or request.repository_name)
+
+
 METHODS: Mapping[str, Callable[[Context, Any], Awaitable[Fields]]] = {
     "ServerLive": _live,
     "ServerReady": _ready,
@@ -55,4 +73,7 @@ METHODS: Mapping[str, Callable[[Context, Any], Awaitable[Fields]]] = {
     "ModelMetadata": _model_metadata,
     "ModelConfig": _model_config,
     "ModelStatistics": _statistics,
+    "RepositoryIndex": _index,
+    "RepositoryModelLoad": _load,
+    "RepositoryModelUnload": _unload,
 }

@@ -1,8 +1,21 @@
 import pytest
+import tritonclient.grpc
+import tritonclient.http
 
 from tests.live import NO_OPENCL
 from tests.onnx_models import model
-from tests.protocols import EVERY_TYPE
+from tests.protocols import EVERY_TYPE, triton_client
+
+
+@pytest.fixture(params=[tritonclient.http, tritonclient.grpc], ids=["http", "grpc"])
+def triton(request):
+    return request.param
+
+
+@pytest.fixture
+def client(triton, server):
+    with triton_client(triton, server) as client:
+        yield client
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """What holds on every protocol."""
 
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -43,6 +44,11 @@ def assert_refused(call, status, mention):
     with pytest.raises(Refusal, match=mention) as refusal:
         call()
     assert refusal.value.has_status(status), refusal.value.status
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def wait_for(server, running, waiting):
@@ -124,3 +130,22 @@ def test_all_protocols_share_one_batch_and_one_count(server, two_versions):
     assert after["execution_count"] - before["execution_count"] == 2
     assert after["inference_count"] - before["inference_count"] == 2 + len(rows)
     assert after["batch_stats"][-1]["batch_size"] == len(rows)
+
+
+def test_the_schema_lists_every_protocols_routes(server):
+    paths = server.get("/openapi.json").json()["paths"]
+    v1, v2 = "/v1/models/{name}", "/v2/models/{name}"
+    assert {v1, f"{v1}:predict", f"{v1}/metadata"} <= paths.keys()
+    assert {f"{v2}/infer", f"{v2}/config", f"{v2}/stats", "/v2/repository/index"} <= paths.keys()
+    assert "requestBody" in paths["/v2/repository/models/{name}/load"]["post"]
+
+
+def test_a_grpc_call_under_way_is_answered_before_the_server_stops(cramped):
+    """Last, as it ends the server."""
+    with ThreadPoolExecutor(1) as pool, cramped.throughput_lane_held():
+        answer = pool.submit(PROTOCOLS["triton-grpc"], cramped, "k", X, ["y"], mode="throughput")
+        wait_for(cramped, running=1, waiting=0)
+        cramped.process.terminate()
+        eventually(lambda: not is_listening(cramped.port))
+    np.testing.assert_array_equal(answer.result().outputs["y"], 2 * X["x"])
+    assert cramped.process.wait(30) == 0

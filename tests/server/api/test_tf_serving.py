@@ -6,7 +6,7 @@ import pytest
 
 from duolane.server.demo import PHOTO
 from tests.live import NO_OPENCL, assert_error
-from tests.onnx_models import model
+from tests.onnx_models import model, scale
 
 
 def b64(data):
@@ -46,6 +46,30 @@ def test_status_and_metadata(server, double):
         assert x["dtype"] == "DT_FLOAT"
         assert [dim["size"] for dim in x["tensor_shape"]["dim"]] == ["-1", "3"]
     assert_error(server.get("/v1/models/nobody"), 404, "not_found", "'nobody'")
+
+
+def test_a_label_is_an_alias(server):
+    for factor in (2, 3):
+        server.upload("tf-labelled", scale(factor), NO_OPENCL)
+    server.put("/models/tf-labelled/aliases/stable", json={"version": 1}).raise_for_status()
+    stable = "tf-labelled/labels/stable"
+    assert predict(server, stable, {"inputs": [[1, 1, 1]]}).json() == {"outputs": [[2, 2, 2]]}
+    assert server.get(f"/v1/models/{stable}/metadata").json()["model_spec"]["version"] == "1"
+    for path, versions in ((stable, ["1"]), ("tf-labelled", ["2", "1"])):
+        statuses = server.get(f"/v1/models/{path}").json()["model_version_status"]
+        assert [status["version"] for status in statuses] == versions
+    assert_error(server.get("/v1/models/tf-labelled/labels/beta"), 404, "not_found", "'beta'")
+
+
+def test_a_map_output_is_an_object_in_each_row(server):
+    text = """(float[N, 2] x) => (float[N, 2] y, seq(map(int64, float)) odds) {
+        y = Identity(x) odds = ai.onnx.ml.ZipMap<classlabels_int64s = [4, 7]>(x)
+    }"""
+    server.upload("tf-zipmap", model(text), NO_OPENCL)
+    assert predict(server, "tf-zipmap", {"instances": [[1, 0], [0, 1]]}).json()["predictions"] == [
+        {"y": [1, 0], "odds": {"4": 1, "7": 0}},
+        {"y": [0, 1], "odds": {"4": 0, "7": 1}},
+    ]
 
 
 def test_one_tensor_needs_no_name(server, double):
@@ -94,6 +118,7 @@ def test_b64_pictures_are_preprocessed(server, classifier):
         ({"instances": [[1, 2, 3], [1, 2]]}, "'x'[1]"),
         ({"instances": [{"x": [1, 2, 3]}, {"z": [1, 2, 3]}]}, "instances[1]"),
         ({"instances": [b64(b"\x89PNG")]}, "`image` config"),
+        ({"instances": [{"b64": 1}]}, "not a string"),
         ({"inputs": [[1, 2, 3]], "signature_name": "encode"}, "'encode'"),
         ({"inputs": [[1, 2, 3]], "parameters": {"mode": "fast"}}, "'fast'"),
     ],

@@ -10,20 +10,9 @@ from tritonclient.utils import InferenceServerException
 
 from tests.live import NO_OPENCL
 from tests.onnx_models import model
-from tests.protocols import triton_client, triton_inputs
+from tests.protocols import triton_inputs
 
 ROWS = np.array([[1, 3, 2], [-4, -5, -0.25]], np.float32)
-
-
-@pytest.fixture(params=[tritonclient.http, tritonclient.grpc], ids=["http", "grpc"])
-def triton(request):
-    return request.param
-
-
-@pytest.fixture
-def client(triton, server):
-    with triton_client(triton, server) as client:
-        yield client
 
 
 @pytest.fixture
