@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+FRAMEWORKS := tests/.frameworks
 PEERS := benchmarks/.peers
 INTEL := $(CURDIR)/build/intel
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: sentence-transformers openvino run test test-kernels test-intel conformance lint format setup gpu kserve peers pins
+.PHONY: frameworks sentence-transformers openvino run test test-kernels test-intel conformance lint format setup gpu kserve peers pins
 
 run: $(READY)  ## Serve the demo model. Flags go in ARGS, as in ARGS="--port 9000".
 	$(BIN)/duolane serve --demo $(ARGS)
@@ -83,6 +84,20 @@ peers: $(READY)  ## Install the servers and the harness that the benchmarks comp
 # Without its dependencies, one of which sends telemetry. It needs only numpy.
 openvino: $(READY)  ## Install OpenVINO as a peer for benchmarks/engine.py.
 	$(BIN)/pip install --no-deps --upgrade --target benchmarks/.peers/openvino openvino==2026.5.1
+
+frameworks: $(READY) $(foreach name,pytorch tensorflow chainer scikit-learn,$(FRAMEWORKS)/$(name)/.ready)  ## Test the export recipes and conversions. Installs gigabytes.
+	$(BIN)/pytest --frameworks tests/server/cli/test_frameworks.py $(ARGS)
+
+PACKAGES_pytorch := torch==2.13.0 onnxscript
+PACKAGES_tensorflow := --editable '.[tensorflow]'
+PACKAGES_chainer := --no-build-isolation chainer==7.8.1 numpy==1.23.5 onnx==1.14.1 'protobuf<4'
+PACKAGES_scikit-learn := scikit-learn skl2onnx
+
+$(FRAMEWORKS)/%/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(if $(filter chainer,$*),$(@D)/bin/python -m pip install 'setuptools<70' wheel)
+	$(@D)/bin/python -m pip install --no-compile $(PACKAGES_$*)
+	@touch $@
 
 pins: $(READY)  ## Rewrite constraints.txt from .venv.
 	$(BIN)/pip freeze --exclude-editable > constraints.txt

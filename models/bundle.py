@@ -38,7 +38,7 @@ class Bundle:
 
 def gather(files: Mapping[str, StagedFile], model: str | None = None) -> Bundle:
     """Sort a folder's files, given by their paths in it. `model` names the ONNX file."""
-    files = {check_file_name(name): file for name, file in files.items()}
+    files = by_normal_name(files)
     model = model or choose_model(files)
     folder = PurePosixPath(model).parent
 
@@ -58,7 +58,7 @@ def gather(files: Mapping[str, StagedFile], model: str | None = None) -> Bundle:
     return Bundle(
         files[model],
         companions | ({TOKENIZER: files[tokenizer]} if tokenizer else {}),
-        config=_own_config(config, files[config]) if config else None,
+        config=own_config(config, read_text(files[config], "config")) if config else None,
         labels=parse_labels(read_text(files[labels], "labels file")) if labels else None,
     )
 
@@ -74,6 +74,14 @@ def choose_model(names: Collection[str]) -> str:
     return (usual or models)[0]
 
 
+def by_normal_name(files: Mapping[str, StagedFile]) -> dict[str, StagedFile]:
+    renamed: dict[str, StagedFile] = {}
+    for name, file in files.items():
+        if renamed.setdefault(check_file_name(name), file) is not file:
+            raise BadInput(f"The file {name!r:.200} is there twice, under two spellings.")
+    return renamed
+
+
 def check_file_name(name: str) -> str:
     if (normal := normal_name(name)) is None:
         raise BadInput(f"The file name {name!r:.200} leads outside the model's folder.")
@@ -86,8 +94,8 @@ def read_text(file: StagedFile, what: str) -> bytes:
     return file.path.read_bytes()
 
 
-def _own_config(name: str, file: StagedFile) -> ModelConfig | None:
-    text = read_text(file, "config")
+def own_config(name: str, text: bytes) -> ModelConfig | None:
+    """From a file that came with a model, unless that is another program's."""
     try:
         document = parse_json(text, "The config", BadConfig)
         if isinstance(document, dict) and document.keys() & {"model_type", "architectures"}:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 
 ZIP_MAGIC = b"PK"
+HDF5_MAGIC = b"\x89HDF"
 HEAD_BYTES = 64
 
 _PUSH = "Convert and upload it with `duolane push NAME PATH`"
@@ -17,7 +18,7 @@ PICKLE = (
 
 _BY_START: Mapping[bytes, str] = {
     b"\x80": PICKLE,
-    b"\x89HDF": f"an HDF5 file, such as a Keras model. {_PUSH}",
+    HDF5_MAGIC: f"an HDF5 file, such as a Keras model. {_PUSH}",
     b"\x1f\x8b": "a gzip archive. Send the ONNX file itself, or a zip",
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the model",
     b"<": "a web page. Download the raw file instead",

@@ -12,6 +12,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--frameworks", action="store_true", help="As `make frameworks` does.")
     parser.addoption(
         "--exhaustive",
         action="store_true",

@@ -1,10 +1,13 @@
-"""Models of several files, and archives of them."""
+"""Models of several files, and ways to send them."""
 
 import io
+import subprocess
 import zipfile
 
 import onnx
 from onnx.external_data_helper import set_external_data
+
+from tests.live import DUOLANE
 
 
 def move_out(tensor, location, offset=0):
@@ -28,3 +31,15 @@ def zipped(files, method=zipfile.ZIP_DEFLATED):
         for name, data in files.items():
             archive.writestr(name, data)
     return file.getvalue()
+
+
+def write_files(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+
+
+def push(url, *arguments, command=DUOLANE):
+    return subprocess.run(
+        [command, "push", *arguments, "--url", url], capture_output=True, text=True
+    )

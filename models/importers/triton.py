@@ -8,7 +8,7 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 
-from duolane.models.bundle import MODEL, Bundle, check_file_name, gather, read_text
+from duolane.models.bundle import MODEL, Bundle, by_normal_name, check_file_name, gather, read_text
 from duolane.models.config import parse_config
 from duolane.models.errors import BadConfig, BadModel
 from duolane.models.processing.labels import parse_labels
@@ -115,7 +115,7 @@ def triton_settings(document: object) -> dict[str, Any]:
 def bundle_from_triton(document: object, files: Mapping[str, StagedFile]) -> Bundle:
     """`files` are by their paths in the model's folder, such as 1/model.onnx."""
     config = read_triton_config(document)
-    files = {check_file_name(name): file for name, file in files.items()}
+    files = by_normal_name(files)
     version = config.newest_version({name.partition("/")[0] for name in files if "/" in name})
     own = {name: file for name, file in files.items() if name.startswith(f"{version}/")}
     named = f"{version}/{config.default_model_filename or MODEL}"

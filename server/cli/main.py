@@ -8,6 +8,7 @@ from duolane.models.errors import DuolaneError
 from duolane.server.cli.bench import bench
 from duolane.server.cli.devices import devices
 from duolane.server.cli.inspect import inspect
+from duolane.server.cli.push import push
 from duolane.server.cli.serve import serve
 from duolane.server.cli.simulate import simulate
 
@@ -17,7 +18,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, devices, inspect, bench, simulate):
+for command in (serve, push, devices, inspect, bench, simulate):
     app.command()(command)
 
 

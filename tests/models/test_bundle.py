@@ -104,6 +104,7 @@ def crowded(count, name_length):
         (zipped({"m.onnx": "", symlink(): "../upload"}), BadModel, "symbolic link"),
         (zipped({"m.onnx": "", "a/w": "", "a\\w": ""}), BadModel, "twice"),
         (zipped({"m.onnx": bytes(600_000), "w": bytes(600_000)}), TooLarge, "expands"),
+        (zipped({"m.onnx": "", "w": "", "./w": ""}), BadInput, "two spellings"),
         (understated(), BadModel, "damaged"),
         (crowded(4097, 1), TooLarge, "4096 files"),
         (crowded(100, 50_000), TooLarge, "4096 files"),

@@ -1,0 +1,55 @@
+"""`duolane push`: converts a model if need be, and uploads it."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from duolane.models.errors import BadConfig, BadInput
+
+
+def push(
+    name: Annotated[str, Argument(help="The model's name on the server.")],
+    source: Annotated[
+        str,
+        Argument(
+            help="An ONNX file, a zip or a folder; a SavedModel, Keras or TFLite model; "
+            "a Triton repository; or hf:owner/name."
+        ),
+    ],
+    url: Annotated[str, Option(help="The server.")] = "http://127.0.0.1:8000",
+    config: Annotated[
+        Path | None, Option(help="A JSON file. Its keys replace those found with the model.")
+    ] = None,
+    labels: Annotated[Path | None, Option(help="Class names, one to a line.")] = None,
+    tokenizer: Annotated[Path | None, Option(help="A tokenizer.json.")] = None,
+    samples: Annotated[Path | None, Option(help="Real inputs, as .npy or .npz.")] = None,
+    activate: Annotated[bool, Option(help="Off, the version is staged without traffic.")] = True,
+) -> None:
+    """Upload a model as a new version, converting it to ONNX first if need be."""
+    # Imported here so that the other commands start fast.
+    from duolane.models.importers import hub, local
+    from duolane.models.json_text import parse_json
+    from duolane.models.registry import check_name
+    from duolane.server.cli.uploader import Uploader
+
+    check_name(name)
+    try:
+        keys = (
+            parse_json(config.read_bytes(), str(config), BadConfig, strict=True) if config else {}
+        )
+        if not isinstance(keys, dict):
+            raise BadConfig(f"{config} must hold a JSON object.")
+        with Uploader(url) as uploader, tempfile.TemporaryDirectory() as scratch:
+            if source.startswith(hub.PREFIX):
+                found = hub.import_from_hub(source.removeprefix(hub.PREFIX))
+            else:
+                found = local.import_path(Path(source).expanduser(), name, Path(scratch))
+            if labels:
+                found.config.pop("labels", None)
+            found.config |= keys
+            found.labels, found.tokenizer = labels or found.labels, tokenizer or found.tokenizer
+            uploader.send(name, found, samples, activate, has_config=config is not None)
+    except OSError as error:
+        raise BadInput(f"{error.filename or source} cannot be read: {error.strerror}.") from error

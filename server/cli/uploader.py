@@ -1,0 +1,93 @@
+"""The client's side of an upload: sends a source's files, and tells how it went."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import httpx
+import orjson
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
+
+from duolane.models.errors import BadInput, SetupError
+from duolane.models.importers.source import Source
+
+CONNECT_S = 10
+
+
+class Uploader:
+    def __init__(self, url: str) -> None:
+        self._url = (url if "://" in url else f"http://{url}").rstrip("/")
+        # No limit on the answer: the server has its own on preparing a model.
+        self._client = httpx.Client(timeout=httpx.Timeout(None, connect=CONNECT_S))
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+
+    def __enter__(self) -> Self:
+        self._ask("GET", "/v2/health/live")  # before minutes are spent on converting
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+
+    def send(
+        self, name: str, source: Source, samples: Path | None, activate: bool, has_config: bool
+    ) -> None:
+        """With no config found or given, the newest version's is kept."""
+        for note in source.notes:
+            self._console.print(note)
+        single = {"labels": source.labels, "tokenizer": source.tokenizer, "samples": samples}
+        parts = [
+            ("model", "model", source.model),
+            *(("data", location, path) for location, path in source.data.items()),
+            *((field, field, path) for field, path in single.items() if path),
+        ]
+        config = {"config": orjson.dumps(source.config)} if source.config or has_config else None
+        with ExitStack() as stack:
+            files = [(f, (n, stack.enter_context(path.open("rb")))) for f, n, path in parts]
+            form = httpx.Request("POST", "", data=config, files=files)
+            response = self._post(f"/models/{name}", form, activate)
+        self._report(response.json(), is_new=response.status_code == httpx.codes.CREATED)
+
+    def _post(self, path: str, form: httpx.Request, activate: bool) -> httpx.Response:
+        columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
+        with Progress(*columns, console=self._console) as progress:
+            sending = progress.add_task("Uploading", total=int(form.headers["content-length"]))
+
+            def pieces() -> Iterator[bytes]:
+                assert isinstance(form.stream, httpx.SyncByteStream)
+                for piece in form.stream:
+                    yield piece
+                    progress.advance(sending, len(piece))
+                progress.update(sending, description="Uploaded; warming both lanes")
+
+            params = {} if activate else {"activate": "false"}
+            return self._ask("POST", path, content=pieces(), headers=form.headers, params=params)
+
+    def _report(self, described: dict[str, Any], is_new: bool) -> None:
+        name, version = described["name"], described["version"]
+        print(f"{name} version {version} is {'ready' if is_new else 'there already, and ready'}.")
+        for mode, lane in described["lanes"].items():
+            ms = lane.get("ms") or lane.get("ms_by_batch", {}).get("1")
+            print(f"  {mode} lane: {lane['backend']}" + (f", {ms:.3g} ms" if ms else ""))
+        path = f"/models/{name}"
+        steering = self._ask("GET", f"{path}/aliases").json().get("default")
+        if "default" not in described["aliases"] and (steering or described["staged"]):
+            print(f"It gets only the requests that name it, until {path}/aliases/default does.")
+            path += f"/versions/{version}"
+        print(f"  {self._url}{path}/predict")
+
+    def _ask(self, method: str, path: str, **arguments: Any) -> httpx.Response:
+        try:
+            response = self._client.request(method, self._url + path, **arguments)
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise SetupError(
+                f"No answer from {self._url}: {error}. Start `duolane serve`, or set --url."
+            ) from error
+        if not response.is_success:
+            try:
+                reason = response.json()["error"]
+            except (ValueError, KeyError, TypeError):
+                reason = response.text[:200]
+            raise BadInput(f"The server answered {response.status_code}: {reason}")
+        return response
