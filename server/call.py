@@ -21,6 +21,5 @@ class Call(Struct, frozen=True):
     id: str
     arrived_ns: int
     received_ns: int
-    received_cpu_ns: int  # the event loop's own clock, which a busy machine does not inflate
     version: Version
     deployment: Deployment

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
-from time import monotonic_ns, thread_time_ns
+from time import monotonic_ns
 from typing import TypeVar
 
 from msgspec import structs
@@ -53,7 +53,7 @@ class Service:
     def begin(self, id: str, arrived_ns: int, model: str, version: str | None) -> Call:
         """Pass the call to `infer` without awaiting in between, or its version may be gone."""
         found, deployment = self._lifecycle.ready(model, version)
-        return Call(id, arrived_ns, monotonic_ns(), thread_time_ns(), found, deployment)
+        return Call(id, arrived_ns, monotonic_ns(), found, deployment)
 
     async def infer(
         self,
@@ -69,8 +69,8 @@ class Service:
         deployment.users += 1
         try:
             _check_precision(sla, deployment)
-            decode_ns = thread_time_ns() - call.received_cpu_ns
             ready_ns = monotonic_ns()
+            decode_ns = deployment.handling.usual_parse_ns(ready_ns - call.received_ns)
             request, routes = self._request(call, sla, inputs, decode_ns)
             done = await self._run(call, request, routes, inputs)
             answer = present(done.outputs)

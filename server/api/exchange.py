@@ -48,6 +48,11 @@ def select_outputs(spec: ModelSpec, names: Sequence[Any]) -> Sequence[TensorSpec
 
 
 def encoded(tensor: Tensor) -> orjson.Fragment:
+    if tensor.dtype.kind == "f" and tensor.ndim and tensor.flags.c_contiguous:
+        # Looking for NaN in the text, where it is null, is quicker than looking in the tensor.
+        text = orjson.dumps(tensor, option=orjson.OPT_SERIALIZE_NUMPY)
+        if b"n" not in text:
+            return orjson.Fragment(text)
     return orjson.Fragment(orjson.dumps(to_json(tensor), option=orjson.OPT_SERIALIZE_NUMPY))
 
 

@@ -115,7 +115,7 @@ def _top_classes(deployment: Deployment, name: str, scores: Tensor, count: int) 
 def _shaped(given: Input, values: Tensor) -> Tensor:
     try:
         if min(given.shape, default=0) >= 0:
-            return np.reshape(values, given.shape)
+            return values.reshape(given.shape)
     except (ValueError, OverflowError):
         pass
     raise BadInput(

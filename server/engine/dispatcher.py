@@ -79,6 +79,7 @@ class Dispatcher:
         self._waiting: dict[int, _Job] = {}
         self._timer: asyncio.Handle | None = None
         self._timer_ns = NEVER
+        self._is_poll_due = False
         self.running = 0
         self.batches = 0
         # For work that shares the host's cores and must stay out of the way.
@@ -103,7 +104,12 @@ class Dispatcher:
             raise _refusal(verdict, request, arrived_ns)
         job = _Job(request, inputs, arrived_ns, verdict, self._loop.create_future())
         self._waiting[request.id] = job
-        self._poll(now_ns)
+        if verdict.route.max_rows == 1:
+            self._poll(now_ns)
+        elif not self._is_poll_due:
+            # Requests that were read together are in this turn of the loop, and can share a batch.
+            self._is_poll_due = True
+            self._loop.call_soon(self._poll_after_turn)
         try:
             return await job.future
         except asyncio.CancelledError:
@@ -133,6 +139,10 @@ class Dispatcher:
                 self._timer.cancel()
             self._timer_ns = self._scheduler.wake_ns
             self._timer = self._loop.call_later((self._timer_ns - now_ns) / 1e9, self._wake)
+
+    def _poll_after_turn(self) -> None:
+        self._is_poll_due = False
+        self._poll(monotonic_ns())
 
     def _wake(self) -> None:
         self._timer, self._timer_ns = None, NEVER

@@ -9,11 +9,17 @@ from duolane.server.scheduling.estimator import STALE_NS
 class HandlingTimes:
     def __init__(self) -> None:
         self.after_ns = 0
+        self._parses_ns: deque[int] = deque(maxlen=3)
         self._decodes: dict[int, tuple[deque[float], int]] = {}  # ns per byte, and when last seen
 
     def note_after(self, ns: int) -> None:
         # One pause of the event loop must not look like a slow model.
         self.after_ns += (min(ns, 2 * self.after_ns + 100_000) - self.after_ns) // 4
+
+    def usual_parse_ns(self, took_ns: int) -> int:
+        """What parsing tensors takes when nothing interrupts it, which this one may not show."""
+        self._parses_ns.append(took_ns)
+        return min(self._parses_ns)
 
     def note_decode(self, size_bytes: int, ns: int, now_ns: int) -> None:
         rates, _ = self._decodes.get(size_bytes.bit_length(), (deque(maxlen=5), 0))
