@@ -52,6 +52,7 @@ class Instance:
     runner: int
     report: BuildReport | None = None
     is_tuned: bool = False
+    relative_cost: float | None = None  # see Route
     max_rows: int = 1  # in a batch that requests share
     sizes: tuple[int, ...] = (1,)  # see `run_in_sizes`
     profiles: dict[int, Profile] = field(default_factory=dict)  # by a row's elements
@@ -70,6 +71,7 @@ class Instance:
             self.runner,
             self.costs(signature),
             self.max_rows if shares else 1,
+            self.relative_cost if self.report else 1.0,  # both lanes run the same engine
             device=self.device,
             sizes=self.sizes if is_rows else (),
             padding=padding,

@@ -153,6 +153,8 @@ class Planner:
         expected = await asyncio.to_thread(load_tensors, folder / "outputs.npz")
         runner = await station.process.load(job.device, folder / "plan")
         instance = Instance(station, job.device, runner, compiled.report, is_tuned=job.tune_s > 0)
+        if compiled.rival_ns:
+            instance.relative_cost = compiled.run_ns / compiled.rival_ns
         try:
             profiler = Profiler(self._dispatcher, deployment.id, instance, inputs, compiled.run_ns)
             if problem := difference(expected, await profiler.run()):

@@ -5,6 +5,7 @@ from math import exp
 from duolane.server.scheduling.timeline import NEVER
 
 RATE_WINDOW_NS = 2_000_000_000
+SLACK_MEMORY_NS = 5_000_000_000
 MEMORY_NS = 30_000_000_000
 
 # Tighter arrivals come in clumps, so the reserve is a multiple of their mean load.
@@ -18,8 +19,8 @@ class DeviceDemand:
 
     def __init__(self) -> None:
         self._loads: dict[int, tuple[float, int]] = {}  # octave -> (load, when last added to)
-        self._tightest_slack_ns = NEVER
-        self._tightest_seen_ns = 0
+        self._least_slack_ns = NEVER
+        self._slack_seen_ns = -NEVER
 
     def note(self, allowed_ns: int, cost_ns: int, now_ns: int) -> None:
         octave = allowed_ns.bit_length()
@@ -27,13 +28,17 @@ class DeviceDemand:
         load = load * exp((then_ns - now_ns) / RATE_WINDOW_NS) + cost_ns / RATE_WINDOW_NS
         self._loads[octave] = load, now_ns
 
-    def note_tight(self, slack_ns: int, now_ns: int) -> None:
-        if slack_ns <= self.tightest_slack_ns(now_ns):
-            self._tightest_slack_ns, self._tightest_seen_ns = slack_ns, now_ns
+    def note_slack(self, slack_ns: int, now_ns: int) -> None:
+        """How long a request could afford to wait for a batch that cannot be paused."""
+        if slack_ns <= self._least_slack_ns or now_ns - self._slack_seen_ns > SLACK_MEMORY_NS:
+            self._least_slack_ns = slack_ns
+        if slack_ns <= 1.25 * self._least_slack_ns:
+            self._slack_seen_ns = now_ns
 
-    def tightest_slack_ns(self, now_ns: int) -> int:
-        """The least that a recent tight request could afford to wait."""
-        return self._tightest_slack_ns if now_ns - self._tightest_seen_ns < MEMORY_NS else NEVER
+    def longest_batch_ns(self, now_ns: int) -> int:
+        """Half of the least recent slack. The other half is for tight requests to queue in."""
+        is_recent = now_ns - self._slack_seen_ns <= SLACK_MEMORY_NS
+        return self._least_slack_ns // 2 if is_recent else NEVER
 
     def reserve(self, allowed_ns: int, now_ns: int) -> float:
         """The part of a deadline to leave for requests with much shorter ones, yet to arrive."""
@@ -73,7 +78,7 @@ class ModelDemand:
     def gap_ns(self, model: int) -> int:
         return self._gaps[model][0] if model in self._gaps else NEVER
 
-    def is_flooding(self, model: int, now_ns: int) -> bool:
+    def _is_flooding(self, model: int, now_ns: int) -> bool:
         return now_ns - self._refused_ns.get(model, -NEVER) < RATE_WINDOW_NS
 
     def share(self, model: int, now_ns: int) -> float:
@@ -82,7 +87,7 @@ class ModelDemand:
         A flood that filled all of it would take every opening before another model could.
         """
         has_company = now_ns - self._switched_ns < MEMORY_NS
-        if has_company and self.is_flooding(model, now_ns):
+        if has_company and self._is_flooding(model, now_ns):
             return 1 / (len(self._refused_ns) + 1)
         return 1.0
 

@@ -22,6 +22,7 @@ class Estimator:
         self._paces = deque([1.0] * WINDOW, maxlen=WINDOW)
         self._trips_ns = deque([trip_ns] * WINDOW, maxlen=WINDOW)
         self._best_pace = self._usual_pace = self._safe_pace = 1.0
+        self.risk = 1.0  # a bad run's time over the predicted one
         self._observed_ns: int | None = None
         self._ran_ns: int | None = None
 
@@ -47,8 +48,13 @@ class Estimator:
         return int(self.profiled_ns(rows) * self._best_pace) + self._profiled_trip_ns
 
     def batched_row_ns(self) -> int:
-        """What a row costs at best, in the batch size that suits the model."""
-        return int(self._best_row_ns * self._best_pace)
+        """What a row costs in the batch size that suits the model."""
+        return int(self._best_row_ns * self._usual_pace)
+
+    @property
+    def batched_share(self) -> float:
+        """The same, as a part of what a row costs alone."""
+        return self._best_row_ns / self._runs_ns[0]
 
     def observe(self, rows: int, run_ns: int, trip_ns: int, now_ns: int) -> None:
         self._paces.append(run_ns / self.profiled_ns(rows))
@@ -75,5 +81,6 @@ class Estimator:
         paces = sorted(self._paces)
         self._usual_pace = paces[WINDOW // 2]
         self._safe_pace = paces[WINDOW * 2 // 3]
+        self.risk = paces[-2] / self._safe_pace
         self._best_pace = min(self._best_pace, self._usual_pace)
         self._trip_ns = sorted(self._trips_ns)[WINDOW // 2]

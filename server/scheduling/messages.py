@@ -28,6 +28,9 @@ class Route:
     runner: int  # which of the worker's loaded models; means nothing to the scheduler
     costs: Estimator
     max_rows: int = 1
+    # Of a latency route: its time for one row over the throughput lane's, if they were timed side
+    # by side. Two estimates made at different moments can be off by more than the lanes differ.
+    relative_cost: float | None = None
 
 
 class Request(Struct, frozen=True):

@@ -54,7 +54,8 @@ class Policy:
             cost_ns = alone_ns if tight else route.costs.batched_row_ns() * request.rows
             demand.note(request.allowed_ns, cost_ns // len(routes), now_ns)
             if tight:
-                demand.note_tight(request.allowed_ns - request.handling_ns - alone_ns, now_ns)
+                needs_ns = request.handling_ns + route.costs.fastest_ns(request.rows)
+                demand.note_slack(request.allowed_ns - needs_ns, now_ns)
 
     def choose(self, request: Request, timelines: Timelines, now_ns: int) -> Choice | None:
         """The lane for `request`, or None if it cannot be promised its deadline."""
@@ -71,7 +72,7 @@ class Policy:
         has_backlog = slack.wait_ns > slack.route.costs.predict_ns(request.rows)
         if has_backlog and not tight:
             slot = self._best(request, "latency", timelines, now_ns)
-            if slot and _spill_pays(request, slack, slot):
+            if slot and _spill_pays(slack, slot):
                 return slot, "spill"
         return slack, "slack"
 
@@ -104,17 +105,14 @@ class Policy:
         slot = self._best(request, "latency", timelines, now_ns)
         if slot is None:
             return None
+        device = slot.route.worker.device
         for route in request.routes:
-            if (
-                route.worker.mode == "throughput"
-                and route.worker.device == slot.route.worker.device
-            ):
-                if _is_cheaper(request, slot.route, route):
+            if route.worker.mode == "throughput" and route.worker.device == device:
+                if _is_cheaper(slot.route, route):
                     return slot, "spill"
-                # Under overload, running it alone would cost several batched requests their place.
-                is_overloaded = self.models.is_flooding(request.model, now_ns)
+                # Without time to spare, running it alone costs several others their place.
                 wastes = slot.added_ns > 2 * route.costs.batched_row_ns() * request.rows
-                if is_overloaded and wastes:
+                if wastes and not timelines[device].is_half_empty(now_ns):
                     return None
         return slot, "tight"
 
@@ -138,8 +136,7 @@ class Policy:
         self, request: Request, route: Route, timeline: Timeline, now_ns: int, overtakes: bool
     ) -> Slot | None:
         demand = self.devices[route.worker.device]
-        # A run that cannot be paused leaves half of a tight request's slack for other tight ones.
-        longest_ns = NEVER if route.worker.pausable else demand.tightest_slack_ns(now_ns) // 2
+        longest_ns = NEVER if route.worker.pausable else demand.longest_batch_ns(now_ns)
         deadline_ns = request.deadline_ns
 
         if deadline_ns is None:
@@ -179,15 +176,16 @@ class Policy:
         )
 
 
-def _spill_pays(request: Request, slack: Slot, spill: Slot) -> bool:
+def _spill_pays(slack: Slot, spill: Slot) -> bool:
     if spill.route.worker.device != slack.route.worker.device:
         # Only an idle one: a queue of relaxed work there would stand in the way of tight arrivals.
         return spill.wait_ns == 0 and spill.finish_ns < slack.finish_ns
-    return _is_cheaper(request, spill.route, slack.route)
+    return _is_cheaper(spill.route, slack.route)
 
 
-def _is_cheaper(request: Request, alone: Route, batched: Route) -> bool:
-    return alone.costs.fastest_ns(request.rows) < batched.costs.batched_row_ns() * request.rows
+def _is_cheaper(alone: Route, batched: Route) -> bool:
+    relative = alone.relative_cost or alone.costs.fastest_ns(1) / batched.costs.fastest_ns(1)
+    return relative < batched.costs.batched_share
 
 
 def _internal_due_ns(request: Request, route: Route, backlog_ns: int, now_ns: int) -> int:

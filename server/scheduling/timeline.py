@@ -13,6 +13,9 @@ from duolane.server.scheduling.messages import Request, Route
 
 NEVER = 1 << 62
 
+# A model gains from batching if that brings a row's cost under this part.
+GOOD_SHARE = 0.75
+
 
 class Ticket(Struct, frozen=True):
     """An admitted request."""
@@ -110,18 +113,38 @@ class Timeline:
             slot = self._check(route, ahead, False, alone_ns, due_ns, now_ns, usable)
             if slot:
                 return slot
-        if route.max_rows > 1 and not request.alone:
-            for i in range(min(index, len(self.batches) - 1), -1, -1):
-                batch = self.batches[i]
-                if batch.route is route and batch.has_room(request.rows):
-                    grown_ns = route.costs.predict_ns(batch.rows + request.rows)
-                    added_ns = max(0, grown_ns - batch.cost_ns)
-                    if added_ns < alone_ns and grown_ns <= longest_ns:
-                        slot = self._check(route, i, True, added_ns, due_ns, now_ns, usable)
-                        if slot:
-                            return slot
-                    break
-        return self._check(route, index, False, alone_ns, due_ns, now_ns, usable)
+        gains = route.costs.batched_share < GOOD_SHARE
+        last = None if route.max_rows == 1 or request.alone else self._last_waiting(route, index)
+        if last is not None and (batch := self.batches[last]).has_room(request.rows):
+            grown_ns = route.costs.predict_ns(batch.rows + request.rows)
+            added_ns = max(0, grown_ns - batch.cost_ns)
+            # A second row can cost a whole run even where the tenth is almost free.
+            is_worthwhile = (added_ns < alone_ns or gains) and grown_ns <= longest_ns
+            if is_worthwhile and (
+                slot := self._check(route, last, True, added_ns, due_ns, now_ns, usable)
+            ):
+                return slot
+        slot = self._check(route, index, False, alone_ns, due_ns, now_ns, usable)
+        if slot and last is not None and last < index and gains:
+            # Under overload, each opening would go to a new batch with no time to grow in, and the
+            # device would do a fraction of what it can. So one is opened only with room to fill.
+            time_ns = (due_ns - now_ns) * usable
+            full_ns = min(route.costs.predict_ns(route.max_rows), longest_ns, time_ns / 2)
+            if slot.wait_ns + full_ns > time_ns:
+                return None
+        return slot
+
+    def _last_waiting(self, route: Route, index: int) -> int | None:
+        """The route's last shared batch that has not started, up to `index`."""
+        for i in range(min(index, len(self.batches) - 1), -1, -1):
+            batch = self.batches[i]
+            if batch.route is route and batch.has_room(0):
+                return i
+        return None
+
+    def is_half_empty(self, now_ns: int) -> bool:
+        """Whether all that is planned takes under half the time that it is allowed."""
+        return not self.batches or 2 * self.backlog_ns(now_ns) < self.batches[-1].due_ns - now_ns
 
     def _position(self, route: Route, due_ns: int, own_lane_only: bool) -> int:
         """Earliest deadline first, but never ahead of a run that cannot give way."""
@@ -151,6 +174,11 @@ class Timeline:
         span_ns = wait_ns + added_ns + (self.batches[index].cost_ns if joins else 0)
         if span_ns > (due_ns - now_ns) * usable:
             return None
+        # Growing a batch is a choice, so it must leave its members safe even in a bad run.
+        if joins:
+            bad_finish_ns = now_ns + wait_ns + (span_ns - wait_ns) * route.costs.risk
+            if bad_finish_ns > min(due_ns, self.batches[index].due_ns):
+                return None
         before_ns = wait_ns
         for batch in self.batches[index:]:
             before_ns += batch.left_ns(now_ns)

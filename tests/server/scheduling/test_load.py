@@ -2,6 +2,7 @@
 
 import pytest
 
+from duolane.server.scheduling.occupancy import QueueLimits
 from duolane.server.scheduling.simulator import simulate
 from tests.server.scheduling.scenes import (
     MS,
@@ -38,6 +39,20 @@ def test_on_a_shared_gpu_batches_stay_short_enough_for_tight_traffic():
     assert 1 < largest < play(with_tight=False)[2] / 4
 
 
+def test_a_short_deadline_passes_a_long_batch_while_there_is_time_to_spare():
+    model = Model(SHARED_CPU, latency=4, throughput={1: 4, 64: 40})
+    short = model.poisson(gap=50, until=10_000, deadline=20, seed=1)
+    relaxed = model.poisson(gap=1, until=10_000, deadline=500, seed=2)
+    assert on_time(simulate(SHARED_CPU, merged(short, relaxed)), short) > 0.95
+
+
+@pytest.mark.parametrize("curve", [STEEP, {1: 10, 2: 22, 32: 41}])
+def test_overload_does_not_shrink_the_batches(curve):
+    model = Model(SHARED_CPU, latency=10, throughput=curve)
+    outcomes = simulate(SHARED_CPU, model.poisson(gap=0.6, until=5000, deadline=300))
+    assert sum(outcome.on_time for outcome in outcomes) > 0.85 * 5000 * 32 / 41
+
+
 def test_a_flood_of_tight_requests_does_not_starve_those_without_a_deadline():
     model = Model(SHARED_CPU)
     patient = model.poisson(gap=500, until=20_000, seed=1)
@@ -50,7 +65,11 @@ def test_a_busy_model_does_not_starve_a_quiet_costly_one(deadline):
     busy = Model(SHARED_CPU, latency=1, throughput={1: 1})
     quiet = Model(SHARED_CPU, latency=30, throughput={1: 30})
     rare = quiet.poisson(gap=300, until=10_000, deadline=deadline, seed=1)
-    outcomes = simulate(SHARED_CPU, merged(rare, busy.poisson(0.5, 10_000, deadline=deadline)))
+    outcomes = simulate(
+        SHARED_CPU,
+        merged(rare, busy.poisson(0.5, 10_000, deadline=deadline)),
+        limits=QueueLimits(256),
+    )
     assert on_time(outcomes, rare) > 0.9
     assert max(o.ended_ns - o.arrived_ns for o in of(outcomes, rare)) < 1200 * MS
 
