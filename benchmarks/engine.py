@@ -101,7 +101,9 @@ def measure(case: str, backend: OpenCLBackend, folder: Path, arguments: argparse
     inputs = sample_inputs(session, int(tokens or 0))
     outputs = [port.name for port in session.get_outputs()]
     shapes = {name: value.shape for name, value in inputs.items()}
-    backend.build(BuildRequest(model, shapes, tune_s=arguments.tune), folder)
+    start = time.perf_counter()
+    report = backend.build(BuildRequest(model, shapes, tune_s=arguments.tune), folder)
+    build_s = time.perf_counter() - start
     with closing(load_now(backend, folder)) as runner:
         engines = {
             "opencl": lambda: list(map(runner.run(inputs).__getitem__, outputs)),
@@ -124,7 +126,7 @@ def measure(case: str, backend: OpenCLBackend, folder: Path, arguments: argparse
         f"{case}: {', '.join(f'{key} {ms:.2f} ms' for key, ms in times.items())}; "
         f"{median(ratios):.2f}x {peer} ({min(ratios):.2f}-{max(ratios):.2f}); "
         f"{flops / times['opencl'] / 1e6 / max(peaks):.0%} of {max(peaks):.0f} GFLOP/s; "
-        f"error {error:.0e}"
+        f"error {error:.0e}; built in {build_s:.1f} s; {report.activation_bytes / 2**20:.1f} MiB"
     )
 
 
