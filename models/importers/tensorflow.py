@@ -158,6 +158,7 @@ def _tensorflow() -> Any:
             "pip install 'duolane[tensorflow]'."
         )
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # which announces itself at any level
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # tf2onnx may import ONNX Runtime
     import tensorflow

@@ -8,7 +8,7 @@ from typing import Any, Self
 import httpx
 import orjson
 from rich.console import Console
-from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
+from rich.progress import DownloadColumn, Progress
 
 from duolane.models.errors import BadInput, SetupError
 from duolane.models.importers.source import Source
@@ -50,7 +50,7 @@ class Uploader:
         self._report(response.json(), is_new=response.status_code == httpx.codes.CREATED)
 
     def _post(self, path: str, form: httpx.Request, activate: bool) -> httpx.Response:
-        columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
+        columns = (*Progress.get_default_columns(), DownloadColumn())
         with Progress(*columns, console=self._console) as progress:
             sending = progress.add_task("Uploading", total=int(form.headers["content-length"]))
 
@@ -59,7 +59,7 @@ class Uploader:
                 for piece in form.stream:
                     yield piece
                     progress.advance(sending, len(piece))
-                progress.update(sending, description="Uploaded; warming both lanes")
+                progress.update(sending, description="Warming both lanes")
 
             params = {} if activate else {"activate": "false"}
             return self._ask("POST", path, content=pieces(), headers=form.headers, params=params)
