@@ -9,31 +9,20 @@ import onnx
 import pytest
 
 from duolane.backends.base import BuildRequest
-from duolane.backends.hybrid import HybridBackend
 from duolane.backends.inspection import verification
 from duolane.backends.inspection.stages import outline, profile
 from duolane.backends.inspection.subjects import Subject, build
 from duolane.backends.inspection.verification import verify
 from duolane.backends.opencl.compiler import formulas, halos
-from duolane.backends.opencl.devices import list_devices
 from duolane.models.errors import BadInput
-from tests.backends.opencl.engine import Engine
 from tests.backends.opencl.graphs import Net
-
-
-@pytest.fixture(scope="module")
-def hybrid(engine: Engine) -> HybridBackend:
-    backend = HybridBackend(list_devices()[0], threads=2, cache_dir=engine.scratch)
-    backend.engine = engine.backend
-    return backend
+from tests.backends.opencl.hybrid import Hybrid
 
 
 @contextmanager
-def inspected(
-    hybrid: HybridBackend, net: Net, folder: Path, **settings: object
-) -> Iterator[Subject]:
+def inspected(hybrid: Hybrid, net: Net, folder: Path, **settings: object) -> Iterator[Subject]:
     onnx.save(model := net.model(), path := folder / "model.onnx")
-    subject = build(hybrid, BuildRequest(path, net.shapes, **settings), model)
+    subject = build(hybrid.backend, BuildRequest(path, net.shapes, **settings), model)
     with closing(subject.runner):
         yield subject
 
@@ -46,7 +35,7 @@ def three_layers() -> Net:
     return net
 
 
-def test_a_sound_engine_agrees_at_every_layer(hybrid: HybridBackend, tmp_path: Path) -> None:
+def test_a_sound_engine_agrees_at_every_layer(hybrid: Hybrid, tmp_path: Path) -> None:
     net = three_layers()
     with inspected(hybrid, net, tmp_path) as subject:
         checks = verify(subject, net.feeds)
@@ -56,7 +45,7 @@ def test_a_sound_engine_agrees_at_every_layer(hybrid: HybridBackend, tmp_path: P
 
 @pytest.mark.parametrize("bytes_at_once", [1 << 20, 1], ids=["together", "one by one"])
 def test_the_layer_with_a_wrong_kernel_is_named(
-    hybrid: HybridBackend, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, bytes_at_once: int
+    hybrid: Hybrid, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, bytes_at_once: int
 ) -> None:
     monkeypatch.setitem(formulas.FORMULAS, "Sigmoid", "1.0f / (1.0f + vexp({a}))")
     monkeypatch.setattr(verification, "_BYTES_AT_ONCE", bytes_at_once)
@@ -69,7 +58,7 @@ def test_the_layer_with_a_wrong_kernel_is_named(
 
 
 def test_a_fault_that_only_the_served_plan_has_is_found(
-    hybrid: HybridBackend, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+    hybrid: Hybrid, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     net = Net()
     net.add("Conv", net.input(1, 8, 40, 40), net.weights(8, 8, 2, 2), pads=[1] * 4)
@@ -79,7 +68,7 @@ def test_a_fault_that_only_the_served_plan_has_is_found(
     assert not layer.difference and output.difference
 
 
-def test_tiles_and_the_host_are_stages_with_times(hybrid: HybridBackend, tmp_path: Path) -> None:
+def test_tiles_and_the_host_are_stages_with_times(hybrid: Hybrid, tmp_path: Path) -> None:
     net = three_layers()
     pooled = net.add("MaxPool", "third", kernel_shape=[4, 4], strides=[4, 4])
     head = net.add("Conv", net.add("GlobalMaxPool", pooled), net.weights(8, 8, 1, 1))
@@ -95,9 +84,9 @@ def test_tiles_and_the_host_are_stages_with_times(hybrid: HybridBackend, tmp_pat
 
 
 def test_pinning_a_node_that_does_not_exist_is_the_callers_mistake(
-    hybrid: HybridBackend, tmp_path: Path
+    hybrid: Hybrid, tmp_path: Path
 ) -> None:
     net = three_layers()
     request = BuildRequest(tmp_path, net.shapes, host_nodes=("fourth",))
     with pytest.raises(BadInput, match="fourth"):
-        build(hybrid, request, net.model())
+        build(hybrid.backend, request, net.model())
