@@ -74,6 +74,7 @@ async def serve(settings: Settings) -> None:
             address = _address(listener.getsockname()[0], settings.grpc_port)
             grpc = await stack.enter_async_context(GrpcServer(service, context, address))
             log.info("Listening for gRPC on %s.", address)
+        gc.set_threshold(20_000)  # requests make few cycles, and at 700 they would be searched often
         gc.freeze()  # or every full collection would walk the libraries, for tens of milliseconds
         starting = asyncio.create_task(_start(context, cache, builder, folder, url))
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from functools import lru_cache
 from time import monotonic_ns
 from urllib.parse import parse_qsl
 
@@ -25,6 +26,15 @@ ROUTES: tuple[tuple[re.Pattern[str], Handler], ...] = (
 )
 
 
+@lru_cache(maxsize=512)
+def _find_route(path: str) -> tuple[Handler, str, str | None] | None:
+    """Its handler, model and version."""
+    for pattern, handler in ROUTES:
+        if match := pattern.fullmatch(path):
+            return handler, match[1], match[2]
+    return None
+
+
 class Front:
     def __init__(self, service: Service, control: ASGIApp, max_body_bytes: int) -> None:
         self._service = service
@@ -34,13 +44,12 @@ class Front:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         id = request_id(headers)
-        if scope.get("method") == "POST":  # a WebSocket has none
-            for pattern, handler in ROUTES:
-                if match := pattern.fullmatch(scope["path"]):
-                    if reply := await self._infer(handler, match, id, scope, headers, receive):
-                        reply.headers.append((b"x-request-id", id))
-                        await scope[CONNECTION].answer(scope, reply, send)
-                    return
+        # A WebSocket has no method.
+        if scope.get("method") == "POST" and (route := _find_route(scope["path"])):
+            if reply := await self._infer(route, id, scope, headers, receive):
+                reply.headers.append((b"x-request-id", id))
+                await scope[CONNECTION].answer(scope, reply, send)
+            return
 
         async def send_labelled(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -51,23 +60,23 @@ class Front:
 
     async def _infer(
         self,
-        handler: Handler,
-        match: re.Match[str],
+        route: tuple[Handler, str, str | None],
         id: bytes,
         scope: Scope,
         headers: dict[bytes, bytes],
         receive: Receive,
     ) -> Reply | None:
         """None if the client has left."""
+        handler, model, version = route
         connection: Connection = scope[CONNECTION]
-        connection.watcher = asyncio.current_task()
+        connection.watcher = asyncio.current_task(connection.loop)  # unnamed, it is a syscall
         try:
             body = await self._read_body(headers, receive)
             if b"content-encoding" in headers:
                 body = await expand(body, headers[b"content-encoding"], self._max_body_bytes)
             if connection.is_lost:
                 return None
-            call = self._service.begin(id.decode(), scope[ARRIVED_NS], match[1], match[2])
+            call = self._service.begin(id.decode(), scope[ARRIVED_NS], model, version)
             query = parse_query(scope["query_string"])
             incoming = Incoming(query, headers, body, self._max_body_bytes)
             reply = await handler(self._service, call, incoming)

@@ -70,6 +70,8 @@ def read_inputs(spec: ModelSpec, inputs: Sequence[Input]) -> Tensors:
 
 def output_picker(deployment: Deployment, asked: Sequence[Output]) -> Callable[[Tensors], Tensors]:
     """From a model's outputs to those that were asked for. Refuses bad ones before the run."""
+    if not asked:
+        return lambda outputs: outputs
     wanted = select_outputs(deployment.spec, [output.name for output in asked])
     counts = {
         output.name: whole_number("classification", output.parameters["classification"])
