@@ -5,9 +5,11 @@ import math
 import zipfile
 import zlib
 from collections.abc import Collection
-from itertools import chain
+from functools import reduce
+from operator import iadd
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from duolane.models.errors import BadInput, TooLarge
@@ -19,7 +21,7 @@ ZIP_MAGIC = b"PK\x03\x04"
 MOST_AXES = 32
 
 # For each kind of tensor, the values that NumPy converts without changing their meaning.
-_PLAIN: dict[str, set[type]] = {"f": {int, float}, "i": {int}, "u": {int}, "b": {bool}, "O": set()}
+_PLAIN: dict[str, Any] = {"f": list[float], "i": list[int], "u": list[int], "b": list[bool]}
 _EXACT_FLOATS = 2**53  # from here on, parsing has already rounded a float to another integer
 _NOT_FINITE = {"NaN": math.nan, None: math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _NOT_NUMPY = (ValueError, EOFError, OSError, MemoryError, SyntaxError, RuntimeError, zlib.error)
@@ -61,17 +63,17 @@ def from_json(spec: TensorSpec, values: Any) -> Tensor:
                     f"Input {place} {found}, but must be a list of {size}: it is ragged."
                 )
         shape.append(size)
-        level = level[0] if len(level) == 1 else list(chain.from_iterable(level))
+        level = level[0] if len(level) == 1 else reduce(iadd, level, [])
         if len(shape) > MOST_AXES:
             raise BadInput(f"Input {spec.name!r} is nested too deeply.")
     # Left to infer a type, NumPy would read `true` as 1, and give every number among texts
     # as much memory as the longest text.
     dtype = spec.dtype
-    if _PLAIN[dtype.kind].issuperset(map(type, level)):
+    if plain := _PLAIN.get(dtype.kind):
         try:
             with np.errstate(over="raise"):
-                return np.fromiter(level, dtype, len(level)).reshape(shape)
-        except (FloatingPointError, OverflowError):
+                return np.fromiter(msgspec.convert(level, plain), dtype, len(level)).reshape(shape)
+        except (msgspec.ValidationError, FloatingPointError, OverflowError):
             pass
     return _convert_each(spec, level, shape)
 
