@@ -3,6 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 FRAMEWORKS := tests/.frameworks
 PEERS := benchmarks/.peers
+LIGHT := $(addprefix tests/backends/opencl/test_,light_kernels.py odd_shapes.py fusion.py indices.py)
 INTEL := $(CURDIR)/build/intel
 
 export ORT_DISABLE_TELEMETRY := 1
@@ -15,10 +16,11 @@ run: $(READY)  ## Serve the demo model. Flags go in ARGS, as in ARGS="--port 900
 test: lint  ## Everything that CI runs.
 	$(BIN)/pytest $(ARGS)
 
-test-kernels: $(READY)  ## The engine's tests, with the kernels that other devices get.
-	$(BIN)/pytest tests/backends/opencl --kernels avx2 $(ARGS)
-	$(BIN)/pytest tests/backends/opencl --kernels arm $(ARGS)
-	$(BIN)/pytest tests/backends/opencl --kernels gpu $(ARGS)
+test-kernels: $(READY)  ## The light operators' tests, with the kernels that other devices get.
+	$(BIN)/pytest $(LIGHT) --kernels avx2 $(ARGS)
+	$(BIN)/pytest $(LIGHT) --kernels arm $(ARGS)
+	$(BIN)/pytest $(LIGHT) --kernels gpu $(ARGS)
+	$(BIN)/pytest tests/backends/opencl/test_gpu_kernels.py --exhaustive $(ARGS)
 
 conformance: $(READY)  ## Rewrite docs/operators.md, then check every operator and network in full.
 	$(BIN)/python -m tests.backends.opencl.operator_docs

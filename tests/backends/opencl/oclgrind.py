@@ -46,13 +46,14 @@ class Trial:
         feeds = {view.buffer: net.feeds[name] for name, view in inputs.items()}
         return cls(target, source, lowering.calls, lowering.weights | feeds, outputs)
 
-    def grind(self, folder: Path) -> tuple[Tensors, str]:
+    def grind(self, folder: Path, build_options: str = "") -> tuple[Tensors, str]:
         """The outputs, and all that Oclgrind complained of."""
         (file := folder / "trial").write_bytes(pickle.dumps(self))
         command = [
             *("oclgrind", "--data-races", "--uniform-writes", "--max-errors", "5"),
             *("--max-wgsize", str(self.target.group_items)),
             *("--local-mem-size", str(self.target.local_bytes)),
+            *("--build-options", build_options),
             *(sys.executable, "-m", __name__, file),
         ]
         root = Path(__file__).parents[3]

@@ -1,6 +1,7 @@
 """The GPU family against ONNX Runtime: on the CPU's driver, and under Oclgrind."""
 
 import shutil
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from duolane.backends.opencl.plan import Target
 from tests.backends.opencl.engine import Engine, assert_agree, reference
 from tests.backends.opencl.graphs import Net
 from tests.backends.opencl.oclgrind import Trial
+from tests.backends.opencl.odd_shapes import FAMILIES, Draw, odd_net
 
 DESKTOP = Target("gpu", 1, 64, 40, 1 << 30, group_items=1024, local_bytes=48 << 10)
 TINY = replace(DESKTOP, threads=1, group_items=24, local_bytes=1 << 10)
@@ -106,6 +108,20 @@ def test_no_option_strays_or_races(net: Net, tmp_path: Path) -> None:
         outputs, complaints = Trial.of(net, target, choices).grind(tmp_path)
         assert not complaints
         assert_agree(outputs, reference(net))
+
+
+@needs_oclgrind
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
+def test_no_light_kernel_strays_or_races_on_odd_shapes(
+    family: Callable[[Net, Draw], None], exhaustive: bool, tmp_path: Path
+) -> None:
+    if not exhaustive:
+        pytest.skip("Slow: `make test-kernels` runs it.")
+    net = odd_net(family, cases=6)
+    # Optimised, some of these loops use llvm.assume, which Oclgrind 21.10 cannot interpret.
+    outputs, complaints = Trial.of(net, DESKTOP).grind(tmp_path, "-cl-opt-disable")
+    assert not complaints
+    assert_agree(outputs, reference(net))
 
 
 @needs_oclgrind
