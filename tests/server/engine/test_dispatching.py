@@ -74,3 +74,7 @@ def test_deleting_lets_requests_under_way_finish(server, pool):
         assert not deleting.done()
     np.testing.assert_array_equal(under_way.result()["outputs"]["y"], [[5, 5, 5]])
     assert deleting.result().status_code == 200
+
+
+def test_no_lane_has_a_lower_priority_that_another_process_could_starve(server):
+    assert {worker.nice() for worker in server.workers()} == {psutil.Process().nice()}

@@ -61,3 +61,33 @@ def test_a_new_shape_never_waits_for_the_compiler_and_plans_are_bounded(tmp_path
         assert served(17)["backend"] == "onnxruntime"
         shapes = server.get("/models/any").json()["lanes"]["latency"]["compiled_shapes"]
         np.testing.assert_array_equal([shape["x"][-1] for shape in shapes], [8, 13])
+
+
+def test_a_failed_kernel_build_is_explained_and_the_model_still_serves(tmp_path):
+    network, inputs = mlp(8, 8), {"x": normal(1, 8)}
+    flags = ("--opencl-device", "Portable Computing Language")
+    with running(tmp_path / "data", *flags, env={"POCL_EXTRA_BUILD_FLAGS": "-Dvoid=1"}) as server:
+        lane = server.upload("net", network)["lanes"]["latency"]
+        assert lane["backend"] == "onnxruntime" and "build" in lane["reason"]
+        assert_matches(server.answer("net", inputs, mode="latency")["outputs"], network, inputs)
+
+
+def test_a_plan_is_tuned_on_request_and_one_that_cannot_fit_is_explained(tmp_path):
+    def convolution(side, head):
+        return model(
+            f"(float[1, 64, {side}, {side}] x) => (float[1, 64, ?, ?] y) "
+            f"{{ c = Conv(x, w) y = {head}(c) }}",
+            w=normal(64, 64, 3, 3),
+        )
+
+    with running(tmp_path / "data", "--tune-s", "1", "--activation-mib", "8") as server:
+        network, inputs = convolution(80, "Relu"), {"x": normal(1, 64, 80, 80)}
+        assert server.upload("net", network, ON_OPENCL, wait="tuned")["lanes"]["latency"]["tuned"]
+        answer = server.answer("net", npy(inputs["x"]), mode="latency")
+        assert answer["served"]["backend"] == "opencl"
+        assert_matches(answer["outputs"], network, inputs)
+
+        # Its mean needs the whole image, so it cannot run in tiles.
+        lane = server.upload("big", convolution(200, "GlobalAveragePool"))["lanes"]["latency"]
+        assert lane["backend"] == "onnxruntime" and "MiB" in lane["reason"]
+        assert server.answer("big", npy(normal(1, 64, 200, 200)), mode="latency")["outputs"]
