@@ -55,12 +55,14 @@ $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	@touch $@
+	@if [ -e .venv/.gpu ]; then $(MAKE) gpu; fi
 
 # The two wheels hold the same files, so the GPU one must replace the other, not join it.
-gpu: $(READY)  ## Swap ONNX Runtime for its CUDA build.
+gpu: $(READY)  ## Swap ONNX Runtime for its CUDA build, now and after each later install.
 	$(BIN)/pip install 'onnxruntime-gpu[cuda,cudnn]'
 	$(BIN)/pip uninstall --yes onnxruntime
 	$(BIN)/pip install --force-reinstall --no-deps onnxruntime-gpu
+	@touch .venv/.gpu
 	$(BIN)/duolane devices
 
 # Apart from .venv, because kserve needs an older psutil than Duolane does.

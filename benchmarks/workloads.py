@@ -63,7 +63,7 @@ def light(name: str) -> onnx.ModelProto:
 
 
 def _ultraface() -> onnx.ModelProto:
-    path = Path(__file__).parents[2] / "shared/data/models/ultraface/version-RFB-320.onnx"
+    path = user_cache_path("duolane") / "benchmarks" / "version-RFB-320.onnx"
     if not path.exists():
         raise FileNotFoundError(f"UltraFace is not downloaded for you: put it at {path}.")
     model = onnx.load(path)

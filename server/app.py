@@ -6,8 +6,7 @@ import logging
 import signal
 import socket
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, closing, contextmanager
 
 import uvicorn
 
@@ -22,6 +21,7 @@ from duolane.server.api.front import Front
 from duolane.server.api.v2_grpc.server import GrpcServer
 from duolane.server.config import Settings
 from duolane.server.data_folder import DataFolder, open_data_folder
+from duolane.server.decoders import Decoders
 from duolane.server.demo import serve_demo
 from duolane.server.engine.build_cache import BuildCache
 from duolane.server.engine.builder import Builder
@@ -51,9 +51,9 @@ async def serve(settings: Settings) -> None:
         registry = Registry(DiskStore(folder.store, folder.staging))
         catalog = Catalog(settings.threads, folder.cache)
         stations = await stack.enter_async_context(open_stations(catalog, settings.opencl_device))
-        decoders = stack.enter_context(ThreadPoolExecutor(settings.threads, "decode"))
 
         limits = QueueLimits(settings.max_queue, settings.max_queue_mib << 20)
+        decoders = stack.enter_context(closing(Decoders(settings.threads, limits)))
         dispatcher = Dispatcher(stations, limits)
         metrics = Metrics(dispatcher)
         builder = Builder(catalog, dispatcher, settings, folder.staging)
@@ -74,7 +74,9 @@ async def serve(settings: Settings) -> None:
             address = _address(listener.getsockname()[0], settings.grpc_port)
             grpc = await stack.enter_async_context(GrpcServer(service, context, address))
             log.info("Listening for gRPC on %s.", address)
-        gc.set_threshold(20_000)  # requests make few cycles, and at 700 they would be searched often
+        gc.set_threshold(
+            20_000
+        )  # requests make few cycles, and at 700 they would be searched often
         gc.freeze()  # or every full collection would walk the libraries, for tens of milliseconds
         starting = asyncio.create_task(_start(context, cache, builder, folder, url))
         try:

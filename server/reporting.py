@@ -30,7 +30,7 @@ class Reporter:
     def answered(self, call: Call, request: Request, done: Completion, ready_ns: int) -> Served:
         now_ns = monotonic_ns()
         total_ns = now_ns - call.arrived_ns
-        call.deployment.handling.note_after(now_ns - done.ended_ns)
+        call.deployment.handling.answering.note(request.size_bytes, now_ns - done.ended_ns, now_ns)
         call.deployment.usage.count_answer(done, request.rows, call.arrived_ns, ready_ns, now_ns)
         target = done.target
         mode, backend = target.worker.mode, target.device.backend

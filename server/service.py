@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
 from contextlib import suppress
+from functools import partial
+from math import ceil
 from time import monotonic_ns
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ from duolane.models.errors import (
 from duolane.models.processing.media import Images, Media
 from duolane.models.spec import Tensors
 from duolane.server.call import Call, Sla
+from duolane.server.decoders import Decoders
 from duolane.server.engine.deployment import Deployment, Routes
 from duolane.server.engine.dispatcher import Completion, Dispatcher, request_ids
 from duolane.server.engine.lifecycle import Lifecycle
@@ -26,6 +28,7 @@ from duolane.server.items import Outcome, Runs, prepare
 from duolane.server.metrics import Metrics
 from duolane.server.reporting import Reporter, Served
 from duolane.server.scheduling.messages import Request
+from duolane.server.scheduling.policy import PATIENCE_NS
 
 __all__ = ["Call", "Images", "Served", "Service", "Sla"]
 
@@ -42,7 +45,7 @@ class Service:
         dispatcher: Dispatcher,
         planner: Planner,
         metrics: Metrics,
-        decoders: Executor,
+        decoders: Decoders,
     ) -> None:
         self._lifecycle = lifecycle
         self._dispatcher = dispatcher
@@ -107,15 +110,15 @@ class Service:
         batching, count = deployment.findings.batching, len(media.items)
         size_bytes = max(1, sum(map(len, media.items)))
         # Decoding a picture only to refuse it would take time from those that were admitted.
-        expected_ns = handling.decode_ns(size_bytes, call.received_ns)
+        expected_ns = handling.decoding.usual_ns(size_bytes, call.received_ns)
+        due_ns = call.arrived_ns + (_allowed_ns(sla, deployment) or PATIENCE_NS)
         if (expected_ns or count > 1) and (blank := reader.blank()):
-            request, _ = self._request(call, sla, blank, expected_ns, still_ns=expected_ns)
+            still_ns = self._decoders.wait_ns(due_ns) + expected_ns
+            request, _ = self._request(call, sla, blank, expected_ns, still_ns)
             self._dispatcher.screen(structs.replace(request, rows=count), call.arrived_ns)
-        loop = asyncio.get_running_loop()
-        runs, decode_ns = await loop.run_in_executor(
-            self._decoders, prepare, reader, media, batching
-        )
-        handling.note_decode(size_bytes, decode_ns, monotonic_ns())
+        work = partial(prepare, reader, media, batching)
+        runs, decode_ns = await self._decoders.run(work, due_ns, expected_ns, size_bytes)
+        handling.decoding.note(size_bytes, decode_ns, monotonic_ns())
         return runs, decode_ns
 
     async def _run_all(
@@ -144,15 +147,17 @@ class Service:
         routes, rows = deployment.route(inputs)
         if sla.mode and all(target.worker.mode != sla.mode for target in routes.targets):
             raise BadInput(f"The {sla.mode} lane cannot run these shapes. Leave `mode` out.")
-        deadline_ms = deployment.config.deadline_ms if sla.deadline_ms is None else sla.deadline_ms
-        allowed_ns, after_ns = int(deadline_ms * 1e6), deployment.handling.after_ns
+        size_bytes = sum([tensor.nbytes for tensor in inputs.values()])
+        allowed_ns = _allowed_ns(sla, deployment)
+        answering = deployment.handling.answering
+        after_ns = answering.usual_ns(size_bytes, call.received_ns) if allowed_ns else 0
         request = Request(
             id=next(request_ids),
             model=deployment.id,
             routes=routes.targets,
             rows=rows,
-            size_bytes=sum([tensor.nbytes for tensor in inputs.values()]),
-            deadline_ns=call.arrived_ns + allowed_ns - after_ns - still_ns if deadline_ms else None,
+            size_bytes=size_bytes,
+            deadline_ns=call.arrived_ns + allowed_ns - after_ns - still_ns if allowed_ns else None,
             allowed_ns=allowed_ns,
             handling_ns=decode_ns + after_ns,
             mode=sla.mode,
@@ -200,6 +205,13 @@ class Service:
                 await retime(self._dispatcher, deployment.id, fastest, inputs, request.rows)
 
         deployment.in_background(run())
+
+
+def _allowed_ns(sla: Sla, deployment: Deployment) -> int:
+    """0 without a deadline."""
+    return ceil(
+        1e6 * (deployment.config.deadline_ms if sla.deadline_ms is None else sla.deadline_ms)
+    )
 
 
 def _check_precision(sla: Sla, deployment: Deployment) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import onnxruntime as ort
 
 from duolane.backends.base import Loading
-from duolane.backends.ort.session import as_tensor, explain, open_session
+from duolane.backends.ort.session import as_tensor, explain, in_steps, open_session
 from duolane.models.errors import BadInput
 from duolane.models.spec import Tensors
 
@@ -31,5 +31,4 @@ class CpuBackend:
         self._threads = threads
 
     def load(self, source: Path) -> Loading:
-        yield
-        return SessionRunner(open_session(source, self._threads))
+        return SessionRunner((yield from in_steps(lambda: open_session(source, self._threads))))

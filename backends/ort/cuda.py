@@ -8,7 +8,7 @@ import onnxruntime as ort
 
 from duolane.backends.base import Loading
 from duolane.backends.ort.cpu import SessionRunner
-from duolane.backends.ort.session import CPU, explain, open_session
+from duolane.backends.ort.session import CPU, explain, in_steps, open_session
 from duolane.models.errors import BadInput, UnsupportedModel
 from duolane.models.spec import Shape, Tensors
 
@@ -70,8 +70,7 @@ class CudaBackend:
         self._threads = threads
 
     def load(self, source: Path) -> Loading:
-        yield
-        session = open_cuda_session(source, self._threads, self._index)
+        session = yield from in_steps(lambda: open_cuda_session(source, self._threads, self._index))
         types = [value.type for value in (*session.get_inputs(), *session.get_outputs())]
         if all(kind.startswith("tensor(") and kind != "tensor(string)" for kind in types):
             return BoundRunner(session, "cuda", self._index)

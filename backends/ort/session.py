@@ -1,7 +1,8 @@
 """ONNX Runtime sessions, and their errors in our terms."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from duolane.models.spec import Tensor
 
 CPU = ("CPUExecutionProvider",)
 _FATAL_ONLY = 4
+_STEP_S = 0.001
 
 
 def open_session(
@@ -29,6 +31,17 @@ def open_session(
         return ort.InferenceSession(source, options, providers=providers, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's exceptions share no narrower base
         raise BadModel(f"ONNX Runtime cannot load the model: {explain(error)}") from error
+
+
+def in_steps(
+    opening: Callable[[], ort.InferenceSession],
+) -> Generator[None, None, ort.InferenceSession]:
+    """Open a session on a thread of its own, which leaves the GIL free for runs meanwhile."""
+    with ThreadPoolExecutor(1) as thread:
+        session = thread.submit(opening)
+        while not wait([session], _STEP_S).done:
+            yield
+    return session.result()
 
 
 def as_tensor(value: Any) -> Tensor:

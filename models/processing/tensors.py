@@ -143,6 +143,8 @@ def _unzip(data: bytes, max_bytes: int) -> dict[str, Tensor]:
 def _check_type(spec: TensorSpec, array: Tensor) -> Tensor:
     is_text = spec.datatype == "BYTES"
     if (array.dtype.kind == "U") if is_text else (array.dtype.newbyteorder("=") == spec.dtype):
+        if is_text:
+            return _convert_each(spec, array.ravel().tolist(), list(array.shape))
         return array.astype(spec.dtype, copy=False)
     wanted = "str" if is_text else spec.dtype.name
     raise BadInput(

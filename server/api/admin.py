@@ -95,13 +95,15 @@ async def describe_a_version(name: str, version: str, server: Server) -> Descrip
 
 
 @router.get("/models/{name}/file", response_class=FileResponse)
-async def download_a_model(name: str, server: Server) -> FileResponse:
-    return _file(server, name, None)
+async def download_a_model(name: str, server: Server, precision: str | None = None) -> FileResponse:
+    return _file(server, name, None, precision)
 
 
 @router.get(f"{ONE_VERSION}/file", response_class=FileResponse)
-async def download_a_version(name: str, version: str, server: Server) -> FileResponse:
-    return _file(server, name, version)
+async def download_a_version(
+    name: str, version: str, server: Server, precision: str | None = None
+) -> FileResponse:
+    return _file(server, name, version, precision)
 
 
 @router.get(f"{ONE_VERSION}/files/{{file:path}}", response_class=FileResponse)
@@ -142,6 +144,9 @@ async def delete_a_version(name: str, version: str, server: Server) -> Deleted:
     return Deleted(name=name, deleted=await server.lifecycle.delete(name, version))
 
 
-def _file(server: Server, name: str, version: str | None) -> FileResponse:
-    path = server.registry.path(server.lifecycle.find(name, version).version.contents.file)
+def _file(server: Server, name: str, version: str | None, precision: str | None) -> FileResponse:
+    served = server.lifecycle.find(name, version)
+    if precision and not (served.deployment and served.deployment.spec.precision == precision):
+        raise NotFound(f"This version has no {precision!r:.20} variant. Leave `precision` out.")
+    path = server.registry.path(served.version.contents.file)
     return FileResponse(path, media_type=_BYTES, filename=f"{name}.onnx")

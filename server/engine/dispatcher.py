@@ -15,6 +15,7 @@ from duolane.models.errors import (
     DeadlineTooTight,
     DuolaneError,
     Overloaded,
+    WorkerFailed,
 )
 from duolane.models.spec import Tensors
 from duolane.server.engine.batching import Padding, merge, split
@@ -157,9 +158,14 @@ class Dispatcher:
         self.last_run_ns = now_ns
         if self.on_start:
             self.on_start()
-        inputs = merge([job.inputs for job in jobs], target.padding)
         on_ran = partial(self._finish, target, jobs, now_ns)
-        self._processes[worker.id].run(target.runner, inputs, target.sizes, on_ran)
+        try:
+            inputs = merge([job.inputs for job in jobs], target.padding)
+            self._processes[worker.id].run(target.runner, inputs, target.sizes, on_ran)
+        except Exception as error:  # the scheduler must hear of the batch's end, or the lane stops
+            if not isinstance(error, DuolaneError):
+                error = WorkerFailed(f"The run could not be started: {type(error).__name__}.")
+            self._loop.call_soon(on_ran, error, 0)
 
     def _finish(
         self,
@@ -202,6 +208,7 @@ class Dispatcher:
             request = structs.replace(job.request, alone=True, run_late=True)
             verdict = self._scheduler.submit(request, now_ns)
             if isinstance(verdict, Admitted):
+                job.admitted = verdict
                 self._waiting[request.id] = job
             else:
                 _fail(job, _refusal(verdict, request, job.arrived_ns))

@@ -173,12 +173,17 @@ class Loader:
         runner = await station.process.load(station.onnx_runtime, deployment.file)
         lane.append(instance := Instance(station, station.onnx_runtime, runner))
         findings = deployment.findings
+        twin = next((i for i in deployment.throughput if i.device == instance.device), instance)
         for sample, guess_ns in zip(samples, findings.sample_run_ns, strict=True):
             profiler = Profiler(self._dispatcher, deployment.id, instance, sample, guess_ns)
-            sizes = instance.timed_sizes()
-            if findings.batching.enabled and not instance.profiles:
-                sizes = await profiler.find_sizes(deployment.config.max_batch)
-            await profiler.profile(sizes)
+            if twin is not instance and instance.device.kind == "cpu":
+                # Its twin's costs hold, and timing batches here would block tight requests.
+                instance.sizes, instance.profiles = twin.sizes, twin.profiles
+                await profiler.run()
+            elif twin is instance and findings.batching.enabled and not instance.profiles:
+                await profiler.profile(await profiler.find_sizes(deployment.config.max_batch))
+            else:
+                await profiler.profile(instance.timed_sizes())
 
 
 def _is_whole(folder: Path, linked: Linked) -> bool:

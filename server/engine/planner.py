@@ -4,7 +4,7 @@ import asyncio
 import logging
 from time import monotonic_ns
 
-from duolane.models.errors import DuolaneError, UnsupportedModel
+from duolane.models.errors import DuolaneError, UnsupportedModel, WorkerFailed
 from duolane.models.processing.compare import difference
 from duolane.models.processing.tensor_files import load_tensors
 from duolane.server.config import Settings
@@ -95,7 +95,10 @@ class Planner:
         try:
             for station in self._stations:
                 job = self._job(deployment, signature, station, tune=True)
-                if not tune and read_result(self._cache.folder(job), Compiled) is None:
+                tuned = read_result(self._cache.folder(job), Compiled)
+                if tuned and _is_slow(tuned):
+                    deployment.hold(self._cache.folder(job), signature)  # so it is not tried again
+                if not tune and (tuned is None or _is_slow(tuned)):
                     job = self._job(deployment, signature, station, tune=False)
                 plan.append(await self._instance(deployment, signature, station, job, urgency))
         except BaseException:
@@ -137,6 +140,8 @@ class Planner:
             _check_speed(compiled)
         try:
             return await self._bind(deployment, station, job, compiled)
+        except WorkerFailed:
+            raise  # no fault of the folder's, which another version may be using
         except DuolaneError as error:
             self._cache.discard(folder)
             if not was_cached:
@@ -166,8 +171,12 @@ class Planner:
         return instance
 
 
+def _is_slow(compiled: Compiled) -> bool:
+    return compiled.rival_ns is not None and compiled.run_ns > CLEARLY_SLOWER * compiled.rival_ns
+
+
 def _check_speed(compiled: Compiled) -> None:
-    if compiled.rival_ns and compiled.run_ns > CLEARLY_SLOWER * compiled.rival_ns:
+    if compiled.rival_ns and _is_slow(compiled):
         raise UnsupportedModel(
             f"OpenCL is slower than ONNX Runtime on this device: {compiled.run_ns / 1e6:.3g} ms "
             f"against {compiled.rival_ns / 1e6:.3g} ms."

@@ -46,6 +46,7 @@ class WorkerProcess:
         self._outbox: deque[bytes] = deque()
         self._calls: dict[int, asyncio.Future[Done]] = {}
         self._loaded: dict[int, Load] = {}
+        self._reloading: list[int] = []
         self._on_ran: OnRan | None = None
         self._child: Child | None = None
         self._is_closed = False
@@ -71,12 +72,9 @@ class WorkerProcess:
             self._send(Unload(runner))
 
     def run(self, runner: int, inputs: Tensors, sizes: tuple[int, ...], on_ran: OnRan) -> None:
-        """`on_ran` is called exactly once, and never from within this call."""
-        try:
-            self._send(Run(runner, self._arena.write(inputs), sizes))
-            self._on_ran = on_ran
-        except DuolaneError as error:
-            self._loop.call_soon(on_ran, error, 0)
+        """Unless this raises, `on_ran` is called exactly once, later."""
+        self._send(Run(runner, self._arena.write(inputs), sizes))
+        self._on_ran = on_ran
 
     def set_paused(self, paused: bool) -> None:
         if self._child:
@@ -110,6 +108,7 @@ class WorkerProcess:
         self._channel.setblocking(False)
         self._loop.add_reader(self._channel.fileno(), self._receive)
         self._has_answered = False
+        self._reloading = list(self._loaded)
         for load in self._loaded.values():
             self._send(load)
 
@@ -159,6 +158,10 @@ class WorkerProcess:
             self._end_run(
                 failure.as_error() if failure else self._arena.take(reply.outputs), reply.run_ns
             )
+        elif reply.call in self._reloading:
+            self._reloading.remove(reply.call)
+            if reply.failure:
+                log.error("A new worker could not load a model: %s", reply.failure.message)
         elif (call := self._calls.get(reply.call)) and not call.done():
             call.set_result(reply)
 
@@ -170,6 +173,9 @@ class WorkerProcess:
     def _replace(self) -> None:
         message = f"A worker process ended with {self._stop()}."
         log.error("%s Starting another.", message)
+        if self._has_answered and self._reloading:
+            log.error("It was loading a model again, which the next worker will leave out.")
+            self._loaded.pop(self._reloading[0], None)
         for call in self._calls.values():
             if not call.done():
                 call.set_exception(WorkerFailed(message))

@@ -59,7 +59,7 @@ class WorkerLoop:
             self._step(run.runner)
         try:
             if run.runner not in self._runners:
-                raise WorkerFailed("The model could not be loaded again after a worker died.")
+                raise WorkerFailed("A new worker could not load the model. Unload and load it.")
             inputs = self._arena.view(run.inputs)
             started_ns = time.monotonic_ns()
             outputs = run_in_sizes(self._runners[run.runner], inputs, run.sizes)

@@ -70,7 +70,8 @@ class Policy:
         if slack is None:
             return None if tight else self._rescue(request, timelines, now_ns)
         has_backlog = slack.wait_ns > slack.route.costs.predict_ns(request.rows)
-        if has_backlog and not tight:
+        # Many rows would hold the lane that cannot be paused for too long.
+        if has_backlog and not tight and request.rows == 1:
             slot = self._best(request, "latency", timelines, now_ns)
             if slot and _spill_pays(slack, slot):
                 return slot, "spill"
@@ -106,6 +107,8 @@ class Policy:
         if slot is None:
             return None
         device = slot.route.worker.device
+        if request.rows > 1 and slot.added_ns > self.devices[device].longest_batch_ns(now_ns):
+            return None
         for route in request.routes:
             if route.worker.mode == "throughput" and route.worker.device == device:
                 if _is_cheaper(slot.route, route):

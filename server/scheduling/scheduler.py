@@ -138,14 +138,16 @@ class Scheduler:
             if not self._occupancy.has_room(request, is_tight(request), tuple(victims)):
                 return None
             ids = {victim.id for victim in victims}
-            trials = {device: line.without(ids) for device, line in self._timelines.items()}
+            holders = {self._waiting[id][1] for id in ids}
+            trials = {name: line.without(ids, holders) for name, line in self._timelines.items()}
             return self._policy.choose(request, trials, now_ns)
 
         def first_enough(victims: list[Request], others: list[Request]) -> int:
             def is_enough(last: int) -> bool:
                 return choose_without(victims + others[: last + 1]) is not None
 
-            return bisect_left(range(len(others)), True, key=is_enough)
+            # The first is usually enough, and a trial costs a walk over the whole queue.
+            return 0 if is_enough(0) else bisect_left(range(len(others)), True, 1, key=is_enough)
 
         newest_first = [ticket.request for ticket, _ in reversed(self._waiting.values())]
         others = [other for other in newest_first if _rank(other) > _rank(request)]

@@ -5,7 +5,6 @@ admission checks is the plan that runs, and with exact costs no promise is broke
 """
 
 from collections.abc import Collection
-from copy import copy
 
 from msgspec import Struct
 
@@ -204,13 +203,16 @@ class Timeline:
         if not batch.tickets:
             self.batches.remove(batch)
 
-    def without(self, requests: Collection[int]) -> "Timeline":
-        """A copy, to try what would fit if these waiting requests were gone."""
+    def without(self, requests: Collection[int], holders: Collection[Batch]) -> "Timeline":
+        """A view, to try what would fit if these requests were gone from these batches."""
         trial = Timeline()
-        trial.batches = [copy(batch) for batch in self.batches]
-        for batch in list(trial.batches):
-            if batch.started_ns is None:
-                trial.remove(batch, requests)
+        for batch in self.batches:
+            if batch in holders:
+                kept = [ticket for ticket in batch.tickets if ticket.request.id not in requests]
+                if kept:
+                    trial.batches.append(Batch(batch.route, kept, batch.queued_behind))
+            else:
+                trial.batches.append(batch)
         return trial
 
     def reprice(self) -> None:

@@ -128,6 +128,8 @@ def test_strings_maps_and_values_that_json_lacks_come_back(server):
         }"""
     )
     server.upload("odd", odd, NO_OPENCL)
+    broken = npz(text=np.array(["a\udce9"]), x=np.ones((1, 2), np.float32))
+    assert_error(server.predict("odd", broken), 400, "bad_input", "'text'[0]")
     assert server.answer("odd", {"text": ["żółć"], "x": [[0, -1]]})["outputs"] == {
         "same": ["żółć"],
         "map": [{"7": 0, "9": -1}],

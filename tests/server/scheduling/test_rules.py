@@ -195,3 +195,10 @@ def test_a_worker_that_answered_just_as_it_was_paused_is_resumed():
         scheduler.poll(arrival[0])
     scheduler.finish(SHARED_CPU[1], 19 * MS, 20 * MS)
     assert scheduler.poll(20 * MS) == [Resume(SHARED_CPU[1])]
+
+
+def test_a_request_of_many_rows_never_spills_into_the_lane_that_cannot_be_paused():
+    model = Model(SHARED_CPU)
+    arrivals = [*(model.at(0) for _ in range(3)), model.at(1, rows=32), model.at(100, 30)]
+    *_, large, tight = play(SHARED_CPU, arrivals)
+    assert (large.reason, tight.on_time) == ("slack", True)
