@@ -15,7 +15,7 @@ from duolane.models.spec import ModelSpec, Tensor, TensorSpec
 from duolane.server.demo import PHOTO
 
 IMAGENET = IMAGE_PRESETS["imagenet"]
-SPEC = ModelSpec((TensorSpec("x", "FP32", (1, 3, 224, 224)),), (), 1, "fp32", False, False)
+SPEC = ModelSpec((TensorSpec("x", "FP32", (1, 3, 224, 224)),), (), 1, "fp32", (), False)
 
 # Reduced scale spares no entropy decoding, so the gain depends on the bytes in the file.
 KINDS = {

@@ -91,6 +91,7 @@ class ModelConfig(_Section):
     text: TextConfig | None = None
     detect: DetectConfig | None = None
     labels: tuple[str, ...] | None = None
+    labels_output: str | None = None  # the one with the classes' scores; by default the first
     softmax: bool | Literal["auto"] = "auto"
     deadline_ms: Annotated[float, Field(ge=0, le=1e9)] = 0
     batching: bool = True

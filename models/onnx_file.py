@@ -11,6 +11,7 @@ from duolane.models.errors import BadModel
 from duolane.models.formats import HEAD_BYTES, other_format
 from duolane.models.spec import DATATYPES, VARIABLE, ModelSpec, TensorSpec
 
+_SAME_VALUES = ("Identity", "Reshape", "Flatten", "Squeeze", "Cast")
 _PRECISIONS: dict[int, str] = {
     onnx.TensorProto.FLOAT: "fp32",
     onnx.TensorProto.FLOAT16: "fp16",
@@ -68,26 +69,25 @@ def describe_model(model: onnx.ModelProto) -> ModelSpec:
     for tensor in inputs:
         if tensor.structured:
             raise BadModel(f"Input {tensor.name!r} is not a tensor. Only tensors can be sent.")
-    producers = {name: node for node in graph.node for name in node.output}
-    last = producers.get(graph.output[0].name)
-    while last is not None and last.op_type in (
-        "Identity",
-        "Reshape",
-        "Flatten",
-        "Squeeze",
-        "Cast",
-    ):
-        last = producers.pop(last.input[0], None) if last.input else None
     return ModelSpec(
         inputs=inputs,
         outputs=tuple(_describe(value) for value in graph.output),
         nodes=len(graph.node),
         precision=_precision(graph),
-        ends_in_softmax=last is not None and last.op_type == "Softmax",
+        softmax_outputs=_softmax_outputs(graph),
         quantizes_dynamically=any(
             node.op_type.startswith("DynamicQuantize") for node in graph.node
         ),
     )
+
+
+def _softmax_outputs(graph: onnx.GraphProto) -> tuple[str, ...]:
+    probabilities: set[str] = set()
+    for node in graph.node:  # each comes after those that it reads
+        passes_on = node.op_type in _SAME_VALUES and probabilities.intersection(node.input[:1])
+        if node.op_type == "Softmax" or passes_on:
+            probabilities.update(node.output)
+    return tuple(value.name for value in graph.output if value.name in probabilities)
 
 
 def _precision(graph: onnx.GraphProto) -> str:

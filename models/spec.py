@@ -61,5 +61,5 @@ class ModelSpec:
     outputs: tuple[TensorSpec, ...]
     nodes: int
     precision: str  # fp32, fp16 or int8
-    ends_in_softmax: bool
+    softmax_outputs: tuple[str, ...]  # those that are probabilities already
     quantizes_dynamically: bool

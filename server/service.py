@@ -146,7 +146,8 @@ class Service:
         deployment = call.deployment
         routes, rows = deployment.route(inputs)
         if sla.mode and all(target.worker.mode != sla.mode for target in routes.targets):
-            raise BadInput(f"The {sla.mode} lane cannot run these shapes. Leave `mode` out.")
+            reason = deployment.declined.get(routes.signature, "")
+            raise BadInput(f"The latency lane cannot run these shapes: leave `mode` out. {reason}")
         size_bytes = sum([tensor.nbytes for tensor in inputs.values()])
         allowed_ns = _allowed_ns(sla, deployment)
         answering = deployment.handling.answering

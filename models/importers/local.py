@@ -55,10 +55,15 @@ def from_onnx(path: Path) -> Source:
         file = source.data[location] = folder / location
         if not file.is_file():
             raise BadModel(f"The weights {tensor!r} are in {file}, which is missing.")
-        # In a hub's cache the model is a link too, into the same folder as its data.
-        if not any(map(file.resolve().is_relative_to, (folder.resolve(), path.resolve().parent))):
-            raise BadModel(f"{file} is a link that leads outside the model's folder.")
+        _check_link(file, folder, path)
     return source
+
+
+def _check_link(file: Path, folder: Path, model: Path) -> Path:
+    # In a hub's cache the model is a link too, into the same folder as its other files.
+    if not any(map(file.resolve().is_relative_to, (folder.resolve(), model.resolve().parent))):
+        raise BadModel(f"{file} is a link that leads outside the model's folder.")
+    return file
 
 
 def _from_folder(folder: Path, name: str, scratch: Path) -> Source:
@@ -76,7 +81,8 @@ def _from_folder(folder: Path, name: str, scratch: Path) -> Source:
 
     def nearest(*names: str) -> Path | None:
         paths = (place / name for place in (source.model.parent, folder) for name in names)
-        return next(filter(Path.is_file, paths), None)
+        found = next(filter(Path.is_file, paths), None)
+        return found and _check_link(found, folder, source.model)
 
     source.tokenizer, source.labels = nearest(TOKENIZER), nearest(*LABELS)
     if (file := nearest(*CONFIGS)) and (config := own_config(file.name, file.read_bytes())):
@@ -98,7 +104,7 @@ def _from_versions(folder: Path, scratch: Path) -> Source:
     path = next((version / name for name in usual if (version / name).exists()), version)
     source = import_path(_inside(folder, path), "", scratch)
     if config.labels_file:
-        source.labels = _inside(folder, folder / config.labels_file)
+        source.labels = _check_link(_inside(folder, folder / config.labels_file), folder, path)
     source.config |= config.settings()
     source.notes.insert(
         0, f"Taking version {version.name} of {folder}. The server numbers it anew."

@@ -74,6 +74,8 @@ class TritonConfig(_Message):
             settings["max_batch"] = min(self.max_batch_size, LARGEST_BATCH)
         if timeout_us := self.dynamic_batching.default_queue_policy.default_timeout_microseconds:
             settings["deadline_ms"] = timeout_us / 1000
+        if labelled := next((out.name for out in self.output if out.label_filename), None):
+            settings["labels_output"] = labelled
         return settings
 
     def newest_version(self, folders: Collection[str]) -> str:
@@ -109,7 +111,10 @@ def read_triton_config(document: object, engines: tuple[str, ...] = ("onnx",)) -
 
 
 def triton_settings(document: object) -> dict[str, Any]:
-    return read_triton_config(document).settings()
+    """With a null for each setting that Triton's config leaves at its default."""
+    config = read_triton_config(document)
+    resets = ("deadline_ms", *(() if config.max_batch_size is None else ("batching", "max_batch")))
+    return dict.fromkeys(resets) | config.settings()
 
 
 def bundle_from_triton(document: object, files: Mapping[str, StagedFile]) -> Bundle:

@@ -8,17 +8,18 @@ import numpy as np
 from duolane.models.config import ModelConfig
 from duolane.models.errors import BadConfig
 from duolane.models.processing.media import Options, Prepared, Result
-from duolane.models.spec import VARIABLE, ModelSpec, Tensor, Tensors
+from duolane.models.spec import VARIABLE, ModelSpec, Tensor, Tensors, TensorSpec
 
 DEFAULT_TOP_K = 5
 
 
 class Classifier:
     def __init__(self, labels: Sequence[str], config: ModelConfig, spec: ModelSpec) -> None:
-        """Raises BadConfig if the labels do not match the model's first output."""
+        """Raises BadConfig if the labels do not match the model's output."""
         self._labels = labels
-        self._output = output = spec.outputs[0]
-        self._softmax = not spec.ends_in_softmax if config.softmax == "auto" else config.softmax
+        self._output = output = labelled_output(config, spec)
+        has_softmax = output.name in spec.softmax_outputs
+        self._softmax = not has_softmax if config.softmax == "auto" else config.softmax
         if output.datatype == "BYTES":
             raise BadConfig(f"`labels` needs scores, but output {output.name!r} is not numeric.")
         if output.shape and len(output.shape) > 1 and VARIABLE not in output.shape[1:]:
@@ -44,6 +45,14 @@ class Classifier:
                 f"The config has {len(self._labels)} labels, but output {self._output.name!r} "
                 f"has {classes} values for each input."
             )
+
+
+def labelled_output(config: ModelConfig, spec: ModelSpec) -> TensorSpec:
+    for output in spec.outputs:
+        if config.labels_output in (None, output.name):
+            return output
+    names = [output.name for output in spec.outputs]
+    raise BadConfig(f"labels_output is {config.labels_output!r:.150}, but the outputs are {names}.")
 
 
 def softmax(scores: Tensor) -> Tensor:

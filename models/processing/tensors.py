@@ -2,11 +2,13 @@
 
 import io
 import math
+import struct
 import zipfile
 import zlib
 from collections.abc import Collection
 from functools import reduce
 from operator import iadd
+from tokenize import TokenError
 from typing import Any
 
 import msgspec
@@ -24,6 +26,8 @@ MOST_AXES = 32
 _PLAIN: dict[str, Any] = {"f": list[float], "i": list[int], "u": list[int], "b": list[bool]}
 _EXACT_FLOATS = 2**53  # from here on, parsing has already rounded a float to another integer
 _NOT_FINITE = {"NaN": math.nan, None: math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_PACKED = {"INT64": "q", "UINT64": "Q"}  # the others have NumPy's own letters
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _NOT_NUMPY = (ValueError, EOFError, OSError, MemoryError, SyntaxError, RuntimeError, zlib.error)
 
 
@@ -71,9 +75,10 @@ def from_json(spec: TensorSpec, values: Any) -> Tensor:
     dtype = spec.dtype
     if plain := _PLAIN.get(dtype.kind):
         try:
-            with np.errstate(over="raise"):
-                return np.fromiter(msgspec.convert(level, plain), dtype, len(level)).reshape(shape)
-        except (msgspec.ValidationError, FloatingPointError, OverflowError):
+            # Unlike NumPy, `pack` refuses what does not fit, and is quicker too.
+            layout = f"<{len(level)}{_PACKED.get(spec.datatype, dtype.char)}"
+            return np.ndarray(shape, dtype, struct.pack(layout, *msgspec.convert(level, plain)))
+        except (msgspec.ValidationError, struct.error, OverflowError):
             pass
     return _convert_each(spec, level, shape)
 
@@ -124,7 +129,7 @@ def from_numpy_file(spec: ModelSpec, data: bytes, max_bytes: int) -> Tensors:
             arrays = {spec.inputs[0].name: np.load(io.BytesIO(data), allow_pickle=False)}
         else:
             arrays = _unzip(data, max_bytes)
-    except (*_NOT_NUMPY, zipfile.BadZipFile) as error:
+    except (*_NOT_NUMPY, TypeError, OverflowError, TokenError, zipfile.BadZipFile) as error:
         raise BadInput(f"The NumPy file cannot be read: {error}") from error
     check_names(spec, arrays)
     return {tensor.name: _check_type(tensor, arrays[tensor.name]) for tensor in spec.inputs}
@@ -132,6 +137,9 @@ def from_numpy_file(spec: ModelSpec, data: bytes, max_bytes: int) -> Tensors:
 
 def _unzip(data: bytes, max_bytes: int) -> dict[str, Tensor]:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        # Only these two are expanded piece by piece, and so stop at the size that was declared.
+        if any(entry.compress_type not in _ZIP_METHODS for entry in archive.infolist()):
+            raise BadInput("The .npz must be stored or deflated, as NumPy saves it.")
         if sum(entry.file_size for entry in archive.infolist()) > max_bytes:
             raise TooLarge(f"The .npz expands past {max_bytes >> 20} MiB (--max-body-mib).")
         return {

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from duolane.models.config import parse_config
 from duolane.models.errors import BadConfig, BadInput, TooLarge
 from duolane.models.importers.triton import bundle_from_triton, triton_settings
-from duolane.models.json_text import parse_json
+from duolane.models.json_text import decode_text, parse_json
 from duolane.models.registry import check_name
 from duolane.models.store.staging import StagedFile
 from duolane.server.api import openapi
@@ -123,7 +123,10 @@ def _parse(staged: StagedFile) -> _Body:
     with staged.path.open("rb") as file:
         text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     try:
-        return msgspec.json.decode(text, type=_Body)
+        is_plain = text[:1].isascii() and b"\0" not in text[:2]  # no byte order mark, no UTF-16
+        return msgspec.json.decode(
+            text if is_plain else decode_text(text[:], "The body"), type=_Body
+        )
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise BadInput(f"The body is not a valid repository request: {error}.") from error
 

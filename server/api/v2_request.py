@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from duolane.models.errors import BadInput
+from duolane.models.processing.classes import labelled_output
 from duolane.models.processing.raw_tensors import from_raw
 from duolane.models.processing.tensors import check_names, check_shape, from_json
 from duolane.models.spec import VARIABLE, ModelSpec, Tensor, Tensors, TensorSpec
@@ -102,7 +103,9 @@ def _top_classes(deployment: Deployment, name: str, scores: Tensor, count: int) 
     """As `score:index[:label]`, for each row or, without a batch axis, for the whole tensor."""
     batch = scores.shape[:1] if has_batch_axis(deployment) else ()
     rows = scores.reshape(prod(batch), prod(scores.shape[len(batch) :]))
-    labels = deployment.config.labels if name == deployment.spec.outputs[0].name else None
+    labels = deployment.config.labels
+    if labels and name != labelled_output(deployment.config, deployment.spec).name:
+        labels = None
     is_float = scores.dtype.kind == "f"
     best = np.argsort(-rows if is_float else ~rows, kind="stable")[:, :count]  # ~ cannot overflow
 

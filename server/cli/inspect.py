@@ -45,18 +45,19 @@ def inspect(
     from duolane.backends.catalog import OPENCL, Catalog
     from duolane.backends.hybrid import HybridBackend
     from duolane.backends.inspection import stages, subjects, verification
-    from duolane.models.onnx_file import describe_model, read_model
+    from duolane.models.onnx_file import describe_model, read_whole_model
     from duolane.server.cli import inspect_text as text
 
     settings = read_settings(opencl_device=opencl_device, activation_mib=activation_mib)
-    model = read_model(file)
-    inputs = _inputs(file, describe_model(model), shape or (), samples, settings.threads)
-    shapes = {name: tensor.shape for name, tensor in inputs.items()}
     budget_bytes = settings.activation_mib and settings.activation_mib << 20
-    request = BuildRequest(file, shapes, tuple(host_node or ()), budget_bytes, tune_s)
     console = Console(markup=False, emoji=False, highlight=False)
 
     with tempfile.TemporaryDirectory() as cache:
+        file = _as_served(file, Path(cache))
+        model = read_whole_model(file)
+        inputs = _inputs(file, describe_model(model), shape or (), samples, settings.threads)
+        shapes = {name: tensor.shape for name, tensor in inputs.items()}
+        request = BuildRequest(file, shapes, tuple(host_node or ()), budget_bytes, tune_s)
         survey = Catalog(settings.threads, Path(cache)).survey(OPENCL, settings.opencl_device)
         if not survey.chosen:
             raise SetupError(" ".join(survey.notes))
@@ -75,6 +76,23 @@ def inspect(
                 console.print(text.verification(checks))
                 if any(check.difference for check in checks):
                     raise Exit(1)
+
+
+def _as_served(file: Path, scratch: Path) -> Path:
+    """The engines read external data only from a folder that was laid out for them."""
+    from duolane.models.importers.local import from_onnx
+    from duolane.server.engine.job_messages import Link
+    from duolane.server.jobs.link import link
+
+    companions = {}
+    for number, (name, data) in enumerate(from_onnx(file).data.items()):
+        stand_in = scratch / f"{number:064x}"  # named as the store would name it
+        stand_in.symlink_to(data.resolve())
+        companions[name] = str(stand_in)
+    if not companions:
+        return file
+    link(Link(model=str(file), companions=companions, digest="model.onnx"), scratch)
+    return scratch / "model.onnx"
 
 
 def _inputs(

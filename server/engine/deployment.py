@@ -25,7 +25,7 @@ KEPT_SIGNATURES = 256
 # Sequences share a batch when they round up to the same multiple of this.
 PADDING_STEP = 8
 
-COMPILING = "The plan for this shape is not compiled yet."
+COMPILING = "The plan for this shape is not compiled yet, or --max-plans are in use."
 
 _ids = itertools.count()
 
@@ -190,7 +190,8 @@ class Deployment:
         plan = self.plans.get(signature)
         is_as_asked = plan or self.config.backends.latency == "onnxruntime"
         fallback = None if is_as_asked else self.why_no_plan(signature)
-        instances = plan.instances if plan else self.stand_ins
+        is_refused = self.config.backends.latency == "opencl" and signature in self.declined
+        instances = plan.instances if plan else () if is_refused else self.stand_ins
         latency = [instance.target(signature, is_rows, fallback=fallback) for instance in instances]
         targets = [*self._shared[shared, pads], *latency]
         return Routes(signature, targets, plan, lacks_plan=fallback == COMPILING)

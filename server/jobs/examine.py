@@ -59,7 +59,8 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
 
 def _read_spec(file: Path, config: ModelConfig) -> ModelSpec:
     model = read_model(file)
-    if unknown := set(config.host_nodes) - {node.name for node in model.graph.node}:
+    known = {name for node in model.graph.node for name in (node.name, *node.output)}
+    if unknown := set(config.host_nodes) - known:
         raise BadConfig(f"host_nodes names {sorted(unknown)}, but the model has no such node.")
     return describe_model(model)
 

@@ -1,5 +1,6 @@
 """Every method but inference. Each answers with what its HTTP route would."""
 
+from asyncio import shield
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -53,12 +54,13 @@ async def _index(server: Context, request: Any) -> Fields:
 
 
 async def _load(server: Context, request: Any) -> Fields:
-    await v2_repository.load(server, _model_name(request), values_of(request.parameters))
+    # Shielded, because gRPC cancels a call at its deadline, and a change must not stop halfway.
+    await shield(v2_repository.load(server, _model_name(request), values_of(request.parameters)))
     return {}
 
 
 async def _unload(server: Context, request: Any) -> Fields:
-    return await v2_repository.unload_a_model(_model_name(request), server)
+    return await shield(v2_repository.unload_a_model(_model_name(request), server))
 
 
 def _model_name(request: Any) -> str:

@@ -36,7 +36,7 @@ def test_a_triton_repository_gives_its_newest_version_and_its_settings(tmp_path)
     source = triton(tmp_path, PBTXT)
     assert source.model == tmp_path / "net/10/model.onnx"
     assert source.labels == tmp_path / "net/classes.txt"
-    assert source.config == {"max_batch": 8, "deadline_ms": 250}
+    assert source.config == {"max_batch": 8, "deadline_ms": 250, "labels_output": "y"}
     pinned = triton(tmp_path, "max_batch_size: 0 version_policy { specific { versions: 2 } }")
     assert (pinned.model.parent.name, pinned.config) == ("2", {"batching": False})
     with pytest.raises(BadInput, match=r"\['net', 'other'\]"):
@@ -115,7 +115,7 @@ def test_a_hubs_preprocessor_becomes_an_image_config(processor, resize, crop):
 
 def test_a_hubs_settings_that_cannot_be_followed_are_left_out_and_told():
     def spec(*shape):
-        return ModelSpec((), (TensorSpec("logits", "FP32", shape),), 1, "fp32", False, False)
+        return ModelSpec((), (TensorSpec("logits", "FP32", shape),), 1, "fp32", (), False)
 
     notes, config = [], {"id2label": {"1": "b", "0": "a"}}
     assert hub_config.labels(config, spec(-1, 2), notes) == {"labels": ["a", "b"]}
@@ -125,3 +125,12 @@ def test_a_hubs_settings_that_cannot_be_followed_are_left_out_and_told():
     files = {"modules.json": modules, "Pooling/config.json": {"pooling_mode_mean_tokens": True}}
     assert hub_config.embedding(files.get, notes) == {}
     assert len(notes) == 3 and "Dense" in notes[2]
+
+
+def test_a_linked_labels_file_cannot_make_push_send_a_file_from_elsewhere(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    onnx.save(scale(2), folder / "model.onnx")
+    (tmp_path / "private").write_text("secret")
+    (folder / "labels.txt").symlink_to(tmp_path / "private")
+    with pytest.raises(BadModel, match="outside"):
+        import_path(folder, "m", tmp_path)

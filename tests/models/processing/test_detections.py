@@ -15,7 +15,7 @@ def detect(outputs, options=None, labels=LABELS, **config):
     outputs = {name: np.array([values], np.float32) for name, values in outputs.items()}
     declared = tuple(TensorSpec(name, "FP32", tensor.shape) for name, tensor in outputs.items())
     detector = Detector(
-        DetectConfig(**config), labels, ModelSpec((), declared, 1, "fp32", False, False)
+        DetectConfig(**config), labels, ModelSpec((), declared, 1, "fp32", (), False)
     )
     result = detector.result(Prepared({}, CENTRE), outputs, options or Options())
     return [

@@ -23,7 +23,7 @@ LEFT = (0, 0, CAT.width // 2, CAT.height)
 
 
 def reader(config, shape=(-1, 3, 224, 224), datatype="FP32", max_pixels=10**8):
-    spec = ModelSpec((TensorSpec("x", datatype, shape),), (), 1, "fp32", False, False)
+    spec = ModelSpec((TensorSpec("x", datatype, shape),), (), 1, "fp32", (), False)
     return ImageReader(config, spec, max_pixels)
 
 

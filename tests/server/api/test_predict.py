@@ -153,6 +153,8 @@ def test_strings_maps_and_values_that_json_lacks_come_back(server):
         (b"cat.jpg", ["cat.jpg", "not an image"]),
         (npy(ROWS.astype(np.int64)), ["FP32", "int64"]),
         (npy(ROWS)[:-5], ["cannot be read"]),
+        (npy(ROWS).replace(b"3), }", b"3,  }"), ["cannot be read"]),
+        (npz(x=ROWS).replace(b"\x00\x00\x08\x00", b"\x00\x00\x0c\x00"), ["stored or deflated"]),
         (npy(np.array([{}], dtype=object)), ["cannot be read"]),
         (PHOTO.read_bytes(), ["`image` config"]),
     ],

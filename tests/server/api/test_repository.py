@@ -93,3 +93,10 @@ def test_an_unknown_model_cannot_be_loaded_or_unloaded(client):
 def test_a_bad_body_names_its_cause(server, body, mention):
     response = server.post("/v2/repository/models/never/load", content=body)
     assert_error(response, 400, "bad_input", mention)
+
+
+def test_a_config_alone_undoes_earlier_settings_and_may_be_utf16(server):
+    server.upload("undone", scale(2), NO_OPENCL | {"batching": False, "deadline_ms": 500})
+    body = json.dumps({"parameters": {"config": '{"max_batch_size": 8}'}}).encode("utf-16")
+    assert server.post("/v2/repository/models/undone/load", content=body).status_code == 200
+    assert server.get("/models/undone").json()["config"] == NO_OPENCL | {"max_batch": 8}

@@ -53,7 +53,7 @@ def branching(location):
     )
     tensor = graph.graph.node[1].attribute[0].g.node[0].attribute[0].t
     tensor.ClearField("float_data")
-    tensor.raw_data = np.float32(5).tobytes()
+    tensor.raw_data = np.float32(55).tobytes()  # no other test's, as equal files are stored once
     weights = move_out(tensor, location)
     return graph.SerializeToString(), weights
 
@@ -64,7 +64,7 @@ def test_external_data_in_a_subgraph_is_found_and_goes_with_its_version(server):
     parts = {"model": graph, "data": ("k.bin", weights), "labels": b"a\nb\nc\n"}
     described = server.post("/models/deep", files=parts | {"config": json.dumps(NO_OPENCL)}).json()
     assert described["config"]["labels"] == ["a", "b", "c"]
-    assert server.answer("deep", ONES)["outputs"] == {"y": [[5, 5, 5]]}
+    assert server.answer("deep", ONES)["outputs"] == {"y": [[55, 55, 55]]}
     server.delete("/models/deep")
     assert [path.parts[-3] for path in set(server.stored_files()) - set(before)] == ["retired"]
     assert not list((server.data_dir / "cache").rglob(f"{described['files']['k.bin']}*"))

@@ -83,3 +83,11 @@ def test_a_file_that_is_no_model_is_explained(tmp_path):
     (path := tmp_path / "page.onnx").write_text("<html>")
     with pytest.raises(BadModel, match="looks like a web page"):
         command.inspect(path)
+
+
+def test_a_model_with_external_data_is_verified(file, tmp_path):
+    options = {"save_as_external_data": True, "location": "model.onnx.data", "size_threshold": 0}
+    onnx.save(onnx.load(file), tmp_path / "model.onnx", **options)
+    assert (tmp_path / "model.onnx.data").exists()
+    done = inspect(tmp_path / "model.onnx", "--shape", "1x3x8x8", "--verify")
+    assert (done.returncode, "Conv" in done.stdout) == (0, True), done.stderr
