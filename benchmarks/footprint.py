@@ -2,6 +2,7 @@
 
 import statistics
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from time import perf_counter
 
@@ -16,6 +17,7 @@ from duolane.server.loadgen.target import require_ok
 
 MODEL = "resnet18"
 MODES = ("latency", "throughput")
+TURN_S = 0.1
 
 
 def main() -> None:
@@ -56,18 +58,25 @@ def _check_both_lanes(server: Server, reference: Reference) -> None:
 
 def _overheads(server: Server, reference: Reference, seconds: float) -> dict[str, float]:
     """By the server's own account of the run, and against a run that it had no part in."""
-    figures, p50_ms = {}, {}
+    figures = {}
     for mode in MODES:
         requests = reference.requests(server.address, {"mode": mode})
         answers = list(map(require_ok, closed_loop(server.address, requests, 1, seconds)))
-        p50_ms[mode] = statistics.median(answer.latency_ms for answer in answers)
-        figures[f"Request, {mode} lane, ms"] = p50_ms[mode]
+        figures[f"Request, {mode} lane, ms"] = _p50_ms(answers)
         figures[f"Request less its run_ms, {mode} lane, ms"] = statistics.median(
             answer.latency_ms - _run_ms(answer) for answer in answers
         )
-    bare_ms = reference.unit_ms(seconds)
-    figures["Request less bare ONNX Runtime, throughput lane, ms"] = p50_ms["throughput"] - bare_ms
+    # In short turns, because the machine's speed moves by more than the difference within a second.
+    requests = reference.requests(server.address, {"mode": "throughput"})
+    figures["Request less bare ONNX Runtime, throughput lane, ms"] = statistics.median(
+        _p50_ms(closed_loop(server.address, requests, 1, TURN_S)) - reference.unit_ms(TURN_S)
+        for _ in range(round(2 * seconds / TURN_S))
+    )
     return figures
+
+
+def _p50_ms(answers: Iterable[Answer]) -> float:
+    return statistics.median(require_ok(answer).latency_ms for answer in answers)
 
 
 def _run_ms(answer: Answer) -> float:

@@ -1,4 +1,4 @@
-"""What ASGI does not offer cheaply: a request's first byte, a client leaving, a single write."""
+"""What ASGI does not offer cheaply: a request's first byte, a client leaving, a lean answer."""
 
 import asyncio
 from time import monotonic_ns
@@ -19,6 +19,8 @@ class Connection(HttpToolsProtocol):
     # Cancelled if the client leaves. Waiting on `receive` would cost a second task per request.
     watcher: asyncio.Task[Any] | None = None
     is_lost = False
+    _answered_s = 0.0
+    _idle_timer: asyncio.TimerHandle | None = None
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -30,6 +32,11 @@ class Connection(HttpToolsProtocol):
         super().on_message_complete()
         if not self.pipeline:
             self.flow.resume_reading()  # a large body pauses it, and then a close goes unseen
+
+    def whole_body(self, scope: Scope) -> bytes | None:
+        """If all of it has come already, as a small one has."""
+        cycle = self.cycle
+        return bytes(cycle.body) if cycle.scope is scope and not cycle.more_body else None
 
     async def answer(self, scope: Scope, reply: Reply, send: Send) -> None:
         """Header values must be known to be safe, since they are not checked here."""
@@ -44,10 +51,30 @@ class Connection(HttpToolsProtocol):
         head = b"\r\n".join(map(b": ".join, cycle.default_headers + headers))
         self.transport.write(b"".join((STATUS_LINE[reply.status], head, b"\r\n\r\n", reply.body)))
         cycle.response_started = cycle.response_complete = True
-        cycle.on_response()
+        if self.pipeline or cycle.more_body:
+            cycle.on_response()
+            return
+        # uvicorn would set a timer here and cancel it at the next request. One can serve them all.
+        self._answered_s = self.loop.time()
+        self._idle_timer = self._idle_timer or self._watch_idleness(self.timeout_keep_alive)
+
+    def _watch_idleness(self, wait_s: float) -> asyncio.TimerHandle:
+        return self.loop.call_later(wait_s, self._close_if_idle)
+
+    def _close_if_idle(self) -> None:
+        self._idle_timer = None
+        # Otherwise another request has begun, and its answer will set a timer.
+        if self.cycle.response_complete and self.cycle.scope is self.scope:
+            left_s = self._answered_s + self.timeout_keep_alive - self.loop.time()
+            if left_s > 0:
+                self._idle_timer = self._watch_idleness(left_s)
+            elif self.timeout_keep_alive_task is None:  # else the last answer was uvicorn's
+                self.transport.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self.is_lost = True
+        if self._idle_timer:
+            self._idle_timer.cancel()
         if self.watcher:
             self.watcher.cancel()

@@ -71,7 +71,9 @@ class Front:
         connection: Connection = scope[CONNECTION]
         connection.watcher = asyncio.current_task(connection.loop)  # unnamed, it is a syscall
         try:
-            body = await self._read_body(headers, receive)
+            body = connection.whole_body(scope)
+            if body is None or len(body) > self._max_body_bytes:
+                body = await self._read_body(headers, receive)
             if b"content-encoding" in headers:
                 body = await expand(body, headers[b"content-encoding"], self._max_body_bytes)
             if connection.is_lost:

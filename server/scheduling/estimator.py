@@ -25,6 +25,7 @@ class Estimator:
         self.risk = 1.0  # a bad run's time over the predicted one
         self._observed_ns: int | None = None
         self._ran_ns: int | None = None
+        self._predicted_ns: dict[int, int] = {}
 
     def profiled_ns(self, rows: int) -> int:
         sizes, runs_ns = self._sizes, self._runs_ns
@@ -38,7 +39,9 @@ class Estimator:
 
     def predict_ns(self, rows: int) -> int:
         """What to plan with. Guessing low breaks a promise; guessing high only shrinks a queue."""
-        return int(self.profiled_ns(rows) * self._safe_pace) + self._trip_ns
+        if rows not in self._predicted_ns:  # admission asks for the same few sizes again and again
+            self._predicted_ns[rows] = int(self.profiled_ns(rows) * self._safe_pace) + self._trip_ns
+        return self._predicted_ns[rows]
 
     def usual_ns(self, rows: int) -> int:
         return int(self.profiled_ns(rows) * self._usual_pace) + self._profiled_trip_ns
@@ -78,6 +81,7 @@ class Estimator:
             self._summarise()
 
     def _summarise(self) -> None:
+        self._predicted_ns.clear()
         paces = sorted(self._paces)
         self._usual_pace = paces[WINDOW // 2]
         self._safe_pace = paces[WINDOW * 2 // 3]
