@@ -72,7 +72,7 @@ def test_a_failed_kernel_build_is_explained_and_the_model_still_serves(tmp_path)
         assert_matches(server.answer("net", inputs, mode="latency")["outputs"], network, inputs)
 
 
-def test_a_plan_is_tuned_on_request_and_one_that_cannot_fit_is_explained(tmp_path):
+def test_a_plan_is_tuned_on_request_and_one_over_the_budget_is_tiled_or_explained(tmp_path):
     def convolution(side, head):
         return model(
             f"(float[1, 64, {side}, {side}] x) => (float[1, 64, ?, ?] y) "
@@ -84,6 +84,12 @@ def test_a_plan_is_tuned_on_request_and_one_that_cannot_fit_is_explained(tmp_pat
         network, inputs = convolution(80, "Relu"), {"x": normal(1, 64, 80, 80)}
         assert server.upload("net", network, ON_OPENCL, wait="tuned")["lanes"]["latency"]["tuned"]
         answer = server.answer("net", npy(inputs["x"]), mode="latency")
+        assert answer["served"]["backend"] == "opencl"
+        assert_matches(answer["outputs"], network, inputs)
+
+        network, inputs = convolution(200, "Relu"), {"x": normal(1, 64, 200, 200)}
+        assert server.upload("tiled", network, ON_OPENCL)["lanes"]["latency"]["activation_mib"] <= 8
+        answer = server.answer("tiled", npy(inputs["x"]), mode="latency")
         assert answer["served"]["backend"] == "opencl"
         assert_matches(answer["outputs"], network, inputs)
 
