@@ -14,6 +14,10 @@ TIGHT_RUNS = 4
 # Relaxed work leaves this much of its time unplanned, for wrong estimates and surprise arrivals.
 MARGIN = 0.1
 
+# One way to run a row is wasteful if it costs this many times another. Any less is lost again
+# in the caches when the lanes take turns.
+WASTEFUL = 1.2
+
 # A request without a deadline is due after PATIENCE_NS plus STRETCH times the work queued ahead.
 # It cannot starve, and however many there are they leave most of the device open to deadlines.
 PATIENCE_NS = 1_000_000_000
@@ -113,9 +117,9 @@ class Policy:
             if route.worker.mode == "throughput" and route.worker.device == device:
                 if _is_cheaper(slot.route, route):
                     return slot, "spill"
-                # Without time to spare, running it alone costs several others their place.
-                wastes = slot.added_ns > 2 * route.costs.batched_row_ns() * request.rows
-                if wastes and not timelines[device].is_half_empty(now_ns):
+                # Without time to spare, running it alone costs others their place.
+                wastes = slot.added_ns > WASTEFUL * route.costs.batched_row_ns() * request.rows
+                if wastes and not timelines[device].has_time_to_spare(now_ns):
                     return None
         return slot, "tight"
 
@@ -188,7 +192,7 @@ def _spill_pays(slack: Slot, spill: Slot) -> bool:
 
 def _is_cheaper(alone: Route, batched: Route) -> bool:
     relative = alone.relative_cost or alone.costs.fastest_ns(1) / batched.costs.fastest_ns(1)
-    return relative < batched.costs.batched_share
+    return relative * WASTEFUL < batched.costs.batched_share
 
 
 def _internal_due_ns(request: Request, route: Route, backlog_ns: int, now_ns: int) -> int:

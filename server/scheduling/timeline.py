@@ -15,6 +15,9 @@ NEVER = 1 << 62
 # A model gains from batching if that brings a row's cost under this part.
 GOOD_SHARE = 0.75
 
+# Behind this many batches, one of another shape is likely to be joined before it starts.
+LONG_QUEUE = 4
+
 
 class Ticket(Struct, frozen=True):
     """An admitted request."""
@@ -124,14 +127,16 @@ class Timeline:
             ):
                 return slot
         slot = self._check(route, index, False, alone_ns, due_ns, now_ns, usable)
-        if slot and last is not None and last < index and gains:
-            # Under overload, each opening would go to a new batch with no time to grow in, and the
-            # device would do a fraction of what it can. So one is opened only with room to fill.
-            time_ns = (due_ns - now_ns) * usable
-            full_ns = min(route.costs.predict_ns(route.max_rows), longest_ns, time_ns / 2)
-            if slot.wait_ns + full_ns > time_ns:
-                return None
-        return slot
+        if slot is None or route.max_rows == 1 or request.alone:
+            return slot
+        # Under overload, each opening would go to a new batch with no time to grow in, and the
+        # device would do a fraction of what it can. So a batch is opened only with room to fill.
+        time_ns = (due_ns - now_ns) * usable
+        if gains and last is not None and last < index:
+            room_ns = min(route.costs.predict_ns(route.max_rows), longest_ns, time_ns / 2)
+        else:
+            room_ns = time_ns / 4 if index >= LONG_QUEUE else 0
+        return slot if slot.wait_ns + room_ns <= time_ns else None
 
     def _last_waiting(self, route: Route, index: int) -> int | None:
         """The route's last shared batch that has not started, up to `index`."""
@@ -141,9 +146,9 @@ class Timeline:
                 return i
         return None
 
-    def is_half_empty(self, now_ns: int) -> bool:
-        """Whether all that is planned takes under half the time that it is allowed."""
-        return not self.batches or 2 * self.backlog_ns(now_ns) < self.batches[-1].due_ns - now_ns
+    def has_time_to_spare(self, now_ns: int) -> bool:
+        """Whether all that is planned takes under a quarter of the time that it is allowed."""
+        return not self.batches or 4 * self.backlog_ns(now_ns) < self.batches[-1].due_ns - now_ns
 
     def _position(self, route: Route, due_ns: int, own_lane_only: bool) -> int:
         """Earliest deadline first, but never ahead of a run that cannot give way."""

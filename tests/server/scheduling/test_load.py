@@ -108,3 +108,12 @@ def test_slow_runs_do_not_lock_a_model_out(slow_runs):
     endings = [o.ending for o in of(simulate(SHARED_CPU, slow + later, run_time), later)]
     assert "too_tight" not in endings
     assert set(endings if slow_runs == 1 else endings[-5:]) == {"answered"}
+
+
+def test_under_overload_many_shapes_still_share_batches():
+    shapes = [Model(SHARED_CPU, latency=7, throughput={1: 7, 32: 160}) for _ in range(7)]
+    for shape in shapes:
+        shape.id = shapes[0].id
+    streams = [shape.poisson(28, 5000, deadline=300, seed=i) for i, shape in enumerate(shapes)]
+    answered = [o for o in simulate(SHARED_CPU, merged(*streams)) if o.on_time]
+    assert len(answered) > 1.25 * 5000 / 7
