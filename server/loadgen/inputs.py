@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from duolane.models.errors import BadInput
+from duolane.models.processing.synthetic import is_mask
 from duolane.models.spec import VARIABLE, Shape, Tensor, Tensors, TensorSpec
 
 Sizes = Sequence[range]  # for each axis, the sizes that it may take
@@ -99,7 +100,7 @@ def _check_shape(spec: TensorSpec, shape: Shape) -> None:
 def _fill(spec: TensorSpec, shape: Shape, random: np.random.Generator) -> Tensor:
     if spec.datatype == "BYTES":
         return np.full(shape, "text", object)
-    if "mask" in spec.name.lower():
+    if is_mask(spec.name):
         return np.ones(shape, spec.dtype)
     if spec.dtype.kind == "f":
         return random.standard_normal(shape).astype(spec.dtype)

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import msgspec
 
+from duolane.backends.base import HOST
 from duolane.models.errors import BadInput
 from duolane.models.json_text import parse_json
 from duolane.server.loadgen.arrivals import poisson, replay
@@ -16,7 +17,6 @@ from duolane.server.scheduling.estimator import Estimator
 from duolane.server.scheduling.messages import Mode, Request, Route, Worker
 from duolane.server.scheduling.simulator import Ending, simulate
 
-HOST = "cpu"
 MOST_DEVICES = 64
 
 _STATUS: Mapping[Ending, int] = {

@@ -6,8 +6,9 @@ import numpy as np
 
 from duolane.backends.opencl.compiler.convolution import Algorithm, Convolution
 from duolane.backends.opencl.compiler.cpu.matmul import multiply
-from duolane.backends.opencl.compiler.cpu.tiling import Product, Tile, best_tiles, pack, schedule
+from duolane.backends.opencl.compiler.cpu.tiling import Tile, best_tiles, pack, schedule
 from duolane.backends.opencl.compiler.lowering import Lowering
+from duolane.backends.opencl.compiler.product import Product
 from duolane.backends.opencl.compiler.window import Axis
 from duolane.backends.opencl.plan import Target
 

@@ -12,7 +12,6 @@ import numpy as np
 from duolane.backends.opencl.compiler.convolution import Algorithm, Convolution
 from duolane.backends.opencl.compiler.cpu.tiling import (
     STACK_BYTES,
-    Product,
     Tile,
     best_tiles,
     ceil_div,
@@ -21,6 +20,7 @@ from duolane.backends.opencl.compiler.cpu.tiling import (
 )
 from duolane.backends.opencl.compiler.cpu.winograd import weight_transform
 from duolane.backends.opencl.compiler.lowering import Lowering
+from duolane.backends.opencl.compiler.product import Product
 from duolane.backends.opencl.compiler.view import View
 from duolane.backends.opencl.plan import Target
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from duolane.backends.opencl.compiler.product import Product
 from duolane.backends.opencl.plan import Target
 from duolane.models.spec import Tensor
 
@@ -17,20 +18,6 @@ _CACHED_BYTES = 256 << 10  # what can be counted on to stay in a core's second-l
 _MAX_ROWS = 14  # in a convolution, each row of a tile needs an address register
 _MAX_VECTORS = 8
 _ITEMS_PER_THREAD = 32  # so that one slow thread does not hold up the rest for long
-
-
-@dataclass(frozen=True, slots=True)
-class Product:
-    """`batch` independent products of [rows, depth] by [depth, columns]."""
-
-    batch: int
-    rows: int
-    depth: int
-    columns: int
-
-    @property
-    def flops(self) -> int:
-        return 2 * self.batch * self.rows * self.depth * self.columns
 
 
 @dataclass(frozen=True, slots=True)

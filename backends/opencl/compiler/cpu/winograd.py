@@ -12,7 +12,6 @@ from duolane.backends.opencl.compiler.convolution import Algorithm, Convolution
 from duolane.backends.opencl.compiler.cpu.matmul import multiply
 from duolane.backends.opencl.compiler.cpu.tiling import (
     STACK_BYTES,
-    Product,
     Tile,
     best_tiles,
     ceil_div,
@@ -20,6 +19,7 @@ from duolane.backends.opencl.compiler.cpu.tiling import (
 )
 from duolane.backends.opencl.compiler.epilogue import Epilogue
 from duolane.backends.opencl.compiler.lowering import Lowering
+from duolane.backends.opencl.compiler.product import Product
 from duolane.backends.opencl.compiler.view import View
 from duolane.backends.opencl.plan import Target
 from duolane.models.spec import Tensor

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from duolane.backends.opencl.compiler.lowering import Grid
+from duolane.backends.opencl.compiler.product import Product
 from duolane.backends.opencl.plan import Target
 
 _REGISTER_TILES = ((8, 8), (8, 4), (4, 4), (2, 2))
@@ -12,17 +12,6 @@ _FLOAT_BYTES = 4
 # Rough ratios, which only set the order in which the tuner tries the blocks.
 _LOCAL_LOAD, _GLOBAL_LOAD = 2, 16  # in multiply-adds
 _BUSY_ITEMS = 128  # a smaller group leaves part of a compute unit idle
-
-
-class Product(NamedTuple):
-    batch: int
-    rows: int
-    depth: int
-    columns: int
-
-    @property
-    def flops(self) -> int:
-        return 2 * self.batch * self.rows * self.depth * self.columns
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,9 @@ from duolane.backends.opencl.compiler.convolution import (
     Convolution,
     convolution_operators,
 )
-from duolane.backends.opencl.compiler.gpu.blocks import Block, Product, best_blocks
+from duolane.backends.opencl.compiler.gpu.blocks import Block, best_blocks
 from duolane.backends.opencl.compiler.lowering import Grid, Lowering
+from duolane.backends.opencl.compiler.product import Product
 from duolane.backends.opencl.plan import Target
 from duolane.models.spec import Tensor
 
