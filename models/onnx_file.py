@@ -83,18 +83,18 @@ def describe_model(model: onnx.ModelProto) -> ModelSpec:
         outputs=tuple(_describe(value) for value in outputs),
         nodes=len(graph.node),
         precision=_precision(model),
-        softmax_outputs=_softmax_outputs(graph),
+        probability_outputs=_probability_outputs(graph),
         quantizes_dynamically=any(
             node.op_type.startswith("DynamicQuantize") for node in graph.node
         ),
     )
 
 
-def _softmax_outputs(graph: onnx.GraphProto) -> tuple[str, ...]:
+def _probability_outputs(graph: onnx.GraphProto) -> tuple[str, ...]:
     probabilities: set[str] = set()
     for node in graph.node:  # each comes after those that it reads
         passes_on = node.op_type in _SAME_VALUES and probabilities.intersection(node.input[:1])
-        if node.op_type == "Softmax" or passes_on:
+        if node.op_type in ("Softmax", "Sigmoid") or passes_on:
             probabilities.update(node.output)
     return tuple(value.name for value in graph.output if value.name in probabilities)
 

@@ -64,5 +64,5 @@ class ModelSpec:
     outputs: tuple[TensorSpec, ...]
     nodes: int
     precision: str  # fp32, fp16 or int8
-    softmax_outputs: tuple[str, ...]  # those that are probabilities already
+    probability_outputs: tuple[str, ...]  # those that come from a Softmax or a Sigmoid
     quantizes_dynamically: bool

@@ -1,7 +1,7 @@
 """The one door for inference, whatever the protocol: preprocess, submit, postprocess, report."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from time import monotonic_ns
 from typing import TypeVar
@@ -58,7 +58,7 @@ class Service:
         call: Call,
         sla: Sla,
         inputs: Tensors | Media,
-        present: Callable[[Tensors], Answer],
+        present: Callable[[Tensors], Awaitable[Answer]],
     ) -> tuple[Answer, Served]:
         """`present` encodes the outputs. It is called here because the deadline covers it."""
         if isinstance(inputs, Media):
@@ -72,7 +72,7 @@ class Service:
                 request, done = await self._submitter.run(call, sla, deployment, inputs, decode_ns)
             else:
                 [(request, done)] = await self._run_all(call, sla, [inputs], 0, decode_ns)
-            answer = present(done.outputs)
+            answer = await present(done.outputs)
         except DuolaneError as error:
             self._reporter.failed(call, error)
             raise
@@ -81,7 +81,7 @@ class Service:
         return answer, self._reporter.answered(call, request, done, ready_ns)
 
     async def interpret(
-        self, call: Call, sla: Sla, media: Media, present: Callable[[Outcome], Answer]
+        self, call: Call, sla: Sla, media: Media, present: Callable[[Outcome], Awaitable[Answer]]
     ) -> tuple[Answer, Served]:
         """As `infer`, with each picture's or text's own outputs."""
         call.deployment.users += 1
@@ -90,7 +90,7 @@ class Service:
             runs, decode_ns = await self._decode(call, sla, media)
             ready_ns = monotonic_ns()
             ran = await self._run_all(call, sla, runs.inputs, len(media.items), decode_ns)
-            answer = present(runs.outcome([done.outputs for _, done in ran]))
+            answer = await present(runs.outcome([done.outputs for _, done in ran]))
         except DuolaneError as error:
             self._reporter.failed(call, error)
             raise

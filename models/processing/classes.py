@@ -18,7 +18,7 @@ class Classifier:
         """Raises BadConfig if the labels do not match the model's output."""
         self._labels = labels
         self._output = output = labelled_output(config, spec)
-        has_softmax = output.name in spec.softmax_outputs
+        has_softmax = output.name in spec.probability_outputs
         self._softmax = not has_softmax if config.softmax == "auto" else config.softmax
         if output.datatype == "BYTES":
             raise BadConfig(f"`labels` needs scores, but output {output.name!r} is not numeric.")

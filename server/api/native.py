@@ -66,10 +66,10 @@ async def answer_body(
     inputs = await _read(call, terms.sla, incoming)
     granted = incoming.grant.capped(terms.sla)
 
-    def present(outputs: Tensors) -> dict[str, Any]:
+    async def present(outputs: Tensors) -> dict[str, Any]:
         return {"outputs": _as_json(wanted, outputs)}
 
-    def present_each(outcome: Outcome) -> dict[str, Any]:
+    async def present_each(outcome: Outcome) -> dict[str, Any]:
         if presenter and not terms.outputs:
             return {"results": _results(presenter, outcome, terms.options)}
         cuts = [item.truncated for item in outcome.items]

@@ -28,7 +28,7 @@ async def predict(service: Service, call: Call, incoming: Incoming) -> Reply:
     is_rows, parameters = request
     terms = incoming.grant.capped(parse_sla(incoming.query, incoming.headers, parameters))
 
-    def present(outputs: Tensors) -> bytes:
+    async def present(outputs: Tensors) -> bytes:
         answer = {"predictions": _rows(spec, outputs)} if is_rows else _columns(spec, outputs)
         return orjson.dumps(answer)
 

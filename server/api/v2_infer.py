@@ -39,7 +39,7 @@ async def infer(service: Service, call: Call, incoming: Incoming) -> Reply:
     all_binary = parameters.get("binary_data_output", False)
     is_binary = {o.name: (o.parameters or {}).get("binary_data", all_binary) for o in asked}
 
-    def present(outputs: Tensors) -> tuple[list[dict[str, Any]], list[bytes]]:
+    async def present(outputs: Tensors) -> tuple[list[dict[str, Any]], list[bytes]]:
         described, raw = [], []
         for name, tensor in pick(outputs).items():
             entry: dict[str, Any] = {

@@ -41,7 +41,7 @@ class Examine(_Job, frozen=True):
     config: str  # as JSON
     samples: str | None
     tokenizer: str | None = None
-    revision: int = 1  # raise it when old findings are no longer good enough
+    revision: int = 2  # raise it when old findings are no longer good enough
     run_timeout_s: float = 20  # for a model with a Loop, which may never end
 
 
@@ -64,13 +64,13 @@ class Compile(_Job, frozen=True):
     host_nodes: tuple[str, ...]
     memory_budget_bytes: int | None
     tune_s: float = 0
+    revision: int = 2  # raise it when old folders are no longer good enough
 
 
 class Compiled(Struct, frozen=True):
     report: BuildReport
     run_ns: int  # 0 if it was not run
     rival_ns: int | None  # timed in turns with `run_ns`
-    slack: dict[str, float | list[object]] = {}  # see compare.Slack
 
 
 class Outline(_Job, frozen=True):

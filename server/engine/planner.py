@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
+from functools import partial
 from time import monotonic_ns
 
 from duolane.models.errors import DuolaneError, UnsupportedModel, WorkerFailed
-from duolane.models.processing.compare import difference
 from duolane.models.processing.tensor_files import load_tensors
 from duolane.server.config import Settings
 from duolane.server.engine.build_cache import BuildCache
@@ -14,6 +14,7 @@ from duolane.server.engine.deployment import Deployment, Plan
 from duolane.server.engine.dispatcher import Dispatcher
 from duolane.server.engine.instance import Instance, Signature
 from duolane.server.engine.job_messages import Compile, Compiled
+from duolane.server.engine.plan_check import check_plan
 from duolane.server.engine.profiling import Profiler
 from duolane.server.engine.workers.stations import Station
 
@@ -156,17 +157,15 @@ class Planner:
     ) -> Instance:
         folder = self._cache.folder(job)
         inputs = await asyncio.to_thread(load_tensors, folder / "inputs.npz")
-        expected = await asyncio.to_thread(load_tensors, folder / "outputs.npz")
         runner = await station.process.load(job.device, folder / "plan")
         instance = Instance(station, job.device, runner, compiled.report, is_tuned=job.tune_s > 0)
         if compiled.rival_ns:
             instance.relative_cost = compiled.run_ns / compiled.rival_ns
         guess_ns = compiled.run_ns or UNTIMED_NS
         try:
-            profiler = Profiler(self._dispatcher, deployment.id, instance, inputs, guess_ns)
-            if problem := difference(expected, await profiler.run(), compiled.slack):
-                raise UnsupportedModel(f"The OpenCL plan disagrees with ONNX Runtime: {problem}.")
-            await profiler.profile([1])
+            profiler = partial(Profiler, self._dispatcher, deployment.id, instance)
+            await check_plan(folder, lambda trial: profiler(trial, guess_ns).run())
+            await profiler(inputs, guess_ns).profile([1])
         except BaseException:
             instance.unload()
             raise

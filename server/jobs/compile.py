@@ -6,13 +6,10 @@ from pathlib import Path
 
 from duolane.backends.base import HOST, BuildRequest, Runner, load_now
 from duolane.backends.catalog import OVERLAY, Catalog
-from duolane.backends.inspection.reference import Reference, has_low_precision, reference_for
 from duolane.backends.ort.cpu import CpuBackend
-from duolane.models.onnx_file import describe_model, read_model, read_whole_model
-from duolane.models.processing.tensor_files import load_tensors, save_tensors
 from duolane.models.spec import Tensors
 from duolane.server.engine.job_messages import Compile, Compiled
-from duolane.server.jobs.sampling import made_up
+from duolane.server.jobs.expectations import write_expectations
 
 FEWEST_ROUNDS = 3
 MOST_ROUNDS = 200
@@ -27,27 +24,16 @@ def compile_plan(job: Compile, folder: Path, catalog: Catalog) -> Compiled:
     report = compiler.build(request, plan)
 
     reference = load_now(CpuBackend(catalog.threads), model)
-    proto = read_model(model)
-    if job.sample:
-        inputs = load_tensors(Path(job.sample))
-    else:
-        inputs = made_up(describe_model(proto), reference, [job.shapes])(0)
-    save_tensors(folder / "inputs.npz", inputs)
-    if has_low_precision(proto):
-        expected = reference_for(read_whole_model(model), inputs, catalog.threads)
-    else:
-        expected = Reference(reference.run(inputs), {})
-    del proto
-    save_tensors(folder / "outputs.npz", expected.outputs)
+    inputs = write_expectations(job, reference, folder, catalog)
     if job.device.backend == OVERLAY:  # a board has one owner, and that is its worker
-        return Compiled(report, 0, None, expected.slack)
+        return Compiled(report, 0, None)
 
     runners = [load_now(compiler, plan)]
     if job.rival:
         is_reference = job.rival.hardware == HOST
         runners.append(reference if is_reference else load_now(catalog.open(job.rival), model))
     run_ns, *rival_ns = _race(runners, inputs)
-    return Compiled(report, run_ns, rival_ns[0] if rival_ns else None, expected.slack)
+    return Compiled(report, run_ns, rival_ns[0] if rival_ns else None)
 
 
 def _race(runners: Sequence[Runner], inputs: Tensors) -> list[int]:

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from duolane.models.errors import Conflict, DuolaneError
 from duolane.models.processing.tensor_files import load_tensors
+from duolane.models.spec import Tensors
 from duolane.server.api.dashboard.offer import Costs, offer_of
 from duolane.server.call import Sla
 from duolane.server.engine.deployment import Deployment
@@ -93,7 +94,7 @@ class Bursts:
             try:
                 spend()
                 call = self._service.begin(f"burst-{number}", monotonic_ns(), name, version)
-                _, served = await self._service.infer(call, sla, inputs, lambda outputs: None)
+                _, served = await self._service.infer(call, sla, inputs, _discard)
             except DuolaneError as error:
                 errors[error.code] += 1
             else:
@@ -108,3 +109,7 @@ class Bursts:
                 requests.create_task(request(number, sla))
         late = len(arrivals) - on_time.total() - errors.total()
         return Outcome(len(arrivals), on_time, late, errors)
+
+
+async def _discard(outputs: Tensors) -> None:
+    pass

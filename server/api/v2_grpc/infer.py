@@ -43,7 +43,7 @@ async def infer(
     terms = _within(parse_sla({}, arrival.headers, request.parameters or {}), arrival.remaining_s)
     pick = output_picker(call.deployment, request.outputs or [])
 
-    def present(outputs: Tensors) -> Any:
+    async def present(outputs: Tensors) -> Any:
         answer = MESSAGES["InferResponse"](
             model_name=call.version.name,
             model_version=str(call.version.number),

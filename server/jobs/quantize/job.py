@@ -148,7 +148,7 @@ def _network(model: onnx.ModelProto, spec: ModelSpec, scratch: Path) -> Network:
 
 def _looks_like_a_classifier(config: ModelConfig, spec: ModelSpec, trials: Trials) -> bool:
     """A list of numbers may as well be a regression's, where the largest means nothing."""
-    if config.labels or spec.softmax_outputs:
+    if config.labels or spec.probability_outputs:
         return trials.scores is not None
     sees_pictures = len(spec.outputs) == 1 and len(spec.inputs[0].shape or ()) == 4
     return sees_pictures and trials.count_top_classes() > 1

@@ -1,104 +1,38 @@
-"""The config that is uploaded beside a model."""
+"""A model's whole config, and reading one from JSON."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    PositiveInt,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-)
+from pydantic import Field, PositiveInt, ValidationError, field_validator
 
+from duolane.models.config.processing import IMAGE_PRESETS, DetectConfig, ImageConfig, TextConfig
+from duolane.models.config.section import Section
 from duolane.models.errors import BadConfig
 from duolane.models.json_text import parse_json
 from duolane.models.spec import ModelSpec, Shape, TensorSpec
 
 BackendName = Literal["auto", "opencl", "onnxruntime"]
-Side = Annotated[int, Field(gt=0, le=16384)]
-Share = Annotated[float, Field(ge=0, le=1)]
+ShapeList = Annotated[tuple[tuple[PositiveInt, ...], ...], Field(min_length=1)]
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _refuse_stray_flags(cls, value: Any, info: ValidationInfo) -> Any:
-        """Pydantic would read `true` as the number 1."""
-        kind = cls.model_fields[str(info.field_name)].annotation
-        values = value if isinstance(value, list) else [value]
-        if bool in map(type, values) and bool not in (kind, *get_args(kind)):
-            raise ValueError("this key does not take true or false")
-        return value
-
-
-class ImageConfig(_Section):
-    """How a picture becomes the model's input: `(pixel * scale - mean) / std`."""
-
-    resize: Side | tuple[Side, Side] | None = None  # the shorter side, or height and width
-    crop: Side | tuple[Side, Side] | None = None  # from the centre; by default the input's size
-    scale: float = 1 / 255
-    mean: float | tuple[float, ...] = 0.0
-    std: Annotated[float, Field(gt=0)] | tuple[Annotated[float, Field(gt=0)], ...] = 1.0
-    layout: Literal["auto", "NCHW", "NHWC"] = "auto"
-    channel_order: Literal["RGB", "BGR"] = "RGB"
-
-
-IMAGE_PRESETS = {
-    "imagenet": ImageConfig(resize=256, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
-}
-
-
-class TextConfig(_Section):
-    """How a text becomes tokens, and how the output becomes an embedding."""
-
-    max_tokens: Annotated[int, Field(gt=2, le=1 << 20)] | None = None
-    truncate: bool = True
-    pooling: Literal["none", "mean", "cls", "max", "last"] = "none"
-    normalize: bool = False
-    output: str | None = None  # by default the first
-
-    @property
-    def embeds(self) -> bool:
-        return self.pooling != "none" or self.normalize or self.output is not None
-
-
-class DetectConfig(_Section):
-    """Which outputs of a detector mean what, and which boxes are worth telling."""
-
-    boxes: str = "boxes"
-    scores: str = "scores"  # for each box and class or, with `classes`, for each box
-    classes: str | None = None
-    box_format: Literal["xyxy", "yxyx", "xywh", "cxcywh"] = "xyxy"
-    box_units: Literal["fraction", "pixels"] = "fraction"  # of the model's input
-    activation: Literal["none", "sigmoid", "softmax"] = "none"
-    background: Annotated[int, Field(ge=0)] | None = None  # by default the label of that name
-    threshold: Share = 0.5
-    overlap: Share = 0.45  # intersection over union
-    max_detections: Annotated[int, Field(gt=0, le=1000)] = 100
-
-
-class Backends(_Section):
+class Backends(Section):
     latency: Literal[BackendName, "overlay"] = "auto"
     throughput: BackendName = "auto"
 
 
-class ModelConfig(_Section):
+class ModelConfig(Section):
     image: ImageConfig | None = None
     text: TextConfig | None = None
     detect: DetectConfig | None = None
     labels: tuple[str, ...] | None = None
     labels_output: str | None = None  # the one with the classes' scores; by default the first
     softmax: bool | Literal["auto"] = "auto"
+    multi_label: bool | Literal["auto"] = "auto"  # each class gets a sigmoid of its own
     deadline_ms: Annotated[float, Field(ge=0, le=1e9)] = 0
     batching: bool = True
     max_batch: Annotated[int, Field(gt=0, le=4096)] | None = None
     backends: Backends = Backends()
     host_nodes: tuple[str, ...] = ()
-    shapes: dict[str, Annotated[tuple[tuple[PositiveInt, ...], ...], Field(min_length=1)]] = {}
+    shapes: dict[str, ShapeList] = Field(default_factory=dict)
 
     @field_validator("image", mode="before")
     @classmethod
@@ -130,7 +64,7 @@ class ModelConfig(_Section):
         return [dict(zip(self.shapes, run, strict=True)) for run in runs]
 
 
-_SECTIONS: dict[str, type[_Section]] = {
+_SECTIONS: dict[str, type[Section]] = {
     "image": ImageConfig,
     "text": TextConfig,
     "detect": DetectConfig,
