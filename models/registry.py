@@ -112,9 +112,17 @@ class Registry:
                     return version
 
     def mount(self, version: Version) -> None:
-        """List a version of held files without storing it. It hides a stored one of its number."""
+        """List a version of held files without storing it.
+
+        It hides a stored one of its number, and replaces a mounted one.
+        """
         with self._changing():
             self._mounted[key_of("versions", version.name, version.number)] = version
+
+    def unmount(self, version: Version) -> None:
+        """Its files stay until they are released or swept. A stored one that it hid is listed."""
+        with self._changing():
+            self._mounted.pop(key_of("versions", version.name, version.number), None)
 
     def remove(self, *versions: Version) -> None:
         """Of one model, in this order. Their files stay until they are released or swept."""

@@ -42,6 +42,23 @@ def test_a_file_stays_until_the_last_version_that_uses_it_goes(store, add):
     assert sorted(store.listing("blobs")) == []
 
 
+def test_a_mounted_version_is_replaced_and_unmounted_and_its_files_go(store, add, tmp_path):
+    registry = Registry(store)
+    hidden = add(registry, "m", b"stored")
+    for data in (b"first", b"second"):
+        with held(registry, tmp_path, data) as blob:
+            contents = Contents(file=blob, config=ModelConfig())
+            mounted = hidden.model_copy(update={"contents": contents, "mounted": True})
+            registry.mount(mounted)
+        registry.sweep()
+        assert found(registry) == [mounted]
+        assert {store.read(key) for key in store.listing("blobs")} == {b"stored", data}
+    registry.unmount(mounted)
+    registry.sweep()
+    assert found(registry) == [hidden]
+    assert {store.read(key) for key in store.listing("blobs")} == {b"stored"}
+
+
 def test_a_start_removes_what_a_crashed_upload_left_unless_a_record_is_damaged(store, add):
     kept = add(Registry(store), "m", b"kept")
     store.create("blobs/orphan", b"x")
