@@ -24,3 +24,4 @@ class Call(Struct, frozen=True):
     version: Version
     deployment: Deployment
     traceparent: bytes | None = None
+    caller: str = ""  # the id of its API key or, on a server without keys, its IP address

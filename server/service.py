@@ -48,10 +48,11 @@ class Service:
         model: str,
         version: str | None,
         traceparent: bytes | None = None,
+        caller: str = "",
     ) -> Call:
         """Pass the call to `infer` without awaiting in between, or its version may be gone."""
         found, deployment = self._lifecycle.ready(model, version)
-        return Call(id, arrived_ns, monotonic_ns(), found, deployment, traceparent)
+        return Call(id, arrived_ns, monotonic_ns(), found, deployment, traceparent, caller)
 
     async def infer(
         self,

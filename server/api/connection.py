@@ -56,6 +56,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.address = self.client[0] if self.client else ""
         if len(self.connections) > (most := self._settings.max_connections):
             self.refuse(overloaded(f"There are {most} connections already (--max-connections)."))
 

@@ -109,7 +109,12 @@ class Front:
             if connection.is_lost:
                 return None
             call = self._service.begin(
-                id.decode(), scope[ARRIVED_NS], model, version, headers.get(b"traceparent")
+                id.decode(),
+                scope[ARRIVED_NS],
+                model,
+                version,
+                headers.get(b"traceparent"),
+                grant.key_id or connection.address,
             )
             query = parse_query(scope["query_string"])
             reply = await handler(

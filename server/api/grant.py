@@ -40,6 +40,7 @@ class Grant:
     models: tuple[str, ...] | None = None  # names, in which * stands for any text; None is all
     rate: Rate | None = None
     priority: int = 1  # the most urgent that it may ask for; 0 always ranks last
+    key_id: str = ""  # tells keys apart while the server runs, and says nothing of the key
 
     def sees(self, model: str) -> bool:
         return self.models is None or any(fnmatchcase(model, name) for name in self.models)

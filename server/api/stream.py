@@ -66,6 +66,7 @@ class Stream:
         self._model = socket.path_params["name"], socket.path_params.get("version")
         self._gate, self._headers = gate_of(socket), dict(socket.headers.raw)
         self._intake: Intake = socket.app.state.intake
+        self._address = socket.client.host if socket.client else ""
         self._id = os.urandom(6).hex()
         self._waiting: asyncio.Queue[Frame] = asyncio.Queue(maxsize=1)
 
@@ -127,7 +128,11 @@ class Stream:
             incoming = Incoming({}, {}, frame.body, self._intake, grant)
             # Each frame finds its own version, so a stream follows an upload or an alias.
             call = service.begin(
-                id, frame.arrived_ns, *self._model, self._headers.get(b"traceparent")
+                id,
+                frame.arrived_ns,
+                *self._model,
+                self._headers.get(b"traceparent"),
+                grant.key_id or self._address,
             )
             text = _text(frame.number, await answer_body(service, call, self._terms, incoming))
             frame.hold.keep_answer(self._model[0], len(text))

@@ -5,6 +5,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from duolane.models.errors import SetupError, Unauthenticated
@@ -66,7 +67,10 @@ class Keys:
             raise SetupError(f"--api-keys {self._path}: {error}") from None
         if any(len(key) < SAFE_LENGTH for key in grants):
             log.warning("An API key is under %d characters, so it may be guessed.", SAFE_LENGTH)
-        new = {self._digest(key): grant for key, grant in grants.items()}
+        new = {
+            self._digest(key): replace(grant, key_id=f"key-{self._digest(key)[:8].hex()}")
+            for key, grant in grants.items()
+        }
         # A grant that is the same keeps what it has spent of its rate.
         self._grants = new | {d: old for d, old in self._grants.items() if new.get(d) == old}
         self._seen = seen

@@ -1,9 +1,10 @@
 """The life of a gRPC call: its caller is checked, its messages are read, and each is answered."""
 
 import asyncio
-from functools import partial
+from functools import lru_cache, partial
 from time import monotonic_ns
 from typing import Any, TypeAlias, cast
+from urllib.parse import unquote
 
 import grpc
 
@@ -173,7 +174,19 @@ class Calls:
 def _arrival(rpc: Rpc) -> Arrival:
     metadata: Any = rpc.invocation_metadata()
     headers = {key.encode(): value.encode() for key, value in metadata if isinstance(value, str)}
-    return Arrival(monotonic_ns(), rpc.time_remaining(), headers, request_id(headers).decode())
+    return Arrival(
+        monotonic_ns(),
+        rpc.time_remaining(),
+        headers,
+        request_id(headers).decode(),
+        _address(rpc.peer()),
+    )
+
+
+@lru_cache(maxsize=1024)
+def _address(peer: str) -> str:
+    """From `ipv4:127.0.0.1:5000` or `ipv6:%5B::1%5D:5000`."""
+    return unquote(peer.partition(":")[2].rpartition(":")[0]).strip("[]")
 
 
 def _fail(rpc: Rpc, error: DuolaneError) -> None:

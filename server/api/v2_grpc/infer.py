@@ -25,6 +25,7 @@ class Arrival(Struct, frozen=True):
     remaining_s: float | None  # until the call's deadline
     headers: Mapping[bytes, bytes]
     id: str
+    address: str  # the client's, without its port
 
 
 async def infer(
@@ -34,7 +35,13 @@ async def infer(
     grant.require("infer", outline.model_name)
     intake.budget.check_room_to_answer(outline.model_name)
     model = outline.model_name, outline.model_version or None
-    call = service.begin(arrival.id, arrival.ns, *model, arrival.headers.get(b"traceparent"))
+    call = service.begin(
+        arrival.id,
+        arrival.ns,
+        *model,
+        arrival.headers.get(b"traceparent"),
+        grant.key_id or arrival.address,
+    )
     if messages.is_parsed(call.deployment.spec, outline, len(data), LARGE_BYTES):
         known = _within(parse_sla({}, arrival.headers, {}), arrival.remaining_s)
         request, inputs = await intake.read_apart(call, messages.read, data, known)
