@@ -28,6 +28,7 @@ from duolane.models.importers.triton import (
     REPEATED,
     TRITON_CONFIG,
     TritonConfig,
+    is_version_name,
     read_triton_config,
 )
 from duolane.models.names import check_name
@@ -135,12 +136,25 @@ def list_repository(root: Path, lone_name: str | None = None) -> list[Listed]:
     return [replace(each, root=root) for each in found]
 
 
+def version_folders(folder: Path) -> dict[int, Path]:
+    """A model's versions, in ascending order. Empty if `folder` has none, or is no folder.
+
+    Triton passes over `02/`. TensorFlow Serving takes it, so it counts if a SavedModel is in it.
+    """
+    found: dict[int, Path] = {}
+    for path in filter(Path.is_dir, _entries(folder) if folder.is_dir() else ()):
+        is_tensorflows = path.name.isdecimal() and (path / "saved_model.pb").is_file()
+        if is_version_name(path.name) or is_tensorflows:
+            found[int(path.name)] = path
+    return dict(sorted(found.items()))
+
+
 def _is_one_model(root: Path) -> bool:
     """Whether its numbered folders are versions. A model may have a name of digits too."""
-    numbered = _numbered(root)
+    numbered = version_folders(root).values()
     if not (version := next(filter(_models_in, numbered), None)):
         return False
-    versions = {folder.name for folder in numbered if _models_in(folder) or not _numbered(folder)}
+    versions = {each.name for each in numbered if _models_in(each) or not version_folders(each)}
     if others := sorted({each.name for each in _models(root)} - versions):
         raise SetupError(
             f"{version} looks like a version of one model, but beside it are the models {others}. "
@@ -161,7 +175,7 @@ def _models(root: Path) -> Iterator[Listed]:
                 files[known] = path
         yield _unversioned(model.stem, files, root if len(models) == 1 else None)
     for folder in filter(Path.is_dir, _entries(root)):
-        if _numbered(folder):
+        if version_folders(folder):
             yield from _versions(folder.name, folder)
         elif (folder / TRITON_CONFIG).exists() or _models_in(folder) or _models_in(folder / "onnx"):
             yield _unversioned(folder.name, _tree(folder), folder)
@@ -175,17 +189,17 @@ def _unversioned(name: str, files: dict[str, Path], folder: Path | None) -> List
 
 
 def _versions(name: str, folder: Path) -> Iterator[Listed]:
-    numbers = sorted(int(path.name) for path in _numbered(folder))
+    folders = version_folders(folder)
     try:
         triton = _triton_config(folder)
         wanted = (*_KNOWN, check_file_name(triton.labels_file or LABELS[0]))
-        served = triton.served_versions(numbers)
+        served = triton.served_versions(folders)
     except DuolaneError as error:
-        yield Listed(name, numbers[-1], fault=str(error))
+        yield Listed(name, max(folders), fault=str(error))
         return
     common = {each: folder / each for each in wanted if (folder / each).is_file()}
     for number in served:
-        own = _tree(folder / str(number), f"{number}/")
+        own = _tree(folders[number], f"{number}/")
         yield Listed(name, number, common | own, triton)
 
 
@@ -203,11 +217,6 @@ def _entries(folder: Path) -> list[Path]:
 def _models_in(folder: Path) -> list[Path]:
     paths = _entries(folder) if folder.is_dir() else []
     return [path for path in paths if path.suffix.lower() == ".onnx" and not path.is_dir()]
-
-
-def _numbered(folder: Path) -> list[Path]:
-    """As in Triton, a name that starts with 0 is no version."""
-    return [p for p in _entries(folder) if re.fullmatch(r"[1-9][0-9]{0,17}", p.name) and p.is_dir()]
 
 
 def _tree(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> dict[str, Path]:

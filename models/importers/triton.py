@@ -1,5 +1,6 @@
 """A model as Triton keeps it: a config, and a folder for each version."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Annotated, Any
@@ -17,6 +18,11 @@ from duolane.models.store.staging import StagedFile
 LARGEST_BATCH = 4096
 TRITON_CONFIG = "config.pbtxt"
 REPEATED = ("input", "output", "versions")  # its fields that are lists even if given once
+
+
+def is_version_name(name: str) -> bool:
+    """As in Triton, a number with a leading zero is none."""
+    return bool(re.fullmatch(r"0|[1-9][0-9]{0,17}", name))
 
 
 class _Message(BaseModel):
@@ -95,7 +101,7 @@ class TritonConfig(_Message):
 
     def newest_version(self, folders: Collection[str]) -> str:
         """Of those that Triton would serve."""
-        numbered = {int(name): name for name in folders if name.isdecimal() and len(name) < 20}
+        numbered = {int(name): name for name in folders if is_version_name(name)}
         return numbered[self.served_versions(numbered)[-1]]
 
 

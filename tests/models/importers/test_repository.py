@@ -3,7 +3,9 @@ from contextlib import ExitStack
 import pytest
 
 from duolane.models.errors import DuolaneError, SetupError
-from duolane.models.importers.repository import list_repository
+from duolane.models.importers.local import import_path
+from duolane.models.importers.repository import list_repository, version_folders
+from duolane.models.importers.triton import bundle_from_triton
 from duolane.models.store.staging import StagedFile
 from tests.onnx_models import mlp
 from tests.uploads import with_external_data, write_files
@@ -181,3 +183,19 @@ def test_a_location_too_long_for_a_files_name_is_passed_over(read):
 def test_a_missing_folder_stops_the_start(root):
     with pytest.raises(SetupError, match="No such file"):
         list_repository(root / "absent")
+
+
+@pytest.mark.parametrize("stray", ["02", "\N{ARABIC-INDIC DIGIT TWO}", "2.bak"])
+def test_every_route_passes_over_the_folders_that_triton_does(read, root, tmp_path, stray):
+    one, other = mlp(2, 2).SerializeToString(), mlp(2, 3).SerializeToString()
+    files = {"1/model.onnx": one, f"{stray}/model.onnx": other}
+    assert read({f"a/{name}": data for name, data in files.items()}) == {("a", 1): (one, [], {})}
+    assert import_path(root / "a", "a", tmp_path).model.read_bytes() == one
+    with ExitStack() as stack:
+        staged = {name: stack.enter_context(StagedFile(tmp_path)) for name in files}
+        assert bundle_from_triton({}, staged).model is staged["1/model.onnx"]
+
+
+def test_tensorflow_servings_versions_may_have_leading_zeros(root):
+    write_files(root, {"00000123/saved_model.pb": b"", "0/model.onnx": b"", "07/model.onnx": b""})
+    assert version_folders(root) == {0: root / "0", 123: root / "00000123"}
