@@ -5,13 +5,12 @@
 ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS system
-# ONNX Runtime's string operators ask for en_US.UTF-8 by name. PoCL comes from pip only on x86-64.
+# PoCL comes from pip only on x86-64.
 RUN export DEBIAN_FRONTEND=noninteractive \
     && pocl=$([ "$(dpkg --print-architecture)" = amd64 ] || echo pocl-opencl-icd) \
     && apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates locales python3 tini $pocl \
-    && localedef --inputfile en_US --charmap UTF-8 en_US.UTF-8 \
-    && rm -rf /var/lib/apt/lists/* /usr/share/i18n \
+    && apt-get install --yes --no-install-recommends ca-certificates python3 tini $pocl \
+    && rm -rf /var/lib/apt/lists/* \
     && groupadd --gid 10001 duolane \
     && useradd --uid 10001 --gid 10001 --home-dir /data --no-create-home duolane \
     && install --directory --owner 10001 --group 0 --mode 0775 /data
@@ -46,7 +45,7 @@ FROM system AS runtime
 LABEL org.opencontainers.image.title=Duolane org.opencontainers.image.licenses=Apache-2.0
 # Only /data and /tmp are written to, so the root can be read-only.
 ENV PATH=/opt/duolane/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
-    LANG=en_US.UTF-8 \
+    LANG=C.UTF-8 \
     HOME=/data \
     DUOLANE_DATA_DIR=/data \
     DUOLANE_HOST=0.0.0.0 \

@@ -1,5 +1,6 @@
 """Reading an uploaded ONNX file. It is untrusted, so only the builder process does this."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from math import prod
 from pathlib import Path
@@ -10,7 +11,7 @@ from google.protobuf.message import DecodeError
 from duolane.models import external_data
 from duolane.models.errors import BadModel
 from duolane.models.formats import HEAD_BYTES, other_format
-from duolane.models.spec import DATATYPES, PRECISION_KEY, VARIABLE, ModelSpec, TensorSpec
+from duolane.models.spec import DATATYPES, PRECISION_KEY, VARIABLE, ModelSpec, Shape, TensorSpec
 
 _SAME_VALUES = ("Identity", "Reshape", "Flatten", "Squeeze", "Cast")
 _PRECISIONS: dict[int, str] = {
@@ -19,6 +20,9 @@ _PRECISIONS: dict[int, str] = {
     onnx.TensorProto.INT8: "int8",
     onnx.TensorProto.UINT8: "int8",
 }
+
+# Before it, every weight had to be listed as an input, and ONNX Runtime takes them as constants.
+_FIRST_IR_WITH_DEFAULTS = 4
 
 LARGEST_FILE = 2**31 - 1  # protobuf's limit
 
@@ -73,7 +77,7 @@ def describe_model(model: onnx.ModelProto) -> ModelSpec:
     if not all(value.type.WhichOneof("value") for value in outputs):  # engines do not need one
         with suppress(onnx.shape_inference.InferenceError, ValueError):
             outputs = onnx.shape_inference.infer_shapes(model).graph.output
-    weights = {tensor.name for tensor in graph.initializer}  # old exporters list them as inputs
+    weights = {tensor.name for tensor in graph.initializer}
     inputs = tuple(_describe(value) for value in graph.input if value.name not in weights)
     for tensor in inputs:
         if tensor.structured:
@@ -87,7 +91,44 @@ def describe_model(model: onnx.ModelProto) -> ModelSpec:
         quantizes_dynamically=any(
             node.op_type.startswith("DynamicQuantize") for node in graph.node
         ),
+        optional_inputs=_optional_inputs(model, weights),
     )
+
+
+def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """However deep in subgraphs or functions."""
+
+    def within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+        for node in nodes:
+            yield node
+            for graph in subgraphs(node):
+                yield from within(graph.node)
+
+    yield from within(model.graph.node)
+    for function in model.functions:
+        yield from within(function.node)
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> Shape | None:
+    """None when not even the rank is declared."""
+    tensor = value.type.tensor_type
+    if not tensor.HasField("shape"):
+        return None
+    return tuple(dim.dim_value if dim.dim_value > 0 else VARIABLE for dim in tensor.shape.dim)
+
+
+def _optional_inputs(model: onnx.ModelProto, weights: set[str]) -> tuple[TensorSpec, ...]:
+    found = []
+    for value in model.graph.input if model.ir_version >= _FIRST_IR_WITH_DEFAULTS else ():
+        if value.name in weights:
+            with suppress(BadModel):  # of a type that cannot be sent, so it keeps its default
+                found.append(_describe(value))
+    return tuple(found)
 
 
 def _probability_outputs(graph: onnx.GraphProto) -> tuple[str, ...]:
@@ -125,7 +166,4 @@ def _describe(value: onnx.ValueInfoProto) -> TensorSpec:
         raise BadModel(
             f"{value.name!r} has the type {kind}, which cannot be sent. Cast it inside the model."
         ) from error
-    if not tensor.HasField("shape"):
-        return TensorSpec(value.name, datatype, None)
-    shape = tuple(dim.dim_value if dim.dim_value > 0 else VARIABLE for dim in tensor.shape.dim)
-    return TensorSpec(value.name, datatype, shape)
+    return TensorSpec(value.name, datatype, declared_shape(value))

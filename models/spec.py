@@ -13,6 +13,7 @@ Shape: TypeAlias = tuple[int, ...]
 Shapes: TypeAlias = Mapping[str, Shape]
 
 VARIABLE = -1
+MOST_LISTED_OPTIONAL = 8
 
 # In a variant's metadata. Most of its weights may be in float layers or embeddings.
 PRECISION_KEY = "duolane.precision"
@@ -66,3 +67,9 @@ class ModelSpec:
     precision: str  # fp32, fp16 or int8
     probability_outputs: tuple[str, ...]  # those that come from a Softmax or a Sigmoid
     quantizes_dynamically: bool
+    optional_inputs: tuple[TensorSpec, ...] = ()  # those with a default value; not in `inputs`
+
+    @property
+    def listed_optional_inputs(self) -> tuple[TensorSpec, ...]:
+        """For descriptions. Many are the weights of an export that lists them all."""
+        return self.optional_inputs if len(self.optional_inputs) <= MOST_LISTED_OPTIONAL else ()

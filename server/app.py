@@ -25,7 +25,7 @@ from duolane.server.engine.quarantine import Quarantine
 from duolane.server.engine.recovery import Recovery
 from duolane.server.engine.residency import Residency
 from duolane.server.engine.versions.lifecycle import Lifecycle
-from duolane.server.engine.versions.mounting import mount, until_warm
+from duolane.server.engine.versions.mounting import ModelRepository, mount, until_warm
 from duolane.server.engine.versions.replication import restore_and_follow
 from duolane.server.engine.versions.variants import Variants
 from duolane.server.engine.watchdog import keep_watch
@@ -63,6 +63,9 @@ async def serve(settings: Settings) -> None:
             registry, stations, dispatcher, builder, cache, planner, residency, settings
         )
         lifecycle = Lifecycle(registry, loader, planner, metrics)
+        if repository:
+            models = ModelRepository(lifecycle, repository, settings.model_name, folder.staging)
+            lifecycle.reread = models.reread
         reporter = Reporter(metrics)
         quarantine = Quarantine(stations, dispatcher, residency, lifecycle)
         stack.push_async_callback(quarantine.close)
@@ -127,7 +130,7 @@ def _overlay(settings: Settings) -> OverlaySetup:
 async def _start(
     context: Context, cache: BuildCache, folder: DataFolder, listed: list[Listed], url: str
 ) -> None:
-    mounted = await mount(context.lifecycle, listed, folder.staging)
+    await mount(context.lifecycle, listed, folder.staging)
     await restore_and_follow(context.registry, context.lifecycle, folder.cache)
     cache.sweep()
     if context.settings.demo:
@@ -136,6 +139,6 @@ async def _start(
         except (DuolaneError, OSError) as error:
             log.error("The demo could not be set up: %s", error)
     if not context.settings.ready_despite_failures:
-        await until_warm(mounted)
+        await until_warm(context.lifecycle)
     context.is_ready = not context.is_stopping
     log.info("Ready.")

@@ -58,6 +58,12 @@ def monitoring(context: Context) -> Iterator[None]:
 def _tracing(settings: Settings) -> "Tracing | None":
     if not (settings.otlp_endpoint or any(map(os.environ.get, _OTEL_ENDPOINTS))):
         return None
+    exporters = os.environ.get("OTEL_TRACES_EXPORTER", "").lower().replace(",", " ").split()
+    if "none" in exporters or (
+        exporters and "otlp" not in exporters and not settings.otlp_endpoint
+    ):
+        log.info("No traces are sent: OTEL_TRACES_EXPORTER does not name otlp.")
+        return None
     try:
         from duolane.server.tracing import Tracing
     except ImportError as error:

@@ -40,6 +40,10 @@ class Submitter:
     ) -> Deployment:
         """The version itself, or one of its variants. `rows` is for inputs that are only a part."""
         found = candidates(call, sla)
+        if len(inputs) > len(call.deployment.spec.inputs):
+            if found[0] is not call.deployment:
+                raise BadInput("A variant's default values are fixed. Leave `precision` out.")
+            return call.deployment
         chosen = found[0]
         for deployment in found if len(found) > 1 else ():
             request, _ = _request(call, sla, deployment, inputs, decode_ns, still_ns)
@@ -151,5 +155,6 @@ def _request(
         mode=sla.mode,
         run_late=sla.run_late,
         priority=sla.priority,
+        queue_timeout_ns=0 if sla.run_late else deployment.config.queue_timeout_ns(sla.priority),
     )
     return request, routes

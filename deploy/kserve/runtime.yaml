@@ -30,7 +30,9 @@ spec:
       # No port is declared, so that an InferenceService may choose gRPC's instead.
       readinessProbe:
         httpGet: {path: /v2/health/ready, port: 8080}
+        periodSeconds: 5 # without it, Knative refuses the two below
         timeoutSeconds: 5
+        failureThreshold: 3
       resources:
         requests: {cpu: "2", memory: 4Gi}
         limits: {cpu: "2", memory: 4Gi}

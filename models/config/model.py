@@ -1,16 +1,19 @@
 """A model's whole config, and reading one from JSON."""
 
+from math import ceil
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt, ValidationError, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
 
 from duolane.models.config.processing import IMAGE_PRESETS, DetectConfig, ImageConfig, TextConfig
+from duolane.models.config.reshape import Reshape
 from duolane.models.config.section import Section
 from duolane.models.errors import BadConfig
 from duolane.models.json_text import parse_json
 from duolane.models.spec import ModelSpec, Shape, TensorSpec
 
 BackendName = Literal["auto", "opencl", "onnxruntime"]
+Milliseconds = Annotated[float, Field(ge=0, le=1e9)]
 ShapeList = Annotated[tuple[tuple[PositiveInt, ...], ...], Field(min_length=1)]
 
 
@@ -27,12 +30,17 @@ class ModelConfig(Section):
     labels_output: str | None = None  # the one with the classes' scores; by default the first
     softmax: bool | Literal["auto"] = "auto"
     multi_label: bool | Literal["auto"] = "auto"  # each class gets a sigmoid of its own
-    deadline_ms: Annotated[float, Field(ge=0, le=1e9)] = 0
+    deadline_ms: Milliseconds = 0
+    queue_timeout_ms: Milliseconds = 0  # the longest wait behind other work; 0 is any
+    queue_timeout_ms_by_priority: dict[NonNegativeInt, Milliseconds] = Field(default_factory=dict)
     batching: bool = True
     max_batch: Annotated[int, Field(gt=0, le=4096)] | None = None
     backends: Backends = Backends()
     host_nodes: tuple[str, ...] = ()
     shapes: dict[str, ShapeList] = Field(default_factory=dict)
+    reshape: dict[str, Reshape] = Field(default_factory=dict)  # by input or output
+    outputs: tuple[str, ...] = ()  # those that are served; by default all
+    parameters: dict[str, str] = Field(default_factory=dict)  # for Triton's clients to read
 
     @field_validator("image", mode="before")
     @classmethod
@@ -45,6 +53,9 @@ class ModelConfig(Section):
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)
+
+    def queue_timeout_ns(self, priority: int) -> int:
+        return ceil(1e6 * self.queue_timeout_ms_by_priority.get(priority, self.queue_timeout_ms))
 
     def listed_shapes(self, spec: ModelSpec) -> list[dict[str, Shape]]:
         """`shapes`, regrouped so that each entry is for one run."""
@@ -69,6 +80,7 @@ _SECTIONS: dict[str, type[Section]] = {
     "text": TextConfig,
     "detect": DetectConfig,
     "backends": Backends,
+    "reshape": Reshape,
 }
 
 

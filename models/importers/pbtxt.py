@@ -13,7 +13,7 @@ _CLOSING = {"{": "}", "<": ">"}
 
 def parse_pbtxt(data: bytes, lists: Collection[str]) -> dict[str, Any]:
     """`lists` names the repeated fields, which look like any other when they are given once."""
-    tokens = text_format.Tokenizer(decode_text(data, "config.pbtxt", BadConfig).splitlines())
+    tokens = text_format.Tokenizer(decode_text(data, "config.pbtxt", BadConfig).split("\n"))
     try:
         return _message(tokens, "", lists)
     except (text_format.ParseError, RecursionError) as error:

@@ -113,8 +113,10 @@ def _locations(model: Path) -> set[str]:
     return {name for name in found if name}
 
 
-def list_repository(root: Path, lone_name: str | None = None) -> list[Listed]:
-    """`lone_name` names the model, if there is just one."""
+def list_repository(
+    root: Path, lone_name: str | None = None, only: str | None = None
+) -> list[Listed]:
+    """`lone_name` names the model, if there is just one. `only` is the one model that is wanted."""
     try:
         found = list(_versions(root.name, root) if _is_one_model(root) else _models(root))
     except OSError as error:
@@ -125,6 +127,7 @@ def list_repository(root: Path, lone_name: str | None = None) -> list[Listed]:
         log.warning("%s holds no models, such as NAME.onnx or NAME/1/%s.", root, MODEL)
     if lone_name and len({each.name for each in found}) == 1:
         found = [replace(each, name=lone_name) for each in found]
+    found = [each for each in found if only in (None, each.name)]
     seen: dict[tuple[str, int], Listed] = {}
     for each in found:
         try:

@@ -33,18 +33,25 @@ _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _NOT_NUMPY = (ValueError, EOFError, OSError, MemoryError, SyntaxError, RuntimeError, zlib.error)
 
 
-def check_names(spec: ModelSpec, names: Collection[str]) -> None:
+def check_names(spec: ModelSpec, names: Collection[str]) -> tuple[TensorSpec, ...]:
+    """The inputs of these names: all that the model needs, then any that have a default value."""
     expected = [tensor.name for tensor in spec.inputs]
-    for name in names:
-        if name not in expected:
-            raise BadInput(f"The model has no input {name!r:.150}. Its inputs are {expected}.")
-    if len(names) < len(expected):
+    overriding: tuple[TensorSpec, ...] = ()
+    if others := [name for name in names if name not in expected]:
+        optional = {tensor.name: tensor for tensor in spec.optional_inputs}
+        for name in others:
+            if name not in optional:
+                known = expected + [tensor.name for tensor in spec.listed_optional_inputs]
+                raise BadInput(f"The model has no input {name!r:.150}. Its inputs are {known}.")
+        overriding = tuple(optional[name] for name in others)
+    if len(names) - len(others) < len(expected):
         missing = [name for name in expected if name not in names]
         raise BadInput(f"Input {missing[0]!r} is missing. The model's inputs are {expected}.")
+    return spec.inputs + overriding
 
 
 def has_strings(spec: ModelSpec) -> bool:
-    return any(tensor.datatype == "BYTES" for tensor in spec.inputs)
+    return any(tensor.datatype == "BYTES" for tensor in spec.inputs + spec.optional_inputs)
 
 
 def check_count(count: int, subject: str, things: str) -> None:
@@ -142,8 +149,7 @@ def from_numpy_file(spec: ModelSpec, data: bytes, max_bytes: int) -> Tensors:
             arrays = _unzip(data, max_bytes)
     except (*_NOT_NUMPY, TypeError, OverflowError, TokenError, zipfile.BadZipFile) as error:
         raise BadInput(f"The NumPy file cannot be read: {error}") from error
-    check_names(spec, arrays)
-    return {tensor.name: check_type(tensor, arrays[tensor.name]) for tensor in spec.inputs}
+    return {each.name: check_type(each, arrays[each.name]) for each in check_names(spec, arrays)}
 
 
 def _unzip(data: bytes, max_bytes: int) -> dict[str, Tensor]:

@@ -1,10 +1,12 @@
 """The Open Inference Protocol's health and metadata, and Triton's model config."""
 
 from importlib import metadata
+from typing import Any
 
 from fastapi import APIRouter, Response
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from duolane.models.config import ModelConfig
 from duolane.models.errors import NotReady
 from duolane.models.spec import TensorSpec
 from duolane.server.api.context import Server
@@ -51,14 +53,24 @@ class ModelReady(BaseModel):
     ready: bool
 
 
+class ModelsShape(BaseModel):
+    shape: list[int]
+
+
 class TensorConfig(BaseModel):
     name: str
     data_type: str
     dims: list[int]
+    reshape: ModelsShape | None = None
 
 
 class InputConfig(TensorConfig):
     format: str
+    optional: bool | None = Field(None, description="It has a default value.")
+
+
+class Parameter(BaseModel):
+    string_value: str
 
 
 class TritonConfig(BaseModel):
@@ -67,6 +79,8 @@ class TritonConfig(BaseModel):
     max_batch_size: int
     input: list[InputConfig]
     output: list[TensorConfig]
+    parameters: dict[str, Parameter] | None = None
+    dynamic_batching: dict[str, Any] | None = Field(None, description="The queue's timeouts.")
 
 
 @router.get("/v2/health/live")
@@ -111,8 +125,12 @@ async def model_ready(
     return ModelReady(name=name, ready=is_ready)
 
 
-@router.get("/v2/models/{name}/config")
-@router.get("/v2/models/{name}/versions/{version}/config", include_in_schema=False)
+@router.get("/v2/models/{name}/config", response_model_exclude_none=True)
+@router.get(
+    "/v2/models/{name}/versions/{version}/config",
+    include_in_schema=False,
+    response_model_exclude_none=True,
+)
 async def model_config(name: str, server: Server, version: str | None = None) -> TritonConfig:
     """As Triton words it. `dims` leave the batch axis out when `max_batch_size` is over 0."""
     _, deployment = server.lifecycle.ready(name, version)
@@ -121,19 +139,42 @@ async def model_config(name: str, server: Server, version: str | None = None) ->
     layout = config.image.layout if config.image else "auto"
 
     def described(tensor: TensorSpec) -> TensorConfig:
-        shape = TensorDescription.of(tensor).shape
+        first = 1 if is_batched else 0
+        own = config.reshape[tensor.name].shape if tensor.name in config.reshape else None
         return TensorConfig(
             name=tensor.name,
             data_type="TYPE_STRING" if tensor.datatype == "BYTES" else f"TYPE_{tensor.datatype}",
-            dims=shape[1:] if is_batched else shape,
+            dims=TensorDescription.of(tensor).shape[first:],
+            reshape=None if own is None else ModelsShape(shape=list(own[first:])),
         )
+
+    inputs = [InputConfig(**dict(described(t)), format=_format(t, layout)) for t in spec.inputs]
+    for tensor in () if is_batched else spec.listed_optional_inputs:  # Triton's have no batch axis
+        inputs.append(InputConfig(**dict(described(tensor)), format="FORMAT_NONE", optional=True))
 
     return TritonConfig(
         name=name,
         max_batch_size=(config.max_batch or deployment.throughput[0].max_rows) if is_batched else 0,
-        input=[InputConfig(**dict(described(t)), format=_format(t, layout)) for t in spec.inputs],
+        input=inputs,
         output=[described(tensor) for tensor in spec.outputs],
+        parameters={k: Parameter(string_value=v) for k, v in config.parameters.items()} or None,
+        dynamic_batching=_queue_policies(config),
     )
+
+
+def _queue_policies(config: ModelConfig) -> dict[str, Any] | None:
+    """So that a config which is read here, changed and loaded again keeps them."""
+
+    def policy(timeout_ms: float) -> dict[str, int]:
+        return {"default_timeout_microseconds": round(timeout_ms * 1000)}
+
+    by_priority = config.queue_timeout_ms_by_priority
+    if not (config.queue_timeout_ms or by_priority):
+        return None
+    return {
+        "default_queue_policy": policy(config.queue_timeout_ms),
+        "priority_queue_policy": {str(level): policy(ms) for level, ms in by_priority.items()},
+    }
 
 
 def _format(tensor: TensorSpec, layout: str) -> str:

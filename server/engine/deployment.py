@@ -28,6 +28,7 @@ KEPT_SIGNATURES = 256
 PADDING_STEP = 8
 
 COMPILING = "The plan for this shape is not compiled yet, or --max-plans are in use."
+OVERRIDING = "The request overrides a default value, so it runs by itself, on ONNX Runtime."
 
 _ids = itertools.count()
 
@@ -109,6 +110,8 @@ class Deployment:
     def route(self, inputs: Tensors) -> tuple[Routes, int]:
         """The routes for these inputs, and how many rows they count as."""
         shapes = [inputs[tensor.name].shape for tensor in self.spec.inputs]
+        if len(inputs) > len(shapes):
+            return self._overriding_routes(tuple(shapes)), 1
         batching = self.findings.batching
         rows = shapes[0][0] if batching.enabled and shapes[0] else 0
         if rows and all(shape[:1] == (rows,) for shape in shapes):
@@ -193,6 +196,20 @@ class Deployment:
             self._retiring.remove(plan)
             for instance in plan.instances:
                 instance.unload()
+
+    def _overriding_routes(self, signature: Signature) -> Routes:
+        """For a request that sends an input which has a default. Plans hold that as a constant."""
+        targets = [
+            instance.target(
+                signature,
+                is_rows=False,
+                fallback=OVERRIDING,
+                precision=self.precision,
+                most_output_bytes=self._most_output_bytes,
+            )
+            for instance in (*self.throughput, *self.stand_ins)
+        ]
+        return Routes(signature, targets, plan=None, lacks_plan=False)
 
     def _make_routes(self, signature: Signature, pads: bool) -> Routes:
         batching = self.findings.batching

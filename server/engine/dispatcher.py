@@ -16,7 +16,7 @@ from duolane.models.errors import (
 )
 from duolane.models.spec import Tensors
 from duolane.server.engine.batching import Padding, merge, split
-from duolane.server.engine.refusals import expiry, refusal
+from duolane.server.engine.refusals import expiry, queue_timeout, refusal
 from duolane.server.engine.workers.faults import Interrupted, Unavailable, Withdrawn
 from duolane.server.engine.workers.stations import Stations
 from duolane.server.engine.workers.worker import WorkerProcess
@@ -134,6 +134,8 @@ class Dispatcher:
             # Requests that were read together are in this turn of the loop, and can share a batch.
             self._is_poll_due = True
             self._loop.call_soon(self._poll_after_turn)
+        limit_s = request.queue_timeout_ns / 1e9
+        timer = self._loop.call_later(limit_s, self._time_out, job) if limit_s else None
         try:
             return await job.future
         except asyncio.CancelledError:
@@ -141,6 +143,9 @@ class Dispatcher:
                 del self._waiting[request.id]
                 self._poll(monotonic_ns())
             raise
+        finally:
+            if timer:
+                timer.cancel()
 
     def queued_runners(self) -> set[int]:
         return {job.admitted.route.runner for job in self._waiting.values()}
@@ -181,6 +186,13 @@ class Dispatcher:
                 self._timer.cancel()
             self._timer_ns = self._scheduler.wake_ns
             self._timer = self._loop.call_later((self._timer_ns - now_ns) / 1e9, self._wake)
+
+    def _time_out(self, job: _Job) -> None:
+        """Only what waits behind other work is refused, however short its limit."""
+        self._poll(monotonic_ns())
+        if self._scheduler.cancel(job.request.id):
+            _fail(self._waiting.pop(job.request.id), queue_timeout(job.request))
+            self._poll(monotonic_ns())
 
     def _poll_after_turn(self) -> None:
         self._is_poll_due = False

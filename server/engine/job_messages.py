@@ -41,7 +41,7 @@ class Examine(_Job, frozen=True):
     config: str  # as JSON
     samples: str | None
     tokenizer: str | None = None
-    revision: int = 2  # raise it when old findings are no longer good enough
+    revision: int = 3  # raise it when old findings are no longer good enough
     run_timeout_s: float = 20  # for a model with a Loop, which may never end
 
 
@@ -50,6 +50,7 @@ class Findings(Struct, frozen=True):
     batching: Batching
     sample_run_ns: tuple[int, ...]  # rough; empty if no input could be made up
     sample_failure: str | None = None
+    adapted: str | None = None  # a file in the folder, which engines open in place of the model
 
 
 class Compile(_Job, frozen=True):

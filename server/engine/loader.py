@@ -27,7 +27,7 @@ from duolane.server.engine.residency import Residency
 from duolane.server.engine.workers.stations import Station, Stations
 
 # Only these parts of a config change what examining finds.
-_EXAMINED = {"batching", "shapes", "image", "text", "host_nodes"}
+_EXAMINED = {"batching", "shapes", "image", "text", "host_nodes", "reshape", "outputs"}
 
 LANES = 2  # each has its own copy of the weights
 
@@ -79,6 +79,7 @@ class Loader:
             )
             folder = self._hold(job, holds)
             findings, samples = await self._examine(job, folder)
+            file = folder / findings.adapted if findings.adapted else file
             tokenizer = await asyncio.to_thread(Tokenizer, vocabulary) if vocabulary else None
             deployment = Deployment(
                 label, file, config, findings, self._cache, self._settings, tokenizer
@@ -153,7 +154,7 @@ class Loader:
         reason = await self._prepare_plans(deployment)
         if reason and deployment.config.backends.latency in (OPENCL, OVERLAY):
             raise UnsupportedModel(f"{reason} Set backends.latency to auto or onnxruntime.")
-        if reason or _has_variable_shapes(deployment):
+        if reason or _has_variable_shapes(deployment) or deployment.spec.optional_inputs:
             for station in self._stations.latency:
                 await self._add_session(deployment, deployment.stand_ins, station, samples)
 

@@ -18,6 +18,13 @@ def expiry(request: Request, admitted: Admitted, arrived_ns: int, now_ns: int) -
     )
 
 
+def queue_timeout(request: Request) -> DeadlineExceeded:
+    return DeadlineExceeded(
+        f"Request timeout expired: it waited {as_ms(request.queue_timeout_ns):g} ms behind other "
+        "work, which is the model's queue_timeout_ms. Send it again, or set on_miss=run."
+    )
+
+
 def refusal(refused: Refused, request: Request, arrived_ns: int) -> DuolaneError:
     deadline_ms = as_ms(request.allowed_ns)
     if isinstance(refused, TooTight):

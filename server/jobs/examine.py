@@ -1,8 +1,9 @@
 """Checks an upload: that it loads, what it takes, and whether it can be batched."""
 
 import time
-from itertools import chain
 from pathlib import Path
+
+import onnx
 
 from duolane.backends.base import Runner
 from duolane.backends.catalog import Catalog
@@ -11,7 +12,7 @@ from duolane.backends.ort.impatient import ImpatientRunner
 from duolane.backends.ort.session import open_session
 from duolane.models.config import ModelConfig
 from duolane.models.errors import BadConfig, BadInput
-from duolane.models.onnx_file import describe_model, read_model
+from duolane.models.onnx_file import all_nodes, describe_model, read_model
 from duolane.models.processing.images import ImageReader
 from duolane.models.processing.synthetic import guess_shapes
 from duolane.models.processing.tensor_files import save_tensors
@@ -19,17 +20,23 @@ from duolane.models.processing.text import TextReader, Tokenizer
 from duolane.models.spec import ModelSpec, Shape, Tensors
 from duolane.server.engine.batching import Batching
 from duolane.server.engine.job_messages import Examine, Findings
+from duolane.server.jobs.adapt import adapt
 from duolane.server.jobs.batch_proof import prove_batching
 from duolane.server.jobs.sampling import Sampler, made_up, uploaded
 
-MAY_LOOP = {"Loop", "If", "Scan", "SequenceMap"}  # the last three could hold a Loop
 LONGEST_PROBE = 1024  # tokens: past the usual limit on positions, yet quick to run
 
 
 def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
     config = ModelConfig.model_validate_json(job.config)
-    spec, has_loop = _read_spec(Path(job.model), config)
-    session = open_session(Path(job.model), catalog.threads)
+    given = Path(job.model)
+    model = read_model(given)
+    _check_host_nodes(model, config)
+    file = adapt(model, given, config, folder)
+    adapted = None if file == given else file.name
+    spec, has_loop = describe_model(model), _may_loop(model)
+    del model  # ONNX Runtime reads a copy of its own
+    session = open_session(file, catalog.threads)
     runner = ImpatientRunner(session, job.run_timeout_s) if has_loop else SessionRunner(session)
     if job.tokenizer:
         _try_tokenizer(Tokenizer(Path(job.tokenizer)), spec, runner, config)
@@ -41,7 +48,7 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
             samplers.append(made_up(spec, runner, guess_shapes(spec, {})))
         except BadInput as error:
             reason = "no input could be made up to prove it with; upload `samples`"
-            return Findings(spec, Batching(False, reason), (), str(error))
+            return Findings(spec, Batching(False, reason), (), str(error), adapted=adapted)
 
     batching = Batching(False, "the config turns it off")
     if config.batching:
@@ -59,17 +66,17 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
         started_ns = time.process_time_ns()  # the wall clock would count pauses
         runner.run(sample)
         runs_ns.append((time.process_time_ns() - started_ns) // catalog.threads + 1)
-    return Findings(spec, batching, tuple(runs_ns))
+    return Findings(spec, batching, tuple(runs_ns), adapted=adapted)
 
 
-def _read_spec(file: Path, config: ModelConfig) -> tuple[ModelSpec, bool]:
-    """And whether it may loop for ever."""
-    model = read_model(file)
+def _check_host_nodes(model: onnx.ModelProto, config: ModelConfig) -> None:
     known = {name for node in model.graph.node for name in (node.name, *node.output)}
     if unknown := set(config.host_nodes) - known:
         raise BadConfig(f"host_nodes names {sorted(unknown)}, but the model has no such node.")
-    nodes = chain(model.graph.node, *(function.node for function in model.functions))
-    return describe_model(model), any(node.op_type in MAY_LOOP for node in nodes)
+
+
+def _may_loop(model: onnx.ModelProto) -> bool:
+    return any(node.op_type == "Loop" for node in all_nodes(model))
 
 
 def _try_tokenizer(

@@ -46,6 +46,7 @@ class Request(Struct, frozen=True):
     run_late: bool = False
     priority: int = 0
     alone: bool = False
+    queue_timeout_ns: int = 0  # the longest that it may wait to start; 0 is any
 
 
 class Admitted(Struct, frozen=True):

@@ -30,3 +30,9 @@ def test_compose_reads_its_file_and_publishes_only_on_loopback():
         assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
         assert f" AS {service['build']['target']}\n" in (DEPLOY / "Dockerfile").read_text()
         assert settings_of({"args": service["command"]}).demo
+
+
+def test_kserves_probe_has_the_period_that_knative_asks_for_beside_a_timeout():
+    [container] = kserve_pod("m")["containers"]
+    probe = container["readinessProbe"]
+    assert min(probe[key] for key in ("periodSeconds", "timeoutSeconds", "failureThreshold")) >= 1

@@ -56,7 +56,8 @@ def read(spec: ModelSpec, body: bytes, limits: BodyLimits) -> tuple[None, Tensor
         return None, _from_document(spec, parse_json(body))
     if body.startswith((NPY_MAGIC, ZIP_MAGIC)):
         arrays = from_numpy_file(spec, body, limits.body_bytes)
-        return None, {each.name: check_shape(each, arrays[each.name]) for each in spec.inputs}
+        given = check_names(spec, arrays)
+        return None, {each.name: check_shape(each, arrays[each.name]) for each in given}
     if is_meant_as_image(body[:_HEAD_BYTES]):
         return None, Images([body])
     raise BadInput(
@@ -94,10 +95,9 @@ def _from_document(spec: ModelSpec, document: Any) -> Tensors | Media:
         if len(spec.inputs) != 1:
             raise BadInput(f'"inputs" must be an object with a key for each input: {_EXAMPLE}.')
         values = {spec.inputs[0].name: values}
-    check_names(spec, values)
     return {
         tensor.name: check_shape(tensor, from_json(tensor, values[tensor.name]))
-        for tensor in spec.inputs
+        for tensor in check_names(spec, values)
     }
 
 

@@ -50,7 +50,9 @@ def _stack(spec: ModelSpec, instances: Any) -> Mapping[str, Any]:
             rows.append(_by_name(spec, instance))
         except BadInput as error:
             raise BadInput(f"instances[{i}]: {error}") from error
-    return {tensor.name: [row[tensor.name] for row in rows] for tensor in spec.inputs}
+        if odd := rows[i].keys() ^ rows[0].keys():
+            raise BadInput(f"instances[{i}]: {min(odd)!r} must be in every row, or in none.")
+    return {name: [row[name] for row in rows] for name in rows[0]}
 
 
 def _by_name(spec: ModelSpec, values: Any) -> Mapping[str, Any]:
@@ -72,12 +74,14 @@ def _is_b64(value: Any) -> bool:
 
 def _read_inputs(spec: ModelSpec, columns: Mapping[str, Any]) -> Tensors | Images:
     tensors = {}
-    for tensor in spec.inputs:
+    for tensor in check_names(spec, columns):
         values = columns[tensor.name]
         listed = values if isinstance(values, list) else [values]
         if tensor.datatype == "BYTES":
             values = _with_text(tensor, values)
         elif listed and all(map(_is_b64, listed)):  # bytes, for numbers: they can only be pictures
+            if len(columns) > len(spec.inputs):
+                raise BadInput("A picture cannot come with other inputs. Send it as a tensor.")
             return Images([_digits(tensor, value) for value in listed])
         tensors[tensor.name] = check_shape(tensor, from_json(tensor, values))
     return tensors

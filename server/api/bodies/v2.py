@@ -1,6 +1,6 @@
 """A request in the Open Inference Protocol, and its body over HTTP: JSON, then binary tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -11,7 +11,7 @@ from duolane.models.errors import BadInput
 from duolane.models.json_text import parse_json
 from duolane.models.processing.raw_tensors import from_raw
 from duolane.models.processing.tensors import check_names, check_shape, from_json
-from duolane.models.spec import VARIABLE, ModelSpec, Tensor, Tensors, TensorSpec
+from duolane.models.spec import VARIABLE, ModelSpec, Tensor, Tensors
 from duolane.server.api.bodies.limits import BodyLimits
 from duolane.server.api.bodies.numbers import whole_number
 
@@ -50,7 +50,9 @@ def read(
         raise BadInput(f"{HEADER_LENGTH} is {json_bytes}, but the body has only {len(body)} bytes.")
     text = body[:json_bytes]
     limits.check_json(text)
-    request = _one_raw_tensor(spec, len(body)) if json_bytes == 0 else _parse(text)
+    if json_bytes == 0:
+        return Request([], parameters={"binary_data_output": True}), _one_raw_tensor(spec, body)
+    request = _parse(text)
     refuse_unsupported(request)
     _share_out(memoryview(body)[len(text) :], request.inputs)
     inputs, request.inputs = read_inputs(spec, request.inputs), []
@@ -65,9 +67,8 @@ def refuse_unsupported(request: Request) -> None:
 
 
 def read_inputs(spec: ModelSpec, inputs: Sequence[Input]) -> Tensors:
-    specs: Mapping[str, TensorSpec] = {tensor.name: tensor for tensor in spec.inputs}
     names = {given.name for given in inputs}
-    check_names(spec, names)
+    specs = {tensor.name: tensor for tensor in check_names(spec, names)}
     if len(names) < len(inputs):
         raise BadInput("An input is given twice. Give each once.")
     tensors = {}
@@ -97,14 +98,29 @@ def _parse(text: bytes) -> Request:
         raise BadInput(f"The body is not a valid inference request: {error}.") from error
 
 
-def _one_raw_tensor(spec: ModelSpec, size_bytes: int) -> Request:
-    tensor = spec.inputs[0] if len(spec.inputs) == 1 else None
-    if not tensor or tensor.shape is None or tensor.shape.count(VARIABLE) > 1:
-        raise BadInput("A request without JSON needs one input with at most one variable axis.")
-    free = size_bytes // (tensor.dtype.itemsize * abs(prod(tensor.shape)))
-    shape = [free if side == VARIABLE else side for side in tensor.shape]
-    sized = Input(tensor.name, shape, tensor.datatype, None, {"binary_data_size": size_bytes})
-    return Request([sized], parameters={"binary_data_output": True})
+def _one_raw_tensor(spec: ModelSpec, body: bytes) -> Tensors:
+    """Its shape follows from its size. For BYTES it is one string, with no length before it."""
+    if len(spec.inputs) != 1 or (declared := spec.inputs[0].shape) is None:
+        raise BadInput("A request without JSON needs a model with one input, of a declared shape.")
+    [tensor] = spec.inputs
+    fixed = abs(prod(declared))
+    if tensor.datatype == "BYTES":
+        if fixed != 1:
+            raise BadInput(
+                f"A request without JSON is one string, but {tensor.name!r} has {list(declared)}."
+            )
+        body, free = len(body).to_bytes(4, "little") + body, 1
+    else:
+        if declared.count(VARIABLE) > 1 and declared[0] == VARIABLE:
+            declared = (1, *declared[1:])  # as in Triton, it is a batch of one
+        if declared.count(VARIABLE) > 1:
+            raise BadInput(
+                f"A request without JSON cannot say the shape of {tensor.name!r}, which has "
+                "several variable axes beside the batch's."
+            )
+        free = len(body) // (tensor.dtype.itemsize * fixed)
+    shape = [free if side == VARIABLE else side for side in declared]
+    return read_inputs(spec, [Input(tensor.name, shape, tensor.datatype, memoryview(body))])
 
 
 def _share_out(binary: memoryview, inputs: Sequence[Input]) -> None:

@@ -4,12 +4,14 @@ from asyncio import shield
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
+from google.protobuf.json_format import ParseDict
+
 from duolane.models.errors import NotFound
 from duolane.server.api import v2_metadata, v2_repository, v2_statistics
 from duolane.server.api.context import Context
 from duolane.server.api.grant import Grant
 from duolane.server.api.permissions import Need
-from duolane.server.api.v2_grpc.schema import values_of
+from duolane.server.api.v2_grpc.schema import MESSAGES, values_of
 
 Fields = dict[str, Any]
 
@@ -41,7 +43,8 @@ async def _model_metadata(server: Context, caller: Grant, request: Any) -> Field
 
 async def _model_config(server: Context, caller: Grant, request: Any) -> Fields:
     config = await v2_metadata.model_config(request.name, server, request.version or None)
-    return {"config": config.model_dump()}
+    fields = config.model_dump(exclude_none=True)
+    return {"config": ParseDict(fields, MESSAGES["Config"](), ignore_unknown_fields=True)}
 
 
 async def _statistics(server: Context, caller: Grant, request: Any) -> Fields:

@@ -1,13 +1,13 @@
 """The changes that callers make: uploading, steering, unloading and deleting versions."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from typing import Any, TypeAlias
 
 from duolane.models.bundle import Bundle
 from duolane.models.config import ModelConfig
-from duolane.models.errors import Conflict, DuolaneError, NotFound
+from duolane.models.errors import BadModel, Conflict, DuolaneError, NotFound
 from duolane.models.names import check_alias, check_name
 from duolane.models.registry import Check, Registry
 from duolane.models.routing import Routing, Weights
@@ -35,6 +35,7 @@ class Lifecycle(Keeper):
         super().__init__(registry, Warmer(registry.blobs, loader, planner), metrics)
         self.holding, self.file = self._warmer.holding, self._warmer.file
         self._routing_lock = asyncio.Lock()
+        self.reread: Callable[[str], Awaitable[None]] | None = None  # a model in the repository
 
     async def upload(
         self, name: str, bundle: Bundle, activate: bool = True, waits: bool = True
@@ -90,6 +91,46 @@ class Lifecycle(Keeper):
             if hidden and hidden.deployment:
                 await self._warmer.unload(hidden.deployment)
             return self.models[version.name][version.number]
+
+    async def remount(self, name: str, found: Sequence[Version]) -> None:
+        """Make these a model's versions from the repository. Their files are held.
+
+        What is new is warm before anything is replaced, so a failure changes nothing.
+        """
+        async with self._changing(name), AsyncExitStack() as afterwards:
+            listed = [served.version for served in self.models.get(name, {}).values()]
+            old = {each.number: (each.contents, each.fault) for each in listed if each.mounted}
+            new = [each for each in found if old.get(each.number) != (each.contents, each.fault)]
+            numbers = {each.number for each in found}
+            gone = [each for each in listed if each.mounted and each.number not in numbers]
+            if not (new or gone):
+                return
+            async with AsyncExitStack() as warming:
+                warm = {}
+                for version in new:
+                    if version.fault:
+                        raise BadModel(f"Version {version.number} of {name!r}: {version.fault}")
+                    warm[version.number] = await self._warmer.load(name, version.contents)
+                    unloading = self._warmer.unloading_on_error(warm[version.number])
+                    await warming.enter_async_context(unloading)
+                await warming.enter_async_context(self._routing_lock)
+                for version in gone:
+                    self._leaving(name, str(version.number))  # raises if an alias needs it
+                for version in new:
+                    await asyncio.to_thread(self._registry.mount, version)
+                for version in gone:
+                    await asyncio.to_thread(self._registry.unmount, version)
+            # In one step, so that a request finds either all that was or all that is now.
+            for version in (*new, *gone):
+                replaced = self.models.get(name, {}).pop(version.number, None)
+                if replaced and replaced.deployment:
+                    afterwards.push_async_callback(self._warmer.unload, replaced.deployment)
+                    replaced.deployment = None
+            self._enrol_stored(name, is_arriving=True)
+            for number, deployment in warm.items():
+                self._serve(self.models[name][number], deployment)
+            self._match(name, afterwards)  # one that was unloaded stays so
+        await asyncio.to_thread(self._registry.sweep)
 
     async def attach(
         self,
@@ -156,6 +197,8 @@ class Lifecycle(Keeper):
 
     async def load(self, name: str, version: str | None = None) -> None:
         """Load one stored version or all again. Raises if none of them is ready afterwards."""
+        if self.reread:
+            await self.reread(name)
         async with self._changing(name):
             chosen = self._chosen(name, version)
             failures = []

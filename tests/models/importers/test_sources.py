@@ -36,7 +36,12 @@ def test_a_triton_repository_gives_its_newest_version_and_its_settings(tmp_path)
     source = triton(tmp_path, PBTXT)
     assert source.model == tmp_path / "net/10/model.onnx"
     assert source.labels == tmp_path / "net/classes.txt"
-    assert source.config == {"max_batch": 8, "deadline_ms": 250, "labels_output": "y"}
+    assert source.config == {
+        "max_batch": 8,
+        "queue_timeout_ms": 250,
+        "labels_output": "y",
+        "outputs": ["other", "y"],
+    }
     pinned = triton(tmp_path, "max_batch_size: 0 version_policy { specific { versions: 2 } }")
     assert (pinned.model.parent.name, pinned.config) == ("2", {"batching": False})
     with pytest.raises(BadInput, match=r"\['net', 'other'\]"):
@@ -48,7 +53,7 @@ def test_a_triton_repository_gives_its_newest_version_and_its_settings(tmp_path)
     [
         ('backend: "python"', "python"),
         ("sequence_batching { }", "sequence_batching"),
-        ('input { name: "x" reshape { shape: [] } }', "reshape"),
+        ('input { name: "x" dims: 2 reshape { shape: [] } }', "reshape"),
         ("max_batch_size: many", "max_batch_size"),
         ("input [ {", "cannot be read"),
         ('output { label_filename: "../other/1/model.onnx" }', "outside"),

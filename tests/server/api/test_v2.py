@@ -4,10 +4,15 @@ import numpy as np
 import pytest
 import tritonclient.http as triton
 
+from duolane.models.errors import BadInput
+from duolane.models.spec import ModelSpec, TensorSpec
+from duolane.server.api.bodies import v2
+from duolane.server.api.bodies.limits import BodyLimits
 from tests.live import assert_error
 
 ROWS = np.array([[1, 2, 3], [4, 5, 6]], np.float32)
 INPUT = {"name": "x", "datatype": "FP32", "shape": [2, 3]}
+LIMITS = BodyLimits(1000, 1000, 10, 1000)
 
 
 @pytest.fixture
@@ -32,6 +37,28 @@ def test_a_body_may_be_one_raw_tensor(server, double):
     headers = {"Inference-Header-Content-Length": "0"}
     response = server.post(f"/v2/models/{double}/infer", content=ROWS.tobytes(), headers=headers)
     assert response.content.endswith((2 * ROWS).tobytes())
+
+
+@pytest.mark.parametrize(
+    ("datatype", "declared", "body", "expected"),
+    [
+        ("FP32", (-1, -1), np.float32([1, 2, 3]).tobytes(), [[1, 2, 3]]),
+        ("INT8", (-1, 2, -1), bytes(range(4)), [[[0, 1], [2, 3]]]),
+        ("BYTES", (1,), "naïve".encode(), ["naïve"]),
+        ("BYTES", (-1, 1), b"\x01\0\0\0a", [["\x01\0\0\0a"]]),
+        ("BYTES", (-1,), b"", [""]),
+        ("BYTES", (2,), b"ab", "is one string"),
+        ("BYTES", (1,), b"\xff", "not UTF-8"),
+        ("FP32", (-1, -1, -1), bytes(8), "several variable axes"),
+    ],
+)
+def test_a_raw_body_gets_the_shape_that_triton_gives_it(datatype, declared, body, expected):
+    spec = ModelSpec((TensorSpec("x", datatype, declared),), (), 1, "fp32", (), False)
+    if isinstance(expected, str):
+        with pytest.raises(BadInput, match=expected):
+            v2.read(0, spec, body, LIMITS)
+    else:
+        assert v2.read(0, spec, body, LIMITS)[1]["x"].tolist() == expected
 
 
 @pytest.mark.parametrize(

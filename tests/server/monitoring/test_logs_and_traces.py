@@ -160,6 +160,16 @@ def test_the_standard_variable_turns_traces_on_and_the_last_are_sent_at_exit(tmp
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("exporter", ["none", "zipkin"])
+def test_an_endpoint_gets_no_traces_if_the_exporter_is_not_otlp(tmp_path, collector, exporter):
+    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, "OTEL_TRACES_EXPORTER": exporter}
+    with running(tmp_path / "data", "--opencl-device", "none", env=env) as server:
+        server.upload("m", scale(2), NO_OPENCL)
+        assert send(server, exporter, parent("f")).status_code == 200
+    assert not collector.root(exporter)
+
+
+@pytest.mark.slow
 def test_a_collector_that_is_down_costs_no_request_and_no_clean_exit(tmp_path):
     flags = ("--otlp-endpoint", f"http://127.0.0.1:{free_port()}", "--opencl-device", "none")
     with running(tmp_path / "data", *flags, env={"OTEL_BSP_SCHEDULE_DELAY": "20"}) as server:

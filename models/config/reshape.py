@@ -1,0 +1,40 @@
+"""A shape for callers that differs from the model's own."""
+
+from math import prod
+from typing import Annotated, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from duolane.models.config.section import Section
+from duolane.models.spec import VARIABLE, Shape
+
+Sizes = Annotated[tuple[Annotated[int, Field(ge=VARIABLE, lt=1 << 62)], ...], Field(max_length=32)]
+
+
+class Reshape(Section):
+    """As Triton's, with the batch axis written out. The -1s are paired in order."""
+
+    dims: Sizes  # what callers send or get
+    shape: Sizes | None = None  # the model's; None is a scalar, and leaves any other tensor alone
+
+    @field_validator("dims", "shape")
+    @classmethod
+    def _refuse_zeros(cls, sizes: Shape | None) -> Shape | None:
+        if 0 in (sizes or ()):
+            raise ValueError("a size is 1 or more, or -1 for any")
+        return sizes
+
+    @model_validator(mode="after")
+    def _hold_the_same_values(self) -> Self:
+        if _stretches(self.dims) != _stretches(self.shape or ()):
+            raise ValueError(
+                "dims and shape must have as many -1s, and as many values before and after each"
+            )
+        return self
+
+
+def _stretches(sizes: Shape) -> list[int]:
+    """The number of values in each stretch of fixed axes."""
+    cuts = [axis for axis, size in enumerate(sizes) if size == VARIABLE]
+    spans = zip([-1, *cuts], [*cuts, len(sizes)], strict=True)
+    return [prod(sizes[start + 1 : end]) for start, end in spans]

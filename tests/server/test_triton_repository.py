@@ -1,0 +1,175 @@
+"""A repository written for Triton, served to Triton's client."""
+
+import json
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+import numpy as np
+import onnx
+import pytest
+import tritonclient.grpc
+import tritonclient.http
+from tritonclient.utils import InferenceServerException
+
+from tests.live import assert_error, eventually, free_port, running
+from tests.onnx_models import model, scale
+from tests.protocols import PROTOCOLS, triton_client
+from tests.uploads import push, with_external_data, write_files
+
+ONES = {"x": [[1, 1, 1]]}
+NAMES = "{'names': {0: 'café'}}"
+
+FIXED = model(
+    "(float[1, 4] x) => (float[1, 4] y, float[1, 4] private) { y = Mul(x, k) private = Neg(x) }",
+    k=np.float32([1, 2, 3, 4]),
+)
+FIXED.opset_import[0].version = onnx.defs.onnx_opset_version()
+FIXED_MODEL, FIXED_WEIGHTS = with_external_data(FIXED)
+FIXED_PBTXT = f"""
+input [{{ name: "x" data_type: TYPE_FP32 dims: [4] reshape {{ shape: [1, 4] }} }}]
+output [{{ name: "y" data_type: TYPE_FP32 dims: 2 dims: 2 reshape: {{ shape: [1, 4] }} }}]
+parameters {{ key: "metadata" value {{ string_value: "{NAMES}" }} }}
+parameters {{ key: "other" value: {{ string_value: "1" }} }}
+"""
+ROWS_PBTXT = """
+max_batch_size: 8
+input { name: "x" dims: [1] reshape { shape: [] } }
+output { name: "y" dims: [1] reshape { shape: [] } }
+dynamic_batching {
+  default_queue_policy { default_timeout_microseconds: 10 allow_timeout_override: true }
+  priority_levels: 2
+  default_priority_level: 2
+  priority_queue_policy { key: 1 value { default_timeout_microseconds: 10 timeout_action: DELAY } }
+}
+"""
+
+
+def scaling(factor):
+    return scale(factor).SerializeToString()
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    rows = model("(float[N] x) => (float[N] y) { y = Neg(x) }").SerializeToString()
+    files = {"fixed/1/model.onnx": FIXED_MODEL, "fixed/1/weights.bin": FIXED_WEIGHTS}
+    files |= {"fixed/config.pbtxt": FIXED_PBTXT.encode(), "fixed/02/model.onnx": scaling(2)}
+    files |= {"rows/0/model.onnx": rows, "rows/config.pbtxt": ROWS_PBTXT.encode()}
+    write_files(root := tmp_path_factory.mktemp("repository"), files)
+    return root
+
+
+@pytest.fixture(scope="module")
+def server(root, tmp_path_factory):
+    flags = "--opencl-device", "none", "--model-repository", root, "--grpc-port", str(free_port())
+    with running(tmp_path_factory.mktemp("triton") / "data", *flags) as server:
+        yield server
+
+
+def assert_is_fixed(server, name):
+    answer = server.answer(name, {"x": [1, 1, 1, 1]})
+    assert answer["outputs"] == {"y": [[1, 2], [3, 4]]}
+    config = server.get(f"/v2/models/{name}/config").json()
+    assert config["parameters"]["metadata"] == {"string_value": NAMES}
+    assert [each["dims"] for each in config["input"] + config["output"]] == [[4], [2, 2]]
+    assert server.get(f"/models/{name}/file").content.startswith((FIXED_MODEL, b"PK"))
+
+
+def test_reshape_outputs_and_parameters_hold_by_every_route(server, root):
+    assert_is_fixed(server, "fixed")
+    assert push(server.url, "pushed", root / "fixed").returncode == 0
+    assert_is_fixed(server, "pushed")
+    with triton_client(tritonclient.http, server) as client:
+        config = json.dumps(client.get_model_config("fixed"))
+        files = {"file:1/model.onnx": FIXED_MODEL, "file:1/weights.bin": FIXED_WEIGHTS}
+        client.load_model("sent", config=config, files=files)
+        assert_is_fixed(server, "sent")
+        client.load_model("sent", config="{}")
+        assert server.answer("sent", {"x": [[1] * 4]})["outputs"].keys() == {"y", "private"}
+        client.load_model("sent", config=config)
+        assert_is_fixed(server, "sent")
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_batch_is_reshaped_and_an_idle_server_meets_any_queue_timeout(server, protocol):
+    answer = PROTOCOLS[protocol](server, "rows", {"x": np.float32([[1], [2]])}, ["y"])
+    assert np.array_equal(answer.outputs["y"], [[-1], [-2]])
+
+
+def test_a_queue_timeout_refuses_only_what_waits_and_is_not_merely_delayed(server):
+    def send(**sla):
+        return server.predict("rows", {"x": [[1]] * 8}, mode="throughput", **sla)
+
+    with ThreadPoolExecutor(4) as pool:
+        with server.throughput_lane_held():
+            first = [pool.submit(send), pool.submit(send)]  # one runs, and one waits
+            refused = next(as_completed(first)).result()
+            patient = [pool.submit(send, priority=1), pool.submit(send, on_miss="run")]
+            eventually(lambda: server.metric("duolane_waiting_requests") == 2)
+            assert send().status_code == 504
+        statuses = sorted(each.result().status_code for each in first + patient)
+    assert_error(refused, 504, "deadline_exceeded", "timeout expired", "queue_timeout_ms")
+    assert statuses == [200, 200, 200, 504]
+    assert_error(send(timeout=1), 422, "deadline_too_tight")
+
+
+def test_a_load_call_follows_the_folder_while_requests_are_served(server, root):
+    seen, stop = [], threading.Event()
+
+    def ask():
+        while not stop.wait(0.01):
+            answer = server.answer("live", ONES)
+            seen.append((answer["version"], answer["outputs"]["y"][0][0]))
+
+    def load(files, expected):
+        write_files(root / "live", files)
+        client.load_model("live")
+        assert server.answer("live", ONES)["outputs"]["y"][0][0] == expected[1]
+        eventually(lambda: asking.done() or seen[-1:] == [expected])
+        return [
+            each.version
+            for each in client.get_model_repository_index().models
+            if each.name == "live"
+        ]
+
+    with triton_client(tritonclient.grpc, server) as client, ThreadPoolExecutor(1) as pool:
+        write_files(root, {"live/1/model.onnx": scaling(2)})
+        client.load_model("live")
+        asking = pool.submit(ask)
+        try:
+            created = server.get("/models/live").json()["created"]
+            assert load({}, (1, 2)) == ["1"]
+            assert load({"2/model.onnx": scaling(3)}, (2, 3)) == ["1", "2"]
+            assert server.get("/models/live/versions/1").json()["created"] == created
+            changed = {"2/model.onnx": scaling(4), "config.pbtxt": b"max_batch_size: 4"}
+            assert load(changed, (2, 4)) == ["1", "2"]
+            assert client.get_model_config("live").config.max_batch_size == 4
+            for broken, mention in (
+                ({"3/model.onnx": b"\x08"}, "cut short"),
+                ({"config.pbtxt": b"a {"}, "pbtxt"),
+            ):
+                with pytest.raises(InferenceServerException, match=mention):
+                    load(broken, None)
+            for number in "23":
+                shutil.rmtree(root / "live" / number)
+            server.put("/models/live/aliases/stable", json={"version": 2}).raise_for_status()
+            write_files(root / "live", {"config.pbtxt": b"max_batch_size: 4"})
+            assert_error(server.post("/models/live/load"), 409, "conflict", "stable")
+            server.delete("/models/live/aliases/stable").raise_for_status()
+            assert load({}, (1, 2)) == ["1"]
+            shutil.rmtree(root / "live")
+            assert_error(server.post("/models/live/load"), 404, "not_found", "no longer")
+        finally:
+            stop.set()
+        asking.result()
+    assert set(seen) == {(1, 2), (2, 3), (2, 4)}
+
+
+@pytest.mark.slow
+def test_a_load_call_that_mends_a_failed_model_makes_the_server_ready(tmp_path):
+    write_files(root := tmp_path / "models", {"a/1/model.onnx": b"\x08"})
+    flags = "--opencl-device", "none", "--model-repository", root
+    with running(tmp_path / "data", *flags, until="Not ready") as server:
+        write_files(root, {"a/1/model.onnx": scaling(2)})
+        server.post("/v2/repository/models/a/load").raise_for_status()
+        eventually(lambda: server.get("/v2/health/ready").status_code == 200)
