@@ -35,7 +35,34 @@ def assemble(
         if name and rest:
             names[folder] = name
             _enter(models.setdefault(name, StoredModel()), name, kind, rest, records[key])
-    return models
+    for model in models.values():
+        _settle(model)
+    return {name: model for name, model in models.items() if model.versions}
+
+
+def leftovers(records: Mapping[str, BaseModel | Unreadable]) -> list[str]:
+    """The keys of the versions that count as deleted, each after those of its variants."""
+    newest = {
+        key.split("/")[1]: records[key]
+        for key in sorted(records, key=serial)
+        if key.startswith("routing/")
+    }
+
+    def is_deleted(key: str) -> bool:
+        kind, folder, number, *_ = *key.split("/"), ""
+        routing = newest.get(folder)
+        deleted = routing.deleted if isinstance(routing, Routing) else ()
+        return kind != "routing" and serial(number) in deleted
+
+    return sorted(filter(is_deleted, records))
+
+
+def strays(records: Mapping[str, BaseModel | Unreadable]) -> dict[str, str]:
+    """The variants whose version has no record, each with the key of that number's mark."""
+    paths = {key: "/".join(key.split("/")[1:3]) for key in records if key.startswith("variants/")}
+    return {
+        key: f"retired/{path}" for key, path in paths.items() if f"versions/{path}" not in records
+    }
 
 
 def needed_blobs(records: Iterable[tuple[str, BaseModel | Unreadable]]) -> set[str] | None:
@@ -69,6 +96,14 @@ def _enter(model: StoredModel, name: str, kind: str, path: list[str], record: ob
         model.versions[number] = Version(
             name=name, number=number, created=never, contents=UNREADABLE, fault=fault
         )
+
+
+def _settle(model: StoredModel) -> None:
+    for number in model.routing.deleted:
+        if number in model.versions and not model.versions[number].mounted:
+            del model.versions[number]
+            model.variants.pop(number, None)
+    model.routing = model.routing.settled()
 
 
 def _fault(record: Unreadable, if_damaged: str) -> str:

@@ -1,6 +1,13 @@
 """Names and their immutable versions, kept in a store.
 
 Methods block on the store, and may be called from any thread.
+
+A shared store has no transactions, and a replica may freeze or die at any step. So each change of
+a model is decided by creating one key, which only one replica can do:
+
+- An alias, an unload and a delete each create the model's next routing record.
+- A new version creates its number's mark, then looks at the versions before it, and is acknowledged
+  only if its record was there before any higher mark. So the next one cannot have missed it.
 """
 
 import logging
@@ -8,12 +15,20 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from typing import TypeAlias
 
 from duolane.models.errors import Conflict, SetupError, StorageFull
-from duolane.models.layout import KINDS, assemble, key_of, needed_blobs, variant_key
+from duolane.models.layout import (
+    KINDS,
+    assemble,
+    key_of,
+    leftovers,
+    needed_blobs,
+    strays,
+    variant_key,
+)
 from duolane.models.names import check_name
 from duolane.models.routing import Routing
 from duolane.models.store import format as store_format
@@ -21,6 +36,7 @@ from duolane.models.store.base import Store, StoreUnavailable
 from duolane.models.store.blobs import Blobs
 from duolane.models.store.disk import DiskStore
 from duolane.models.store.records import Records, serial
+from duolane.models.store.turns import taking_turn
 from duolane.models.versions import Contents, StoredModel, Variant, Version
 
 __all__ = ["Check", "Contents", "Registry", "Variant", "Version", "check_name"]
@@ -29,6 +45,7 @@ __all__ = ["Check", "Contents", "Registry", "Variant", "Version", "check_name"]
 Check: TypeAlias = Callable[[StoredModel, Contents], None]
 
 _ATTEMPTS = 20
+_CONTENDED = "Other replicas keep changing the same model. Try again."
 _NAME_IN_RECORD = re.compile(r'"name":"([^"]*)"')
 
 log = logging.getLogger(__name__)
@@ -77,8 +94,9 @@ class Registry:
     def sweep(self) -> None:
         """Remove the files that no version needs. Whatever cannot go now goes the next time."""
         self.blobs.tidy()
-        if self.may_write:
+        if self.shared and self.may_write:
             with suppress(StoreUnavailable, StorageFull):
+                self._finish_deletes()
                 self.blobs.sweep(self.refresh)
 
     def stored(self, name: str) -> StoredModel:
@@ -94,22 +112,25 @@ class Registry:
     ) -> Version:
         """Give held files the name's next number."""
         check_name(name)
-        with self.blobs.published(contents.blobs), self._changing():
-            while True:
-                number = self._take_number(name)
-                self.refresh()
-                check(self.stored(name), contents)
-                self._forget_if_gone(name)  # in case a delete was cut short
-                version = Version(
-                    name=name,
-                    number=number,
-                    created=datetime.now(UTC),
-                    contents=contents,
-                    staged=staged,
-                    unchecked=unchecked,
-                )
-                if self._record(version):
-                    return version
+        with self.blobs.published(contents.blobs):
+            for _ in range(_ATTEMPTS):
+                with self._turn(name), self._changing():
+                    number = self._take_number(name)
+                    self.refresh()
+                    check(self.stored(name), contents)
+                    self._tidy_routing(name)  # in case a delete was cut short
+                    version = Version(
+                        name=name,
+                        number=number,
+                        created=datetime.now(UTC),
+                        contents=contents,
+                        staged=staged,
+                        unchecked=unchecked,
+                    )
+                    # One that was overtaken stays: others may have built on it already.
+                    if self._record(version) and not self._is_overtaken(version):
+                        return version
+        raise Conflict(_CONTENDED)
 
     def mount(self, version: Version) -> None:
         """List a version of held files without storing it.
@@ -124,18 +145,32 @@ class Registry:
         with self._changing():
             self._mounted.pop(key_of("versions", version.name, version.number), None)
 
-    def remove(self, *versions: Version) -> None:
-        """Of one model, in this order. Their files stay until they are released or swept."""
-        name = versions[0].name
+    def remove(self, *versions: Version, check: Callable[[], None] = lambda: None) -> None:
+        """Of one model, in this order. Their files stay until they are released or swept.
+
+        `check` may raise. No replica changes the routing between its last call and the removal.
+        """
+        name, numbers = versions[0].name, frozenset(version.number for version in versions)
+
+        def condemn(routing: Routing) -> Routing:
+            check()
+            return routing.changed(deleted=numbers)
+
         with self._changing():
             # The first release left no marks. Only this step needs room, so it comes first.
             for version in versions:
                 self._store.create(key_of("retired", name, version.number), b"")
+            self.refresh()
+            # A new record would pass a damaged one off as having had no aliases.
+            if self.shared and not self.stored(name).routing.fault:
+                self.change_routing(name, condemn)
+            else:
+                check()
             for version in versions:
                 for key in self._records.under(key_of("variants", name, version.number)):
                     self._records.delete(key)
                 self._records.delete(key_of("versions", name, version.number))
-        self._forget_if_gone(name)
+        self._tidy_routing(name)
 
     def repair(self, version: Version) -> None:
         """Write its held files to the shared store again, in case they are damaged there."""
@@ -145,25 +180,58 @@ class Registry:
 
     def attach(self, version: Version, precision: str, variant: Variant) -> None:
         """In place of any other in that precision. Its file must be held."""
+        # So that no key is used again after a detach, when a late removal of it may be under way.
+        first = time.time_ns() // 1000 if self.shared else 1
         with self.blobs.published([variant.file]):
-            self._supersede(variant_key(version, precision), lambda: variant)
+            self._supersede(variant_key(version, precision), lambda: variant, first)
         self.refresh()
         if version.number not in self.stored(version.name).versions:
             self.detach(version, precision)
             raise Conflict(f"Version {version.number} of {version.name!r} was deleted meanwhile.")
 
     def detach(self, version: Version, precision: str) -> None:
-        self._delete_under(variant_key(version, precision))
+        with self._lock:
+            self._delete(self._records.under(variant_key(version, precision)))
 
     def change_routing(self, name: str, change: Callable[[Routing], Routing]) -> None:
         """`change` is called again if another replica got in between."""
-        self._supersede(key_of("routing", name), lambda: change(self.stored(name).routing))
 
-    def _forget_if_gone(self, name: str) -> None:
-        """Aliases go last, so that a delete that is cut short undoes no rollback."""
+        def make() -> Routing:
+            self._delete(leftovers(self._records.parsed))  # the new record will not name them
+            return change(self.stored(name).routing)
+
+        self._supersede(key_of("routing", name), make)
+
+    def _tidy_routing(self, name: str) -> None:
+        """Aliases go after their versions, so that a delete that is cut short undoes no rollback.
+
+        In a shared store an empty record stays. Were the numbers to begin again, a replica that
+        had been frozen could write over a later model of that name.
+        """
         with self._lock:
-            if not self.stored(name).versions:
-                self._delete_under(key_of("routing", name))
+            model, keys = self.stored(name), self._records.under(key_of("routing", name))
+            if not keys or model.routing.fault:
+                return
+            if not self.shared:
+                self._delete([] if model.versions else keys)
+            elif self._records.parsed[keys[-1]] != model.routing:
+                self.change_routing(name, lambda routing: routing)
+
+    def _finish_deletes(self) -> None:
+        """Those of replicas that died, and those that crossed the making of a variant."""
+        with self._lock:
+            self.refresh()
+            self._delete(leftovers(self._records.parsed))
+            # A model repository's version has no record either, but has no mark.
+            unowned = strays(self._records.parsed | self._mounted)
+            self._delete([key for key, mark in unowned.items() if self._store.has(mark)])
+
+    def _turn(self, name: str) -> AbstractContextManager[None]:
+        return taking_turn(self.shared, key_of("turns", name)) if self.shared else nullcontext()
+
+    def _is_overtaken(self, version: Version) -> bool:
+        marks = self.shared.listing(key_of("retired", version.name)) if self.shared else {}
+        return any(serial(key) > version.number for key in marks)
 
     def _take_number(self, name: str) -> int:
         """The mark that takes a number stays for good, so that it is never given out again."""
@@ -187,25 +255,28 @@ class Registry:
         # It is this very one if an answer was lost, and the client sent it again.
         return isinstance(found, Version) and found.created == version.created
 
-    def _supersede(self, folder: str, make: Callable[[], Routing | Variant]) -> None:
+    def _supersede(
+        self, folder: str, make: Callable[[], Routing | Variant], first: int = 1
+    ) -> None:
         """Nothing is overwritten: a record with a higher number is added, and the older go."""
         with self._changing():
             for _ in range(_ATTEMPTS):
                 self.refresh()
                 older = self._records.under(folder)
-                number = max(map(serial, older), default=0) + 1
+                number = max(map(serial, older), default=first - 1) + 1
                 is_new = self._records.create(f"{folder}/{number}", make())
                 # The number may have been free because two others have come and gone since.
                 if is_new and max(map(serial, self._store.listing(folder)), default=0) == number:
                     for key in older:
                         self._records.delete(key)
                     return
-        raise Conflict("Other replicas keep changing the same model. Try again.")
+        raise Conflict(_CONTENDED)
 
-    def _delete_under(self, folder: str) -> None:
-        with self._changing():
-            for key in self._records.under(folder):
-                self._records.delete(key)
+    def _delete(self, keys: list[str]) -> None:
+        if keys:
+            with self._changing():
+                for key in keys:
+                    self._records.delete(key)
 
     @contextmanager
     def _changing(self) -> Iterator[None]:

@@ -15,11 +15,29 @@ class Routing(BaseModel):
     aliases: dict[str, Weights] = {}
     activated: frozenset[int] = frozenset()  # staged at first, and given traffic since
     unloaded: frozenset[int] = frozenset()
+    # In a shared store, deleting begins here, so that it and an alias cannot both get in first.
+    # These versions count as gone, and whoever writes the next record first removes them.
+    deleted: frozenset[int] = frozenset()
     # Why its record cannot be read. Any change starts afresh.
     fault: str | None = Field(default=None, exclude=True)
 
     def changed(self, **fields: object) -> Self:
         return self.model_copy(update=fields | {"fault": None})
+
+    def settled(self) -> Self:
+        """As it is once the deleted versions are gone. An alias goes with its last share."""
+        if not (gone := self.deleted):
+            return self
+        aliases = {
+            alias: {number: share for number, share in weights.items() if number not in gone}
+            for alias, weights in self.aliases.items()
+        }
+        return self.changed(
+            aliases={alias: weights for alias, weights in aliases.items() if any(weights.values())},
+            activated=self.activated - gone,
+            unloaded=self.unloaded - gone,
+            deleted=frozenset(),
+        )
 
     def aliases_of(self, number: int) -> list[str]:
         return sorted(alias for alias, weights in self.aliases.items() if number in weights)

@@ -1,4 +1,4 @@
-"""A real S3 server, SeaweedFS, on loopback."""
+"""A real S3 server, SeaweedFS, on loopback, and a quick store for trying many orders of events."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import time
 import uuid
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from duolane.models.store.base import StoreUnavailable
+from duolane.models.store.base import Entry, StoreUnavailable
 from tests.live import eventually
 
 KEY, SECRET, BUCKET = "tester", "not-a-secret", "models"
@@ -124,3 +125,36 @@ def open_bucket(url):
     from duolane.models.store.bucket import BucketStore
 
     return BucketStore(url)
+
+
+class MemoryStore:
+    def __init__(self):
+        self._values = {}
+
+    def create(self, key, value):
+        return self._values.setdefault(key, ours := _stamped(value)) is ours
+
+    def put(self, key, file):
+        self._values[key] = _stamped(file.read_bytes())
+
+    def has(self, key):
+        return key in self._values
+
+    def read(self, key):
+        if key not in self._values:
+            raise FileNotFoundError(key)
+        return self._values[key][0]
+
+    def stream(self, key):
+        yield self.read(key)
+
+    def listing(self, folder):
+        prefix = f"{folder}/" if folder else ""
+        return {key: each for key, (_, each) in self._values.items() if key.startswith(prefix)}
+
+    def delete(self, key):
+        self._values.pop(key, None)
+
+
+def _stamped(value):
+    return value, Entry(len(value), time.time(), uuid.uuid4().hex)

@@ -1,4 +1,8 @@
-"""Files named by their SHA-256: on this machine, and in the store that replicas share, if any."""
+"""Files named by their SHA-256: on this machine, and in the store that replicas share, if any.
+
+There, `spares/<SHA-256>/<claim>` is a second copy that the removal of that claim cannot reach: a
+remover lists the keys that are to go before it claims them.
+"""
 
 import hashlib
 import logging
@@ -6,16 +10,16 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from duolane.models.errors import DuolaneError
 from duolane.models.store.base import Store, StoreUnavailable
-from duolane.models.store.claims import Claim, claimed
+from duolane.models.store.claims import Claim, Rival, claimed
 from duolane.models.store.disk import DiskStore
 from duolane.models.store.staging import StagedFile
 
-_PATIENCE_S = 10
+PATIENCE_S = 10.0
 
 log = logging.getLogger(__name__)
 
@@ -71,16 +75,14 @@ class Blobs:
             raise DamagedBlob(blob)
         if self.path(blob).exists():
             log.warning("Fetching the file %s again: this machine's copy is damaged.", blob)
-        with StagedFile(self._local.staging) as copy:
-            try:
-                for piece in self._shared.stream(_key(blob)):
+        for key in _copies(self._shared, blob):
+            with StagedFile(self._local.staging) as copy, suppress(FileNotFoundError):
+                for piece in self._shared.stream(key):
                     copy.write(piece)
-            except FileNotFoundError:
-                raise DamagedBlob(blob) from None
-            if copy.sha256 != blob:
-                raise DamagedBlob(blob)
-            self._local.put(_key(blob), copy.path)
-        return self.path(blob)
+                if copy.sha256 == blob:
+                    self._local.put(_key(blob), copy.path)
+                    return self.path(blob)
+        raise DamagedBlob(blob)
 
     @contextmanager
     def published(self, blobs: Collection[str]) -> Iterator[None]:
@@ -89,34 +91,50 @@ class Blobs:
             yield
             return
         with claimed(self._shared, "keep", blobs) as claim:
-            _wait_for_removals(claim, blobs)
+            removals = _outwait_removals(claim, blobs)
             for blob in blobs:
-                # Whatever a user sends is written, so that sending a file again repairs it.
-                if blob in self._uploaded or not self._shared.has(_key(blob)):
-                    self._shared.put(_key(blob), self.fetch(blob))
-                    self._uploaded.discard(blob)
+                spares = [f"spares/{blob}/{each.id}" for each in removals if blob in each.blobs]
+                for key in (*spares, _key(blob)):
+                    # Whatever a user sends is written, so that sending a file again repairs it.
+                    if blob in self._uploaded or not self._shared.has(key):
+                        self._shared.put(key, self.fetch(blob))
+                self._uploaded.discard(blob)
             if not claim.holds:
                 raise StoreUnavailable("took hours to write the files")
             yield
+        if not claim.holds:  # a clean-up may have come before the record
+            with self.published(blobs):
+                pass
 
     def tidy(self) -> None:
         """Remove this machine's files that nothing needs."""
-        for blob in _listed(self._local):
+        for key in self._local.listing("blobs"):
             with self._lock:
-                self._collect(blob)
+                self._collect(key.removeprefix("blobs/"))
 
     def sweep(self, refresh: Callable[[], None]) -> None:
         """The same in the shared store. `refresh` brings `is_needed` up to date."""
         if self._shared is None:
             return
-        if unneeded := {blob for blob in _listed(self._shared) if not self._is_needed(blob)}:
-            with claimed(self._shared, "remove", unneeded) as claim:
+        keys = [*self._shared.listing("blobs"), *self._shared.listing("spares")]
+        if unneeded := [key for key in keys if not self._is_needed(_blob(key))]:
+            with claimed(self._shared, "remove", set(map(_blob, unneeded))) as claim:
                 # In this order: a keeper gives up its claim only once its record is there.
-                unneeded -= claim.opposed()
+                kept = {blob for rival in claim.rivals() for blob in rival.blobs}
                 refresh()
-                for blob in unneeded:
-                    if claim.holds and not self._is_needed(blob):
-                        self._shared.delete(_key(blob))
+                for key in unneeded:
+                    if claim.holds and _blob(key) not in kept and not self._is_needed(_blob(key)):
+                        self._shared.delete(key)
+        self._restore(self._shared, refresh)
+
+    def _restore(self, shared: Store, refresh: Callable[[], None]) -> None:
+        """Put back, from their spares, the files that a late removal has taken."""
+        for blob in set(map(_blob, shared.listing("spares"))):
+            if not shared.has(_key(blob)):
+                refresh()
+                if self._is_needed(blob):
+                    with suppress(DamagedBlob):  # which loading it reports
+                        shared.put(_key(blob), self.fetch(blob))
 
     def _is_sound(self, blob: str) -> bool:
         try:
@@ -133,17 +151,24 @@ class Blobs:
                 self._local.delete(_key(blob))
 
 
-def _wait_for_removals(claim: Claim, blobs: Collection[str]) -> None:
-    limit_s = time.monotonic() + _PATIENCE_S
-    while not claim.opposed().isdisjoint(blobs):
-        if time.monotonic() > limit_s:
-            raise StoreUnavailable("is being cleared of an older copy of this file")
+def _outwait_removals(claim: Claim, blobs: Collection[str]) -> list[Rival]:
+    """Gives those that have not ended."""
+    limit_s = time.monotonic() + PATIENCE_S
+    while True:
+        removals = [rival for rival in claim.rivals() if not rival.blobs.isdisjoint(blobs)]
+        if all(rival.is_abandoned for rival in removals) or time.monotonic() > limit_s:
+            return removals
         time.sleep(0.1)
+
+
+def _copies(shared: Store, blob: str) -> Iterator[str]:
+    yield _key(blob)
+    yield from shared.listing(f"spares/{blob}")
 
 
 def _key(blob: str) -> str:
     return f"blobs/{blob}"
 
 
-def _listed(store: Store) -> list[str]:
-    return [key.removeprefix("blobs/") for key in store.listing("blobs")]
+def _blob(key: str) -> str:
+    return key.split("/")[1]

@@ -2,8 +2,11 @@
 
 Each side first writes down the files that it means to keep or to remove, and then reads what the
 other side wrote. So at least one sees the other: the remover spares those files, or the keeper
-waits and stores them again. A claim lapses, in case its owner has died, and its owner stops
-relying on it long before that.
+waits and stores them again.
+
+A claim to keep lapses, in case its owner has died, and an owner that may have outlasted it stores
+the files again. A claim to remove never lapses: a replica that is frozen looks like a dead one, and
+its removal may arrive at any time. A keeper that cannot wait it out stores a spare copy.
 """
 
 import time
@@ -17,8 +20,17 @@ from duolane.models.store.base import Store, StoreUnavailable
 
 Purpose = Literal["keep", "remove"]
 
-LAPSES_AFTER_S = {"keep": 12 * 3600, "remove": 120}
+ABANDONED_AFTER_S = {"keep": 12 * 3600, "remove": 120}
 _TRUSTED_SHARE = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Rival:
+    """A claim for the other purpose."""
+
+    id: str
+    blobs: frozenset[str]
+    is_abandoned: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,33 +43,36 @@ class Claim:
     def holds(self) -> bool:
         return time.time() < self.trusted_until_s  # the monotonic clock stops while a host sleeps
 
-    def opposed(self) -> set[str]:
-        """The files that are claimed for the other purpose."""
+    def rivals(self) -> list[Rival]:
         entries = self.store.listing("claims")
         if self.key not in entries:
             raise StoreUnavailable("does not list what was just written to it")
-        blobs: set[str] = set()
+        rivals = []
         for key, entry in entries.items():
+            id, _, purpose = key.removeprefix("claims/").rpartition(".")
             age_s = entries[self.key].written_s - entry.written_s
-            if age_s > LAPSES_AFTER_S.get(_purpose(key), 0):
+            is_abandoned = age_s > ABANDONED_AFTER_S.get(purpose, 0)
+            if is_abandoned and purpose != "remove":
                 self.store.delete(key)
-            elif _purpose(key) != _purpose(self.key):
+            elif not self.key.endswith(f".{purpose}"):
                 with suppress(FileNotFoundError):
-                    blobs.update(self.store.read(key).decode(errors="replace").split())
-        return blobs
+                    blobs = self.store.read(key).decode(errors="replace").split()
+                    rivals.append(Rival(id, frozenset(blobs), is_abandoned))
+        return rivals
 
 
 @contextmanager
 def claimed(store: Store, purpose: Purpose, blobs: Collection[str]) -> Iterator[Claim]:
-    trusted_until_s = time.time() + LAPSES_AFTER_S[purpose] * _TRUSTED_SHARE
+    trusted_until_s = time.time() + ABANDONED_AFTER_S[purpose] * _TRUSTED_SHARE
     claim = Claim(store, f"claims/{uuid.uuid4().hex}.{purpose}", trusted_until_s)
     store.create(claim.key, "\n".join(blobs).encode())
+    stays = False
     try:
         yield claim
+    except StoreUnavailable:
+        stays = purpose == "remove"  # a removal that timed out may yet arrive
+        raise
     finally:
-        with suppress(StoreUnavailable):  # it will lapse
-            store.delete(claim.key)
-
-
-def _purpose(key: str) -> str:
-    return key.rpartition(".")[2]
+        if not stays:
+            with suppress(StoreUnavailable):
+                store.delete(claim.key)

@@ -131,6 +131,26 @@ def test_concurrent_uploads_never_get_the_same_version(pair):
     pair[0].delete("/models/race").raise_for_status()
 
 
+@pytest.mark.parametrize(("method", "ending"), [("DELETE", ""), ("POST", "/unload")])
+def test_of_an_alias_and_a_withdrawal_of_its_version_exactly_one_succeeds(pair, method, ending):
+    a, b = pair
+    name = f"crossed-{method}"
+    a.upload(name, scale(1))
+    for number in range(2, 6):
+        a.upload(name, scale(number), activate=False)
+        eventually(partial(factor, b, path := f"{name}/versions/{number}"))
+        alias, withdrawal = at_once(
+            [
+                partial(b.put, f"/models/{name}/aliases/v{number}", json={"version": number}),
+                partial(a.request, method, f"/models/{path}{ending}"),
+            ]
+        )
+        assert (alias.status_code, withdrawal.status_code) in [(200, 409), (409, 200), (404, 200)]
+        if alias.is_success:
+            assert eventually(partial(factor, a, f"{name}/versions/v{number}")) == number
+    a.delete(f"/models/{name}").raise_for_status()
+
+
 def test_a_variant_reaches_the_other_replica_and_leaves_it(pair):
     a, b = pair
     inputs = {"x": normal(1, 16)}

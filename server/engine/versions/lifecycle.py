@@ -180,6 +180,8 @@ class Lifecycle(Keeper):
             aliases = {key: each for key, each in routing.aliases.items() if key != alias}
             if gone := set(weights or ()) - self._registry.stored(name).versions.keys():
                 raise NotFound(f"Version {min(gone)} of {name!r} has been deleted.")
+            if down := set(weights or ()) & self._registry.stored(name).routing.unloaded:
+                raise Conflict(f"Version {min(down)} of {name!r} has been unloaded.")
             return routing.changed(aliases=aliases | ({alias: weights} if weights else {}))
 
         check_alias(alias)
@@ -214,7 +216,12 @@ class Lifecycle(Keeper):
         """Free the memory of one version or all, and keep them. Requests under way finish first."""
         async with self._withdrawing(name, version) as leaving:
             numbers = {served.version.number for served in leaving}
-            await self._route(name, lambda old: old.changed(unloaded=old.unloaded | numbers))
+
+            def change(old: Routing) -> Routing:
+                self._refuse_if_aliased(name, version)
+                return old.changed(unloaded=old.unloaded | numbers)
+
+            await self._route(name, change)
 
     async def delete(self, name: str, version: str | None = None) -> list[int]:
         """Remove one version or all. Requests under way finish first."""
@@ -228,7 +235,9 @@ class Lifecycle(Keeper):
             # What takes traffic goes last, in case this is cut short.
             default, routing = self.find(name).version, self._registry.stored(name).routing
             doomed.sort(key=lambda each: (each is default, bool(routing.aliases_of(each.number))))
-            await asyncio.to_thread(self._registry.remove, *doomed)
+            await asyncio.to_thread(
+                self._registry.remove, *doomed, check=lambda: self._refuse_if_aliased(name, version)
+            )
         await asyncio.to_thread(self._registry.sweep)
         return sorted(each.number for each in doomed)
 
@@ -257,13 +266,17 @@ class Lifecycle(Keeper):
     def _leaving(self, name: str, version: str | None) -> list[ServedVersion]:
         """Those chosen, if no stored alias would be left pointing at nothing."""
         chosen = self._chosen(name, version)
-        number, routing = chosen[0].version.number, self._registry.stored(name).routing
-        if version is not None and (aliases := routing.aliases_of(number)):
+        self._refuse_if_aliased(name, version)
+        return chosen
+
+    def _refuse_if_aliased(self, name: str, version: str | None) -> None:
+        """The registry asks again as it stores the change, since another replica may set one."""
+        routing = self._registry.stored(name).routing
+        if version is not None and (aliases := routing.aliases_of(number := int(version))):
             raise Conflict(
                 f"Version {number} of {name!r} is named by the alias {', '.join(aliases)}. "
                 "Point that elsewhere or delete it first."
             )
-        return chosen
 
     async def _add(
         self, name: str, contents: Contents, check: Check, activate: bool, waits: bool

@@ -7,14 +7,16 @@ from functools import partial
 import pytest
 
 from duolane.models.store.disk import DiskStore
-from tests.buckets import open_bucket
+from tests.buckets import MemoryStore, open_bucket
 from tests.live import at_once
 
 
-@pytest.fixture(params=["disk", pytest.param("bucket", marks=pytest.mark.slow)])
+@pytest.fixture(params=["disk", "memory", pytest.param("bucket", marks=pytest.mark.slow)])
 def store(request, tmp_path):
     if request.param == "bucket":
         return open_bucket(request.getfixturevalue("s3").new_url())
+    if request.param == "memory":
+        return MemoryStore()
     (tmp_path / "store").mkdir()
     return DiskStore(tmp_path / "store", tmp_path)
 
