@@ -1,5 +1,6 @@
 """A model's whole config, and reading one from JSON."""
 
+import json
 from math import ceil
 from typing import Annotated, Any, Literal
 
@@ -98,6 +99,11 @@ def parse_config(text: bytes, base: ModelConfig | None = None) -> ModelConfig:
     document = parse_json(text, "The config", BadConfig, strict=True)
     if not isinstance(document, dict):
         raise BadConfig(f"The config must be a JSON object, not {type(document).__name__}.")
+    try:
+        json.dumps(document, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:  # it could not be stored
+        half = error.object[error.start]
+        raise BadConfig(f"The config has {half!a}, which is half of a character.") from error
     merged = (base.as_json() if base else {}) | document
     known = ModelConfig.model_fields
     try:

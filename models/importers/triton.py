@@ -1,5 +1,6 @@
 """A model as Triton keeps it: a config, and a folder for each version."""
 
+import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -201,7 +202,7 @@ def read_triton_config(document: object, engines: tuple[str, ...] = ("onnx",)) -
                 f"Triton's `allow_ragged_batch` of {tensor.name!r:.80} is not supported: requests "
                 "are joined by rows."
             )
-    parse_config(orjson.dumps(config.settings()))
+    parse_config(json.dumps(config.settings()).encode())  # orjson would not write all that is bad
     return config
 
 

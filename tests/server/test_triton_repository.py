@@ -113,6 +113,14 @@ def test_a_queue_timeout_refuses_only_what_waits_and_is_not_merely_delayed(serve
     assert_error(send(timeout=1), 422, "deadline_too_tight")
 
 
+def test_a_load_call_finds_a_new_model_and_then_a_new_version(server, root):
+    for number, route in ((1, "/models/new/load"), (2, "/v2/repository/models/new/load")):
+        write_files(root, {f"new/{number}/model.onnx": scaling(2)})
+        server.post(route).raise_for_status()
+        assert server.answer("new", ONES)["version"] == number
+
+
+@pytest.mark.slow
 def test_a_load_call_follows_the_folder_while_requests_are_served(server, root):
     seen, stop = [], threading.Event()
 

@@ -43,14 +43,15 @@ def reshape(model: onnx.ModelProto, reshapes: Mapping[str, Reshape]) -> bool:
             )
         if not _is_needed(value, wanted):
             continue
-        if any(tensor.name == name for tensor in graph.initializer) or (
-            name in inputs and name in outputs
-        ):
-            raise BadConfig(
-                f"{name!r} cannot be reshaped: it has a default value, or is an output as it came."
-            )
+        if name in inputs and name in outputs:
+            raise BadConfig(f"{name!r} cannot be reshaped: it is both an input and an output.")
         inner, shape = f"{name}/as_in_model", wanted.shape or ()
         _rename(graph, name, inner)
+        for weights in (tensor for tensor in graph.initializer if tensor.name == name):
+            if name in inputs:  # they are its default value
+                weights.dims[:] = _filled(wanted.dims, shape, tuple(weights.dims))
+            else:
+                weights.name = inner
         if name in inputs:
             for position, node in enumerate(_reshaping(model, name, wanted.dims, inner, shape)):
                 graph.node.insert(position, node)
@@ -81,6 +82,12 @@ def _may_match(own: Shape | None, sizes: Shape) -> bool:
         len(own) == len(sizes)
         and all(a == b or VARIABLE in (a, b) for a, b in zip(own, sizes, strict=True))
     )
+
+
+def _filled(dims: Shape, shape: Shape, actual: Shape) -> list[int]:
+    """`dims` for a tensor whose `shape` is `actual`."""
+    sizes = (size for size, declared in zip(actual, shape, strict=False) if declared == VARIABLE)
+    return [next(sizes, 1) if size == VARIABLE else size for size in dims]
 
 
 def _rename(graph: onnx.GraphProto, old: str, new: str) -> None:

@@ -1,6 +1,5 @@
 """Inputs that have a default value, which a request may leave out."""
 
-import io
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,7 +7,7 @@ import onnx
 import pytest
 
 from tests.live import NO_OPENCL, assert_error, eventually
-from tests.onnx_models import mlp, model, normal
+from tests.onnx_models import mlp, model, normal, npz
 from tests.protocols import PROTOCOLS
 
 ONE, FIVE = np.float32([1]), np.float32([5])
@@ -31,9 +30,8 @@ def test_a_default_holds_unless_the_input_is_sent(server, adder, protocol, mode)
 def test_only_a_request_that_overrides_leaves_the_plan_and_it_says_so(server, adder):
     usual = server.answer(adder, {"x": ONE}, mode="latency")["served"]
     assert usual["backend"] == "opencl" and "fallback" not in usual
-    np.savez(file := io.BytesIO(), x=ONE, b=FIVE)
     for mode in ("latency", "throughput"):
-        answer = server.answer(adder, file.getvalue(), mode=mode)
+        answer = server.answer(adder, npz(x=ONE, b=FIVE), mode=mode)
         assert answer["outputs"]["y"] == [6] and "default" in answer["served"]["fallback"]
 
 
@@ -71,3 +69,32 @@ def test_an_export_that_lists_every_weight_is_described_by_its_real_input(server
     assert [each["name"] for each in described["inputs"] + config["input"]] == ["x", "x"]
     zeroed = {"x": normal(1, 2), "w10": np.zeros((2, 2))}
     assert server.answer("lists-weights", zeroed)["outputs"]["y"] == [[0, 0]]
+
+
+@pytest.mark.slow
+def test_a_reshaped_model_has_a_plan_and_a_variant_which_never_ignores_a_value(server):
+    text = (
+        "(float[N, 16] x, float[1] b = {1}) => (float[N, 4] y) { h = MatMul(x, w) y = Add(h, b) }"
+    )
+    weights, x = normal(16, 4) / 4, normal(1, 4, 4, seed=1)
+    reshape = {
+        "x": {"dims": [-1, 4, 4], "shape": [-1, 16]},
+        "y": {"dims": [-1, 2, 2], "shape": [-1, 4]},
+    }
+    config = {"reshape": reshape, "backends": {"latency": "opencl"}}
+    server.upload("reshaped", model(text, w=weights), config)
+    product = (x.reshape(1, 16) @ weights).reshape(1, 2, 2)
+    answer = server.answer("reshaped", {"x": x}, mode="latency")
+    assert answer["served"]["backend"] == "opencl"
+    np.testing.assert_allclose(answer["outputs"]["y"], product + 1, atol=1e-5)
+
+    server.patch("/models/reshaped/config", json=NO_OPENCL).raise_for_status()
+    samples = {"samples": npz(x=normal(32, 4, 4))}
+    made = server.post("/models/reshaped/quantize", files=samples, params={"max_error": 0.2})
+    assert made.status_code == 200, made.text
+    answer = server.answer("reshaped", {"x": x}, precision="int8")
+    np.testing.assert_allclose(answer["outputs"]["y"], product + 1, atol=0.1)
+    inputs = {"x": x, "b": FIVE}
+    answer = server.answer("reshaped", inputs, precision="auto", deadline_ms=60_000)
+    np.testing.assert_allclose(answer["outputs"]["y"], product + 5, atol=1e-5)
+    assert_error(server.predict("reshaped", inputs, precision="int8"), 400, "bad_input", "default")

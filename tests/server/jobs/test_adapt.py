@@ -136,3 +136,10 @@ def test_a_branch_sees_the_reshaped_input_and_a_scalar_may_be_a_list_of_one(adap
 def test_a_config_that_does_not_suit_the_model_says_where(adapted, config, mention):
     with pytest.raises(BadConfig, match=mention):
         adapted(model(RELU), **config)
+
+
+def test_an_input_keeps_its_default_value_when_it_is_reshaped(adapted):
+    proto = model("(float[2] x, float k = {3}) => (float[2] y) { y = Mul(x, k) }")
+    file, x = adapted(proto, reshape={"k": {"dims": [1]}}), np.float32([1, 2])
+    assert run(file, x=x)[0].tolist() == [3, 6]
+    assert run(file, x=x, k=np.float32([5]))[0].tolist() == [5, 10]
