@@ -144,7 +144,8 @@ class TritonConfig(_Message):
     def settings(self) -> dict[str, Any]:
         """The keys of Duolane's config that say the same."""
         settings: dict[str, Any] = {}
-        if self.max_batch_size == 0:
+        is_reshaped = any(tensor.reshape for tensor in (*self.input, *self.output))
+        if self.max_batch_size == 0 or (is_reshaped and self.max_batch_size is None):
             settings["batching"] = False
         elif self.max_batch_size:
             settings["max_batch"] = min(self.max_batch_size, LARGEST_BATCH)

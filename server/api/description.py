@@ -95,6 +95,9 @@ class Description(BaseModel):
     files: dict[str, str] = Field(description="The SHA-256 of each file beside the model.")
     config: dict[str, Any]
     inputs: list[TensorDescription] = []
+    optional_inputs: list[TensorDescription] | None = Field(
+        default=None, description="Those with a default value, unless there are over 8."
+    )
     outputs: list[TensorDescription] = []
     batching: BatchingDescription | None = None
     lanes: Lanes | None = None
@@ -121,6 +124,8 @@ def describe(served: ServedVersion, roster: Roster, stations: Stations) -> Descr
         description.in_memory = deployment.is_in_memory
         batching = deployment.findings.batching
         description.inputs = [TensorDescription.of(tensor) for tensor in deployment.spec.inputs]
+        optional = deployment.spec.listed_optional_inputs
+        description.optional_inputs = list(map(TensorDescription.of, optional)) or None
         description.outputs = [TensorDescription.of(tensor) for tensor in deployment.spec.outputs]
         description.batching = BatchingDescription(
             enabled=batching.enabled, reason=batching.reason, pads=batching.padding is not None

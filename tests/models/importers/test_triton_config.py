@@ -34,6 +34,10 @@ def as_json(pbtxt):
             'max_batch_size: 2 input { name: "x" dims: [-1, 6] reshape { shape: [-1, 2, 3] } }',
             {"max_batch": 2, "reshape": {"x": {"dims": [-1, -1, 6], "shape": [-1, -1, 2, 3]}}},
         ),
+        (
+            'input { name: "x" dims: -1 reshape { shape: [1, -1] } }',
+            {"batching": False, "reshape": {"x": {"dims": [-1], "shape": [1, -1]}}},
+        ),
         ('output { name: "y" dims: 1 }', {"reshape": {"y": {"dims": [1]}}}),
         ('input { name: "x" dims: 2 } output { name: "y" dims: 2 }', {"outputs": ["y"]}),
         (

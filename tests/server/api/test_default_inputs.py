@@ -52,7 +52,9 @@ def test_one_callers_value_never_reaches_anothers_batch(server, adder):
     assert max(a["served"]["batch_size"] for a in answers[::2]) > 1
 
 
-def test_it_is_checked_like_any_other_input(server, adder):
+def test_it_is_described_and_checked_like_any_other_input(server, adder):
+    described = server.get(f"/models/{adder}").json()["optional_inputs"]
+    assert described == [{"name": "b", "datatype": "FP32", "shape": [1]}]
     assert_error(server.predict(adder, {"x": ONE, "b": [1, 2]}), 400, "bad_input", "'b'", "[1]")
     assert_error(server.predict(adder, {"b": ONE}), 400, "bad_input", "'x' is missing")
     assert_error(server.predict(adder, {"x": ONE, "c": ONE}), 400, "bad_input", "['x', 'b']")
@@ -67,6 +69,7 @@ def test_an_export_that_lists_every_weight_is_described_by_its_real_input(server
     described = server.upload("lists-weights", old, NO_OPENCL | {"batching": False})
     config = server.get("/v2/models/lists-weights/config").json()
     assert [each["name"] for each in described["inputs"] + config["input"]] == ["x", "x"]
+    assert not described.get("optional_inputs")
     zeroed = {"x": normal(1, 2), "w10": np.zeros((2, 2))}
     assert server.answer("lists-weights", zeroed)["outputs"]["y"] == [[0, 0]]
 
