@@ -29,6 +29,10 @@ class UnsupportedModel(BadModel):
     """A sound model that one backend cannot run. Another backend may."""
 
 
+class BuildFailed(BadModel):
+    """The builder crashed or passed a limit. On a quieter machine it may succeed."""
+
+
 class BadConfig(DuolaneError):
     code = "bad_config"
 
@@ -67,6 +71,10 @@ class RateLimited(DuolaneError):
 
 class NotReady(DuolaneError):
     code = "not_ready"
+
+
+class Damaged(NotReady):
+    """A file on this machine no longer matches its checksum."""
 
 
 class WorkerFailed(DuolaneError):

@@ -3,9 +3,7 @@
 import asyncio
 import gc
 import logging
-from collections.abc import Coroutine
 from contextlib import AsyncExitStack, closing
-from typing import Any
 
 from duolane.backends.catalog import Catalog, OverlaySetup
 from duolane.models.errors import DuolaneError
@@ -16,6 +14,7 @@ from duolane.server.config import Settings
 from duolane.server.data_folder import DataFolder, open_data_folder, open_registry
 from duolane.server.decoders import Decoders
 from duolane.server.demo import serve_demo
+from duolane.server.engine.background import Background
 from duolane.server.engine.build_cache import BuildCache
 from duolane.server.engine.builder import Builder
 from duolane.server.engine.dispatcher import Dispatcher
@@ -24,6 +23,9 @@ from duolane.server.engine.planner import Planner
 from duolane.server.engine.quarantine import Quarantine
 from duolane.server.engine.recovery import Recovery
 from duolane.server.engine.residency import Residency
+from duolane.server.engine.sessions import Sessions
+from duolane.server.engine.supervisor import Supervisor
+from duolane.server.engine.upkeep import Upkeep
 from duolane.server.engine.versions.lifecycle import Lifecycle
 from duolane.server.engine.versions.mounting import ModelRepository, mount, until_warm
 from duolane.server.engine.versions.replication import restore_and_follow
@@ -56,23 +58,39 @@ async def serve(settings: Settings) -> None:
         dispatcher = Dispatcher(stations, limits)
         metrics = Metrics(dispatcher)
         builder = Builder(catalog, dispatcher, settings, folder.staging)
-        cache = BuildCache(folder.cache / "models")
-        planner = Planner(dispatcher, builder, cache, settings)
+        cache = BuildCache(folder.cache / "models", folder.staging)
+        sessions = Sessions(stations, dispatcher)
+        planner = Planner(dispatcher, builder, cache, sessions, settings)
         residency = Residency(stations, dispatcher, settings.memory_budget_mib << 20)
         loader = Loader(
-            registry, stations, dispatcher, builder, cache, planner, residency, settings
+            registry, stations, dispatcher, builder, cache, sessions, planner, residency, settings
         )
-        lifecycle = Lifecycle(registry, loader, planner, metrics)
+        stack.push_async_callback(loader.close)
+        lifecycle = Lifecycle(registry, loader, metrics)
         if repository:
             models = ModelRepository(lifecycle, repository, settings.model_name, folder.staging)
             lifecycle.reread = models.reread
         reporter = Reporter(metrics)
-        quarantine = Quarantine(stations, dispatcher, residency, lifecycle)
-        stack.push_async_callback(quarantine.close)
+        supervisor = Supervisor(stations, dispatcher, residency, lifecycle)
+        stack.push_async_callback(supervisor.background.stop)
+        quarantine = Quarantine(stations.quarantine, dispatcher, residency, limits, settings)
         recovery = Recovery(dispatcher, residency, quarantine, limits)
+        upkeep = Upkeep(
+            lifecycle,
+            dispatcher,
+            builder,
+            cache,
+            sessions,
+            planner,
+            residency,
+            quarantine,
+            settings,
+        )
         service = Service(lifecycle, Submitter(dispatcher, planner, recovery), reporter, decoders)
+        chores = Background()
+        stack.push_async_callback(chores.stop)
         for chore in (keep_watch(stations, dispatcher, settings), residency.keep_budget()):
-            stack.callback(_in_background(chore).cancel)
+            chores.start(chore)
         context = Context(
             settings,
             folder.staging,
@@ -85,8 +103,10 @@ async def serve(settings: Settings) -> None:
             builder,
             reporter,
             residency,
+            supervisor,
             quarantine,
             recovery,
+            upkeep,
             Variants(lifecycle, builder, dispatcher, stations, settings),
         )
         stack.enter_context(monitoring(context))
@@ -98,7 +118,7 @@ async def serve(settings: Settings) -> None:
         # Requests make few cycles, and at the usual 700 they would be searched often.
         gc.set_threshold(20_000)
         gc.freeze()  # or every full collection would walk the libraries, for tens of milliseconds
-        starting = _in_background(_start(context, cache, folder, listed, listeners.url))
+        starting = chores.start(_start(context, chores, folder, listed, listeners.url))
         try:
             await listeners.serve()
         finally:
@@ -106,16 +126,6 @@ async def serve(settings: Settings) -> None:
             starting.cancel()
             await asyncio.wait([starting])
             await lifecycle.close()
-
-
-def _in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    def report(task: asyncio.Task[None]) -> None:
-        if not task.cancelled() and (error := task.exception()):
-            log.error("Part of the server has failed.", exc_info=error)
-
-    task = asyncio.create_task(work)
-    task.add_done_callback(report)
-    return task
 
 
 def _overlay(settings: Settings) -> OverlaySetup:
@@ -128,11 +138,11 @@ def _overlay(settings: Settings) -> OverlaySetup:
 
 
 async def _start(
-    context: Context, cache: BuildCache, folder: DataFolder, listed: list[Listed], url: str
+    context: Context, chores: Background, folder: DataFolder, listed: list[Listed], url: str
 ) -> None:
     await mount(context.lifecycle, listed, folder.staging)
     await restore_and_follow(context.registry, context.lifecycle, folder.cache)
-    cache.sweep()
+    chores.start(context.upkeep.run())
     if context.settings.demo:
         try:
             print(await serve_demo(context.lifecycle, context.builder, folder, url), flush=True)

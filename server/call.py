@@ -1,7 +1,10 @@
 """One request for inference, in the terms that all protocols share."""
 
+import asyncio
+
 from msgspec import Struct
 
+from duolane.models.errors import DuolaneError
 from duolane.models.registry import Version
 from duolane.server.engine.deployment import Deployment
 from duolane.server.scheduling.messages import Mode
@@ -25,3 +28,4 @@ class Call(Struct, frozen=True):
     deployment: Deployment
     traceparent: bytes | None = None
     caller: str = ""  # the id of its API key or, on a server without keys, its IP address
+    waking: asyncio.Task[DuolaneError | None] | None = None  # if its version is being loaded

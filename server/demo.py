@@ -72,7 +72,8 @@ def _examples(deployment: Deployment, name: str, url: str) -> str:
         # On a fast GPU, every deadline that leaves time to decode a photo counts as loose.
         tight = f"deadline_ms={comfortable_ms}&mode=latency"
     loose_ms = math.ceil(LOOSE_RUNS * (throughput_ms + min(decodes_ms)))
-    impossible_ms = max(1, int(min(latency_ms, throughput_ms) / 4))
+    least_ms = min(target.costs.least_ns(1) for target in targets.values()) / 1e6
+    impossible_ms = max(1, int(least_ms / 4))
     first, second = (targets[mode].device.backend for mode in ("latency", "throughput"))
 
     def curl(query: str) -> str:

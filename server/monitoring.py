@@ -92,14 +92,24 @@ def _health(context: Context) -> Iterator[Metric]:
 
 
 def _faults(context: Context) -> Iterator[Metric]:
-    quarantine = context.quarantine
-    deaths = (((mode, cause), quarantine.deaths[mode, cause]) for mode, cause in _DEATHS)
+    supervisor = context.supervisor
+    deaths = (((mode, cause), supervisor.deaths[mode, cause]) for mode, cause in _DEATHS)
     yield counters("duolane_worker_deaths", "Workers replaced.", ("mode", "cause"), deaths)
     yield CounterMetricFamily(
         "duolane_retries", "Requests run again after a worker's death.", context.recovery.retries
     )
     yield CounterMetricFamily(
-        "duolane_versions_set_aside", "Versions that kept killing workers.", quarantine.set_aside
+        "duolane_versions_set_aside",
+        "Models that failed on a known-good input.",
+        supervisor.set_aside,
+    )
+    yield CounterMetricFamily(
+        "duolane_quarantined_requests",
+        "Sent to the quarantine worker.",
+        context.quarantine.requests,
+    )
+    yield CounterMetricFamily(
+        "duolane_model_reviews", "Models timed again on a quiet machine.", context.upkeep.reviews
     )
 
 
@@ -112,7 +122,9 @@ def _memory(context: Context) -> Iterator[Metric]:
         "duolane_model_memory_budget_bytes", "What they may hold.", residency.budget_bytes
     )
     yield CounterMetricFamily(
-        "duolane_model_evictions", "Versions unloaded to keep the budget.", residency.evictions
+        "duolane_model_evictions",
+        "Versions that left memory, for the budget or when idle.",
+        residency.evictions,
     )
     yield CounterMetricFamily(
         "duolane_model_wakes",

@@ -10,6 +10,8 @@ from msgspec import structs
 
 from duolane.models.errors import (
     DuolaneError,
+    NotReady,
+    Overloaded,
 )
 from duolane.models.processing.media import Images, Media
 from duolane.models.spec import Tensors
@@ -27,6 +29,13 @@ __all__ = ["Call", "Images", "Served", "Service", "Sla"]
 
 Answer = TypeVar("Answer")
 
+# Of one request's pictures or texts that cannot share a run. More would crowd other callers out
+# of the queue, but only those that are in it have their deadline promised.
+RUNS_QUEUED = 4
+RUNS_QUEUED_WITH_DEADLINE = 256
+
+WAKE_RETRY_MS = 1000
+
 
 class Service:
     def __init__(
@@ -41,7 +50,7 @@ class Service:
         self._reporter = reporter
         self._decoders = decoders
 
-    def begin(
+    async def begin(
         self,
         id: str,
         arrived_ns: int,
@@ -51,8 +60,14 @@ class Service:
         caller: str = "",
     ) -> Call:
         """Pass the call to `infer` without awaiting in between, or its version may be gone."""
-        found, deployment = self._lifecycle.ready(model, version)
-        return Call(id, arrived_ns, monotonic_ns(), found, deployment, traceparent, caller)
+        served, received_ns, waking = self._lifecycle.draw(model, version), monotonic_ns(), None
+        if served.is_dormant:
+            waking = self._lifecycle.wake(served)
+            await self._lifecycle.open(served)
+        if (deployment := served.deployment) is None:
+            raise served.not_ready()
+        found = served.version
+        return Call(id, arrived_ns, received_ns, found, deployment, traceparent, caller, waking)
 
     async def infer(
         self,
@@ -68,7 +83,11 @@ class Service:
         deployment.users += 1
         try:
             ready_ns = monotonic_ns()
-            decode_ns = deployment.handling.usual_parse_ns(ready_ns - call.received_ns)
+            if call.waking:  # the wait for its version is no cost of decoding
+                decode_ns = 0
+                await _until_awake(call, sla)
+            else:
+                decode_ns = deployment.handling.usual_parse_ns(ready_ns - call.received_ns)
             if sla.precision is None:
                 request, done = await self._submitter.run(call, sla, deployment, inputs, decode_ns)
             else:
@@ -87,6 +106,8 @@ class Service:
         """As `infer`, with each picture's or text's own outputs."""
         call.deployment.users += 1
         try:
+            if call.waking:
+                await _until_awake(call, sla)
             candidates(call, sla)  # raises for a precision that it lacks, before any decoding
             runs, decode_ns = await self._decode(call, sla, media)
             ready_ns = monotonic_ns()
@@ -104,7 +125,7 @@ class Service:
     async def _decode(self, call: Call, sla: Sla, media: Media) -> tuple[Runs, int]:
         deployment = call.deployment
         reader, handling = deployment.interpreter.reader(media), deployment.handling
-        batching, count = deployment.findings.batching, len(media.items)
+        batching, count = deployment.model.findings.batching, len(media.items)
         size_bytes = max(1, sum(map(len, media.items)))
         # Decoding a picture only to refuse it would take time from those that were admitted.
         expected_ns = handling.decoding.usual_ns(size_bytes, call.received_ns)
@@ -124,13 +145,36 @@ class Service:
         chosen = self._submitter.choose(call, sla, runs[0], decode_ns, rows)
         run = partial(self._submitter.run, call, sla, chosen, decode_ns=decode_ns)
         chosen.users += 1
-        tasks = []
+        tasks: list[asyncio.Task[tuple[Request, Completion]]] = []
         try:
             if len(runs) == 1:
                 return [await run(runs[0])]
-            tasks = [asyncio.create_task(run(inputs)) for inputs in runs]
+            window = RUNS_QUEUED_WITH_DEADLINE if allowed_ns(call, sla) else RUNS_QUEUED
+            for inputs in runs:
+                # Each is admitted in its own turn of the event loop.
+                await (tasks[-window] if len(tasks) >= window else asyncio.sleep(0))
+                if tasks and tasks[-1].done():
+                    tasks[-1].result()  # raises its refusal
+                tasks.append(asyncio.create_task(run(inputs)))
             return await asyncio.gather(*tasks)
         finally:
             chosen.users -= 1
             for task in tasks:
-                task.cancel()
+                if not task.cancel() and not task.cancelled():
+                    task.exception()  # or asyncio would log all but the first
+
+
+async def _until_awake(call: Call, sla: Sla) -> None:
+    """The first load since the start has not been timed, so the request waits for what it can."""
+    assert call.waking
+    whole_ns = 0 if sla.run_late else allowed_ns(call, sla)
+    left_s = (call.arrived_ns + whole_ns - monotonic_ns()) / 1e9 if whole_ns else None
+    await asyncio.wait([call.waking], timeout=left_s)
+    if not call.waking.done():
+        raise Overloaded(
+            "This version takes no traffic, so it was not in memory. It is being loaded: retry.",
+            predicted_ms=whole_ns / 1e6 + WAKE_RETRY_MS,
+            retry_after_ms=WAKE_RETRY_MS,
+        )
+    if failure := call.waking.result():
+        raise NotReady(str(failure))

@@ -1,24 +1,21 @@
 """From a call's tensors to their outputs: the choice of precision, the request, and its run."""
 
-from contextlib import suppress
 from math import ceil
-from time import monotonic_ns
 
 from msgspec import structs
 
-from duolane.models.errors import BadInput, DeadlineTooTight, DuolaneError
+from duolane.models.errors import BadInput, DeadlineTooTight
 from duolane.models.spec import Tensors
 from duolane.server.call import Call, Sla
-from duolane.server.engine.deployment import Deployment, Routes
+from duolane.server.engine.deployment import Deployment
 from duolane.server.engine.dispatcher import Completion, Dispatcher, request_ids
+from duolane.server.engine.loaded_model import Routes
 from duolane.server.engine.planner import Planner
-from duolane.server.engine.profiling import retime
 from duolane.server.engine.recovery import Recovery
 from duolane.server.engine.workers.faults import Unavailable
 from duolane.server.scheduling.messages import Request
 
-RETIME_AFTER_NS = 30_000_000_000
-RETIME_GUESS_AFTER_NS = 1_000_000_000
+NEAR_MISS = 2  # times its deadline
 
 MOST_ACCURATE_FIRST = ("fp16", "int8")
 
@@ -48,7 +45,7 @@ class Submitter:
         for deployment in found if len(found) > 1 else ():
             request, _ = _request(call, sla, deployment, inputs, decode_ns, still_ns)
             request = structs.replace(request, rows=rows or request.rows)
-            if self._recovery.is_within_reach(deployment, request):
+            if self._recovery.is_within_reach(deployment.model, request):
                 chosen = deployment
                 if deployment is found[-1] or self._dispatcher.can_afford(request, deployment.id):
                     break
@@ -66,46 +63,32 @@ class Submitter:
         self, call: Call, sla: Sla, deployment: Deployment, inputs: Tensors, decode_ns: int
     ) -> tuple[Request, Completion]:
         request, routes = _request(call, sla, deployment, inputs, decode_ns)
-        deployment.used_ns = call.received_ns
-        plan = routes.plan
+        model, plan, arrived_ns = deployment.model, routes.plan, call.arrived_ns
+        model.used_ns = call.received_ns
         if plan:
             plan.users += 1
         try:
-            done = await self._dispatcher.run(request, inputs, call.arrived_ns)
-        except Unavailable as trouble:
-            done = await self._recovery.run(deployment, request, inputs, call.arrived_ns, trouble)
+            if model.suspects.until_ns > arrived_ns:
+                done = await self._recovery.run(model, request, inputs, arrived_ns, None)
+            else:
+                try:
+                    done = await self._dispatcher.run(request, inputs, arrived_ns)
+                except Unavailable as trouble:
+                    done = await self._recovery.run(model, request, inputs, arrived_ns, trouble)
         except DeadlineTooTight as refusal:
-            if refusal.details["fastest_ms"] * 1e6 < 2 * request.allowed_ns:
-                self._retime(deployment, request, routes, inputs)
+            # If its costs are too high after all, refused requests will never show it.
+            if refusal.details["fastest_ms"] * 1e6 < NEAR_MISS * request.allowed_ns:
+                model.is_in_doubt = True
             raise
         finally:
             if plan:
                 plan.users -= 1
-        deployment.ran_ns = done.ended_ns
         if done.target.worker.mode == "latency":
             if plan:
                 plan.used_ns = done.ended_ns
             elif routes.lacks_plan and done.admitted.reason in ("tight", "pinned"):
-                self._planner.want(deployment, routes.signature)
+                self._planner.want(model, routes.signature)
         return request, done
-
-    def _retime(
-        self, deployment: Deployment, request: Request, routes: Routes, inputs: Tensors
-    ) -> None:
-        """After a near miss. If the costs are too high, refused requests will never show it."""
-        is_guess = routes.signature not in deployment.samples
-        after_ns = RETIME_GUESS_AFTER_NS if is_guess else RETIME_AFTER_NS
-        if self._dispatcher.waiting or monotonic_ns() - deployment.timed_ns < after_ns:
-            return
-        deployment.timed_ns = monotonic_ns()
-        targets = [t for t in routes.targets if request.mode in (None, t.worker.mode)]
-        fastest = min(targets, key=lambda target: target.costs.fastest_ns(request.rows))
-
-        async def run() -> None:
-            with suppress(DuolaneError):  # the inputs are a caller's, and its plan may be gone
-                await retime(self._dispatcher, deployment.id, fastest, inputs, request.rows)
-
-        deployment.in_background(run())
 
 
 def candidates(call: Call, sla: Sla) -> list[Deployment]:
@@ -115,7 +98,7 @@ def candidates(call: Call, sla: Sla) -> list[Deployment]:
         return [full]
     if precision == "auto":
         variants = [full.variants.get(each) for each in MOST_ACCURATE_FIRST]
-        cheaper = [v for v in variants if v and v.suits_auto and not v.set_aside_for]
+        cheaper = [v for v in variants if v and v.suits_auto and not v.model.closed_for]
         return [full, *cheaper] if allowed_ns(call, sla) else [full]
     if variant := full.variants.get(precision):
         return [variant]
@@ -137,7 +120,7 @@ def _request(
 ) -> tuple[Request, Routes]:
     routes, rows = deployment.route(inputs)
     if sla.mode and all(target.worker.mode != sla.mode for target in routes.targets):
-        reason = deployment.declined.get(routes.signature, "")
+        reason = deployment.model.why_no_plan(routes.signature)
         raise BadInput(f"The latency lane cannot run these shapes: leave `mode` out. {reason}")
     size_bytes = sum([tensor.nbytes for tensor in inputs.values()])
     whole_ns = allowed_ns(call, sla)
@@ -155,6 +138,7 @@ def _request(
         mode=sla.mode,
         run_late=sla.run_late,
         priority=sla.priority,
+        caller=call.caller,
         queue_timeout_ns=0 if sla.run_late else deployment.config.queue_timeout_ns(sla.priority),
     )
     return request, routes

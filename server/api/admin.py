@@ -58,8 +58,8 @@ async def upload_a_model(
     limit = server.settings.max_upload_mib << 20
     async with receive_upload(request, server.staging, limit) as bundle:
         served, is_new = await server.lifecycle.upload(name, bundle, options.activate, waits)
-    if options.wait == "tuned":
-        await server.lifecycle.tune_now(served)
+    if options.wait == "tuned" and served.deployment:
+        await server.upkeep.tune_now(served.deployment.model)
     if is_new:
         response.status_code = CREATED if waits else ACCEPTED
     else:
@@ -93,7 +93,8 @@ async def describe_a_model(name: str, server: Server) -> Description:
 
 @router.get(ONE_VERSION)
 async def describe_a_version(name: str, version: str, server: Server) -> Description:
-    return server.describe(server.lifecycle.find(name, version))
+    await server.lifecycle.open(served := server.lifecycle.find(name, version))
+    return server.describe(served)
 
 
 @router.get("/models/{name}/file", response_class=FileResponse)
@@ -156,6 +157,7 @@ async def _file(
     if precision in served.variants:
         path = await server.lifecycle.file(served.variants[precision].file)
         return FileResponse(path, media_type=_BYTES, filename=f"{name}.{precision}.onnx")
+    await server.lifecycle.open(served)
     if precision and not (served.deployment and served.deployment.spec.precision == precision):
         raise no_variant(served, precision)
     path = await server.lifecycle.file(served.version.contents.file)

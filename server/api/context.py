@@ -15,6 +15,8 @@ from duolane.server.engine.dispatcher import Dispatcher
 from duolane.server.engine.quarantine import Quarantine
 from duolane.server.engine.recovery import Recovery
 from duolane.server.engine.residency import Residency
+from duolane.server.engine.supervisor import Supervisor
+from duolane.server.engine.upkeep import Upkeep
 from duolane.server.engine.versions.lifecycle import Lifecycle
 from duolane.server.engine.versions.roster import ServedVersion
 from duolane.server.engine.versions.variants import Variants
@@ -37,8 +39,10 @@ class Context:
     builder: Builder
     reporter: Reporter
     residency: Residency
+    supervisor: Supervisor
     quarantine: Quarantine
     recovery: Recovery
+    upkeep: Upkeep
     variants: Variants
     is_ready: bool = False
     is_stopping: bool = False

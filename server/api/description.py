@@ -9,7 +9,8 @@ from duolane.models.quantize.report import Report
 from duolane.models.routing import Routing
 from duolane.models.spec import VARIABLE, TensorSpec
 from duolane.server.engine.deployment import Deployment
-from duolane.server.engine.instance import Instance, Signature
+from duolane.server.engine.instance import Instance, Signature, powers_of_two_to
+from duolane.server.engine.loaded_model import LoadedModel
 from duolane.server.engine.versions.roster import Roster, ServedVersion, State
 from duolane.server.engine.workers.stations import Stations
 
@@ -100,7 +101,9 @@ class Description(BaseModel):
     )
     outputs: list[TensorDescription] = []
     batching: BatchingDescription | None = None
-    lanes: Lanes | None = None
+    lanes: Lanes | None = Field(
+        default=None, description="Left out for a version not yet loaded since the server started."
+    )
     variants: dict[str, VariantDescription] = {}
 
 
@@ -120,9 +123,10 @@ def describe(served: ServedVersion, roster: Roster, stations: Stations) -> Descr
         files=version.contents.companions,
         config=version.contents.config.as_json(),
     )
+    if served.state == "ready":
+        description.in_memory = served.is_warm
     if deployment:
-        description.in_memory = deployment.is_in_memory
-        batching = deployment.findings.batching
+        batching = deployment.model.findings.batching
         description.inputs = [TensorDescription.of(tensor) for tensor in deployment.spec.inputs]
         optional = deployment.spec.listed_optional_inputs
         description.optional_inputs = list(map(TensorDescription.of, optional)) or None
@@ -130,52 +134,55 @@ def describe(served: ServedVersion, roster: Roster, stations: Stations) -> Descr
         description.batching = BatchingDescription(
             enabled=batching.enabled, reason=batching.reason, pads=batching.padding is not None
         )
-        description.lanes = describe_lanes(deployment, stations)
+        if not deployment.model.is_cold:
+            description.lanes = describe_lanes(deployment, stations)
     return description
 
 
 def describe_lanes(deployment: Deployment, stations: Stations) -> Lanes:
-    signature = next(iter(deployment.samples), None)
+    model = deployment.model
+    signature = next(iter(model.samples), None)
     return Lanes(
-        latency=_latency_lane(deployment, signature),
+        latency=_latency_lane(model, signature),
         throughput=_throughput_lane(deployment, signature, stations),
     )
 
 
-def _latency_lane(deployment: Deployment, signature: Signature | None) -> LatencyLane:
-    plan = None if signature is None else deployment.plans.get(signature)
-    instances = plan.instances if plan else deployment.stand_ins
+def _latency_lane(model: LoadedModel, signature: Signature | None) -> LatencyLane:
+    plan = None if signature is None else model.plans.get(signature)
+    instances = plan.instances if plan else model.stand_ins
     first, report = instances[0], instances[0].report
-    names = [tensor.name for tensor in deployment.spec.inputs]
+    names = [tensor.name for tensor in model.spec.inputs]
     return LatencyLane(
         backend=first.device.backend,
         device=first.device.name,
         hardware=first.station.worker.device,
         workers=len(instances),
-        reason=None if plan else deployment.why_no_plan(signature or ()),
+        reason=None if plan else model.why_no_plan(signature or ()),
         ms=None if signature is None else _ms(first, signature, rows=1),
         nodes_on_device=report.nodes_on_device if report else 0,
-        nodes_on_host=report.nodes_on_host if report else deployment.spec.nodes,
+        nodes_on_host=report.nodes_on_host if report else model.spec.nodes,
         host_reasons=list(report.host_reasons) if report else None,
         tuned=first.is_tuned if report else None,
         activation_mib=round(report.activation_bytes / 2**20, 2) if report else None,
-        compiled_shapes=[dict(zip(names, map(list, s), strict=True)) for s in deployment.plans],
+        compiled_shapes=[dict(zip(names, map(list, s), strict=True)) for s in model.plans],
     )
 
 
 def _throughput_lane(
     deployment: Deployment, signature: Signature | None, stations: Stations
 ) -> ThroughputLane:
-    first = deployment.throughput[0]
+    first = deployment.model.throughput[0]
+    max_rows, _ = first.batch_sizes(deployment.config.max_batch)
     return ThroughputLane(
         backend=first.device.backend,
         device=first.device.name,
         hardware=first.station.worker.device,
-        workers=len(deployment.throughput),
+        workers=len(deployment.model.throughput),
         reason=" ".join(stations.onnx_runtime.notes) or None,
         ms_by_batch={}
         if signature is None
-        else {rows: _ms(first, signature, rows) for rows in first.timed_sizes()},
+        else {rows: _ms(first, signature, rows) for rows in powers_of_two_to(max_rows)},
     )
 
 

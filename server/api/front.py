@@ -108,7 +108,7 @@ class Front:
                 body = await expand(body, encoding, self._intake.limits.body_bytes, hold.add)
             if connection.is_lost:
                 return None
-            call = self._service.begin(
+            call = await self._service.begin(
                 id.decode(),
                 scope[ARRIVED_NS],
                 model,

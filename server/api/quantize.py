@@ -59,6 +59,7 @@ async def quantize_a_model(
     is 202, and its `Location` tells the progress.
     """
     served, precision = _version(server, name, request), options.precision
+    await server.lifecycle.warm(served)
     server.variants.check(served, precision)
     with ExitStack() as files:
         with reporting_a_full_disk():

@@ -127,7 +127,7 @@ class Stream:
             self._intake.budget.check_room_to_answer(self._model[0])
             incoming = Incoming({}, {}, frame.body, self._intake, grant)
             # Each frame finds its own version, so a stream follows an upload or an alias.
-            call = service.begin(
+            call = await service.begin(
                 id,
                 frame.arrived_ns,
                 *self._model,

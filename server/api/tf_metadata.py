@@ -34,7 +34,7 @@ async def model_status(name: str, server: Server, version: str | None = None) ->
 @router.get("/versions/{version}/metadata", include_in_schema=False)
 @router.get("/labels/{version}/metadata", include_in_schema=False)
 async def model_signature(name: str, server: Server, version: str | None = None) -> dict[str, Any]:
-    found, deployment = server.lifecycle.ready(name, version)
+    found, deployment = await server.lifecycle.ready(name, version)
     signature = {
         "inputs": _tensors(deployment.spec.inputs),
         "outputs": _tensors(deployment.spec.outputs),

@@ -106,7 +106,7 @@ async def server_metadata() -> ServerMetadata:
 @router.get("/v2/models/{name}")
 @router.get("/v2/models/{name}/versions/{version}", include_in_schema=False)
 async def model_metadata(name: str, server: Server, version: str | None = None) -> ModelMetadata:
-    _, deployment = server.lifecycle.ready(name, version)
+    _, deployment = await server.lifecycle.ready(name, version)
     return ModelMetadata(
         name=name,
         versions=[str(number) for number in server.lifecycle.models[name]],
@@ -133,7 +133,8 @@ async def model_ready(
 )
 async def model_config(name: str, server: Server, version: str | None = None) -> TritonConfig:
     """As Triton words it. `dims` leave the batch axis out when `max_batch_size` is over 0."""
-    _, deployment = server.lifecycle.ready(name, version)
+    _, deployment = await server.lifecycle.ready(name, version, is_timed=True)
+    max_rows, _ = deployment.model.throughput[0].batch_sizes(deployment.config.max_batch)
     spec, config = deployment.spec, deployment.config
     is_batched = has_batch_axis(deployment)
     layout = config.image.layout if config.image else "auto"
@@ -154,7 +155,7 @@ async def model_config(name: str, server: Server, version: str | None = None) ->
 
     return TritonConfig(
         name=name,
-        max_batch_size=(config.max_batch or deployment.throughput[0].max_rows) if is_batched else 0,
+        max_batch_size=(config.max_batch or max_rows) if is_batched else 0,
         input=inputs,
         output=[described(tensor) for tensor in spec.outputs],
         parameters={k: Parameter(string_value=v) for k, v in config.parameters.items()} or None,

@@ -56,7 +56,7 @@ async def all_statistics(server: Server, caller: Caller) -> Statistics:
 async def model_statistics(name: str, server: Server, version: str | None = None) -> Statistics:
     """Of each loaded version, over all protocols, since it was loaded."""
     if version:
-        return Statistics(model_stats=[_statistics(*server.lifecycle.ready(name, version))])
+        return Statistics(model_stats=[_statistics(*await server.lifecycle.ready(name, version))])
     server.lifecycle.find(name)
     return Statistics(model_stats=_loaded(server, [name]))
 

@@ -24,14 +24,15 @@ def _describe(
         name=served.version.name,
         version=served.version.number,
         precision=precision,
-        state="loading" if served.deployment and not warm else served.state,
-        serves=warm is not None,
+        state="loading" if served.deployment and not (warm or served.is_dormant) else served.state,
+        serves=warm is not None or (served.is_dormant and precision in served.variants),
         used_by_auto=warm is not None and warm.suits_auto,
         lanes=describe_lanes(warm, stations) if warm else None,
     )
     if stored := served.variants.get(precision):
         described.sha256, described.report = stored.file, Report.model_validate(stored.report)
         described.warnings = described.report.warnings
+        described.used_by_auto |= served.is_dormant and described.report.suits_auto
     failure = attempt.failure if attempt else served.variant_failures.get(precision)
     if failure:
         described.state, described.reason = "failed", str(failure)

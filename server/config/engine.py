@@ -52,6 +52,12 @@ class EngineSettings(BaseModel):
         description="Memory for loaded models. Past it, the least recently used leave until they "
         "are asked for. Default: 60% of the container's or the machine's.",
     )
+    idle_version_s: float = Field(
+        30,
+        ge=0,
+        description="A version that takes no traffic leaves memory after this long without a "
+        "request, until it is asked for. 0 is never.",
+    )
     run_timeout_s: float = Field(
         20, gt=0, description="A run is hung after this, plus ten times its predicted time."
     )

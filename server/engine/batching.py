@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from duolane.backends.base import Runner
-from duolane.models.errors import WorkerFailed
+from duolane.models.errors import TooLarge, WorkerFailed
 from duolane.models.spec import Tensor, Tensors
 
 
@@ -43,6 +43,19 @@ def count_rows(inputs: Tensors) -> int:
     return len(next(iter(inputs.values())))
 
 
+def size_of(tensors: Tensors) -> int:
+    return sum([tensor.nbytes for tensor in tensors.values()])
+
+
+def check_output_size(size_bytes: int, most_bytes: int) -> None:
+    """0 allows any."""
+    if most_bytes and size_bytes > most_bytes:
+        raise TooLarge(
+            f"The model's outputs take {size_bytes / 2**20:.1f} MiB, and the limit is "
+            f"{most_bytes >> 20} MiB (--max-output-mib)."
+        )
+
+
 def merge(members: Sequence[Tensors], padding: Padding | None = None) -> Tensors:
     if len(members) == 1:
         return members[0]
@@ -70,7 +83,7 @@ def split(
     if len(members) == 1:
         return [outputs]
     counts = [count_rows(member) for member in members]
-    _check_rows(outputs, sum(counts))
+    check_rows(outputs, sum(counts))
     answers: list[Tensors] = []
     start = 0
     for member, rows in zip(members, counts, strict=True):
@@ -102,12 +115,23 @@ def run_in_sizes(runner: Runner, inputs: Tensors, sizes: Sequence[int]) -> Tenso
         size = rows if len(sizes) == 1 else sizes[bisect_left(sizes, rows)]
         picked = np.minimum(np.arange(start, start + size), total - 1)
         outputs = runner.run({name: tensor[picked] for name, tensor in inputs.items()})
-        _check_rows(outputs, size)
+        check_rows(outputs, size)
         parts.append({name: tensor[:rows] for name, tensor in outputs.items()})
-    return merge(parts)
+    return join_pieces(parts)
 
 
-def _check_rows(outputs: Tensors, rows: int) -> None:
+def join_pieces(pieces: Sequence[Tensors]) -> Tensors:
+    """The outputs of a request that ran in pieces."""
+    for name in pieces[0]:
+        if len({piece[name].shape[1:] for piece in pieces}) > 1:
+            raise WorkerFailed(
+                f"Output {name!r} has another shape for some rows than for others. "
+                'Upload the model with the config {"batching": false}.'
+            )
+    return merge(pieces)
+
+
+def check_rows(outputs: Tensors, rows: int) -> None:
     for name, tensor in outputs.items():
         if tensor.shape[:1] != (rows,):
             raise WorkerFailed(

@@ -1,24 +1,27 @@
 """Where jobs' folders are kept: `<root>/<model file's hash>/<job's hash>`. All can be rebuilt."""
 
+import asyncio
 import hashlib
 import logging
 import shutil
-import zlib
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
+from uuid import uuid4
 
 import msgspec
 
+from duolane.models.errors import Damaged
+from duolane.server.engine.integrity import verify_folder
 from duolane.server.engine.job_messages import Compile, Examine, Link
-
-_CHECKSUMS = "checksums.json"
 
 log = logging.getLogger(__name__)
 
 
 class BuildCache:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, staging: Path) -> None:
         self._root = root
+        self._staging = staging
         self._users: Counter[Path] = Counter()
         self.is_frozen = False  # once the server is stopping, all is kept for its next start
 
@@ -46,13 +49,18 @@ class BuildCache:
             self._remove(folder)
 
     def discard(self, folder: Path) -> None:
-        """Remove a damaged folder, so that it is built again."""
-        shutil.rmtree(folder, ignore_errors=True)
+        """Remove a folder at once, and its files in a thread, since large ones take a while."""
+        try:
+            gone = folder.rename(self._staging / f"discarded-{uuid4().hex}")
+        except OSError:  # it is gone already, or the disk is too full even for a name
+            shutil.rmtree(folder, ignore_errors=True)
+        else:
+            asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, gone, True)
 
-    def sweep(self) -> None:
-        """Remove what earlier runs left and no version uses."""
-        for folder in list(self._root.glob("*/*")):
-            if folder not in self._users:
+    async def sweep(self, spared: Collection[str]) -> None:
+        """Remove what nothing holds, unless it is for a model file with one of these hashes."""
+        for folder in await asyncio.to_thread(list, self._root.glob("*/*")):
+            if folder not in self._users and folder.parent.name not in spared:
                 self._remove(folder)
 
     def _remove(self, folder: Path) -> None:
@@ -63,30 +71,28 @@ class BuildCache:
             folder.parent.rmdir()
 
 
-def seal(folder: Path) -> None:
-    """Record what a job has left, so that damage is noticed."""
-    files = (path for path in folder.rglob("*") if path.is_file())
-    checksums = {path.relative_to(folder).as_posix(): _checksum(path) for path in files}
-    (folder / _CHECKSUMS).write_bytes(msgspec.json.encode(checksums))
+class Folders:
+    """Jobs' folders, held until it is closed."""
+
+    def __init__(self, cache: BuildCache) -> None:
+        self._cache = cache
+        self.held: list[Path] = []
+
+    def hold(self, job: Link | Examine) -> Path:
+        self.held.append(folder := self._cache.folder(job))
+        self._cache.hold(folder)
+        return folder
+
+    def close(self) -> None:
+        for folder in self.held:
+            self._cache.release(folder)
 
 
 def discard_if_damaged(folder: Path) -> None:
-    """The cache is not synced to disk, so even a power cut may leave a file cut short."""
     if not folder.exists():
         return
     try:
-        checksums = msgspec.json.decode((folder / _CHECKSUMS).read_bytes(), type=dict[str, int])
-        if all(_checksum(folder / name) == checksum for name, checksum in checksums.items()):
-            return
-    except (OSError, ValueError, msgspec.DecodeError):
-        pass
-    log.warning("Building a model's cached files again: they are damaged, or an older release's.")
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while piece := file.read(1 << 20):
-            checksum = zlib.crc32(piece, checksum)
-    return checksum
+        list(verify_folder(folder))
+    except Damaged:
+        log.warning("Building a model's cached files again: they are damaged.")
+        shutil.rmtree(folder, ignore_errors=True)

@@ -15,13 +15,14 @@ import msgspec
 import psutil
 
 from duolane.backends.catalog import Catalog
-from duolane.models.errors import BadModel
+from duolane.models.errors import BuildFailed
 from duolane.models.store.disk import check_room, reporting_a_full_disk
 from duolane.server.config import Settings
-from duolane.server.engine.build_cache import discard_if_damaged, seal
+from duolane.server.engine.build_cache import discard_if_damaged
 from duolane.server.engine.dispatcher import Dispatcher
+from duolane.server.engine.integrity import seal
 from duolane.server.engine.job_messages import FAILURE_FILE, JOB_FILE, RESULT_FILE, Job
-from duolane.server.engine.workers.child import Child, Failure, as_argument
+from duolane.server.engine.workers.child import BACKGROUND_NICENESS, Child, Failure, as_argument
 from duolane.server.engine.workers.faults import describe_ending
 
 Result = TypeVar("Result")
@@ -31,9 +32,6 @@ TICK_S = 0.02
 QUIET_NS = 100_000_000
 LONGEST_PAUSED_SHARE = 0.75
 LONGEST_PAUSED_SHARE_OF_VARIANT = 0.9
-
-# Under a busy lane this gets a tenth of a core. At 19 an upload would never finish.
-NICENESS = 10
 
 
 class Urgency(Enum):
@@ -67,6 +65,15 @@ class Builder:
         self._turns = {urgency: asyncio.Lock() for urgency in Urgency}
         self._running: dict[Urgency, _Running] = {}
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._running)
+
+    async def is_whole(self, folder: Path) -> bool:
+        """Whether it holds a job's undamaged result. If not, it is removed."""
+        await asyncio.to_thread(discard_if_damaged, folder)
+        return folder.exists()
+
     async def run(
         self,
         job: Job,
@@ -76,8 +83,7 @@ class Builder:
         watch: Watch | None = None,
     ) -> Result:
         """The job's result. If `folder` holds one already, the job is not run again."""
-        await asyncio.to_thread(discard_if_damaged, folder)
-        if (result := read_result(folder, kind)) is not None:
+        if await self.is_whole(folder) and (result := read_result(folder, kind)) is not None:
             return result
         async with self._turns[urgency]:
             if (result := read_result(folder, kind)) is not None:
@@ -97,22 +103,23 @@ class Builder:
     async def _run_in(
         self, work: Path, kind: type[Result], urgency: Urgency, watch: Watch | None
     ) -> Result:
-        arguments = work, as_argument(self._catalog), NICENESS
+        arguments = work, as_argument(self._catalog), BACKGROUND_NICENESS
         running = _Running(Child("duolane.server.jobs.main", *arguments))
         self._running[urgency] = running
-        self._dispatcher.on_start = self._give_way
+        self._dispatcher.bystanders.add(self._give_way)
         try:
             await self._supervise(running, work, watch)
         finally:
             ending = describe_ending(running.child.end())
             del self._running[urgency]
-            self._dispatcher.on_start = self._give_way if self._running else None
+            if not self._running:
+                self._dispatcher.bystanders.remove(self._give_way)
         if (result := read_result(work, kind)) is not None:
             return result
+        check_room(work)  # a compiler that cannot write blames the model
         with suppress(OSError, msgspec.DecodeError):
             raise msgspec.json.decode((work / FAILURE_FILE).read_bytes(), type=Failure).as_error()
-        check_room(work)
-        raise BadModel(f"The model crashed the process that was preparing it ({ending}).")
+        raise BuildFailed(f"The model crashed the process that was preparing it ({ending}).")
 
     async def _supervise(self, running: _Running, work: Path, watch: Watch | None) -> None:
         process = psutil.Process(running.child.pid)
@@ -123,10 +130,10 @@ class Builder:
                 watch(work)
             if monotonic() - running.started_s - running.paused_s > settings.build_timeout_s:
                 limit = f"{settings.build_timeout_s:g} s (--build-timeout-s)"
-                raise BadModel(f"Preparing the model took more than {limit}.")
+                raise BuildFailed(f"Preparing the model took more than {limit}.")
             if process.memory_info().rss >> 20 > settings.build_memory_mib:
                 limit = f"{settings.build_memory_mib} MiB (--build-memory-mib)"
-                raise BadModel(f"Preparing the model took more than {limit}.")
+                raise BuildFailed(f"Preparing the model took more than {limit}.")
             before_s = monotonic()
             await asyncio.sleep(TICK_S)
             running.paused_s += monotonic() - before_s if running.child.is_paused else 0

@@ -7,8 +7,6 @@ from typing import TypeAlias
 
 from duolane.backends.base import BuildReport, Device
 from duolane.models.spec import Shape
-from duolane.server.engine.batching import Padding
-from duolane.server.engine.dispatcher import Target
 from duolane.server.engine.workers.stations import Station
 from duolane.server.engine.workers.worker import WorkerProcess
 from duolane.server.scheduling.estimator import Estimator
@@ -17,33 +15,49 @@ from duolane.server.scheduling.estimator import Estimator
 Signature: TypeAlias = tuple[Shape, ...]
 
 BUCKETS_PER_OCTAVE = 4
+DEFAULT_MAX_BATCH = 32
+
+# How many times too high a cost may be that was timed on a busy machine, or guessed.
+MOST_DOUBT = 16
 
 
 def count_elements(signature: Signature) -> int:
     return max(1, sum(map(prod, signature)))
 
 
+def powers_of_two_to(rows: int) -> list[int]:
+    """And `rows` itself."""
+    return sorted({*(1 << i for i in range(rows.bit_length())), rows})
+
+
 @dataclass(frozen=True, slots=True)
 class Profile:
     run_ns_by_rows: Mapping[int, int]
     trip_ns: int
+    is_disturbed: bool = False  # other processes took part of every run's time
 
-    def scaled(self, factor: float) -> "Profile":
+    def scaled(self, factor: float) -> dict[int, int]:
         """A guess for rows of `factor` times the size: they cost what that many more rows do."""
         curve = Estimator(self.run_ns_by_rows)
+        return {
+            rows: curve.profiled_ns(round(rows * factor))
+            if rows * factor >= 1
+            else int(curve.profiled_ns(1) * rows * factor)
+            for rows in self.run_ns_by_rows
+        }
+
+    def with_better_of(self, earlier: "Profile") -> "Profile":
+        """Whatever disturbs a run only makes it longer."""
+        known_ns = earlier.run_ns_by_rows
         return Profile(
-            {
-                rows: curve.profiled_ns(round(rows * factor))
-                if rows * factor >= 1
-                else int(curve.profiled_ns(1) * rows * factor)
-                for rows in self.run_ns_by_rows
-            },
-            self.trip_ns,
+            {rows: min(ns, known_ns.get(rows, ns)) for rows, ns in self.run_ns_by_rows.items()},
+            min(self.trip_ns, earlier.trip_ns),
+            self.is_disturbed and earlier.is_disturbed,
         )
 
 
 # For a model that could not be timed. Its live runs correct this.
-UNMEASURED = Profile({1: 100_000}, 0)
+UNMEASURED_NS = 100_000
 
 
 @dataclass(slots=True, eq=False)
@@ -54,6 +68,7 @@ class Instance:
     report: BuildReport | None = None
     is_tuned: bool = False
     relative_cost: float | None = None  # see Route
+    max_batch: int | None = None  # the config's, for which the next two were chosen
     max_rows: int = 1  # in a batch that requests share
     sizes: tuple[int, ...] = (1,)  # see `run_in_sizes`
     profiles: dict[int, Profile] = field(default_factory=dict)  # by a row's elements
@@ -63,34 +78,23 @@ class Instance:
     def process(self) -> WorkerProcess:
         return self.station.process
 
-    def target(
-        self,
-        signature: Signature,
-        is_rows: bool,
-        padding: Padding | None = None,
-        fallback: str | None = None,
-        *,
-        precision: str,
-        most_output_bytes: int,
-    ) -> Target:
-        shares = is_rows and self.station.worker.mode == "throughput"
-        return Target(
-            self.station.worker,
-            self.runner,
-            self.costs(signature),
-            self.max_rows if shares else 1,
-            self.relative_cost if self.report else 1.0,  # both lanes run the same engine
-            device=self.device,
-            precision=precision,
-            most_output_bytes=most_output_bytes,
-            sizes=self.sizes if is_rows else (),
-            padding=padding,
-            fallback=fallback,
-        )
+    def batch_sizes(self, max_batch: int | None) -> tuple[int, tuple[int, ...]]:
+        """`max_rows` and `sizes`, for a version whose config may have another `max_batch`."""
+        if self.report or max_batch == self.max_batch:  # a plan runs one row at a time
+            return self.max_rows, self.sizes
+        rows = max_batch or min(self.max_rows, DEFAULT_MAX_BATCH)
+        return rows, tuple(powers_of_two_to(rows)) if self.device.kind == "gpu" else (rows,)
 
-    def timed_sizes(self) -> list[int]:
-        """The batch sizes to warm for each shape."""
-        return sorted({*(1 << i for i in range(self.max_rows.bit_length())), self.max_rows})
+    def set_profile(self, elements: int, profile: Profile) -> None:
+        earlier = self.profiles.get(elements)
+        self.profiles[elements] = profile.with_better_of(earlier) if earlier else profile
+        self._costs.clear()
+
+    def take_costs_of(self, twin: "Instance") -> None:
+        """Of the same engine on the same hardware, in another worker."""
+        self.max_batch, self.max_rows, self.sizes = twin.max_batch, twin.max_rows, twin.sizes
+        self.profiles = dict(twin.profiles)
+        self._costs.clear()
 
     def unload(self) -> None:
         self.process.unload(self.runner)
@@ -99,9 +103,14 @@ class Instance:
         elements = count_elements(signature)
         bucket = round(log2(elements) * BUCKETS_PER_OCTAVE)
         if bucket not in self._costs:
-            profile = UNMEASURED
-            if self.profiles:
-                nearest = min(self.profiles, key=lambda known: abs(log2(known / elements)))
-                profile = self.profiles[nearest].scaled(elements / nearest)
-            self._costs[bucket] = Estimator(profile.run_ns_by_rows, profile.trip_ns)
+            self._costs[bucket] = self._estimate(elements)
         return self._costs[bucket]
+
+    def _estimate(self, elements: int) -> Estimator:
+        if not self.profiles:
+            return Estimator({1: UNMEASURED_NS})
+        nearest = min(self.profiles, key=lambda known: abs(log2(known / elements)))
+        profile, factor = self.profiles[nearest], elements / nearest
+        # A larger input costs no less than the one that was timed, but need not cost more.
+        doubt = MOST_DOUBT if profile.is_disturbed else min(max(factor, 1 / factor), MOST_DOUBT)
+        return Estimator(profile.scaled(factor), profile.trip_ns, doubt)

@@ -31,7 +31,7 @@ class Link(_Job, frozen=True):
 
 
 class Linked(Struct, frozen=True):
-    sizes: dict[str, int]  # of the files left
+    pass
 
 
 class Examine(_Job, frozen=True):
@@ -61,7 +61,6 @@ class Compile(_Job, frozen=True):
     compiler: str
     shapes: dict[str, Shape]
     sample: str | None
-    rival: Device | None  # ONNX Runtime on the same hardware
     host_nodes: tuple[str, ...]
     memory_budget_bytes: int | None
     tune_s: float = 0
@@ -70,8 +69,7 @@ class Compile(_Job, frozen=True):
 
 class Compiled(Struct, frozen=True):
     report: BuildReport
-    run_ns: int  # 0 if it was not run
-    rival_ns: int | None  # timed in turns with `run_ns`
+    run_ns: int  # rough; 0 if it was not run
 
 
 class Outline(_Job, frozen=True):

@@ -3,37 +3,55 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic_ns
 from typing import TypeAlias
+from weakref import WeakValueDictionary
 
 from duolane.backends.catalog import ONNX_RUNTIME, OPENCL, OVERLAY
 from duolane.models.bundle import TOKENIZER
-from duolane.models.errors import BadConfig, UnsupportedModel
-from duolane.models.processing.tensor_files import DamagedFile, load_tensors
+from duolane.models.config import ModelConfig
+from duolane.models.errors import BadConfig, DuolaneError, NotReady, UnsupportedModel
+from duolane.models.processing.interpreter import Interpreter
+from duolane.models.processing.tensor_files import load_tensors
 from duolane.models.processing.text import Tokenizer
 from duolane.models.registry import Contents, Registry
-from duolane.models.spec import VARIABLE, Tensors
+from duolane.models.spec import ModelSpec
 from duolane.server.config import Settings
-from duolane.server.engine.build_cache import BuildCache
-from duolane.server.engine.builder import Builder, Urgency, read_result
+from duolane.server.engine.background import may_pass
+from duolane.server.engine.build_cache import BuildCache, Folders
+from duolane.server.engine.builder import Builder, Urgency
 from duolane.server.engine.deployment import Deployment
 from duolane.server.engine.dispatcher import Dispatcher
-from duolane.server.engine.instance import Instance
+from duolane.server.engine.instance import Signature
 from duolane.server.engine.job_messages import Examine, Findings, Link, Linked
+from duolane.server.engine.loaded_model import LoadedModel, drain
 from duolane.server.engine.planner import Planner
-from duolane.server.engine.profiling import Profiler
 from duolane.server.engine.residency import Residency
+from duolane.server.engine.sessions import Sessions, has_variable_shapes
 from duolane.server.engine.workers.stations import Station, Stations
 
-# Only these parts of a config change what examining finds.
+# The parts of a config that change what examining finds, and those that change what is loaded.
 _EXAMINED = {"batching", "shapes", "image", "text", "host_nodes", "reshape", "outputs"}
+_LOADED = _EXAMINED - {"image", "text"} | {"backends"}
 
 LANES = 2  # each has its own copy of the weights
 
 Report: TypeAlias = Callable[[str], None]  # is told each step as it begins
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True, eq=False)
+class _Shared:
+    """A loaded model, and what decides whether another version can have it too."""
+
+    model: LoadedModel
+    key: tuple[str | None, ...]
+    tried_tokens: int  # the longest text that examining has run
+    filling: asyncio.Task[None] | None = None
 
 
 class Loader:
@@ -44,6 +62,7 @@ class Loader:
         dispatcher: Dispatcher,
         builder: Builder,
         cache: BuildCache,
+        sessions: Sessions,
         planner: Planner,
         residency: Residency,
         settings: Settings,
@@ -53,137 +72,190 @@ class Loader:
         self._dispatcher = dispatcher
         self._builder = builder
         self._cache = cache
+        self._sessions = sessions
         self._planner = planner
         self._residency = residency
         self._settings = settings
+        self._shared: dict[LoadedModel, _Shared] = {}
+        self._tokenizers: WeakValueDictionary[str, Tokenizer] = WeakValueDictionary()
 
-    async def load(
-        self, label: str, contents: Contents, report: Report = lambda step: None
-    ) -> Deployment:
+    async def open(self, name: str, label: str, contents: Contents, report: Report) -> Deployment:
+        """Check that the config suits the model, whose files must be held. It may be left cold."""
         config = contents.config
         if config.backends.throughput == "opencl":
             raise BadConfig(
                 "OpenCL runs one row at a time, so it cannot serve the throughput lane. "
                 "Set backends.throughput to auto or onnxruntime."
             )
-        report("checking the model")
-        with ExitStack() as holds:
-            file = await self._model_file(contents, holds)
-            vocabulary = self._tokenizer(contents)
-            job = Examine(
-                str(file),
-                config.model_dump_json(include=_EXAMINED, exclude_defaults=True),
-                str(self._registry.path(contents.samples)) if contents.samples else None,
-                str(vocabulary) if vocabulary else None,
-                run_timeout_s=self._settings.run_timeout_s,
-            )
-            folder = self._hold(job, holds)
-            findings, samples = await self._examine(job, folder)
-            file = folder / findings.adapted if findings.adapted else file
-            tokenizer = await asyncio.to_thread(Tokenizer, vocabulary) if vocabulary else None
-            deployment = Deployment(
-                label, file, config, findings, self._cache, self._settings, tokenizer
-            )
-            deployment.hold(folder)
-            if contents.companions:
-                deployment.hold(file.parent)
-        for path, sample in samples.items():
-            deployment.samples[tuple(sample[t.name].shape for t in findings.spec.inputs)] = path
-        try:
-            await self._residency.make_room(LANES * file.stat().st_size)
-            await self._fill(deployment, list(samples.values()), report)
-            await self._residency.admit(deployment)
-        except BaseException:
-            await self.unload(deployment)
-            raise
+        key = (name, contents.digest, contents.samples, config.model_dump_json(include=_LOADED))
+        tokenizer = self._tokenizers.get(contents.companions.get(TOKENIZER, ""))
+        shared = self._find_shared(key, config, tokenizer)
+        if shared is None or not self._is_text_tried(shared, config, tokenizer):
+            with closing(Folders(self._cache)) as folders:
+                fresh = await self._examine(label, contents, folders, report)
+                tokenizer = await self._tokenizer(contents)
+                tokens = _tokens(config, self._interpreter(config, fresh.spec, tokenizer))
+                if (shared := self._find_shared(key, config, tokenizer)) is None:
+                    shared = self._shared[fresh] = _Shared(fresh, key, tokens)
+                    for folder in folders.held:
+                        fresh.hold(folder)
+            shared.tried_tokens = max(shared.tried_tokens, tokens)
+        model = shared.model
+        deployment = Deployment(
+            label, model, config, self._interpreter(config, model.spec, tokenizer)
+        )
+        model.deployments.add(deployment)
         return deployment
 
+    async def warm(self, deployment: Deployment, report: Report) -> None:
+        """Until it is in memory in both lanes."""
+        model, shared = deployment.model, self._shared[deployment.model]
+        model.used_ns = monotonic_ns()
+        if (deployment.config.max_batch or 0) > (model.max_batch or 0):
+            model.max_batch = deployment.config.max_batch
+            model.is_in_doubt = not model.is_cold  # its larger batches are yet to be timed
+        if model.is_cold:
+            shared.filling = shared.filling or model.background.start(self._fill(model, report))
+            await asyncio.wait([shared.filling])  # other versions may wait for it too
+            if not shared.filling.cancelled():
+                shared.filling.result()
+        await self._residency.bring_back(model)
+        if model.closed_for:
+            raise NotReady(f"{deployment.label} cannot run. {model.closed_for}")
+
     async def unload(self, deployment: Deployment) -> None:
-        self._residency.forget(deployment)
-        await deployment.close()
-        self._residency.forget(deployment)  # a request may have woken it while it drained
+        """With its variants. Requests under way finish first."""
+        await drain(deployment)
+        await deployment.background.stop()
         while deployment.variants:
             await self.unload(deployment.variants.popitem()[1])
         self._dispatcher.forget(deployment.id)
+        model = deployment.model
+        model.deployments.discard(deployment)
+        if not model.deployments and model in self._shared:
+            del self._shared[model]
+            self._residency.forget(model)
+            await model.close()
+            self._dispatcher.forget(model.id)
 
-    def _tokenizer(self, contents: Contents) -> Path | None:
-        blob = contents.companions.get(TOKENIZER)
-        return self._registry.path(blob) if blob else None
+    async def close(self) -> None:
+        for model in list(self._shared):
+            await model.background.stop()
 
-    async def _model_file(self, contents: Contents, holds: ExitStack) -> Path:
+    def _find_shared(
+        self, key: tuple[str | None, ...], config: ModelConfig, tokenizer: Tokenizer | None
+    ) -> _Shared | None:
+        """A model that is loaded already, with the size of picture that the config makes."""
+        for shared in self._shared.values():
+            model = shared.model
+            if shared.key == key and not model.closed_for:
+                images = self._interpreter(config, model.spec, tokenizer).images
+                blank = images.blank() if images else None
+                if not blank or tuple(x.shape for x in blank.values()) in model.samples:
+                    return shared
+        return None
+
+    def _is_text_tried(
+        self, shared: _Shared, config: ModelConfig, tokenizer: Tokenizer | None
+    ) -> bool:
+        interpreter = self._interpreter(config, shared.model.spec, tokenizer)
+        return _tokens(config, interpreter) <= shared.tried_tokens
+
+    def _interpreter(
+        self, config: ModelConfig, spec: ModelSpec, tokenizer: Tokenizer | None
+    ) -> Interpreter:
+        return Interpreter(config, spec, self._settings.max_megapixels * 10**6, tokenizer)
+
+    async def _tokenizer(self, contents: Contents) -> Tokenizer | None:
+        if (blob := contents.companions.get(TOKENIZER)) is None:
+            return None
+        tokenizer = self._tokenizers.get(blob)
+        tokenizer = tokenizer or await asyncio.to_thread(Tokenizer, self._registry.path(blob))
+        return self._tokenizers.setdefault(blob, tokenizer)
+
+    async def _examine(
+        self, label: str, contents: Contents, folders: Folders, report: Report
+    ) -> LoadedModel:
+        report("reading its files")
+        for blob in contents.blobs:
+            await asyncio.to_thread(self._registry.blobs.fetch, blob)
+        report("checking the model")
+        config, path = contents.config, self._registry.path
+        file = await self._model_file(contents, folders)
+        vocabulary = contents.companions.get(TOKENIZER)
+        job = Examine(
+            str(file),
+            config.model_dump_json(include=_EXAMINED, exclude_defaults=True),
+            str(path(contents.samples)) if contents.samples else None,
+            str(path(vocabulary)) if vocabulary else None,
+            run_timeout_s=self._settings.run_timeout_s,
+        )
+        folder = folders.hold(job)
+        findings = await self._builder.run(job, folder, Findings)
+        file = folder / findings.adapted if findings.adapted else file
+        samples = await asyncio.to_thread(_read_signatures, folder, findings)
+        most_output_bytes = self._settings.max_output_mib << 20
+        return LoadedModel(label, file, config, findings, samples, self._cache, most_output_bytes)
+
+    async def _model_file(self, contents: Contents, folders: Folders) -> Path:
         """What the engines open. Its name is a hash of all the files, and so keys every build."""
         file = self._registry.path(contents.file)
         if not contents.companions:
             return file
         companions = {key: str(self._registry.path(b)) for key, b in contents.companions.items()}
         job = Link(str(file), companions, contents.digest)
-        folder = self._hold(job, holds)
-        if (linked := read_result(folder, Linked)) and not _is_whole(folder, linked):
-            log.warning("Linking a model again: its cached files are damaged.")
-            self._cache.discard(folder)
+        folder = folders.hold(job)
         await self._builder.run(job, folder, Linked)
         return folder / job.digest
 
-    def _hold(self, job: Link | Examine, holds: ExitStack) -> Path:
-        folder = self._cache.folder(job)
-        self._cache.hold(folder)
-        holds.callback(self._cache.release, folder)
-        return folder
-
-    async def _examine(self, job: Examine, folder: Path) -> tuple[Findings, dict[Path, Tensors]]:
-        async def attempt() -> tuple[Findings, dict[Path, Tensors]]:
-            findings = await self._builder.run(job, folder, Findings)
-            paths = [folder / f"sample-{i}.npz" for i in range(len(findings.sample_run_ns))]
-            return findings, {path: await asyncio.to_thread(load_tensors, path) for path in paths}
-
+    async def _fill(self, model: LoadedModel, report: Report) -> None:
         try:
-            return await attempt()
-        except DamagedFile:
-            log.warning("Examining a model again: its cached samples are damaged.")
-            self._cache.discard(folder)
-            return await attempt()
+            await self._residency.make_room(LANES * model.file.stat().st_size)
+            report("warming the throughput lane")
+            await self._sessions.fill_throughput_lane(model)
+            report("preparing the latency lane")
+            problem = await self._prepare_plans(model)
+            if problem and model.backends.latency in (OPENCL, OVERLAY):
+                if may_pass(problem):
+                    raise problem
+                raise UnsupportedModel(f"{problem} Set backends.latency to auto or onnxruntime.")
+            if problem or has_variable_shapes(model) or model.spec.optional_inputs:
+                await self._sessions.fill_latency_lane(model)
+            await self._residency.admit(model)
+        except Exception as error:
+            model.closed_for = str(error)  # so that no later version shares it
+            raise
+        model.is_cold, model.used_ns = False, monotonic_ns()
 
-    async def _fill(
-        self, deployment: Deployment, samples: Sequence[Tensors], report: Report
-    ) -> None:
-        report("warming the throughput lane")
-        for station in self._stations.throughput:
-            await self._add_session(deployment, deployment.throughput, station, samples)
-
-        report("preparing the latency lane")
-        reason = await self._prepare_plans(deployment)
-        if reason and deployment.config.backends.latency in (OPENCL, OVERLAY):
-            raise UnsupportedModel(f"{reason} Set backends.latency to auto or onnxruntime.")
-        if reason or _has_variable_shapes(deployment) or deployment.spec.optional_inputs:
-            for station in self._stations.latency:
-                await self._add_session(deployment, deployment.stand_ins, station, samples)
-
-    async def _prepare_plans(self, deployment: Deployment) -> str | None:
+    async def _prepare_plans(self, model: LoadedModel) -> DuolaneError | None:
         """With the first compiler that takes the model. Returns why a shape has no plan."""
-        for stations in self._compilers(deployment):
-            deployment.compilers = stations
-            deployment.declined.clear()
-            for signature in deployment.samples:
-                await self._planner.prepare(deployment, signature, Urgency.UPLOAD)
-            if deployment.plans:
+        problems = []
+        for stations in self._compilers(model):
+            model.compilers = stations
+            problems = [
+                await self._planner.prepare(model, signature, Urgency.UPLOAD)
+                for signature in model.samples
+            ]
+            if model.plans:
                 break
-        if not deployment.compilers:
-            deployment.no_plans = self._why_no_plans(deployment)
-        return deployment.no_plans or next(iter(deployment.declined.values()), None)
+        if not model.compilers:
+            model.no_plans = self._why_no_plans(model)
+            return UnsupportedModel(model.no_plans)
+        return next(filter(None, problems), None)
 
-    def _compilers(self, deployment: Deployment) -> list[Sequence[Station]]:
-        stations, wanted = self._stations, deployment.config.backends.latency
+    def _compilers(self, model: LoadedModel) -> list[Sequence[Station]]:
+        stations, wanted = self._stations, model.backends.latency
         kernels = [station for station in stations.latency if station.opencl]
         boards = [each for each in stations.overlays if each.opencl in stations.overlay.preferred]
         choices: dict[str, list[Sequence[Station]]] = {
-            "auto": [boards, kernels] if deployment.precision == "int8" else [kernels],
+            "auto": [boards, kernels] if model.spec.precision == "int8" else [kernels],
             OPENCL: [kernels],
             OVERLAY: [stations.overlays],
         }
-        return [each for each in choices.get(wanted, ()) if each and deployment.samples]
+        return [each for each in choices.get(wanted, ()) if each and model.samples]
 
-    def _why_no_plans(self, deployment: Deployment) -> str:
-        wanted = deployment.config.backends.latency
+    def _why_no_plans(self, model: LoadedModel) -> str:
+        wanted = model.backends.latency
         survey = self._stations.overlay if wanted == OVERLAY else self._stations.opencl
         if wanted == ONNX_RUNTIME:
             return "The config sets backends.latency to onnxruntime."
@@ -191,42 +263,17 @@ class Loader:
             return " ".join(survey.notes)
         return (
             "No input could be made up to check a plan with, so upload `samples`. "
-            f"{deployment.findings.sample_failure}"
+            f"{model.findings.sample_failure}"
         )
 
-    async def _add_session(
-        self,
-        deployment: Deployment,
-        lane: list[Instance],
-        station: Station,
-        samples: Sequence[Tensors],
-    ) -> None:
-        if station.onnx_runtime is None:
-            return
-        runner = await station.process.load(station.onnx_runtime, deployment.file)
-        lane.append(instance := Instance(station, station.onnx_runtime, runner))
-        findings = deployment.findings
-        twin = next((i for i in deployment.throughput if i.device == instance.device), instance)
-        for sample, guess_ns in zip(samples, findings.sample_run_ns, strict=True):
-            profiler = Profiler(self._dispatcher, deployment.id, instance, sample, guess_ns)
-            if twin is not instance and instance.device.kind == "cpu":
-                # Its twin's costs hold, and timing batches here would block tight requests.
-                instance.sizes, instance.profiles = twin.sizes, twin.profiles
-                await profiler.run()
-            elif twin is instance and findings.batching.enabled and not instance.profiles:
-                await profiler.profile(await profiler.find_sizes(deployment.config.max_batch))
-            else:
-                await profiler.profile(instance.timed_sizes())
+
+def _tokens(config: ModelConfig, interpreter: Interpreter) -> int:
+    return interpreter.texts.max_tokens if config.text and interpreter.texts else 0
 
 
-def _is_whole(folder: Path, linked: Linked) -> bool:
-    sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
-    return linked.sizes.items() <= sizes.items()
-
-
-def _has_variable_shapes(deployment: Deployment) -> bool:
-    first_axis = 1 if deployment.findings.batching.enabled else 0
-    return any(
-        tensor.shape is None or VARIABLE in tensor.shape[first_axis:]
-        for tensor in deployment.spec.inputs
-    )
+def _read_signatures(folder: Path, findings: Findings) -> dict[Signature, Path]:
+    signatures = {}
+    for number in range(len(findings.sample_run_ns)):
+        sample = load_tensors(path := folder / f"sample-{number}.npz")
+        signatures[tuple(sample[tensor.name].shape for tensor in findings.spec.inputs)] = path
+    return signatures

@@ -3,18 +3,24 @@
 import asyncio
 from itertools import pairwise
 from time import monotonic_ns
+from typing import NamedTuple
 
 import numpy as np
 
 from duolane.models.errors import BadInput, Overloaded, TooLarge
 from duolane.models.spec import Tensors
-from duolane.server.engine.dispatcher import Completion, Dispatcher, Target, request_ids
-from duolane.server.engine.instance import Instance, Profile, count_elements
+from duolane.server.engine.batching import size_of
+from duolane.server.engine.dispatcher import (
+    Completion,
+    Dispatcher,
+    Target,
+    request_ids,
+    was_disturbed,
+)
+from duolane.server.engine.instance import DEFAULT_MAX_BATCH, Instance, Profile, count_elements
 from duolane.server.engine.workers.faults import Interrupted, Unavailable
-from duolane.server.scheduling.estimator import WINDOW, Estimator
+from duolane.server.scheduling.estimator import Estimator
 from duolane.server.scheduling.messages import Request
-
-DEFAULT_MAX_BATCH = 32
 
 # Batches double while they are small or short, and then only while that makes a row cheaper.
 SMALL_ROWS = 4
@@ -32,6 +38,21 @@ TIMING_BUDGET_NS = 200_000_000
 LONGEST_TIMING_NS = 10_000_000_000
 
 
+# Of several runs this short, some pass between the other processes' turns.
+WORTH_WATCHING_NS = 1_000_000
+
+MOST_INTERRUPTED_LOADS = 5
+
+
+class Timing(NamedTuple):
+    run_ns: int
+    delay_ns: int  # see `Ran`
+
+    @property
+    def is_disturbed(self) -> bool:
+        return was_disturbed(self.run_ns, self.delay_ns)
+
+
 class Profiler:
     """Times one instance on one sample."""
 
@@ -43,23 +64,26 @@ class Profiler:
         self._instance = instance
         self._sample = sample
         self._guess_ns = guess_ns
-        self._runs_ns: dict[int, list[int]] = {}
         self._trips_ns: list[int] = []
+        self.timings: dict[int, list[Timing]] = {}  # by rows
 
-    async def run(self, rows: int = 1) -> Tensors:
+    async def run(self, rows: int = 1, must_watch: bool = False) -> Tensors:
         """Run the sample, repeated to so many rows."""
         instance, inputs = self._instance, self._sample
         if rows > 1:
-            inputs = {name: np.repeat(x, rows, axis=0) for name, x in inputs.items()}
-        known_ns = {size: min(runs_ns) for size, runs_ns in self._runs_ns.items()}
-        costs = Estimator({1: Estimator(known_ns or {1: self._guess_ns}).profiled_ns(rows)})
+            inputs = await asyncio.to_thread(_repeated, inputs, rows)
+        known_ns = {size: self._best_ns(size) for size in self.timings}
+        expected_ns = Estimator(known_ns or {1: self._guess_ns}).profiled_ns(rows)
+        costs = Estimator({1: expected_ns})
         target = Target(instance.station.worker, instance.runner, costs, device=instance.device)
-        done = await probe(self._dispatcher, self._model, target, inputs)
+        is_watched = must_watch or not known_ns or expected_ns > WORTH_WATCHING_NS
+        done = await probe(self._dispatcher, self._model, target, inputs, is_watched=is_watched)
         # A pause that began before the run or ended after it is not part of `run_ns`.
         run_ns = (
             max(done.run_ns, done.ended_ns - done.started_ns) if done.paused_ns else done.run_ns
         )
-        self._runs_ns.setdefault(rows, []).append(max(1, run_ns - done.paused_ns))
+        timing = Timing(max(1, run_ns - done.paused_ns), (done.delay_ns or 0) + done.paused_ns)
+        self.timings.setdefault(rows, []).append(timing)
         self._trips_ns.append(done.ended_ns - done.started_ns - done.run_ns)
         return done.outputs
 
@@ -76,8 +100,8 @@ class Profiler:
             rows = min(2 * rows, limit)
             if self._best_ns(rows) > SHORT_NS:
                 await self.run(rows)  # the first run of a size is slow, and this one decides
-        instance.max_rows = rows
-        sizes = list(self._runs_ns)
+        instance.max_batch, instance.max_rows = max_batch, rows
+        sizes = list(self.timings)
         if instance.device.kind == "gpu":
             instance.sizes = tuple(sizes)  # a GPU is slow on a size that it has not seen
             return sizes
@@ -86,58 +110,79 @@ class Profiler:
         instance.sizes = (sizes[-1],)
         return sizes
 
-    async def profile(self, sizes: list[int]) -> None:
-        """The sizes take turns, so that a disturbance does not pass for a gain or a loss."""
+    async def profile(self, sizes: list[int]) -> bool:
+        """Give the instance its costs, and return whether some size never ran undisturbed.
+
+        The sizes take turns, so that a disturbance does not pass for a gain or a loss.
+        """
         for rounds in range(1, MOST_ROUNDS + 1):
             for rows in sizes:
-                if len(self._runs_ns.get(rows, ())) < rounds:
+                if len(self.timings.get(rows, ())) < rounds:
                     await self.run(rows)
             spent_ns = rounds * sum(map(self._best_ns, sizes))
             if spent_ns > (TIMING_BUDGET_NS if rounds >= FEWEST_ROUNDS else LONGEST_TIMING_NS):
                 break
         # The lower quartile: a passing disturbance must not become the model's cost for good.
-        runs_ns = {rows: sorted(ns)[len(ns) // 4] for rows, ns in self._runs_ns.items()}
+        typical = {rows: sorted(each)[len(each) // 4] for rows, each in self.timings.items()}
+        runs_ns = {rows: timing.run_ns for rows, timing in typical.items()}
         for smaller, size in pairwise(sizes):
             # Noise must not rule a size out: one that is never run is never corrected.
             runs_ns[size] = min(runs_ns[size], runs_ns[smaller] * size // smaller)
         for smaller, size in pairwise(self._instance.sizes):
             runs_ns[smaller + 1] = runs_ns[size]  # it is filled up to that size
         elements = count_elements(tuple(tensor.shape for tensor in self._sample.values()))
-        self._instance.profiles[elements] = Profile(runs_ns, min(self._trips_ns))
+        profile = Profile(runs_ns, min(self._trips_ns), typical[1].is_disturbed)
+        self._instance.set_profile(elements, profile)
+        return any(timing.is_disturbed for timing in typical.values())
 
     def _best_ns(self, rows: int) -> int:
-        return min(self._runs_ns[rows])
+        return min(self.timings[rows]).run_ns
 
     def _should_grow(self, rows: int) -> bool:
         run_ns = self._best_ns(rows)
         if rows < SMALL_ROWS or run_ns < SHORT_NS:
             return run_ns < LONG_NS
-        row_before_ns = min(self._best_ns(size) / size for size in self._runs_ns if size < rows)
+        row_before_ns = min(self._best_ns(size) / size for size in self.timings if size < rows)
         return run_ns < LONG_NS and run_ns / rows < row_before_ns * (1 - WORTHWHILE_GAIN)
 
 
+def _repeated(inputs: Tensors, rows: int) -> Tensors:
+    return {name: np.repeat(tensor, rows, axis=0) for name, tensor in inputs.items()}
+
+
 async def probe(
-    dispatcher: Dispatcher, model: int, target: Target, inputs: Tensors, rows: int = 1
+    dispatcher: Dispatcher,
+    model: int,
+    target: Target,
+    inputs: Tensors,
+    rows: int = 1,
+    is_watched: bool = False,
 ) -> Completion:
-    """One run of the server's own, which waits its turn however long the queue is."""
-    process, interruptions = dispatcher.process(target), 0
+    """One run of the server's own, which waits its turn however long the queue is.
+
+    Raises Interrupted if the worker dies of it twice, since the first may have had another cause.
+    """
+    process, deaths, own_deaths = dispatcher.process(target), 0, 0
     while True:
-        mode = target.worker.mode
-        request = Request(next(request_ids), model, [target], rows, mode=mode, alone=True)
+        request = Request(
+            id=next(request_ids),
+            model=model,
+            routes=[target],
+            rows=rows,
+            size_bytes=size_of(inputs),
+            mode=target.worker.mode,
+            alone=True,
+            is_probe=True,
+        )
         try:
             await process.until_ready(target.runner)
-            return await dispatcher.run(request, inputs, monotonic_ns())
+            return await dispatcher.run(request, inputs, monotonic_ns(), is_watched)
         except Overloaded as refusal:
             await asyncio.sleep(refusal.details["retry_after_ms"] / 1000)
-        except Unavailable as trouble:
-            interruptions += isinstance(trouble, Interrupted)
-            if interruptions > 1:  # the first may have been another model's doing
+        except Interrupted as trouble:
+            deaths += 1
+            own_deaths += trouble.death.running == target.runner
+            if own_deaths > 1 or deaths > MOST_INTERRUPTED_LOADS:
                 raise
-
-
-async def retime(
-    dispatcher: Dispatcher, model: int, target: Target, inputs: Tensors, rows: int
-) -> None:
-    """Run often enough for the target's costs to follow the machine as it is now."""
-    for _ in range(WINDOW // 2 + 1):
-        await probe(dispatcher, model, target, inputs, rows)
+        except Unavailable:
+            continue

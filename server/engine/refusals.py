@@ -36,16 +36,31 @@ def refusal(refused: Refused, request: Request, arrived_ns: int) -> DuolaneError
             fastest_ms=fastest_ms,
         )
     return Overloaded(
-        _OVERLOAD_CAUSES[refused.cause].format(deadline_ms),
+        _OVERLOAD_CAUSES[refused.cause].format(deadline_ms, as_ms(refused.run_ns)),
         predicted_ms=as_ms(refused.finish_ns - arrived_ns),
         retry_after_ms=as_ms(refused.retry_after_ns),
     )
 
 
+def failed_trial(request: Request, admitted: Admitted, arrived_ns: int) -> Overloaded:
+    return Overloaded(
+        f"The model's time for such an input was not known for sure, so it was tried, and "
+        f"{as_ms(request.allowed_ns):g} ms were not enough. Retry, or allow more time.",
+        predicted_ms=as_ms(admitted.finish_ns - arrived_ns),
+        retry_after_ms=as_ms(admitted.route.costs.usual_ns(request.rows)),
+    )
+
+
+# Each is given the deadline and the run's time.
 _OVERLOAD_CAUSES: dict[OverloadCause, str] = {
-    "backlog": "The work already promised leaves no room to answer within {:g} ms. Retry later.",
-    "slow": "The request came in slowly, or the machine is slow just now, and {:g} ms cannot be "
-    "met. Retry, or allow more time.",
+    "backlog": "The work already promised leaves no room to answer within {0:g} ms. Retry later.",
+    "slow": "The run takes {1:g} ms just now, so with decoding and encoding, {0:g} ms is too "
+    "short. It has been faster before. Retry, or allow more time.",
+    "delayed": "Receiving and decoding the request left too little of its {0:g} ms for a run of "
+    "{1:g} ms. Retry, or allow more time.",
+    "timing": "The server is timing a model, which leaves no room within {0:g} ms. Retry.",
+    "unmeasured": "The run is expected to take {1:g} ms, too long for {0:g} ms, but the machine "
+    "has been too busy to time it well. Retry later, or allow more time.",
     "queue_full": "The queue is full (--max-queue, --max-queue-mib). Retry later.",
     "priority": "A request of higher priority needed this one's place. Retry later.",
 }

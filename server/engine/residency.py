@@ -1,14 +1,15 @@
-"""Which deployments are in the workers' memory: eviction to keep the budget, and the way back."""
+"""Which models are in the workers' memory: eviction to keep the budget, and the way back."""
 
 import asyncio
 import logging
 from collections.abc import Callable
+from time import monotonic_ns
 from typing import TypeAlias
 from weakref import WeakKeyDictionary, WeakSet
 
 from duolane.models.errors import DuolaneError
-from duolane.server.engine.deployment import Deployment
 from duolane.server.engine.dispatcher import Dispatcher
+from duolane.server.engine.loaded_model import LoadedModel
 from duolane.server.engine.workers.faults import Interrupted, Unavailable
 from duolane.server.engine.workers.stations import Stations
 from duolane.server.engine.workers.worker import WorkerProcess
@@ -25,120 +26,133 @@ log = logging.getLogger(__name__)
 
 
 class Residency:
-    """An evicted deployment keeps its costs and its compiled plans. Only its runners go."""
+    """An evicted model keeps its costs and its compiled plans. Only its runners go."""
 
     def __init__(self, stations: Stations, dispatcher: Dispatcher, budget_bytes: int) -> None:
-        self._processes = [station.process for station in stations.all]
+        self._processes = [station.process for station in stations.with_quarantine]
         self._dispatcher = dispatcher
-        self._deployments: set[Deployment] = set()
-        self._evicted: WeakSet[Deployment] = WeakSet()
-        self._arriving: list[Deployment] = []
-        self._waking: WeakKeyDictionary[Deployment, Wakes] = WeakKeyDictionary()
+        self._models: set[LoadedModel] = set()
+        self._evicted: WeakSet[LoadedModel] = WeakSet()
+        self._arriving: list[LoadedModel] = []
+        self._waking: WeakKeyDictionary[LoadedModel, Wakes] = WeakKeyDictionary()
         self._turn = asyncio.Lock()  # room is made, and taken, in the order of asking
         self.budget_bytes = budget_bytes
         self.evictions = 0
         self.wakes = 0
-        self.on_broken: Callable[[Deployment, DuolaneError], None] = lambda *_: None
+        self.on_broken: Callable[[LoadedModel, DuolaneError], None] = lambda *_: None
 
     @property
     def held_bytes(self) -> int:
         return sum(process.held_bytes for process in self._processes)
 
-    def forget(self, deployment: Deployment) -> None:
-        self._deployments.discard(deployment)
-        self._waking.pop(deployment, None)
+    @property
+    def in_memory(self) -> list[LoadedModel]:
+        """Those that some worker holds."""
+        return [model for model in self._models if _is_held(model)]
 
-    def is_wanted(self, deployment: Deployment) -> bool:
-        return deployment in self._deployments and not deployment.set_aside_for
+    def forget(self, model: LoadedModel) -> None:
+        self._models.discard(model)
+        self._waking.pop(model, None)
 
-    def owner(self, runner: int) -> Deployment | None:
-        owners = (d for d in self._deployments if any(i.runner == runner for i in d.instances))
+    def owner(self, runner: int) -> LoadedModel | None:
+        owners = (m for m in self._models if any(i.runner == runner for i in m.instances))
         return next(owners, None)
 
-    def held_by(self, process: WorkerProcess) -> list[Deployment]:
+    def held_by(self, process: WorkerProcess) -> list[LoadedModel]:
         """The most recently used first."""
-        held = [d for d in self._deployments if any(process.holds(i.runner) for i in d.instances)]
-        return sorted(held, key=lambda deployment: -deployment.used_ns)
+        held = [m for m in self._models if any(process.holds(i.runner) for i in m.instances)]
+        return sorted(held, key=lambda model: -model.used_ns)
 
     async def make_room(self, size_bytes: int = 0) -> None:
         async with self._turn:
             await self._make_room(size_bytes, None)
 
-    async def admit(self, deployment: Deployment) -> None:
+    async def admit(self, model: LoadedModel) -> None:
         """Take charge of one that has just been loaded."""
         async with self._turn:
-            await self._make_room(0, deployment)
-            self._deployments.add(deployment)
+            await self._make_room(0, model)
+            self._models.add(model)
 
     async def keep_budget(self) -> None:
         while True:
             await asyncio.sleep(CHECK_S)
             if self.held_bytes > self.budget_bytes:
                 async with self._turn:
-                    latest = max(self._deployments, key=lambda d: d.used_ns, default=None)
+                    latest = max(self._models, key=lambda m: m.used_ns, default=None)
                     await self._make_room(0, latest)
 
-    def wake(self, deployment: Deployment) -> Wakes:
+    def wake(self, model: LoadedModel) -> Wakes:
         """A task for each worker that cannot run it. It ends once it can, or the model is broken.
 
         Others may wait for the same tasks: do not cancel them.
         """
-        waking = self._waking.setdefault(deployment, {})
+        if model.closed_for:
+            return {}
+        waking = self._waking.setdefault(model, {})
         for process in [process for process, task in waking.items() if task.done()]:
             del waking[process]
-        for process in {instance.process for instance in deployment.instances} - waking.keys():
-            if _missing(deployment, process):
-                waking[process] = deployment.in_background(self._wake(deployment, process))
+        for process in {instance.process for instance in model.instances} - waking.keys():
+            if _missing(model, process):
+                waking[process] = model.background.start(self._wake(model, process))
         return waking
 
-    def wait_ns(self, deployment: Deployment, process: WorkerProcess) -> int:
-        """How long that worker's task should take."""
-        return process.wait_ns(_missing(deployment, process))
+    async def bring_back(self, model: LoadedModel) -> None:
+        """Until all its workers hold it, or it is broken."""
+        if not model.is_in_memory and (wakes := self.wake(model)):
+            await asyncio.wait(wakes.values())
 
-    async def _wake(self, deployment: Deployment, process: WorkerProcess) -> None:
+    async def evict_if_idle(self, model: LoadedModel, idle_ns: int) -> None:
+        async with self._turn:
+            is_idle = not model.is_in_use and monotonic_ns() - model.used_ns > idle_ns
+            if is_idle and model in self._models and _is_held(model):
+                await self._evict(model)
+
+    def wait_ns(self, model: LoadedModel, process: WorkerProcess) -> int:
+        """How long that worker's task should take."""
+        return process.wait_ns(_missing(model, process))
+
+    async def _wake(self, model: LoadedModel, process: WorkerProcess) -> None:
         deaths = set()
-        while not deployment.set_aside_for and _missing(deployment, process):
+        while not model.closed_for and _missing(model, process):
             await process.unstuck.wait()
-            for answer in await self._load(deployment, process):
+            for answer in await self._load(model, process):
                 if isinstance(answer, Interrupted):
                     deaths.add(answer.death)
                 may_pass = isinstance(answer, Unavailable) and len(deaths) < MOST_DEATHS
                 if isinstance(answer, DuolaneError) and not may_pass:
-                    self.on_broken(deployment, answer)
+                    self.on_broken(model, answer)
                     return
 
-    async def _load(
-        self, deployment: Deployment, process: WorkerProcess
-    ) -> list[Done | DuolaneError]:
+    async def _load(self, model: LoadedModel, process: WorkerProcess) -> list[Done | DuolaneError]:
         async with self._turn:
-            absent = [r for r in _missing(deployment, process) if not process.holds(r)]
-            await self._make_room(process.size_bytes(absent), deployment)
-            if deployment.set_aside_for or not process.unstuck.is_set():
+            absent = [r for r in _missing(model, process) if not process.holds(r)]
+            await self._make_room(process.size_bytes(absent), model)
+            if model.closed_for or not process.unstuck.is_set():
                 return []
-            loads = [process.warm(runner) for runner in _missing(deployment, process)]
-            self._arriving.append(deployment)
-        if deployment in self._evicted:
-            self._evicted.remove(deployment)
+            loads = [process.warm(runner) for runner in _missing(model, process)]
+            self._arriving.append(model)
+        if model in self._evicted:
+            self._evicted.remove(model)
             self.wakes += 1
         try:
             return [await asyncio.shield(load) for load in loads]
         finally:
-            asyncio.get_running_loop().call_later(GRACE_S, self._arriving.remove, deployment)
+            asyncio.get_running_loop().call_later(GRACE_S, self._arriving.remove, model)
 
-    async def _make_room(self, size_bytes: int, spared: Deployment | None) -> None:
+    async def _make_room(self, size_bytes: int, spared: LoadedModel | None) -> None:
         """A model that is larger than the whole budget gets the memory to itself."""
         while self.held_bytes + size_bytes > self.budget_bytes:
-            held = [d for d in self._deployments if d is not spared and _is_held(d)]
+            held = [m for m in self._models if m is not spared and _is_held(m)]
             if not held:
                 return
-            if settled := [d for d in held if d not in self._arriving]:
-                await self._evict(min(settled, key=lambda d: (d.users > 0, d.used_ns)))
+            if settled := [m for m in held if m not in self._arriving]:
+                await self._evict(min(settled, key=lambda m: (m.is_in_use, m.used_ns)))
             else:
                 await asyncio.sleep(POLL_S)
 
-    async def _evict(self, deployment: Deployment) -> None:
+    async def _evict(self, model: LoadedModel) -> None:
         """Requests that were admitted run first. Later ones wait for it to come back."""
-        instances = deployment.instances
+        instances = model.instances
         try:
             for instance in instances:
                 instance.process.hold_off(instance.runner)
@@ -150,14 +164,14 @@ class Residency:
             for instance in instances:
                 instance.process.cool(instance.runner)
         self.evictions += 1
-        self._evicted.add(deployment)
-        log.debug("%s left memory (--memory-budget-mib).", deployment.label)
+        self._evicted.add(model)
+        log.debug("%s left memory.", model.label)
 
 
-def _is_held(deployment: Deployment) -> bool:
-    return any(instance.process.holds(instance.runner) for instance in deployment.instances)
+def _is_held(model: LoadedModel) -> bool:
+    return any(instance.process.holds(instance.runner) for instance in model.instances)
 
 
-def _missing(deployment: Deployment, process: WorkerProcess) -> list[int]:
-    runners = [instance.runner for instance in deployment.instances if instance.process is process]
+def _missing(model: LoadedModel, process: WorkerProcess) -> list[int]:
+    runners = [instance.runner for instance in model.instances if instance.process is process]
     return [runner for runner in runners if not process.can_run(runner)]

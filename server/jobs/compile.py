@@ -1,19 +1,16 @@
-"""Compiles a plan, and times it beside ONNX Runtime."""
+"""Compiles a plan, and runs it here first, where a crash costs no worker."""
 
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
-from duolane.backends.base import HOST, BuildRequest, Runner, load_now
+from duolane.backends.base import BuildRequest, Runner, load_now
 from duolane.backends.catalog import OVERLAY, Catalog
 from duolane.backends.ort.cpu import CpuBackend
 from duolane.models.spec import Tensors
 from duolane.server.engine.job_messages import Compile, Compiled
 from duolane.server.jobs.expectations import write_expectations
 
-FEWEST_ROUNDS = 3
-MOST_ROUNDS = 200
-TIMING_BUDGET_NS = 500_000_000
+RUNS = 2  # the first is slow
 
 
 def compile_plan(job: Compile, folder: Path, catalog: Catalog) -> Compiled:
@@ -26,24 +23,12 @@ def compile_plan(job: Compile, folder: Path, catalog: Catalog) -> Compiled:
     reference = load_now(CpuBackend(catalog.threads), model)
     inputs = write_expectations(job, reference, folder, catalog)
     if job.device.backend == OVERLAY:  # a board has one owner, and that is its worker
-        return Compiled(report, 0, None)
-
-    runners = [load_now(compiler, plan)]
-    if job.rival:
-        is_reference = job.rival.hardware == HOST
-        runners.append(reference if is_reference else load_now(catalog.open(job.rival), model))
-    run_ns, *rival_ns = _race(runners, inputs)
-    return Compiled(report, run_ns, rival_ns[0] if rival_ns else None)
+        return Compiled(report, 0)
+    runner = load_now(compiler, plan)
+    return Compiled(report, min(_time_ns(runner, inputs) for _ in range(RUNS)))
 
 
-def _race(runners: Sequence[Runner], inputs: Tensors) -> list[int]:
-    """Each one's best time, taking turns. This process is paused and crowded: only bests count."""
-    times_ns: list[list[int]] = [[] for _ in runners]
-    for rounds in range(1, MOST_ROUNDS + 1):
-        for runner, taken_ns in zip(runners, times_ns, strict=True):
-            started_ns = time.monotonic_ns()
-            runner.run(inputs)
-            taken_ns.append(time.monotonic_ns() - started_ns)
-        if rounds >= FEWEST_ROUNDS and rounds * sum(map(min, times_ns)) > TIMING_BUDGET_NS:
-            break
-    return [min(taken_ns) for taken_ns in times_ns]
+def _time_ns(runner: Runner, inputs: Tensors) -> int:
+    started_ns = time.monotonic_ns()
+    runner.run(inputs)
+    return time.monotonic_ns() - started_ns

@@ -15,4 +15,4 @@ def link(job: Link, folder: Path) -> Linked:
         (folder / job.digest).write_bytes(model.SerializeToString())
     else:
         (folder / job.digest).hardlink_to(job.model)
-    return Linked({file.name: file.stat().st_size for file in folder.iterdir()})
+    return Linked()

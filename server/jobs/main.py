@@ -8,6 +8,7 @@ import msgspec
 
 from duolane.backends.catalog import Catalog
 from duolane.models.store.disk import reporting_a_full_disk
+from duolane.server.engine.integrity import verify
 from duolane.server.engine.job_messages import (
     FAILURE_FILE,
     JOB_FILE,
@@ -24,6 +25,8 @@ from duolane.server.engine.workers.child import Failure, enter_child, from_argum
 
 
 def do(job: Job, folder: Path, catalog: Catalog) -> msgspec.Struct:
+    if not isinstance(job, BuildDemo):
+        list(verify(Path(job.model)))  # or a plan would be both made from damage and checked by it
     # Imported here because a job's time is mostly its imports.
     match job:
         case Link():

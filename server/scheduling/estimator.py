@@ -9,15 +9,35 @@ WINDOW = 12
 UNUSED_NS = 500_000_000
 STALE_NS = 2_000_000_000
 
+# The first run of a shape also pays for its allocations.
+FIRST_RUN_DOUBT = 1.5
+
+# A piece of a large request has enough rows to cost at most this many times the best for each.
+PIECE_WASTE = 1.1
+
 
 class Estimator:
     """A cost is the profiled run time at the machine's recent pace, plus the trip to the worker."""
 
-    def __init__(self, run_ns_by_rows: Mapping[int, int], trip_ns: int = 0) -> None:
+    def __init__(
+        self, run_ns_by_rows: Mapping[int, int], trip_ns: int = 0, doubt: float = 1
+    ) -> None:
+        """`doubt` is how many times too high the profile may be.
+
+        It is over 1 if the profile was timed on a busy machine, or guessed from another shape.
+        """
         self._sizes = sorted(run_ns_by_rows)
         # Noise can make a larger batch look quicker, and then dropping a member would delay it.
         self._runs_ns = list(accumulate((max(1, run_ns_by_rows[n]) for n in self._sizes), max))
         self._best_row_ns = min(n / rows for rows, n in run_ns_by_rows.items())
+        self._efficient_rows = min(
+            rows
+            for rows, n in run_ns_by_rows.items()
+            if n / rows <= PIECE_WASTE * self._best_row_ns
+        )
+        self.doubt = doubt
+        self.disturbed_ns: int | None = None  # when a run last failed to settle the doubt
+        self._confirmed_pace: float | None = None
         self._profiled_trip_ns = self._trip_ns = trip_ns
         self._paces = deque([1.0] * WINDOW, maxlen=WINDOW)
         self._trips_ns = deque([trip_ns] * WINDOW, maxlen=WINDOW)
@@ -50,6 +70,18 @@ class Estimator:
         """The cost at the best pace ever kept up, which no passing slowness changes."""
         return int(self.profiled_ns(rows) * self._best_pace) + self._profiled_trip_ns
 
+    def least_ns(self, rows: int) -> int:
+        """The least that the cost can really be."""
+        return int(self.fastest_ns(rows) / self.doubt)
+
+    def piece_rows(self, rows: int, piece_ns: int) -> int:
+        """How many of these rows to run at a time, so that a run takes about `piece_ns`."""
+        whole_ns = self.predict_ns(rows)
+        if whole_ns <= 2 * piece_ns:
+            return rows
+        efficient = self._efficient_rows
+        return min(rows, max(1, rows * piece_ns // whole_ns // efficient) * efficient)
+
     def batched_row_ns(self) -> int:
         """What a row costs in the batch size that suits the model."""
         return int(self._best_row_ns * self._usual_pace)
@@ -65,6 +97,14 @@ class Estimator:
         self._observed_ns = self._ran_ns = now_ns
         self._summarise()
 
+    def confirm(self, rows: int, run_ns: int) -> None:
+        """Take a run that nothing disturbed for the truth, in place of a profile in doubt."""
+        pace, earlier = run_ns / self.profiled_ns(rows), self._confirmed_pace
+        self.doubt = FIRST_RUN_DOUBT if earlier is None else 1
+        self._confirmed_pace = self._best_pace = min(pace, earlier or pace)
+        self._paces.extend([self._best_pace] * WINDOW)
+        self._summarise()
+
     def follow(self, sibling: "Estimator", now_ns: int) -> None:
         """While this lane is unused, take the pace of another on the same device."""
         if self._ran_ns is None or now_ns - self._ran_ns > UNUSED_NS:
@@ -75,7 +115,7 @@ class Estimator:
     def age(self, now_ns: int) -> None:
         """Forget old slowness. It would refuse the very runs that could correct it."""
         if self._observed_ns is not None and now_ns - self._observed_ns > STALE_NS:
-            self._paces.extend([min(1.0, self._usual_pace)] * WINDOW)
+            self._paces.extend([self._best_pace] * WINDOW)
             self._trips_ns.extend([self._profiled_trip_ns] * WINDOW)
             self._observed_ns = None
             self._summarise()

@@ -10,7 +10,9 @@ from duolane.server.scheduling.estimator import Estimator
 
 Mode: TypeAlias = Literal["latency", "throughput"]
 Reason: TypeAlias = Literal["pinned", "slack", "tight", "spill", "late"]
-OverloadCause: TypeAlias = Literal["backlog", "slow", "queue_full", "priority"]
+OverloadCause: TypeAlias = Literal[
+    "backlog", "slow", "delayed", "timing", "unmeasured", "queue_full", "priority"
+]
 
 
 class Worker(Struct, frozen=True):
@@ -31,6 +33,7 @@ class Route:
     # Of a latency route: its time for one row over the throughput lane's, if they were timed side
     # by side. Two estimates made at different moments can be off by more than the lanes differ.
     relative_cost: float | None = None
+    is_divisible: bool = False  # a request's rows may run in several pieces
 
 
 class Request(Struct, frozen=True):
@@ -47,6 +50,8 @@ class Request(Struct, frozen=True):
     priority: int = 0
     alone: bool = False
     queue_timeout_ns: int = 0  # the longest that it may wait to start; 0 is any
+    is_probe: bool = False  # a warm-up or a timing of the server's own
+    caller: str = ""  # means nothing to the scheduler
 
 
 class Admitted(Struct, frozen=True):
@@ -54,6 +59,7 @@ class Admitted(Struct, frozen=True):
     reason: Reason
     wait_ns: int
     finish_ns: int
+    is_trial: bool = False  # its predicted cost is too high, but in doubt. Nothing is promised
 
 
 class TooTight(Struct, frozen=True):
@@ -64,6 +70,7 @@ class Overloaded(Struct, frozen=True):
     cause: OverloadCause
     finish_ns: int
     retry_after_ns: int
+    run_ns: int = 0  # what its own run would take just now
 
 
 Refused: TypeAlias = TooTight | Overloaded
@@ -72,6 +79,7 @@ Refused: TypeAlias = TooTight | Overloaded
 class Start(Struct, frozen=True):
     route: Route
     requests: Sequence[int]
+    piece_rows: int = 0  # of a request that runs in pieces: how many of its next rows to run
 
 
 class Pause(Struct, frozen=True):

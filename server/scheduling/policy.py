@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from duolane.server.scheduling.demand import DeviceDemand, ModelDemand
 from duolane.server.scheduling.messages import Mode, Reason, Request, Route
 from duolane.server.scheduling.timeline import LONG_QUEUE, NEVER, Batch, Slot, Timeline
@@ -23,6 +25,14 @@ WASTEFUL = 1.2
 PATIENCE_NS = 1_000_000_000
 STRETCH = 4
 
+# A long request runs in pieces of about this length, and other work runs between them. A piece
+# that cannot be paused stands in the way of tight requests too, and so is shorter.
+PIECE_NS = 100_000_000
+UNPAUSABLE_PIECE_NS = 20_000_000
+
+# A busy machine cannot confirm a cost, so trials of one are at least this far apart.
+TRIAL_GAP_NS = 1_000_000_000
+
 Timelines = Mapping[str, Timeline]
 Choice = tuple[Slot, Reason]
 
@@ -38,6 +48,15 @@ def is_tight(request: Request) -> bool:
         if route.worker.mode == "throughput":
             return request.allowed_ns < TIGHT_RUNS * route.costs.profiled_ns(request.rows)
     return True
+
+
+def piece_rows(request: Request, route: Route) -> int:
+    """How many of its rows run at a time, or 0 for all."""
+    if request.rows == 1 or not route.is_divisible:
+        return 0
+    piece_ns = PIECE_NS if route.worker.pausable else UNPAUSABLE_PIECE_NS
+    rows = route.costs.piece_rows(request.rows, piece_ns)
+    return rows if rows < request.rows else 0
 
 
 class Policy:
@@ -77,10 +96,13 @@ class Policy:
         has_backlog = behind >= LONG_QUEUE or slack.wait_ns > slack.route.costs.predict_ns(
             request.rows
         )
+        # A long run that cannot be cut into pieces can still be paused.
+        running = timelines[slack.route.worker.device].running
+        is_blocked = slack.wait_ns > PATIENCE_NS and running and running.cost_ns > PATIENCE_NS
         # Many rows would hold the lane that cannot be paused for too long.
         if has_backlog and not tight and request.rows == 1:
             slot = self._best(request, "latency", timelines, now_ns)
-            if slot and _spill_pays(slack, slot):
+            if slot and (_spill_pays(slack, slot) or (is_blocked and _is_brief(slot))):
                 return slot, "spill"
         return slack, "slack"
 
@@ -93,6 +115,31 @@ class Policy:
             due_ns = max([due_ns, *(batch.due_ns for batch in timeline.batches)])
             slots.append(timeline.fit(request, route, due_ns, now_ns))
         return min(filter(None, slots), key=attrgetter("finish_ns"))
+
+    def choose_for_piece(self, piece: Request, timelines: Timelines, now_ns: int) -> Slot:
+        """For the next piece of a request that has no promise. It waits as a new request would."""
+        [route] = piece.routes
+        slot = self._fit(piece, route, timelines[route.worker.device], now_ns, overtakes=False)
+        return slot or self.choose_late(piece, timelines, now_ns)
+
+    def choose_trial(self, request: Request, timelines: Timelines, now_ns: int) -> Choice | None:
+        """An idle lane on which only a doubtful cost rules the request out."""
+        if (deadline_ns := request.deadline_ns) is None:
+            return None
+        for route in sorted(allowed_routes(request), key=lambda r: r.costs.least_ns(request.rows)):
+            costs, disturbed_ns = route.costs, route.costs.disturbed_ns
+            if (
+                costs.doubt > 1
+                and now_ns + costs.least_ns(request.rows) <= deadline_ns
+                and not timelines[route.worker.device].batches
+                and (disturbed_ns is None or now_ns - disturbed_ns > TRIAL_GAP_NS)
+            ):
+                cost_ns = costs.usual_ns(request.rows)
+                slot = Slot(route, 0, False, cost_ns, 0, now_ns + cost_ns, deadline_ns)
+                if request.mode:
+                    return slot, "pinned"
+                return slot, "tight" if route.worker.mode == "latency" else "slack"
+        return None
 
     def hold_until_ns(self, batch: Batch, idle_since_ns: int) -> int:
         """Until when the only batch on a device should wait for another member."""
@@ -148,6 +195,8 @@ class Policy:
         demand = self.devices[route.worker.device]
         longest_ns = NEVER if route.worker.pausable else demand.longest_batch_ns(now_ns)
         deadline_ns = request.deadline_ns
+        if piece_rows(request, route):
+            request = replace(request, alone=True)
 
         if deadline_ns is None:
             # Counting only the model's own queue lets a quiet model pass a busy one.
@@ -191,6 +240,10 @@ def _spill_pays(slack: Slot, spill: Slot) -> bool:
         # Only an idle one: a queue of relaxed work there would stand in the way of tight arrivals.
         return spill.wait_ns == 0 and spill.finish_ns < slack.finish_ns
     return _is_cheaper(spill.route, slack.route)
+
+
+def _is_brief(slot: Slot) -> bool:
+    return slot.wait_ns + slot.added_ns < PIECE_NS
 
 
 def _is_cheaper(alone: Route, batched: Route) -> bool:

@@ -6,6 +6,8 @@ After any event, call `poll` and carry out what it returns. Call it again at `wa
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Sequence
 
+from msgspec.structs import replace
+
 from duolane.server.scheduling.messages import (
     Action,
     Admitted,
@@ -17,14 +19,17 @@ from duolane.server.scheduling.messages import (
     Refused,
     Request,
     Resume,
+    Route,
     Start,
     TooTight,
     Worker,
 )
 from duolane.server.scheduling.occupancy import Occupancy, QueueLimits
-from duolane.server.scheduling.policy import Choice, Policy, allowed_routes, is_tight
+from duolane.server.scheduling.policy import Choice, Policy, allowed_routes, is_tight, piece_rows
 from duolane.server.scheduling.strain import Strain
-from duolane.server.scheduling.timeline import NEVER, Batch, Ticket, Timeline
+from duolane.server.scheduling.timeline import NEVER, Batch, Slot, Ticket, Timeline
+
+_Decision = tuple[Choice, Sequence[Request], bool]  # with those it displaces, and if it is a trial
 
 
 class Scheduler:
@@ -45,23 +50,26 @@ class Scheduler:
         return len(self._waiting)
 
     def submit(self, request: Request, now_ns: int) -> Admitted | Refused:
-        """An admitted request ends in one Start, Expire or Evict, unless it is cancelled."""
+        """An admitted request ends in its last Start, an Expire or an Evict, or is cancelled."""
         decision = self._decide(request, now_ns)
         if isinstance(decision, Refused):
             return decision
-        (slot, reason), victims = decision
+        (slot, reason), victims, is_trial = decision
         for victim in victims:
             self._actions.append(Evict(victim.id, self._overloaded(victim, "priority", now_ns)))
             self.cancel(victim.id)
         self._policy.note_arrival(request, now_ns)
-        expires = request.deadline_ns is not None and not request.run_late
+        route, finish_ns = slot.route, slot.finish_ns
+        expires = request.deadline_ns is not None and not (request.run_late or is_trial)
         ticket = Ticket(request, slot.due_ns, expires)
-        batch = self._timelines[slot.route.worker.device].place(ticket, slot)
-        self._waiting[request.id] = ticket, batch
-        self._occupancy.add(request)
-        if expires:
-            self._expiry_ns = min(self._expiry_ns, _last_start_ns(ticket, batch))
-        return Admitted(slot.route, reason, slot.wait_ns, slot.finish_ns)
+        if rows := piece_rows(request, route):
+            if request.deadline_ns is None or reason == "late":
+                ticket, slot = self._next_piece(request, route, rows, request.rows, now_ns)
+                finish_ns = slot.finish_ns + route.costs.predict_ns(ticket.later_rows)
+            else:
+                ticket = replace(ticket, piece_rows=rows)
+        self._enqueue(ticket, slot)
+        return Admitted(route, reason, slot.wait_ns, finish_ns, is_trial)
 
     def screen(self, request: Request, now_ns: int) -> Refused | None:
         """Refuse as `submit` would, but admit nothing: for a request yet to be decoded."""
@@ -90,7 +98,7 @@ class Scheduler:
             self._vacate(self._started[worker.id], now_ns)
 
     def cancel(self, request: int) -> bool:
-        """False if it has started, or has ended already."""
+        """False if all of it has started, or it has ended already."""
         if request not in self._waiting:
             return False
         batch = self._release(request)
@@ -149,22 +157,37 @@ class Scheduler:
             return False, None
         return True, self._policy.choose(request, self._timelines, now_ns)
 
-    def _decide(self, request: Request, now_ns: int) -> tuple[Choice, Sequence[Request]] | Refused:
+    def _decide(self, request: Request, now_ns: int) -> _Decision | Refused:
         has_room, choice = self._choose(request, now_ns)
         if choice:
-            return choice, ()
-        routes = allowed_routes(request)
-        fastest_ns = request.handling_ns + min(r.costs.fastest_ns(request.rows) for r in routes)
-        is_possible = request.deadline_ns is None or fastest_ns <= request.allowed_ns
+            return choice, (), False
+        costs, rows = [route.costs for route in allowed_routes(request)], request.rows
+        run_allowed_ns = request.allowed_ns - request.handling_ns
+        fastest_ns = min(each.fastest_ns(rows) for each in costs)
+        is_possible = request.deadline_ns is None or fastest_ns <= run_allowed_ns
         if is_possible and request.priority and (found := self._displace(request, now_ns)):
-            return found
+            return *found, False
         if request.run_late and has_room:
-            return (self._policy.choose_late(request, self._timelines, now_ns), "late"), ()
+            return (self._policy.choose_late(request, self._timelines, now_ns), "late"), (), False
+        if has_room and (choice := self._policy.choose_trial(request, self._timelines, now_ns)):
+            return choice, (), True
         if not is_possible and not request.run_late:
-            return TooTight(fastest_ns)
+            if min(each.least_ns(rows) for each in costs) > run_allowed_ns:
+                return TooTight(request.handling_ns + fastest_ns)
+            return self._overloaded(request, "unmeasured", now_ns)
         self._policy.note_arrival(request, now_ns)
         self._policy.models.note_refusal(request.model, now_ns)
-        return self._overloaded(request, "backlog" if has_room else "queue_full", now_ns)
+        cause = self._cause(request, now_ns) if has_room else "queue_full"
+        return self._overloaded(request, cause, now_ns)
+
+    def _cause(self, request: Request, now_ns: int) -> OverloadCause:
+        """Why a request does not fit. Other work is blamed only if it would fit without that."""
+        routes = allowed_routes(request)
+        run_ns = min(route.costs.usual_ns(request.rows) for route in routes)
+        if request.deadline_ns is not None and now_ns + run_ns > request.deadline_ns:
+            return "slow" if request.handling_ns + run_ns > request.allowed_ns else "delayed"
+        batches = (b for route in routes for b in self._timelines[route.worker.device].batches)
+        return "timing" if all(b.tickets[0].request.is_probe for b in batches) else "backlog"
 
     def _displace(self, request: Request, now_ns: int) -> tuple[Choice, list[Request]] | None:
         """Make room at the cost of as few requests of lower priority as will do."""
@@ -206,9 +229,8 @@ class Scheduler:
             ),
             key=sum,
         )
-        if cause == "backlog" and not backlog_ns:
-            cause = "slow"
-        return Overloaded(cause, now_ns + backlog_ns + cost_ns, max(backlog_ns // 2, cost_ns))
+        finish_ns = now_ns + backlog_ns + cost_ns
+        return Overloaded(cause, finish_ns, max(backlog_ns // 2, cost_ns), cost_ns)
 
     def _advance(self, timeline: Timeline, idle_since_ns: int, now_ns: int) -> bool:
         """Give the device to the first batch. False if that batch is waiting for company."""
@@ -241,8 +263,44 @@ class Scheduler:
             requests = [ticket.request.id for ticket in batch.tickets]
             for request in requests:
                 self._release(request)
-            self._actions.append(Start(batch.route, requests))
+            rows = self._cut_piece(batch, now_ns) if batch.tickets[0].piece_rows else 0
+            self._actions.append(Start(batch.route, requests, rows))
         return True
+
+    def _cut_piece(self, batch: Batch, now_ns: int) -> int:
+        """Leave a starting batch only its request's next rows, and queue the rest again."""
+        [ticket], route = batch.tickets, batch.route
+        request = ticket.request
+        rows = min(ticket.piece_rows, request.rows)
+        keeps_promise = not ticket.later_rows and now_ns + batch.cost_ns <= ticket.due_ns
+        batch.keep([replace(ticket, request=replace(request, rows=rows))])
+        if not (rest := request.rows + ticket.later_rows - rows):
+            return rows
+        if keeps_promise:
+            # It keeps the time that it was admitted with, and once begun it does not expire.
+            ticket = replace(ticket, request=replace(request, rows=rest), expires=False)
+            slot = Slot(route, 1, False, 0, 0, 0, ticket.due_ns)
+        else:
+            ticket, slot = self._next_piece(request, route, ticket.piece_rows, rest, now_ns)
+        self._enqueue(ticket, slot)
+        return rows
+
+    def _next_piece(
+        self, request: Request, route: Route, rows: int, rows_left: int, now_ns: int
+    ) -> tuple[Ticket, Slot]:
+        """Without a deadline to keep, a request holds a place for only one piece at a time."""
+        piece = replace(
+            request, routes=[route], rows=min(rows, rows_left), deadline_ns=None, alone=True
+        )
+        slot = self._policy.choose_for_piece(piece, self._timelines, now_ns)
+        return Ticket(piece, slot.due_ns, False, rows, rows_left - piece.rows), slot
+
+    def _enqueue(self, ticket: Ticket, slot: Slot) -> None:
+        batch = self._timelines[slot.route.worker.device].place(ticket, slot)
+        self._waiting[ticket.request.id] = ticket, batch
+        self._occupancy.add(ticket.request)
+        if ticket.expires:
+            self._expiry_ns = min(self._expiry_ns, _last_start_ns(ticket, batch))
 
     def _expire_waiting(self, now_ns: int) -> None:
         limits = [(_last_start_ns(t, batch), t) for t, batch in self._waiting.values() if t.expires]

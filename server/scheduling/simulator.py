@@ -1,5 +1,6 @@
 """The scheduler on a virtual clock, with workers that do nothing but take time."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -77,6 +78,7 @@ class _World:
         self._run_time = run_time
         self._runs: dict[Worker, _Run] = {}
         self._admitted: dict[int, tuple[Request, int, Reason]] = {}
+        self._started_rows: Counter[int] = Counter()  # of the requests that run in pieces
         self.outcomes: list[Outcome] = []
 
     def arrive(self, request: Request, now_ns: int) -> None:
@@ -114,8 +116,13 @@ class _World:
 
     def _apply(self, action: Action, now_ns: int) -> None:
         match action:
-            case Start(route, requests):
-                rows = sum(self._admitted[id][0].rows for id in requests)
+            case Start(route, requests, piece_rows):
+                rows = piece_rows or sum(self._admitted[id][0].rows for id in requests)
+                if piece_rows:
+                    [id] = requests
+                    self._started_rows[id] += rows
+                    if self._started_rows[id] < self._admitted[id][0].rows:
+                        requests = ()  # its last piece answers it
                 ends_ns = now_ns + self._run_time(route, rows, now_ns)
                 self._runs[route.worker] = _Run(requests, rows, now_ns, ends_ns)
             case Pause(worker):

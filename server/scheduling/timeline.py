@@ -25,6 +25,8 @@ class Ticket(Struct, frozen=True):
     request: Request
     due_ns: int  # its deadline, or the internal one that stands in for it
     expires: bool  # dropped, rather than run late
+    piece_rows: int = 0  # if it runs in pieces
+    later_rows: int = 0  # those that are left beyond `request.rows`, and have no place yet
 
 
 class Batch:
@@ -52,7 +54,7 @@ class Batch:
         return (
             self.started_ns is None
             and self.rows + rows <= self.route.max_rows
-            and not self.tickets[0].request.alone
+            and not (self.tickets[0].request.alone or self.tickets[0].piece_rows)
         )
 
     def ran_ns(self, now_ns: int) -> int:

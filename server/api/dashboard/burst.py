@@ -93,7 +93,7 @@ class Bursts:
         async def request(number: int, sla: Sla) -> None:
             try:
                 spend()
-                call = self._service.begin(f"burst-{number}", monotonic_ns(), name, version)
+                call = await self._service.begin(f"burst-{number}", monotonic_ns(), name, version)
                 _, served = await self._service.infer(call, sla, inputs, _discard)
             except DuolaneError as error:
                 errors[error.code] += 1
@@ -101,7 +101,9 @@ class Bursts:
                 on_time[served["mode"]] += served["deadline_met"]
 
         async with self._turn, asyncio.TaskGroup() as requests:
-            inputs = await asyncio.to_thread(load_tensors, next(iter(deployment.samples.values())))
+            inputs = await asyncio.to_thread(
+                load_tensors, next(iter(deployment.model.samples.values()))
+            )
             arrivals, started_s = plan(costs), monotonic()
             for number, (at_s, sla) in enumerate(arrivals, 1):
                 if (wait_s := started_s + at_s - monotonic()) > 0:

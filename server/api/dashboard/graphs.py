@@ -24,11 +24,11 @@ class Graphs:
 
     async def get(self, deployment: Deployment, again: bool) -> Outlined:
         """Callers that come while it is being made share the one job."""
-        key = deployment.id, any(instance.is_tuned for instance in deployment.instances)
+        key = deployment.id, any(instance.is_tuned for instance in deployment.model.instances)
         if again or key not in self._kept:
             if key not in self._making:
                 # Not the request's own task: this must end when the version is unloaded.
-                self._making[key] = deployment.in_background(self._make(deployment, key))
+                self._making[key] = deployment.background.start(self._make(deployment, key))
                 self._making[key].add_done_callback(lambda _: self._making.pop(key))
             await asyncio.wait([task := self._making[key]])
             if task.cancelled():
@@ -37,10 +37,13 @@ class Graphs:
         return self._kept[key]
 
     async def _make(self, deployment: Deployment, key: Key) -> None:
-        signature, sample = next(iter(deployment.samples.items()), ((), None))
-        plan, budget_mib = deployment.plans.get(signature), self._server.settings.activation_mib
+        signature, sample = next(iter(deployment.model.samples.items()), ((), None))
+        plan, budget_mib = (
+            deployment.model.plans.get(signature),
+            self._server.settings.activation_mib,
+        )
         job = Outline(
-            model=str(deployment.file),
+            model=str(deployment.model.file),
             device=plan.instances[0].device if plan else None,
             sample=str(sample) if sample else None,
             host_nodes=deployment.config.host_nodes,

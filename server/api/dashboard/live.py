@@ -51,11 +51,12 @@ def _spans(
     server: Context, history: History, since_ms: float, is_wanted: Callable[[str], bool] | None
 ) -> Iterator[dict[str, Any]]:
     names = {
-        deployment.id: name
+        id: name
         for name, versions in server.lifecycle.models.items()
         for served in versions.values()
         if served.deployment
-        for deployment in (served.deployment, *served.deployment.variants.values())
+        for deployment in served.deployment.with_variants
+        for id in (deployment.id, deployment.model.id)
     }
     since_ns = monotonic_ns_of(since_ms)
     for span in history.runs:

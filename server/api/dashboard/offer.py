@@ -37,11 +37,15 @@ def costs_of(routes: Sequence[Route], rows: int = 1) -> Costs:
 
 
 def offer_of(deployment: Deployment) -> Offer:
-    interpreter, signature = deployment.interpreter, next(iter(deployment.samples), None)
+    interpreter, signature = deployment.interpreter, next(iter(deployment.model.samples), None)
     names = [tensor.name for tensor in deployment.spec.inputs]
     return Offer(
         takes_pictures=interpreter.images is not None,
         takes_text=interpreter.texts is not None,
         shapes=dict(zip(names, signature or (), strict=False)),
-        costs=None if signature is None else costs_of(deployment.routes(signature).targets),
+        costs=None
+        if signature is None
+        else costs_of(
+            deployment.model.routes(signature, False, deployment.config.max_batch).targets
+        ),
     )

@@ -76,7 +76,7 @@ async def the_sample_photo() -> Response:
 
 @router.get(f"{VERSION}/offer")
 async def what_a_version_offers(name: str, version: str, server: Server) -> Response:
-    return _json(offer_of(_loaded(server, name, version)))
+    return _json(offer_of(await _loaded(server, name, version)))
 
 
 @router.post(f"{VERSION}/graph")
@@ -89,7 +89,7 @@ async def a_version_as_it_runs(
     precision: str | None = None,
     again: bool = False,
 ) -> Response:
-    deployment = _loaded(server, name, version)
+    deployment = await _loaded(server, name, version)
     if precision and precision not in deployment.variants:
         raise NotFound(f"This version has no {precision!r:.20} variant.")
     chosen = deployment.variants[precision] if precision else deployment
@@ -98,7 +98,8 @@ async def a_version_as_it_runs(
 
 @router.post(f"{VERSION}/tune")
 async def tune_a_version_now(name: str, version: str, server: Server) -> Description:
-    await server.lifecycle.tune_now(served := server.lifecycle.find(name, version))
+    served = server.lifecycle.find(name, version)
+    await server.upkeep.tune_now((await _loaded(server, name, version)).model)
     return server.describe(served)
 
 
@@ -107,12 +108,14 @@ async def tune_a_version_now(name: str, version: str, server: Server) -> Descrip
 async def send_a_burst(
     name: str, version: str, server: Server, dashboard: Dashboard, caller: Caller
 ) -> Response:
-    deployment = _loaded(server, name, version)
+    deployment = await _loaded(server, name, version)
     return _json(await dashboard.bursts.send(name, version, deployment, caller.spend))
 
 
-def _loaded(server: Context, name: str, version: str) -> Deployment:
+async def _loaded(server: Context, name: str, version: str) -> Deployment:
     served = server.lifecycle.find(name, version)
+    if served.is_dormant:
+        await server.lifecycle.warm(served)
     if served.deployment is None:
         raise served.not_ready()
     return served.deployment

@@ -42,8 +42,7 @@ class Runs:
         if not (
             span and span.deployment == first.model and batch.ended_ns - span.started_ns < SPAN_NS
         ):
-            is_probe = first.alone and not first.run_late  # a retry is alone too, but may be late
-            span = Span(next(self._ids), worker, first.model, is_probe, batch.started_ns)
+            span = Span(next(self._ids), worker, first.model, first.is_probe, batch.started_ns)
             self._latest[worker] = span
             self._spans.append(span)
         span.ended_ns = batch.ended_ns

@@ -35,7 +35,7 @@ async def infer(
     grant.require("infer", outline.model_name)
     intake.budget.check_room_to_answer(outline.model_name)
     model = outline.model_name, outline.model_version or None
-    call = service.begin(
+    call = await service.begin(
         arrival.id,
         arrival.ns,
         *model,

@@ -16,7 +16,6 @@ from duolane.models.store.staging import StagedFile
 from duolane.models.versions import Contents, StoredModel, Variant, Version
 from duolane.server.engine.deployment import Deployment
 from duolane.server.engine.loader import Loader
-from duolane.server.engine.planner import Planner
 from duolane.server.engine.versions.keeper import Keeper
 from duolane.server.engine.versions.roster import ServedVersion
 from duolane.server.engine.versions.warming import Warmer
@@ -29,10 +28,8 @@ Assess: TypeAlias = Callable[[Deployment, Deployment], Awaitable[dict[str, Any]]
 class Lifecycle(Keeper):
     """Routing has a lock apart from the models', so that a rollback never waits for an upload."""
 
-    def __init__(
-        self, registry: Registry, loader: Loader, planner: Planner, metrics: Metrics
-    ) -> None:
-        super().__init__(registry, Warmer(registry.blobs, loader, planner), metrics)
+    def __init__(self, registry: Registry, loader: Loader, metrics: Metrics) -> None:
+        super().__init__(registry, Warmer(registry.blobs, loader), metrics)
         self.holding, self.file = self._warmer.holding, self._warmer.file
         self._routing_lock = asyncio.Lock()
         self.reread: Callable[[str], Awaitable[None]] | None = None  # a model in the repository
@@ -110,7 +107,7 @@ class Lifecycle(Keeper):
                 for version in new:
                     if version.fault:
                         raise BadModel(f"Version {version.number} of {name!r}: {version.fault}")
-                    warm[version.number] = await self._warmer.load(name, version.contents)
+                    warm[version.number] = await self._warmer.load(name, name, version.contents)
                     unloading = self._warmer.unloading_on_error(warm[version.number])
                     await warming.enter_async_context(unloading)
                 await warming.enter_async_context(self._routing_lock)
@@ -149,7 +146,7 @@ class Lifecycle(Keeper):
                 )
             variant = Variant(file=await hold(file), report={}, of=version.contents.digest)
             label = f"{base.label} in {precision}"
-            warm = await self._warmer.load(label, variant.contents(version.contents))
+            warm = await self._warmer.load(version.name, label, variant.contents(version.contents))
             async with self._warmer.unloading_on_error(warm):
                 report = await report(base, warm) if callable(report) else report
                 # As it will be read back, or it would later be taken for a newer one.
@@ -166,12 +163,9 @@ class Lifecycle(Keeper):
         async with self._changing(served.version.name):
             await asyncio.to_thread(self._registry.detach, served.version, precision)
             self._enrol_stored(served.version.name, is_arriving=True)
-            await self._follow_variants(served)
+            if not served.is_dormant:
+                await self._follow_variants(served)
         await asyncio.to_thread(self._registry.sweep)
-
-    async def tune_now(self, served: ServedVersion) -> None:
-        if served.deployment:
-            await self._warmer.tune_now(served.deployment)
 
     async def set_alias(self, name: str, alias: str, weights: Weights | None) -> None:
         """Point it at versions that are ready or, with None, remove it."""
@@ -190,6 +184,11 @@ class Lifecycle(Keeper):
                 raise NotFound(f"Model {name!r} has no alias {alias!r}, only {known}.")
             for number in weights or ():
                 await self._catch_up_with(self.find(name, str(number)))
+            # What is to take traffic is warm before it gets any.
+            if weights is None:
+                await self._warm_traffic(name, change(self.routings[name]))
+            for number in [number for number, weight in (weights or {}).items() if weight]:
+                await self.warm(self.find(name, str(number)))
             async with self._routing_lock:
                 for number in weights or ():
                     if (served := self.find(name, str(number))).state != "ready":
@@ -206,11 +205,14 @@ class Lifecycle(Keeper):
             failures = []
             for served in reversed(chosen):
                 try:
-                    await self._revive(served)
+                    is_asleep = served.state == "ready" and not served.is_warm
+                    if version is not None or not is_asleep or self.routings[name].fault:
+                        await self._revive(served)
                 except DuolaneError as error:
                     failures.append(error)
             if len(failures) == len(chosen):
                 raise failures[0]
+            await self._warm_traffic(name)
 
     async def unload(self, name: str, version: str | None = None) -> None:
         """Free the memory of one version or all, and keep them. Requests under way finish first."""
@@ -247,7 +249,7 @@ class Lifecycle(Keeper):
     ) -> AsyncIterator[list[ServedVersion]]:
         """The block stores that these versions go, and then they are withdrawn and drained."""
         async with self._changing(name):
-            if version is not None and self._registry.shared:
+            if version is not None:
                 await self._warm_successors(name, version)
             async with AsyncExitStack() as afterwards, self._routing_lock:
                 leaving = self._leaving(name, version)
@@ -257,11 +259,14 @@ class Lifecycle(Keeper):
                     self._match(name, afterwards)
 
     async def _warm_successors(self, name: str, version: str) -> None:
-        """The caller may have seen them ready on another replica."""
-        while due := self._next_due(name, but=self._leaving(name, version)[0]):
+        """With a bucket, the caller may have seen them ready on another replica."""
+        [leaving] = self._leaving(name, version)
+        while self._registry.shared and (due := self._next_due(name, but=leaving)):
             if not await self._load_if_due(due):
                 raise StoreUnavailable("cannot be reached")
             await self.refresh()
+        if leaving in self.with_traffic(name):
+            await self._warm_traffic(name, without=[leaving.version.number])
 
     def _leaving(self, name: str, version: str | None) -> list[ServedVersion]:
         """Those chosen, if no stored alias would be left pointing at nothing."""
@@ -292,7 +297,7 @@ class Lifecycle(Keeper):
                     await self._route(name, lambda r: r.changed(activated=r.activated | {number}))
             return newest, False
         # Warm first, stored second: a failed upload leaves nothing behind.
-        deployment = await self._warmer.load(name, contents) if waits else None
+        deployment = await self._warmer.load(name, name, contents) if waits else None
         async with self._warmer.unloading_on_error(deployment):
             version = await asyncio.to_thread(
                 self._registry.add, name, contents, check, staged=not activate, unchecked=not waits
@@ -304,7 +309,7 @@ class Lifecycle(Keeper):
         if deployment:
             self._serve(served, deployment)
         else:
-            self.in_background(self._settle(name))
+            self.background.start(self._settle(name))
         return served, True
 
     def _against_lost_updates(self, name: str, derive: Callable[[Contents], Contents]) -> Check:
@@ -336,13 +341,12 @@ class Lifecycle(Keeper):
         if served.is_unloaded or self.routings[name].fault:
             async with self._routing_lock:
                 await self._route(name, lambda old: old.changed(unloaded=old.unloaded - {number}))
+        await self.warm(served)
         if _is_down(served):
             served.queue()
         if not served.deployment:
             await self._load(served)
-        for precision in served.variant_failures:
-            served.variants_tried.pop(precision, None)
-        await self._follow_variants(served)
+        await self._follow_variants(served, failed_too=True)
 
     async def _catch_up_with(self, served: ServedVersion) -> None:
         """Behind a load balancer, a caller may know that it is ready before it is so here."""

@@ -27,8 +27,8 @@ async def restore_and_follow(registry: Registry, keeper: Keeper, cache_dir: Path
     tuning = SharedTuning(registry.shared, cache_dir, registry.may_write)
     await _try(tuning.exchange)  # before the first plan is compiled
     await keeper.restore()
-    keeper.in_background(_poll(keeper))
-    keeper.in_background(_do_chores(registry, tuning))
+    keeper.background.start(_poll(keeper))
+    keeper.background.start(_do_chores(registry, tuning))
     while keeper.is_restoring:  # the store went down meanwhile, and the polls take over
         await asyncio.sleep(0.1)
 

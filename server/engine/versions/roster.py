@@ -1,18 +1,24 @@
 """Which versions exist, and which of them a request gets."""
 
+import asyncio
 import random
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
-from duolane.models.errors import NotFound, NotReady
+from duolane.models.errors import DuolaneError, NotFound, NotReady
 from duolane.models.names import check_name
 from duolane.models.routing import DEFAULT_ALIAS, Routing, Weights
 from duolane.models.versions import Variant, Version
+from duolane.server.engine.background import Backoff
 from duolane.server.engine.deployment import Deployment
+from duolane.server.engine.loaded_model import LoadedModel
 
 State = Literal["loading", "ready", "unloaded", "failed"]
 
 QUEUED = "waiting for its turn"
+
+FIRST_RETRY_S, LONGEST_RETRY_S = 2, 600
 
 
 @dataclass(slots=True, eq=False)
@@ -22,6 +28,13 @@ class ServedVersion:
     failure: str | None = None
     progress: str = QUEUED
     is_arriving: bool = False  # an upload that loads while an older version serves
+    # It has taken no traffic since the start, and is loaded when it is first asked for. Its
+    # deployment, if it has one, may be cold and has no variants yet.
+    is_dormant: bool = False
+    opening: asyncio.Task[None] | None = None
+    waking: asyncio.Task[DuolaneError | None] | None = None
+    failures: int = 0  # of those that are tried again
+    retry: Backoff = field(default_factory=lambda: Backoff(FIRST_RETRY_S, LONGEST_RETRY_S))
     is_staged: bool = False
     is_unloaded: bool = False
     variants: dict[str, Variant] = field(default_factory=dict)  # those stored, by precision
@@ -32,7 +45,17 @@ class ServedVersion:
     def state(self) -> State:
         if self.deployment:
             return "ready"
-        return "unloaded" if self.is_unloaded else "failed" if self.failure else "loading"
+        if self.is_unloaded:
+            return "unloaded"
+        return "failed" if self.failure else "ready" if self.is_dormant else "loading"
+
+    @property
+    def is_warm(self) -> bool:
+        return not self.is_dormant and bool(self.deployment and self.deployment.model.is_in_memory)
+
+    @property
+    def label(self) -> str:
+        return f"{self.version.name} version {self.version.number}"
 
     def follow(self, routing: Routing) -> None:
         self.is_staged = self.version.staged and self.version.number not in routing.activated
@@ -42,7 +65,7 @@ class ServedVersion:
 
     def queue(self) -> None:
         """It is to be loaded again, while any older version serves on."""
-        self.is_arriving, self.failure, self.progress = True, None, QUEUED
+        self.is_arriving, self.is_dormant, self.failure, self.progress = True, False, None, QUEUED
 
     def not_ready(self) -> NotReady:
         why = {
@@ -61,12 +84,47 @@ class Roster:
         """By number or alias, or the default. Of a weighted alias, the one with most traffic."""
         return self._resolve(name, version, draws=False)
 
-    def ready(self, name: str, version: str | None = None) -> tuple[Version, Deployment]:
+    def draw(self, name: str, version: str | None = None) -> ServedVersion:
         """The version that one request is to run on."""
-        served = self._resolve(name, version, draws=True)
-        if served.deployment is None:
-            raise served.not_ready()
-        return served.version, served.deployment
+        return self._resolve(name, version, draws=True)
+
+    def with_traffic(
+        self, name: str, routing: Routing | None = None, without: Collection[int] = ()
+    ) -> list[ServedVersion]:
+        """The versions that a request can get without giving a number.
+
+        With `routing`, or `without` some versions, those that it would get after that change.
+        """
+        versions = {n: each for n, each in self.models.get(name, {}).items() if n not in without}
+        if not versions:
+            return []
+        numbers = {
+            alias: [number for number, weight in weights.items() if weight and number in versions]
+            for alias, weights in (routing or self.routings[name]).aliases.items()
+        }
+        if not numbers.get(DEFAULT_ALIAS):
+            default = _default(versions, must_serve=False)
+            numbers[DEFAULT_ALIAS] = [] if default.is_staged else [default.version.number]
+        return [versions[n] for n in sorted({n for each in numbers.values() for n in each})][::-1]
+
+    def models_with_traffic(self) -> set[LoadedModel]:
+        return {
+            deployment.model
+            for name in self.models
+            for served in self.with_traffic(name)
+            if served.deployment
+            for deployment in served.deployment.with_variants
+        }
+
+    def files_of_dormant_versions(self) -> set[str]:
+        """The hashes under which the cache keeps what was built for them."""
+        files = set()
+        for versions in self.models.values():
+            for served in (each for each in versions.values() if each.is_dormant):
+                base = served.version.contents
+                for contents in (base, *(each.contents(base) for each in served.variants.values())):
+                    files |= {contents.file, contents.digest}
+        return files
 
     def newest(self, name: str) -> ServedVersion | None:
         """The version that the next one builds on. An upload that never loaded does not count."""
@@ -122,7 +180,7 @@ class Roster:
         aliases = routing.aliases
         if aliases and (weights := aliases.get(version or DEFAULT_ALIAS)):
             named = [versions[n] for n, weight in weights.items() if weight and n in versions]
-            if named := [served for served in named if served.deployment] or named:
+            if named := [served for served in named if served.state == "ready"] or named:
                 shares = [weights[served.version.number] for served in named]
                 if draws and len(named) > 1:
                     return random.choices(named, shares)[0]

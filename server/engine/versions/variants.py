@@ -104,7 +104,7 @@ class Variants:
                 del attempts[order.precision]
 
         attempts[order.precision] = attempt
-        attempt.task = base.in_background(run())
+        attempt.task = base.background.start(run())
         attempt.task.add_done_callback(end)
 
     async def finish(self, served: ServedVersion, precision: Precision) -> None:
@@ -144,7 +144,7 @@ class Variants:
 
         async def assess(base: Deployment, warm: Deployment) -> dict[str, Any]:
             attempt.progress = Progress("timing it beside the original", 0.95)
-            sample = next(iter(base.samples.values()), made / SAMPLE_FILE)
+            sample = next(iter(base.model.samples.values()), made / SAMPLE_FILE)
             report.speed = await measure_speedup(self._dispatcher, base, warm, sample)
             return report.model_dump(mode="json")
 
@@ -156,7 +156,7 @@ class Variants:
     async def _job(self, served: ServedVersion, base: Deployment, order: Order) -> Quantize:
         tokenizer = served.version.contents.companions.get(TOKENIZER)
         return Quantize(
-            model=str(base.file),
+            model=str(base.model.file),
             config=base.config.model_dump_json(exclude_defaults=True),
             tokenizer=str(await self._lifecycle.file(tokenizer)) if tokenizer else None,
             samples=tuple((name, str(path)) for name, path in order.samples),

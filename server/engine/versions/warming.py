@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
@@ -11,13 +11,8 @@ from duolane.models.errors import DuolaneError
 from duolane.models.store.blobs import Blobs
 from duolane.models.store.staging import StagedFile
 from duolane.models.versions import Contents
-from duolane.server.engine.builder import Urgency
 from duolane.server.engine.deployment import Deployment
 from duolane.server.engine.loader import Loader, Report
-from duolane.server.engine.planner import Planner
-
-# Tuning takes a while and much memory, which a version that is soon replaced is not worth.
-TUNE_AFTER_S = 60
 
 # Keeps a file, new or stored, until the block ends, and gives its hash.
 Hold: TypeAlias = Callable[[StagedFile | str], Awaitable[str]]
@@ -26,36 +21,41 @@ log = logging.getLogger(__name__)
 
 
 class Warmer:
-    def __init__(self, blobs: Blobs, loader: Loader, planner: Planner) -> None:
+    def __init__(self, blobs: Blobs, loader: Loader) -> None:
         self._blobs = blobs
         self._loader = loader
-        self._planner = planner
         self._held: dict[Deployment, list[str]] = {}
 
     async def load(
-        self, label: str, contents: Contents, report: Report = lambda step: None
+        self, name: str, label: str, contents: Contents, report: Report = lambda step: None
     ) -> Deployment:
-        """Raises only errors that a caller may be told."""
+        """`open`, then `warm`. All three raise only errors that a caller may be told."""
+        deployment = await self.open(name, label, contents, report)
+        async with self.unloading_on_error(deployment):
+            await self.warm(deployment, report)
+        return deployment
+
+    async def open(
+        self, name: str, label: str, contents: Contents, report: Report = lambda step: None
+    ) -> Deployment:
+        """It is cold, unless it shares the model of another of the name's versions."""
         async with self.holding() as hold:
-            try:
-                report("reading its files")
+            with _hiding_bugs(label):
                 for blob in contents.blobs:
-                    await self.file(await hold(blob))
-                deployment = await self._loader.load(label, contents, report)
-            except DuolaneError:
-                raise
-            except Exception as error:
-                log.exception("Loading %s failed unexpectedly.", label)
-                message = "The server failed unexpectedly. Its log has the details."
-                raise DuolaneError(message) from error
+                    await hold(blob)
+                deployment = await self._loader.open(name, label, contents, report)
             self._held[deployment] = await asyncio.to_thread(
                 lambda: [self._blobs.hold(blob) for blob in contents.blobs]
             )
         return deployment
 
+    async def warm(self, deployment: Deployment, report: Report = lambda step: None) -> None:
+        with _hiding_bugs(deployment.label):
+            await self._loader.warm(deployment, report)
+
     async def unload(self, deployment: Deployment) -> None:
         """With its variants. Requests under way finish first."""
-        leaving = [deployment, *deployment.variants.values()]
+        leaving = deployment.with_variants
         await self._loader.unload(deployment)
         for each in leaving:
             for blob in self._held.pop(each, ()):
@@ -88,15 +88,13 @@ class Warmer:
             for blob in held:
                 await asyncio.to_thread(self._blobs.release, blob)
 
-    def tune_later(self, deployment: Deployment) -> None:
-        async def tune() -> None:
-            await asyncio.sleep(TUNE_AFTER_S)
-            await self._planner.tune(deployment, Urgency.IDLE)
 
-        deployment.tuning = deployment.in_background(tune())
-
-    async def tune_now(self, deployment: Deployment) -> None:
-        if deployment.tuning:
-            deployment.tuning.cancel()
-        deployment.tuning = deployment.in_background(self._planner.tune(deployment, Urgency.SHAPE))
-        await asyncio.wait([deployment.tuning])
+@contextmanager
+def _hiding_bugs(label: str) -> Iterator[None]:
+    try:
+        yield
+    except DuolaneError:
+        raise
+    except Exception as error:
+        log.exception("Loading %s failed unexpectedly.", label)
+        raise DuolaneError("The server failed unexpectedly. Its log has the details.") from error

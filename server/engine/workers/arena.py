@@ -21,6 +21,14 @@ SIZE = 4 << 30
 KEPT = 32 << 20
 ALIGNMENT = 64
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
+
+# Strings are coded so many at a time, since one call holds the GIL until it returns.
+_STRINGS_A_CALL = 16_384
+_PIECES = msgspec.msgpack.Decoder(list[msgspec.Raw])
+_STRINGS = msgspec.msgpack.Decoder(list[str])
+
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Placed(msgspec.Struct, array_like=True, frozen=True):
@@ -47,7 +55,7 @@ class Arena:
         for name, tensor in tensors.items():
             datatype, shape = DATATYPES[tensor.dtype], tensor.shape
             if datatype == "BYTES":
-                tensor = np.frombuffer(msgspec.msgpack.encode(tensor.ravel().tolist()), np.uint8)
+                tensor = _pack_strings(tensor.ravel())
             start = -(-end // ALIGNMENT) * ALIGNMENT
             end = start + tensor.nbytes
             if end > SIZE:
@@ -68,7 +76,9 @@ class Arena:
         return tensors
 
     def release(self) -> None:
-        self._memory.madvise(mmap.MADV_REMOVE, KEPT, SIZE - KEPT)
+        """Through libc, since `mmap.madvise` would hold the GIL."""
+        mode = _FALLOC_FL_KEEP_SIZE | _FALLOC_FL_PUNCH_HOLE
+        _libc.fallocate(self.descriptor, mode, ctypes.c_int64(KEPT), ctypes.c_int64(SIZE - KEPT))
 
     def close(self) -> None:
         self._memory.close()
@@ -76,18 +86,33 @@ class Arena:
 
     def _view(self, tensor: Placed) -> Tensor:
         if tensor.datatype == "BYTES":
-            texts = msgspec.msgpack.decode(self._memory[tensor.start : tensor.end], type=list[str])
-            return np.array(texts, dtype=object).reshape(tensor.shape)
+            packed = np.frombuffer(self._memory, np.uint8, tensor.end - tensor.start, tensor.start)
+            return _unpack_strings(packed.data, prod(tensor.shape)).reshape(tensor.shape)
         flat = np.frombuffer(
             self._memory, DTYPES[tensor.datatype], prod(tensor.shape), tensor.start
         )
         return flat.reshape(tensor.shape)
 
 
+def _pack_strings(texts: Tensor) -> Tensor:
+    pieces = [
+        msgspec.Raw(msgspec.msgpack.encode(texts[start : start + _STRINGS_A_CALL].tolist()))
+        for start in range(0, len(texts), _STRINGS_A_CALL)
+    ]
+    return np.frombuffer(msgspec.msgpack.encode(pieces), np.uint8)
+
+
+def _unpack_strings(packed: memoryview, count: int) -> Tensor:
+    texts = np.empty(count, object)
+    for number, piece in enumerate(_PIECES.decode(packed)):
+        start = number * _STRINGS_A_CALL
+        texts[start : start + _STRINGS_A_CALL] = _STRINGS.decode(piece)
+    return texts
+
+
 def _memfd_create() -> int:
     """Through libc, since Android's Python has no `os.memfd_create`."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    descriptor: int = libc.memfd_create(b"duolane", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    descriptor: int = _libc.memfd_create(b"duolane", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), "memfd_create failed")
     return descriptor

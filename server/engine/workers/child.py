@@ -19,6 +19,9 @@ from duolane.models.errors import DuolaneError
 
 Value = TypeVar("Value")
 
+# Under a busy lane a process gets a tenth of a core with this. At 19 it would never finish.
+BACKGROUND_NICENESS = 10
+
 _PR_SET_PDEATHSIG = 1
 _LONGEST_MESSAGE = 2000
 

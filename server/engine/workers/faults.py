@@ -7,7 +7,8 @@ from typing import Literal, TypeAlias
 from duolane.models.errors import WorkerFailed
 
 # "killed" is from outside: by an operator, or by the kernel for want of memory.
-Cause: TypeAlias = Literal["killed", "crashed", "hung"]
+# "overran" is the server's doing: a run took far too long, and other models needed its worker.
+Cause: TypeAlias = Literal["killed", "crashed", "hung", "overran"]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

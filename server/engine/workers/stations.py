@@ -11,8 +11,11 @@ from duolane.backends.base import HOST, Device, Survey
 from duolane.backends.catalog import NO_DEVICE, ONNX_RUNTIME, OPENCL, OVERLAY, Catalog
 from duolane.models.errors import SetupError, WorkerFailed
 from duolane.server.config import Settings
+from duolane.server.engine.workers.child import BACKGROUND_NICENESS
 from duolane.server.engine.workers.worker import WorkerProcess
 from duolane.server.scheduling.messages import Worker
+
+QUARANTINE = "quarantine"
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +36,7 @@ class Stations:
     latency: tuple[Station, ...]
     throughput: tuple[Station, ...]
     overlays: tuple[Station, ...]  # latency workers too, for the models that are sent there
+    quarantine: Station  # for the requests that may kill a worker. It starts when one comes
     onnx_runtime: Survey
     opencl: Survey
     overlay: Survey
@@ -42,16 +46,20 @@ class Stations:
         return *self.latency, *self.throughput, *self.overlays
 
     @property
+    def with_quarantine(self) -> tuple[Station, ...]:
+        return *self.all, self.quarantine
+
+    @property
     def workers(self) -> list[Worker]:
-        return [station.worker for station in self.all]
+        return [station.worker for station in self.with_quarantine]
 
 
 @asynccontextmanager
 async def open_stations(catalog: Catalog, settings: Settings) -> AsyncIterator[Stations]:
     with ExitStack() as stack:
 
-        def spawn(role: str) -> WorkerProcess:
-            process = WorkerProcess(catalog, settings.run_memory_mib, role)
+        def spawn(role: str, niceness: int = 0) -> WorkerProcess:
+            process = WorkerProcess(catalog, settings.run_memory_mib, role, niceness)
             return stack.enter_context(closing(process))
 
         # Each role's first worker looks for devices, so that no driver is loaded in the server.
@@ -97,7 +105,13 @@ async def open_stations(catalog: Catalog, settings: Settings) -> AsyncIterator[S
             )
             for hardware, compiler in _by_hardware(overlay).items()
         )
-        yield Stations(latency, throughput, overlays, onnx_runtime, opencl, overlay)
+        # It has one too, so that a run which never ends there takes no promised time.
+        quarantine = Station(
+            Worker(next(ids), "throughput", QUARANTINE, pausable=True),
+            spawn(QUARANTINE, BACKGROUND_NICENESS),
+            next(device for device in onnx_runtime.found if device.hardware == HOST),
+        )
+        yield Stations(latency, throughput, overlays, quarantine, onnx_runtime, opencl, overlay)
 
 
 async def _survey(process: WorkerProcess, backend: str, wanted: str | None) -> Survey:

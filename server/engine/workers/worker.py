@@ -4,21 +4,26 @@ import asyncio
 import itertools
 import logging
 import socket
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import monotonic_ns
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
+
+from msgspec import Struct
 
 from duolane.backends.base import Device, Survey
 from duolane.backends.catalog import Catalog
 from duolane.models.errors import DuolaneError, WorkerFailed
 from duolane.models.spec import Tensors
-from duolane.server.engine.workers.arena import Arena
+from duolane.server.engine.batching import Padding, merge
+from duolane.server.engine.workers.arena import Arena, Placed
 from duolane.server.engine.workers.channel import Channel
 from duolane.server.engine.workers.child import Child, as_argument
-from duolane.server.engine.workers.faults import Death, Interrupted, Unavailable
+from duolane.server.engine.workers.faults import Cause, Death, Interrupted, Unavailable
 from duolane.server.engine.workers.worker_messages import (
     Command,
     Done,
@@ -30,11 +35,15 @@ from duolane.server.engine.workers.worker_messages import (
     Unload,
 )
 
-OnRan: TypeAlias = Callable[[Tensors | DuolaneError, int], None]  # and the run's nanoseconds
+OnRan: TypeAlias = Callable[[Tensors | DuolaneError, int, int | None], None]  # see `Ran`
 Answer: TypeAlias = asyncio.Future[Done | DuolaneError]
+Copied = TypeVar("Copied")
 
 MAIN = "duolane.server.engine.workers.worker_main"
 EXIT_S = 0.1  # from closing its socket to having an exit status
+
+# Past this, a copy to or from the arena would hold the event loop for milliseconds.
+LARGE_BYTES = 4 << 20
 
 log = logging.getLogger(__name__)
 _calls = itertools.count(1)
@@ -49,22 +58,39 @@ class _Seat:
     size_bytes: int = 0
 
 
+class Work(Struct):
+    """A batch, as a worker is to run it."""
+
+    runner: int
+    members: Sequence[Tensors]
+    size_bytes: int  # of the members, roughly
+    padding: Padding | None
+    sizes: tuple[int, ...]  # see `run_in_sizes`
+    most_bytes: int  # of the outputs; 0 is any
+    is_watched: bool  # see `Run`
+    on_ran: OnRan
+
+
 class WorkerProcess:
     """Starts when first needed, and runs one batch at a time. After a death it starts empty."""
 
-    def __init__(self, catalog: Catalog, run_memory_mib: int, title: str) -> None:
+    def __init__(
+        self, catalog: Catalog, run_memory_mib: int, title: str, niceness: int = 0
+    ) -> None:
         """The `title` is for those who read `ps`."""
-        self._arguments = title, as_argument(catalog), run_memory_mib
+        self._arguments = title, as_argument(catalog), run_memory_mib, niceness
         self._arena = Arena()
+        self._copier = ThreadPoolExecutor(1, "arena")
         self._answers: dict[int, Answer] = {}  # in the order in which the worker gets to them
         self._seats: dict[int, _Seat] = {}
         self._held: set[int] = set()  # loading, ready or about to leave
         self._ready: set[int] = set()
-        self._running: tuple[int, OnRan] | None = None
+        self._running: Work | None = None
         self._child: Child | None = None
         self._is_closed = False
         self._start_up_ns = 0
         self._stuck_until_ns = 0
+        self.is_missed = False  # it is stuck, and another caller's request has asked for it
         self.unstuck = asyncio.Event()
         self.unstuck.set()
         self.on_death: list[Callable[[Death], None]] = []  # called before the run is ended
@@ -73,6 +99,15 @@ class WorkerProcess:
     @property
     def pid(self) -> int | None:
         return self._child.pid if self._child else None
+
+    @property
+    def is_paused(self) -> bool:
+        return self._child is not None and self._child.is_paused
+
+    @property
+    def stuck_ns(self) -> int:
+        """For how much longer it is expected to be stuck."""
+        return max(0, self._stuck_until_ns - monotonic_ns())
 
     @property
     def held_bytes(self) -> int:
@@ -97,7 +132,7 @@ class WorkerProcess:
         ahead = {*self._answers, *runners} & self._seats.keys()
         loads_ns = sum(self._seats[runner].load_ns for runner in ahead - self._ready)
         if self._stuck_until_ns:
-            return max(0, self._stuck_until_ns - now_ns) + self._start_up_ns + loads_ns
+            return self.stuck_ns + self._start_up_ns + loads_ns
         if not self._has_answered:
             return max(0, self._started_ns + self._start_up_ns - now_ns) + loads_ns
         return loads_ns
@@ -153,32 +188,46 @@ class WorkerProcess:
         self.cool(runner)
         self._seats.pop(runner, None)
 
-    def run(
-        self, runner: int, inputs: Tensors, sizes: tuple[int, ...], most_bytes: int, on_ran: OnRan
-    ) -> None:
+    def run(self, work: Work) -> None:
         """Unless this raises, `on_ran` is called exactly once, later."""
-        self._send(Run(runner, self._arena.write(inputs), sizes, most_bytes))
-        self._running = runner, on_ran
+        if self._child is None:
+            self._start()
+        if work.size_bytes > LARGE_BYTES:
+            self._running = work
+            self._copy_apart(partial(self._write, work), partial(self._send_run, work))
+        else:
+            placed, self._running = self._write(work), work
+            self._send_run(work, placed)
 
     def set_paused(self, paused: bool) -> None:
         if self._child:
             self._child.set_paused(paused)
 
     def set_stuck(self, until_ns: int) -> None:
-        """It can run nothing else until its run ends, by then at the latest."""
+        """It can run nothing else until its run ends, which is expected by then."""
         self._stuck_until_ns = until_ns
         self.unstuck.clear()
 
-    def kill_as_hung(self, how: str) -> None:
+    def kill(self, cause: Cause, how: str) -> None:
         self._stop()
-        self._replace(Death("hung", how, self._running[0] if self._running else None))
+        self._replace(Death(cause, how, self._running_runner))
+
+    def stop_if_empty(self) -> None:
+        """Give back what the process itself takes, until it is needed again."""
+        if not (self._seats or self._running):
+            self._stop()
 
     def close(self) -> None:
         self._is_closed = True
         if self._child:
             self._child.end()
         self._stop()
+        self._copier.shutdown()
         self._arena.close()
+
+    @property
+    def _running_runner(self) -> int | None:
+        return self._running.runner if self._running else None
 
     def _start(self) -> None:
         if self._is_closed:
@@ -217,13 +266,7 @@ class WorkerProcess:
 
     def _receive(self, reply: Reply) -> None:
         if isinstance(reply, Ran):
-            if reply.grown_bytes and self._running and (seat := self._seats.get(self._running[0])):
-                seat.size_bytes += reply.grown_bytes
-            if reply.failure:
-                self._arena.release()
-                self._end_run(reply.failure.as_error(), 0)
-            else:
-                self._end_run(self._arena.take(reply.outputs), reply.run_ns)
+            self._on_ran(reply)
             return
         self._start_up_ns = self._start_up_ns or monotonic_ns() - self._started_ns
         self._has_answered = True
@@ -242,20 +285,71 @@ class WorkerProcess:
         if (answer := self._answers.pop(call, None)) and not answer.done():
             answer.set_result(outcome)
 
-    def _end_run(self, result: Tensors | DuolaneError, run_ns: int) -> None:
+    def _write(self, work: Work) -> list[Placed]:
+        return self._arena.write(merge(work.members, work.padding))
+
+    def _send_run(self, work: Work, placed: list[Placed] | DuolaneError) -> None:
+        if self._running is not work:
+            return  # the worker died meanwhile
+        if isinstance(placed, DuolaneError):
+            self._fail_run(placed)
+        else:
+            run = Run(work.runner, placed, work.sizes, work.most_bytes, work.is_watched)
+            self._channel.send(run)
+
+    def _on_ran(self, ran: Ran) -> None:
+        if (work := self._running) is None:
+            return
+        if ran.grown_bytes and (seat := self._seats.get(work.runner)):
+            seat.size_bytes += ran.grown_bytes
+        if ran.failure:
+            self._fail_run(ran.failure.as_error())
+            return
+        self._running, outputs = None, ran.outputs
+        if outputs[-1].end > LARGE_BYTES:
+            self._copy_apart(
+                partial(self._arena.take, outputs),
+                lambda taken: self._end_run(work, taken, ran.run_ns, ran.delay_ns),
+            )
+        else:
+            self._end_run(work, self._arena.take(outputs), ran.run_ns, ran.delay_ns)
+
+    def _fail_run(self, error: DuolaneError) -> None:
+        work, self._running = self._running, None
+        if work:  # it ends only after any copy for it, or the next run's could cross that
+            self._copy_apart(self._arena.release, lambda _: self._end_run(work, error, 0, None))
+
+    def _end_run(
+        self, work: Work, result: Tensors | DuolaneError, run_ns: int, delay_ns: int | None
+    ) -> None:
         if self._stuck_until_ns:
-            self._stuck_until_ns = 0
+            self._stuck_until_ns, self.is_missed = 0, False
             self.unstuck.set()
-        running, self._running = self._running, None
-        if running:
-            running[1](result, run_ns)
+            self.set_paused(False)
+        work.on_ran(result, run_ns, delay_ns)
+
+    def _copy_apart(
+        self, copy: Callable[[], Copied], then: Callable[[Copied | DuolaneError], None]
+    ) -> None:
+        """Use the arena in a thread, and go on in the event loop."""
+
+        def attempt() -> Copied | DuolaneError:
+            try:
+                return copy()
+            except Exception as error:
+                return as_run_error(error)
+
+        def go_on(copying: asyncio.Future[Copied | DuolaneError]) -> None:
+            if not self._is_closed:
+                then(copying.result())
+
+        asyncio.get_running_loop().run_in_executor(self._copier, attempt).add_done_callback(go_on)
 
     def _on_end(self) -> None:
-        self._replace(Death.of(self._stop(EXIT_S), self._running[0] if self._running else None))
+        self._replace(Death.of(self._stop(EXIT_S), self._running_runner))
 
     def _replace(self, death: Death) -> None:
         log.error("A worker process %s. Starting another.", death.how)
-        self._arena.release()
         for call in list(self._answers):
             self._settle(call, Interrupted(death))
         self._ready.clear()
@@ -266,4 +360,10 @@ class WorkerProcess:
         if self._has_answered:
             with suppress(WorkerFailed):
                 self._start()
-        self._end_run(Interrupted(death), 0)
+        self._fail_run(Interrupted(death))
+
+
+def as_run_error(error: BaseException) -> DuolaneError:
+    if isinstance(error, DuolaneError):
+        return error
+    return WorkerFailed(f"The run's tensors could not be copied: {type(error).__name__}.")

@@ -1,5 +1,6 @@
 """A worker process. It obeys: every decision is the server's."""
 
+import os
 import select
 import socket
 import time
@@ -12,10 +13,12 @@ import msgspec
 from duolane.backends.base import Backend, Device, Runner
 from duolane.backends.catalog import Catalog
 from duolane.models.errors import OutOfMemory, TooLarge, WorkerFailed
-from duolane.server.engine.batching import run_in_sizes
+from duolane.server.engine.batching import check_output_size, run_in_sizes, size_of
+from duolane.server.engine.integrity import verify
 from duolane.server.engine.workers.arena import Arena
 from duolane.server.engine.workers.child import Failure, enter_child, from_argument
 from duolane.server.engine.workers.footprint import Footprint, return_freed_memory
+from duolane.server.engine.workers.run_queue import total_delay_ns
 from duolane.server.engine.workers.worker_messages import (
     LARGEST_PACKET,
     Command,
@@ -89,17 +92,16 @@ class WorkerLoop:
         if run.runner not in self._runners:
             raise WorkerFailed("The model is not in memory. Send the request again.")
         inputs = self._arena.view(run.inputs)
+        delayed_ns = total_delay_ns() if run.is_watched else 0
         started_ns = time.monotonic_ns()
         outputs = run_in_sizes(self._runners[run.runner][0], inputs, run.sizes)
         run_ns = time.monotonic_ns() - started_ns
-        if run.most_bytes and (size := sum([y.nbytes for y in outputs.values()])) > run.most_bytes:
-            raise TooLarge(
-                f"The model's outputs take {size / 2**20:.1f} MiB, and the limit is "
-                f"{run.most_bytes >> 20} MiB (--max-output-mib)."
-            )
+        delay_ns = max(0, total_delay_ns() - delayed_ns) if run.is_watched else None
+        check_output_size(size_of(outputs), run.most_bytes)
         placed = self._arena.write(outputs, after=run.inputs)
         del outputs
-        return Ran(placed, run_ns, self._grown_bytes() if run_ns > WORTH_MEASURING_NS else 0)
+        grown_bytes = self._grown_bytes() if run_ns > WORTH_MEASURING_NS else 0
+        return Ran(placed, run_ns, grown_bytes, None, delay_ns)
 
     def _explain(self, error: Exception) -> Exception:
         if isinstance(error, OutOfMemory | MemoryError) and (mib := self._footprint.run_memory_mib):
@@ -126,10 +128,11 @@ class WorkerLoop:
         if load.device not in self._backends:
             footprint.uncap()  # or PoCL would take the cap for the size of its device's memory
             self._backends[load.device] = self._catalog.open(load.device)
+        started_ns = time.monotonic_ns()
+        yield from verify(source)
         stored_bytes = _stored_bytes(source)
         footprint.cap(COPIES_WHILE_LOADING * stored_bytes)
         footprint.grown_bytes()
-        started_ns = time.monotonic_ns()
         self._runners[load.call] = (yield from self._backends[load.device].load(source)), load
         return_freed_memory()
         # Weights that are mapped from their file, or kept on a device, do not show as growth.
@@ -173,7 +176,8 @@ def _stored_bytes(source: Path) -> int:
 
 
 def main() -> None:
-    channel, arena, _, described, run_memory_mib = enter_child()
+    channel, arena, _, described, run_memory_mib, niceness = enter_child()
+    os.nice(int(niceness))
     catalog, footprint = from_argument(described, Catalog), Footprint(int(run_memory_mib))
     WorkerLoop(socket.socket(fileno=int(channel)), Arena(int(arena)), catalog, footprint).serve()
 

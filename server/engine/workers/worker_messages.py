@@ -36,6 +36,7 @@ class Run(_Message, frozen=True):
     inputs: list[Placed]
     sizes: tuple[int, ...]  # see `run_in_sizes`
     most_bytes: int  # of the outputs; 0 is any
+    is_watched: bool  # `Ran.delay_ns` is wanted
 
 
 class Done(_Message, frozen=True):
@@ -53,6 +54,7 @@ class Ran(_Message, frozen=True):
     run_ns: int
     grown_bytes: int  # what the runner's memory has gained
     failure: Failure | None = None
+    delay_ns: int | None = None  # for which the run's threads, summed, waited for a processor
 
 
 Command: TypeAlias = Look | Load | Unload | Run

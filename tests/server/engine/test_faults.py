@@ -1,6 +1,5 @@
 """Workers that are killed, crash or hang, under a real server."""
 
-import platform
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -54,16 +53,15 @@ def test_a_killed_workers_requests_are_run_again(server, pool):
     assert server.get("/models/k").json()["state"] == "ready"
 
 
-def test_a_hung_run_whose_deadline_has_passed_gets_a_503_and_the_other_lane_serves_on(server, pool):
+def test_a_hung_run_whose_deadline_has_passed_gets_a_503_and_both_lanes_serve_on(server, pool):
     server.upload("once", looping())
     hung = pool.submit(server.predict, "once", FOR_EVER, mode="latency", deadline_ms=1000)
     eventually(lambda: server.metric("duolane_running_batches") == 1)
     assert server.answer("k", ONES)["served"]["mode"] == "throughput"
-    assert not hung.done()
-    behind = server.answer("k", ONES, mode="latency")
-    assert behind["outputs"] == TWOS
-    assert_error(hung.result(), 503, "worker_failed", "hung", "--run-timeout-s", "in time")
-    assert server.answer("once", {"turns": 3})["served"]["mode"] == "throughput"
+    assert server.answer("k", ONES, mode="latency")["outputs"] == TWOS
+    assert_error(hung.result(), 503, "worker_failed", "others needed it", "in time")
+    assert server.metric("duolane_worker_deaths_total", mode="latency", cause="overran") == 1
+    assert "worker of their own" in server.answer("once", {"turns": 3})["served"]["fallback"]
 
 
 @pytest.mark.slow
@@ -88,32 +86,14 @@ def test_a_stuck_worker_does_not_hold_up_the_other_lanes_new_one(tmp_path, pool)
         server.worker("latency").kill()
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 traps on this division")
-def test_a_model_that_keeps_crashing_workers_is_set_aside_until_it_is_loaded(server):
-    divide = model("(int32[N] a, int32[N] b) => (int32[N] y) { y = Div(a, b) }")
-    server.upload("divide", divide)
-    overflow = {"a": [-(2**31)], "b": [-1]}
-    assert_error(server.predict("divide", overflow), 503, "worker_failed", "signal 8", "second try")
-    assert server.answer("divide", {"a": [6], "b": [3]})["outputs"] == {"y": [2]}
-    assert_error(server.predict("divide", overflow), 503, "worker_failed", "set aside")
-
-    described = eventually(lambda: (d := server.get("/models/divide").json()).get("reason") and d)
-    assert described["state"] == "failed" and "signal 8" in described["reason"]
-    assert_error(server.predict("divide", overflow), 503, "not_ready", "set aside")
-    assert server.answer("k", ONES, mode="throughput")["outputs"] == TWOS
-    assert server.post("/models/divide/load").status_code == 200
-    assert server.answer("divide", {"a": [6], "b": [3]})["outputs"] == {"y": [2]}
-
-
 @pytest.mark.slow
-def test_a_model_that_never_ends_can_be_uploaded_and_is_set_aside(server):
+def test_a_model_that_never_ends_can_be_uploaded_and_fails_only_its_requests(server):
     endless = model(
         f"(float[2] start) => (float[2] y) {{ {LOOP} }}", turns=np.int64(FOR_EVER["turns"])
     )
     assert "made up" in server.upload("endless", endless)["batching"]["reason"]
-    for mention in ("second try", "set aside"):
-        assert_error(server.predict("endless", {"start": [1, 2]}), 503, "worker_failed", mention)
-    eventually(lambda: "hung" in server.get("/models/endless").json().get("reason", ""))
+    for _ in range(2):
+        assert_error(server.predict("endless", {"start": [1, 2]}), 503, "worker_failed", "hung")
     assert server.answer("k", ONES)["outputs"] == TWOS
 
 

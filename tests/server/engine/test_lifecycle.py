@@ -8,35 +8,45 @@ from types import SimpleNamespace
 import pytest
 
 from duolane.models.bundle import gather
-from duolane.models.errors import Conflict, NotFound
+from duolane.models.errors import BadModel, Conflict, NotFound, StorageFull
 from duolane.models.importers.repository import Listed
+from duolane.models.layout import key_of
 from duolane.models.registry import Registry
 from duolane.models.store.base import StoreUnavailable
 from duolane.models.store.disk import DiskStore
 from duolane.models.store.staging import StagedFile
-from duolane.server.engine.versions import replication
+from duolane.server.engine.versions import replication, roster
 from duolane.server.engine.versions.lifecycle import Lifecycle
 from duolane.server.engine.versions.mounting import mount
 
 
-class Warm:
+class Opened:
     def __init__(self):
-        self.variants = {}
-
-    def in_background(self, work):
-        work.close()
+        self.variants, self.with_variants, self.label = {}, [self], ""
+        self.model = SimpleNamespace(is_in_memory=False)
 
 
 class GatedLoader:
-    def __init__(self):
+    def __init__(self, blobs):
+        self.blobs = blobs
         self.may_finish, self.is_waiting = asyncio.Event(), asyncio.Event()
         self.may_finish.set()
+        self.failures = []
 
-    async def load(self, *_):
+    async def open(self, name, label, contents, report):
+        for blob in contents.blobs:
+            await asyncio.to_thread(self.blobs.fetch, blob)
+        return Opened()
+
+    async def warm(self, deployment, report):
+        if deployment.model.is_in_memory:
+            return
         if not self.may_finish.is_set():
             self.is_waiting.set()
             await self.may_finish.wait()
-        return Warm()
+        if self.failures:
+            raise self.failures.pop()
+        deployment.model.is_in_memory = True
 
     async def unload(self, deployment):
         pass
@@ -45,9 +55,9 @@ class GatedLoader:
 class Replica(Lifecycle):
     def __init__(self, folder, shared):
         folder.mkdir()
-        self.folder, self.loader = folder, GatedLoader()
         self.registry = Registry(DiskStore(folder, folder), shared)
-        super().__init__(self.registry, self.loader, None, SimpleNamespace(forget=lambda _: None))
+        self.folder, self.loader = folder, GatedLoader(self.registry.blobs)
+        super().__init__(self.registry, self.loader, SimpleNamespace(forget=lambda _: None))
 
     async def send(self, data, **options):
         with StagedFile(self.folder) as file:
@@ -67,7 +77,9 @@ class Replica(Lifecycle):
         return await task
 
     def answering(self, version=None):
-        return self.ready("m", version)[0].number
+        served = self.draw("m", version)
+        assert served.is_warm
+        return served.version.number
 
 
 @pytest.fixture
@@ -203,20 +215,18 @@ async def test_a_delete_that_is_cut_short_undoes_no_rollback(replica, shared, re
         await a.delete("m")
     del shared.delete
     await (b := replica()).restore()
-    if records_removed < 3:
-        assert b.answering() == 1
-    else:
-        await b.send(b"new")
-        assert b.aliases("m") == replica().aliases("m") == {}
+    assert "m" not in b.models  # one record decides the whole delete
+    await b.send(b"new")
+    assert list(b.models["m"]) == [4] and b.aliases("m") == replica().aliases("m") == {}
 
 
 @on_a_loop
-async def test_an_alias_whose_version_is_gone_says_so(replica, caplog):
-    first = await (a := replica()).send(b"1")
+async def test_an_alias_whose_version_is_gone_says_so(replica, shared, caplog):
+    await (a := replica()).send(b"1")
     await a.send(b"2")
     for alias in ("default", "prod"):
         await a.set_alias("m", alias, {1: 1})
-    a.registry.remove(first)
+    shared.delete(key_of("versions", "m", 1))
     await (b := replica()).restore()
     assert b.answering() == 2 and "'default' of 'm' names version 1" in caplog.text
     with pytest.raises(NotFound, match="'prod' of 'm' names version 1"):
@@ -231,6 +241,71 @@ async def test_any_failure_to_read_a_repositorys_model_costs_only_that_model(rep
 
     (file := tmp_path / "model.onnx").write_bytes(b"1")
     listed = [Broken("broken", 1), Listed("m", 1, {file.name: file}, root=tmp_path)]
-    mounted = await mount(a := replica(), listed, tmp_path)
+    await mount(a := replica(), listed, tmp_path)
     await a.restore()
-    assert [served.state for served in mounted] == ["failed", "ready"]
+    assert [a.find(name).state for name in ("broken", "m")] == ["failed", "ready"]
+
+
+async def restarted_with_two_versions(replica):
+    await (a := replica()).send(b"1")
+    await a.send(b"2")
+    await (b := replica()).restore()
+    return a, b
+
+
+@on_a_loop
+async def test_a_start_loads_only_the_versions_that_take_traffic(replica):
+    a = replica()
+    for data in (b"1", b"2", b"3", b"4"):
+        await a.send(data)
+    await a.send(b"5", activate=False)
+    await a.set_alias("m", "canary", {1: 1, 2: 0})
+    await (b := replica()).restore()
+    assert [served.state for served in b.models["m"].values()] == ["ready"] * 5
+    assert [number for number, served in b.models["m"].items() if served.is_warm] == [1, 4]
+
+
+@pytest.mark.parametrize("change", ["alias", "delete", "unload", "elsewhere"])
+@on_a_loop
+async def test_a_rollback_warms_its_version_before_it_moves_traffic(replica, change):
+    a, b = await restarted_with_two_versions(replica)
+
+    async def roll_back():
+        if change == "elsewhere":
+            await a.set_alias("m", "default", {1: 1})
+            await b.refresh()
+            while b.draw("m").version.number == 2:
+                await asyncio.sleep(0.01)
+        else:
+            await (
+                b.set_alias("m", "default", {1: 1})
+                if change == "alias"
+                else getattr(b, change)("m", "2")
+            )
+
+    rolling = await b.stalled(roll_back())
+    assert b.answering() == 2
+    await b.finish(rolling)
+    assert b.answering() == 1
+
+
+@on_a_loop
+async def test_a_rollback_to_a_version_that_no_longer_loads_changes_nothing(replica):
+    _, b = await restarted_with_two_versions(replica)
+    b.loader.failures = [BadModel("It is no good.")]
+    with pytest.raises(Conflict, match="no good"):
+        await b.set_alias("m", "default", {1: 1})
+    assert b.answering() == 2 and b.aliases("m") == {}
+
+
+@on_a_loop
+async def test_a_load_that_fails_for_a_passing_cause_is_tried_again(replica, monkeypatch):
+    monkeypatch.setattr(roster, "FIRST_RETRY_S", 0.01)
+    await (a := replica()).send(b"1")
+    await a.send(b"2")
+    (b := replica()).loader.failures = [StorageFull("The disk is full.")]
+    await b.restore()
+    assert b.find("m", "1").is_warm
+    while b.find("m", "2").state != "ready":
+        await asyncio.sleep(0.01)
+    assert b.answering() == 2

@@ -1,0 +1,62 @@
+"""Work that goes on beside requests, and trying it again after a failure."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from time import monotonic
+from typing import Any, TypeVar
+
+from duolane.models.errors import BadConfig, BadInput, BadModel, BuildFailed, DuolaneError, TooLarge
+
+Result = TypeVar("Result")
+
+log = logging.getLogger(__name__)
+
+
+class Background:
+    """Tasks that run until they end, or until their owner stops them all."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._end)
+        return task
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _end(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if error and not isinstance(error, DuolaneError):  # those are for whoever awaits it
+            log.error("Part of the server has failed.", exc_info=error)
+
+
+class Backoff:
+    """Waits that double, and start afresh after a long time without one."""
+
+    def __init__(self, first_s: float, longest_s: float) -> None:
+        self._first_s, self._longest_s = first_s, longest_s
+        self._wait_s = self._over_s = 0.0
+
+    @property
+    def is_over(self) -> bool:
+        return monotonic() >= self._over_s
+
+    def begin(self) -> float:
+        """Begin the next wait, and return its length in seconds."""
+        is_fresh = not self._wait_s or monotonic() > self._over_s + 2 * self._longest_s
+        self._wait_s = self._first_s if is_fresh else min(2 * self._wait_s, self._longest_s)
+        self._over_s = monotonic() + self._wait_s
+        return self._wait_s
+
+
+def may_pass(error: DuolaneError) -> bool:
+    """Whether the cause may be the machine's state, such as a full disk, and not the model."""
+    is_the_models = isinstance(error, BadModel | BadConfig | BadInput | TooLarge)
+    return isinstance(error, BuildFailed) or not is_the_models
