@@ -4,11 +4,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
+import orjson
+
 from duolane.models.config import ModelConfig, parse_config
 from duolane.models.errors import BadConfig, BadInput, BadModel, TooLarge
 from duolane.models.file_names import normal_name
 from duolane.models.json_text import parse_json
-from duolane.models.processing.labels import parse_labels
+from duolane.models.library import Document, Files, Settings, is_librarys_config, read_settings
+from duolane.models.processing.labels import Labels, parse_labels
 from duolane.models.store.staging import StagedFile
 
 MODEL = "model.onnx"
@@ -25,41 +28,50 @@ class Bundle:
     # External data and the tokenizer, by their names as seen from the model's folder.
     companions: Mapping[str, StagedFile] = field(default_factory=dict)
     config: ModelConfig | None = None  # None keeps the newest version's
-    labels: tuple[str, ...] | None = None
+    labels: Labels | None = None
     samples: StagedFile | None = None
+    library: Settings = field(default_factory=Settings)
 
     def config_after(self, inherited: ModelConfig) -> ModelConfig:
-        """A file of labels replaces inherited ones, but not those of a config sent with it."""
-        config = self.config or inherited
+        """What the model's files say replaces what is inherited, but not a config sent with it."""
+        found = self.library.beside(TOKENIZER in self.companions, bool(self.labels))
+        given = self.config.model_dump(mode="json", exclude_unset=True) if self.config else None
         if self.labels and not (self.config and self.config.labels):
-            return config.model_copy(update={"labels": self.labels})
-        return config
+            found = found.under({"labels": list(self.labels), **self.labels.scoring})
+            if given:
+                given.pop("labels", None)
+        if not found:
+            return self.config or inherited
+        found = found.over(inherited.as_json()) if given is None else found.under(given)
+        return parse_config(orjson.dumps(found.config()))
 
 
 def gather(files: Mapping[str, StagedFile], model: str | None = None) -> Bundle:
     """Sort a folder's files, given by their paths in it. `model` names the ONNX file."""
-    files = by_normal_name(files)
-    model = model or choose_model(files)
+    staged = by_normal_name(files)
+    model = model or choose_model(staged)
     folder = PurePosixPath(model).parent
-
-    def nearest(*names: str) -> str | None:
-        # A hub's repository keeps the model in onnx/, and the rest above it.
-        paths = (str(place / name) for place in (folder, *folder.parents) for name in names)
-        return next((path for path in paths if path in files), None)
-
-    config, labels, tokenizer = nearest(*CONFIGS), nearest(*LABELS), nearest(TOKENIZER)
+    found = Files(staged, lambda name: staged[name].path, model)
+    config, keys = own_config(found)
+    labels, tokenizer = found.nearest(*LABELS), found.nearest(TOKENIZER)
     companions = {
         str(path.relative_to(folder)): file
-        for name, file in files.items()
-        if name not in (model, config, labels)
+        for name, file in staged.items()
+        if name not in (model, config, labels, found.nearest(*CONFIGS))
         and (path := PurePosixPath(name)).is_relative_to(folder)
         and path.suffix.lower() != ".onnx"
     }
+    library = read_settings(found)
+    if folder.name.isdecimal():
+        library = library.within(keys)
+    # Applied here, since a parsed config no longer tells a null from a key that was left out.
+    library = library.under({key: keys[key] for key in keys.keys() & library.sections})
     return Bundle(
-        files[model],
-        companions | ({TOKENIZER: files[tokenizer]} if tokenizer else {}),
-        config=own_config(config, read_text(files[config], "config")) if config else None,
-        labels=parse_labels(read_text(files[labels], "labels file")) if labels else None,
+        staged[model],
+        companions | ({TOKENIZER: staged[tokenizer]} if tokenizer else {}),
+        config=parse_config(orjson.dumps(keys)) if config else None,
+        labels=parse_labels(read_text(staged[labels], "labels file")) if labels else None,
+        library=library,
     )
 
 
@@ -94,12 +106,14 @@ def read_text(file: StagedFile, what: str) -> bytes:
     return file.path.read_bytes()
 
 
-def own_config(name: str, text: bytes) -> ModelConfig | None:
-    """From a file that came with a model, unless that is another program's."""
-    try:
-        document = parse_json(text, "The config", BadConfig)
-        if isinstance(document, dict) and document.keys() & {"model_type", "architectures"}:
-            return None  # that of the Transformers library, which is also called config.json
-        return parse_config(text)
-    except BadConfig as error:
-        raise BadConfig(f"In {name!r:.200}: {error}") from error
+def own_config(files: Files) -> tuple[str | None, Document]:
+    """The name and the keys of the nearest config that is Duolane's, and not a library's."""
+    for name in files.nearby(*CONFIGS):
+        text = files.read(name)
+        try:
+            if not is_librarys_config(keys := parse_json(text, "The config", BadConfig)):
+                parse_config(text)
+                return name, keys
+        except BadConfig as error:
+            raise BadConfig(f"In {name!r:.200}: {error}") from error
+    return None, {}

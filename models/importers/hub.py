@@ -4,15 +4,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from duolane.models import external_data
-from duolane.models.bundle import TOKENIZER, choose_model
-from duolane.models.errors import BadConfig, BadModel, NotFound
-from duolane.models.importers import hub_config
+from duolane.models.bundle import MODEL, choose_model
+from duolane.models.errors import BadModel, NotFound
 from duolane.models.importers.source import Source
-from duolane.models.json_text import parse_json
-from duolane.models.onnx_file import describe_model, parse_model
+from duolane.models.library import Files, read_settings
+from duolane.models.library.files import MODULES
+from duolane.models.onnx_file import parse_model
 
 PREFIX = "hf:"
 
@@ -45,12 +44,6 @@ class Repository:
         with _asking(f"{self.name}/{file}"):
             return Path(self._hub.hf_hub_download(self.name, file, revision=self._info.sha))
 
-    def read(self, file: str) -> Any:
-        """A JSON file, which is empty if it is absent."""
-        if file not in self.files:
-            return {}
-        return parse_json(self.fetch(file).read_bytes(), f"{file} of {self.name}", BadConfig)
-
 
 def import_from_hub(address: str) -> Source:
     """`address` is owner/name, then perhaps /path/of/model.onnx, then perhaps @revision."""
@@ -63,16 +56,12 @@ def import_from_hub(address: str) -> Source:
     for location in external_data.locations(model):
         source.data[location] = repository.fetch(str(PurePosixPath(file).parent / location))
 
-    spec, read = describe_model(model), repository.read
-    names = {tensor.name for tensor in spec.inputs}
-    try:
-        source.config = hub_config.labels(read("config.json"), spec, source.notes)
-        if names == {"pixel_values"} and (processor := read("preprocessor_config.json")):
-            source.config |= hub_config.image(processor, read("config.json"), source.notes)
-        elif "input_ids" in names and names <= hub_config.TEXT_INPUTS:
-            _add_text(source, repository)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise BadConfig(f"The settings of {repository.name} are malformed: {error!r}.") from error
+    files = Files(repository.files, repository.fetch, file)
+    source.add_neighbours(files)
+    is_encoder = all(output.name != "logits" for output in model.graph.output)
+    lacks_modules = "text" in source.library.keys and not files.nearest(MODULES)
+    if is_encoder and lacks_modules and repository.original:
+        _consult_original(source, files, repository.original)
     return source
 
 
@@ -88,22 +77,16 @@ def _choose(repository: Repository) -> str:
         raise BadModel(f"{error} Write {PREFIX}{repository.name}/FILE.") from error
 
 
-def _add_text(source: Source, repository: Repository) -> None:
-    if TOKENIZER not in repository.files:
-        source.notes.append(f"There is no {TOKENIZER}, so the model takes only tensors.")
-        return
-    source.tokenizer = repository.fetch(TOKENIZER)
-    text = hub_config.text(repository.read("tokenizer_config.json"), repository.read("config.json"))
-    if "labels" not in source.config:
-        # A conversion seldom carries sentence-transformers' settings along.
-        if "modules.json" not in repository.files and repository.original:
-            source.notes.append(f"Looking for its pooling in its original, {repository.original}.")
-            try:
-                repository = Repository(repository.original)
-            except NotFound as error:
-                source.notes.append(str(error))
-        text |= hub_config.embedding(repository.read, source.notes)
-    source.config["text"] = text
+def _consult_original(source: Source, files: Files, name: str) -> None:
+    """A conversion seldom takes the files of sentence-transformers along."""
+    source.notes.append(f"Looking for its pooling in its original, {name}.")
+    try:
+        original = Repository(name)
+        files.original = Files(original.files, original.fetch, MODEL)
+        source.library = read_settings(files)
+    except NotFound as error:
+        what = f"Its pooling is unknown, since {error}"
+        source.library.cannot_follow(what, "text", "text.output", "text.pooling")
 
 
 @contextmanager

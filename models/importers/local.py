@@ -4,12 +4,14 @@ import zipfile
 from pathlib import Path
 
 from duolane.models import external_data, formats
-from duolane.models.bundle import CONFIGS, LABELS, MODEL, TOKENIZER, choose_model, own_config
+from duolane.models.bundle import MODEL, choose_model
 from duolane.models.errors import BadInput, BadModel
 from duolane.models.importers import tensorflow
 from duolane.models.importers.pbtxt import parse_pbtxt
+from duolane.models.importers.repository import version_folders
 from duolane.models.importers.source import Source
 from duolane.models.importers.triton import REPEATED, TRITON_CONFIG, read_triton_config
+from duolane.models.library import Files
 from duolane.models.onnx_file import parse_model
 
 SAVED_MODEL = "saved_model.pb"
@@ -67,42 +69,38 @@ def _check_link(file: Path, folder: Path, model: Path) -> Path:
 def _from_folder(folder: Path, name: str, scratch: Path) -> Source:
     if (folder / SAVED_MODEL).is_file():
         return tensorflow.from_saved_model(folder, scratch)
-    if _is_versioned(folder):
+    if version_folders(folder):
         return _from_versions(folder, scratch)
-    if models := sorted(path.name for path in folder.iterdir() if _is_versioned(path)):
+    if models := sorted(path.name for path in folder.iterdir() if version_folders(path)):
         if name not in models and len(models) > 1:
             raise BadInput(f"{folder} holds {models}. Name one of those, or give its folder.")
         return _from_versions(folder / (name if name in models else models[0]), scratch)
 
-    names = [str(path.relative_to(folder)) for p in ("*", "onnx/*") for path in folder.glob(p)]
-    source = from_onnx(folder / choose_model(names))
+    def matching(*patterns: str) -> set[str]:
+        paths = (path for pattern in patterns for path in folder.glob(pattern))
+        return {path.relative_to(folder).as_posix() for path in paths if not path.is_dir()}
 
-    def nearest(*names: str) -> Path | None:
-        paths = (place / name for place in (source.model.parent, folder) for name in names)
-        found = next(filter(Path.is_file, paths), None)
-        return found and _check_link(found, folder, source.model)
-
-    source.tokenizer, source.labels = nearest(TOKENIZER), nearest(*LABELS)
-    if (file := nearest(*CONFIGS)) and (config := own_config(file.name, file.read_bytes())):
-        source.config = config.as_json()
+    names = matching("*", "onnx/*")
+    source = from_onnx(folder / (model := choose_model(names)))
+    names |= matching("*/*.json")  # each module of sentence-transformers has a folder
+    source.add_neighbours(
+        Files(names, lambda file: _check_link(folder / file, folder, source.model), model)
+    )
     return source
-
-
-def _is_versioned(folder: Path) -> bool:
-    """Whether it has numbered folders, as a model of Triton's or TF Serving's does."""
-    return folder.is_dir() and any(p.name.isdecimal() and p.is_dir() for p in folder.iterdir())
 
 
 def _from_versions(folder: Path, scratch: Path) -> Source:
     file = folder / TRITON_CONFIG
     document = parse_pbtxt(file.read_bytes(), lists=REPEATED) if file.is_file() else {}
     config = read_triton_config(document, engines=("onnx", "tensorflow"))
-    version = folder / config.newest_version([p.name for p in folder.iterdir() if p.is_dir()])
+    versions = version_folders(folder)
+    version = versions[max(config.served_versions(versions))]
     usual = (config.default_model_filename or MODEL, "model.savedmodel")
     path = next((version / name for name in usual if (version / name).exists()), version)
     source = import_path(_inside(folder, path), "", scratch)
     if config.labels_file:
         source.labels = _check_link(_inside(folder, folder / config.labels_file), folder, path)
+    source.library = source.library.within(source.config)
     source.config |= config.settings()
     source.notes.insert(
         0, f"Taking version {version.name} of {folder}. The server numbers it anew."

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+
+from duolane.models.bundle import LABELS, TOKENIZER, own_config
+from duolane.models.library import Document, Files, Settings, read_settings
 
 
 @dataclass(slots=True)
@@ -11,5 +13,14 @@ class Source:
     data: dict[str, Path] = field(default_factory=dict)  # by the names that the model uses
     tokenizer: Path | None = None
     labels: Path | None = None
-    config: dict[str, Any] = field(default_factory=dict)
+    config: Document = field(default_factory=dict)  # the user's own
+    library: Settings = field(default_factory=Settings)
     notes: list[str] = field(default_factory=list)  # what the user should know was done
+
+    def add_neighbours(self, files: Files) -> None:
+        """Take what came with the model, in a folder or in a hub's repository."""
+        tokenizer, labels = files.nearest(TOKENIZER), files.nearest(*LABELS)
+        self.tokenizer = files.fetch(tokenizer) if tokenizer else None
+        self.labels = files.fetch(labels) if labels else None
+        _, self.config = own_config(files)
+        self.library = read_settings(files)

@@ -1,6 +1,6 @@
 """From a classifier's output to labels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 
 import numpy as np
@@ -18,8 +18,7 @@ class Classifier:
         """Raises BadConfig if the labels do not match the model's output."""
         self._labels = labels
         self._output = output = labelled_output(config, spec)
-        has_softmax = output.name in spec.probability_outputs
-        self._softmax = not has_softmax if config.softmax == "auto" else config.softmax
+        self._activation = _activation(config, len(labels), output.name in spec.probability_outputs)
         if output.datatype == "BYTES":
             raise BadConfig(f"`labels` needs scores, but output {output.name!r} is not numeric.")
         if output.shape and len(output.shape) > 1 and VARIABLE not in output.shape[1:]:
@@ -28,9 +27,10 @@ class Classifier:
     def result(self, item: Prepared, outputs: Tensors, options: Options) -> Result:
         scores = outputs[self._output.name].astype(np.float64).ravel()
         self._check_count(len(scores))
-        if self._softmax:
-            scores = softmax(scores)
+        # Ranked first, since large logits all round to a score of 1.
         best = np.argsort(-scores, kind="stable")[: options.top_k or DEFAULT_TOP_K]
+        if self._activation:
+            scores = self._activation(scores)
         return {
             "classes": [
                 {"label": self._labels[index], "index": index, "score": float(scores[index])}
@@ -47,6 +47,21 @@ class Classifier:
             )
 
 
+def _activation(
+    config: ModelConfig, classes: int, has_probabilities: bool
+) -> Callable[[Tensor], Tensor] | None:
+    if config.multi_label is True:
+        if config.softmax is True:
+            raise BadConfig("`softmax` and `multi_label` are both true. Choose one.")
+        return None if has_probabilities else sigmoid
+    if config.softmax is False or (has_probabilities and config.softmax == "auto"):
+        return None
+    if classes > 1:
+        return softmax
+    # The softmax of one value is always 1.
+    return sigmoid if config.multi_label == "auto" and not has_probabilities else None
+
+
 def labelled_output(config: ModelConfig, spec: ModelSpec) -> TensorSpec:
     for output in spec.outputs:
         if config.labels_output in (None, output.name):
@@ -58,4 +73,9 @@ def labelled_output(config: ModelConfig, spec: ModelSpec) -> TensorSpec:
 def softmax(scores: Tensor) -> Tensor:
     powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
     shares: Tensor = powers / powers.sum(axis=-1, keepdims=True)
+    return shares
+
+
+def sigmoid(scores: Tensor) -> Tensor:
+    shares: Tensor = np.exp(-np.logaddexp(0, -scores))  # which cannot overflow
     return shares

@@ -6,7 +6,7 @@ import numpy as np
 
 from duolane.models.config import DetectConfig, find_output
 from duolane.models.errors import BadConfig
-from duolane.models.processing.classes import softmax
+from duolane.models.processing.classes import sigmoid, softmax
 from duolane.models.processing.media import Options, Prepared, Result, View
 from duolane.models.spec import VARIABLE, ModelSpec, Shape, Tensor, Tensors
 
@@ -60,7 +60,7 @@ class Detector:
         if config.activation == "softmax":
             scores = softmax(scores)
         elif config.activation == "sigmoid":
-            scores = (1 + np.tanh(scores / 2)) / 2  # which, unlike exp, cannot overflow
+            scores = sigmoid(scores)
         if config.classes:
             return scores.max(axis=1), _per_box(outputs, config.classes, count)[:, 0].astype(int)
         self._check_classes(scores.shape[1])

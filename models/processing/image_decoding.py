@@ -6,17 +6,31 @@ import struct
 import warnings
 from collections.abc import Callable
 from functools import lru_cache
+from math import prod
 from typing import Literal
 
 import numpy as np
 from msgspec import Struct
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import AvifImagePlugin, ExifTags, Image, ImageCms, UnidentifiedImageError
 
+from duolane.models.config import ImageConfig
 from duolane.models.errors import BadInput, TooLarge
 from duolane.models.processing.image_files import FORMATS, format_of, unsupported
 from duolane.models.processing.media import Box, Size
 
-_DAMAGED = (OSError, ValueError, TypeError, SyntaxError, EOFError, OverflowError, struct.error)
+_DAMAGED = (
+    OSError,
+    ValueError,
+    TypeError,
+    SyntaxError,
+    EOFError,
+    OverflowError,
+    RuntimeError,
+    struct.error,
+)
+
+# A strip of a few pixels would take gigabytes once its shorter side is resized.
+_MOST_CROPPED = 16  # times the pixels that are kept
 
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -30,6 +44,7 @@ _TURNS = {  # by EXIF orientation
 _SIDEWAYS, _FROM_THE_RIGHT, _FROM_BELOW = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
 
 Image.init()  # else the first request would pay for importing the decoders
+AvifImagePlugin.DEFAULT_MAX_THREADS = 1  # requests run side by side; other cores are the models'
 warnings.filterwarnings("ignore", module=r"PIL\.")  # about callers' files, which is not our log's
 logging.getLogger("PIL").setLevel(logging.CRITICAL)
 
@@ -42,27 +57,29 @@ class Picture(Struct, frozen=True):
     scale: float
     margin: tuple[float, float]  # a reduced JPEG is rounded up, and turning may put that first
 
-    def part(self, box: Box, size: Size) -> Image.Image:
-        """Crop to a box of the original and resize in one step, so that no pixel is wasted."""
-        left, top, right, bottom = (side * self.scale for side in box)
-        x, y = self.margin
-        within = (left + x, top + y, right + x, bottom + y)
-        return self.image.resize(size, Image.Resampling.BILINEAR, within, reducing_gap=8)
+    def box_in_original(self, resized: Size, crop: Box) -> Box:
+        x, y = self.original[0] / resized[0], self.original[1] / resized[1]
+        width, height = self.original
+        return crop[0] * x, crop[1] * y, min(crop[2] * x, width), min(crop[3] * y, height)
 
 
 class ImageDecoder:
-    def __init__(self, mode: Literal["RGB", "L"], max_pixels: int) -> None:
+    def __init__(self, config: ImageConfig, mode: Literal["RGB", "L"], max_pixels: int) -> None:
+        self._filter = Image.Resampling[config.resample.upper()]
+        self._is_fast = config.fast_resize
+        self._is_viewer = config.convert == "viewer"
         self._mode = mode
         self._max_pixels = max_pixels
         # Pillow's own limit stays on, above ours: opening a GIF allocates before we see its size.
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, max_pixels)
 
     def decode(self, data: bytes, needed: Callable[[Size], Size]) -> Picture:
-        """Never reduced below what is `needed`. Pass its parts to `in_colour`."""
+        """Never reduced below what is `needed`."""
         try:
             image = self._open(data)
             width, height = image.size
-            scale = _reduce(image, needed) if image.format in ("JPEG", "MPO") else 1
+            is_jpeg = image.format in ("JPEG", "MPO")
+            scale = _reduce(image, needed) if self._is_fast and is_jpeg else 1
             image.load()  # this turns a TIFF, and clears its orientation
             orientation = _orientation(image)
             upright = image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
@@ -83,7 +100,20 @@ class ImageDecoder:
         except _DAMAGED as error:
             raise BadInput(f"The image is damaged or cut short: {error}.") from error
 
-    def in_colour(self, image: Image.Image) -> Image.Image:
+    def part(self, picture: Picture, resized: Size, crop: Box) -> Image.Image:
+        """Resize the picture, and crop that."""
+        size = int(crop[2] - crop[0]), int(crop[3] - crop[1])
+        if not self._is_fast and prod(resized) <= _MOST_CROPPED * prod(size):
+            return self._in_colour(picture.image.resize(resized, self._filter).crop(crop))
+        # In one step, which wastes no pixel but rounds a few of them the other way.
+        box = picture.box_in_original(resized, crop)
+        left, top, right, bottom = (side * picture.scale for side in box)
+        x, y = picture.margin
+        within = (left + x, top + y, right + x, bottom + y)
+        gap = 8 if self._is_fast else None
+        return self._in_colour(picture.image.resize(size, self._filter, within, gap))
+
+    def _in_colour(self, image: Image.Image) -> Image.Image:
         """Inks mean a colour only by way of their profile, which is slow: so it comes last."""
         if image.mode == "CMYK":
             try:
@@ -111,15 +141,15 @@ class ImageDecoder:
             samples = np.asarray(image)
             is_clear = samples == image.info.get("transparency", -1)
             return Image.fromarray(np.where(is_clear, 255, samples >> 8).astype(np.uint8))
-        if image.has_transparency_data:
+        if self._is_viewer and image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
-        has_inks = image.mode == "CMYK" and image.info.get("icc_profile")
+        has_inks = self._is_viewer and image.mode == "CMYK" and image.info.get("icc_profile")
         return image if image.mode in ("RGB", "L") or has_inks else image.convert("RGB")
 
 
 def _reduce(jpeg: Image.Image, needed: Callable[[Size], Size]) -> float:
-    """A JPEG decodes faster at reduced scale. Twice what is needed loses nothing visible."""
+    """A JPEG decodes faster at reduced scale. Twice what is needed looks the same to people."""
     is_sideways = _orientation(jpeg) in _SIDEWAYS
     width, height = needed(jpeg.size[::-1])[::-1] if is_sideways else needed(jpeg.size)
     full_width = jpeg.width

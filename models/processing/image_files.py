@@ -5,7 +5,7 @@ import re
 
 from duolane.models.errors import BadInput
 
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
 HEAD = 512  # bytes that are enough to tell a format by
 
 # The first match wins: a camera's raw file is also a TIFF, which shows only its thumbnail.

@@ -1,6 +1,6 @@
 """From a picture file to a model's input."""
 
-from math import prod
+from math import floor, prod
 
 import numpy as np
 
@@ -26,12 +26,15 @@ class ImageReader:
             found = {tensor.name: list(tensor.shape or ()) for tensor in spec.inputs}
             raise BadConfig(f"`image` needs a model with one 4-D input, but this has {found}.")
         self.input = spec.inputs[0]
-        self._planar = config.layout == "NCHW" or (config.layout == "auto" and shape[1] in (1, 3))
+        looks_planar = shape[1] in (1, 3) or shape[1] == shape[3] == VARIABLE
+        self._planar = config.layout == "NCHW" or (config.layout == "auto" and looks_planar)
         self._channels, height, width = shape[1:] if self._planar else (shape[3], *shape[1:3])
+        if self._channels == VARIABLE:  # Optimum leaves every axis open
+            self._channels = 1 if np.shape(config.mean) == (1,) else 3
         if self._channels not in (1, 3):
             raise BadConfig(f"`image` needs 1 or 3 channels, but the input is {list(shape)}.")
         self._size = self._final_size((width, height))
-        self._decoder = ImageDecoder("RGB" if self._channels == 3 else "L", max_pixels)
+        self._decoder = ImageDecoder(config, "RGB" if self._channels == 3 else "L", max_pixels)
         self.most_items = min(MOST_ITEMS, LARGEST_BATCH_BYTES // (4 * prod(self.shape)) or 1)
         for key in ("mean", "std"):
             if np.size(getattr(config, key)) not in (1, self._channels):
@@ -56,15 +59,17 @@ class ImageReader:
 
     def read(self, item: bytes | str) -> Prepared:
         picture = self._decoder.decode(image_file(item), self._resized)
-        box = self._cropped(picture.original)
-        pixels = np.atleast_3d(np.asarray(self._decoder.in_colour(picture.part(box, self._size))))
+        resized = self._resized(picture.original)
+        crop = self._centre(resized)
+        pixels = np.atleast_3d(np.asarray(self._decoder.part(picture, resized, crop)))
         if self._config.channel_order == "BGR":
             pixels = pixels[..., ::-1]
         row = (pixels.transpose(2, 0, 1) if self._planar else pixels).astype(np.float32, order="C")
         row *= self._gain
         row += self._offset
         tensor = row[np.newaxis].astype(self.input.dtype, copy=False)
-        return Prepared({self.input.name: tensor}, View(box, self._size))
+        view = View(picture.box_in_original(resized, crop), self._size)
+        return Prepared({self.input.name: tensor}, view)
 
     def _final_size(self, declared: Size) -> Size:
         crop, resize = self._config.crop, self._config.resize
@@ -92,14 +97,9 @@ class ImageReader:
         growth = max(1, self._size[0] / width, self._size[1] / height)  # so that the crop fits
         return round(width * growth), round(height * growth)
 
-    def _cropped(self, original: Size) -> Box:
-        """What is left of the original after resizing and cropping."""
+    def _centre(self, resized: Size) -> Box:
         width, height = self._size
-        resized = self._resized(original)
-        left, top = round((resized[0] - width) / 2), round((resized[1] - height) / 2)
-        return (
-            left * original[0] / resized[0],
-            top * original[1] / resized[1],
-            (left + width) * original[0] / resized[0],
-            (top + height) * original[1] / resized[1],
-        )
+        x, y = (resized[0] - width) / 2, (resized[1] - height) / 2
+        is_even = self._config.crop_rounding == "even"
+        left, top = (round(x), round(y)) if is_even else (floor(x), floor(y))
+        return left, top, left + width, top + height

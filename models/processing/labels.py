@@ -11,11 +11,22 @@ _WHAT = "The labels file"
 # Not every bracket starts JSON: "[PAD]" and "[unknown]" are labels.
 _JSON_START = re.compile(r'\s*(?:[{\[]\s*["{\[]|\[\s*\]|\{\s*\})')
 
+_PROBLEMS = {"regression": "Identity", "multi_label_classification": "Sigmoid"}
+_ACTIVATIONS = {
+    "Identity": {"softmax": False},
+    "Sigmoid": {"multi_label": True},
+    "Softmax": {"softmax": True},
+}
 
-def parse_labels(data: bytes) -> tuple[str, ...]:
-    text = decode_text(data, _WHAT, BadConfig)
+
+class Labels(tuple[str, ...]):
+    scoring: dict[str, bool]  # the keys of a config that the file also stands for
+
+
+def parse_labels(data: bytes) -> Labels:
+    text, document = decode_text(data, _WHAT, BadConfig), None
     if _JSON_START.match(text):
-        labels = _from_document(parse_json(data, _WHAT, BadConfig, strict=True))
+        labels = _from_document(document := parse_json(data, _WHAT, BadConfig, strict=True))
     else:
         labels = [line.strip() for line in re.split(r"\r*\n|\r", text.rstrip())]
         if "" in labels and len(labels) > 1:
@@ -25,7 +36,28 @@ def parse_labels(data: bytes) -> tuple[str, ...]:
             )
     if not any(labels):
         raise BadConfig("The labels file is empty.")
-    return tuple(labels)
+    parsed = Labels(labels)
+    parsed.scoring = scoring(document) if isinstance(document, dict) else {}
+    return parsed
+
+
+def scoring(config: dict[str, Any], activation: object = None) -> dict[str, bool]:
+    """How logits become scores, by a Transformers config.json. Empty if it is in the usual way.
+
+    A cross-encoder names its `activation`, in that file or in another.
+    """
+    own = config.get("sentence_transformers")
+    activation = (
+        activation
+        or (own.get("activation_fn") if isinstance(own, dict) else None)
+        or config.get("sbert_ce_default_activation_function")
+        or _PROBLEMS.get(str(config.get("problem_type")))
+    )
+    if not activation:
+        return {}
+    if (keys := _ACTIVATIONS.get(str(activation).rpartition(".")[2])) is None:
+        raise BadConfig(f"Duolane cannot apply the model's activation, {activation!r:.100}.")
+    return keys
 
 
 def _from_document(document: Any) -> list[str]:

@@ -39,6 +39,7 @@ class Prepared(Struct, frozen=True):
     view: View | None = None
     tokens: int = 0  # without padding
     truncated: bool = False
+    prompt_tokens: int = 0  # at the start, with the special tokens before them
 
 
 class Reader(Protocol):

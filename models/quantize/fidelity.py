@@ -61,6 +61,10 @@ def holds_scores(output: Tensor, inputs: Tensors) -> bool:
     return output.dtype.kind == "f" and output.size > 1 and sum(side > 1 for side in sides) == 1
 
 
+def by_row(scores: Tensor) -> Tensor:
+    return scores.reshape(len(scores) if scores.ndim > 1 else 1, -1)
+
+
 def top_classes(scores: Tensor) -> Tensor:
-    classes: Tensor = scores.reshape(len(scores) if scores.ndim > 1 else 1, -1).argmax(axis=1)
+    classes: Tensor = by_row(scores).argmax(axis=1)
     return classes

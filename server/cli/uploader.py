@@ -11,7 +11,9 @@ import orjson
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
+from duolane.models.errors import BadInput
 from duolane.models.importers.source import Source
+from duolane.models.library import Document
 from duolane.server.cli.remote import Remote
 
 
@@ -35,21 +37,40 @@ class Uploader:
     def send(
         self, name: str, source: Source, samples: Path | None, activate: bool, has_config: bool
     ) -> None:
-        """With no config found or given, the newest version's is kept."""
+        single = {"labels": source.labels, "tokenizer": source.tokenizer, "samples": samples}
+        for field, path in single.items():
+            if path and not path.stat().st_size:
+                raise BadInput(f"The {field} file, {path}, is empty.")
+        keys = self._config(name, source, has_config)
         for note in source.notes:
             self._console.print(note)
-        single = {"labels": source.labels, "tokenizer": source.tokenizer, "samples": samples}
         parts = [
             ("model", "model", source.model),
             *(("data", location, path) for location, path in source.data.items()),
             *((field, field, path) for field, path in single.items() if path),
         ]
-        config = {"config": orjson.dumps(source.config)} if source.config or has_config else None
+        config = None if keys is None else {"config": orjson.dumps(keys)}
         with ExitStack() as stack:
             files = [(f, (n, stack.enter_context(path.open("rb")))) for f, n, path in parts]
             form = httpx.Request("POST", "", data=config, files=files)
             response = self._post(f"/models/{name}", form, activate)
         self._report(response.json(), is_new=response.status_code == httpx.codes.CREATED)
+
+    def _config(self, name: str, source: Source, has_config: bool) -> Document | None:
+        """If the user gives none, the newest version's is kept where the library is silent."""
+        library = source.library.beside(bool(source.tokenizer), bool(source.labels))
+        if source.config or has_config:
+            return library.under(source.config).config()
+        return library.over(self._newest_config(name)).config() if library else None
+
+    def _newest_config(self, name: str) -> Document:
+        models = self._ask("GET", "/models").json()["models"]
+        numbers = [n for model in models if model["name"] == name for n in model["versions"]]
+        for number in sorted(numbers, reverse=True):
+            described = self._ask("GET", f"/models/{name}/versions/{number}").json()
+            if described["state"] != "failed":
+                return dict(described["config"])
+        return {}
 
     def _post(self, path: str, form: httpx.Request, activate: bool) -> httpx.Response:
         columns = (*Progress.get_default_columns(), DownloadColumn())

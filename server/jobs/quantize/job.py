@@ -147,8 +147,16 @@ def _network(model: onnx.ModelProto, spec: ModelSpec, scratch: Path) -> Network:
 
 
 def _looks_like_a_classifier(config: ModelConfig, spec: ModelSpec, trials: Trials) -> bool:
-    """A list of numbers may as well be a regression's, where the largest means nothing."""
-    if config.labels or spec.probability_outputs:
-        return trials.scores is not None
+    """Whether the answer is the top class.
+
+    A list of numbers may as well be a regression's, where the largest means nothing, or scores of
+    classes that do not exclude each other, where every one counts.
+    """
+    if trials.scores is None or config.multi_label is True:
+        return False
+    if trials.scores in spec.probability_outputs:
+        return trials.scores_add_up_to_one()
+    if config.softmax is False:
+        return False
     sees_pictures = len(spec.outputs) == 1 and len(spec.inputs[0].shape or ()) == 4
-    return sees_pictures and trials.count_top_classes() > 1
+    return bool(config.labels) or (sees_pictures and trials.count_top_classes() > 1)

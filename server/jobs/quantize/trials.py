@@ -15,7 +15,7 @@ from duolane.backends.ort.session import open_session
 from duolane.models.errors import BadInput, BadModel, TooLarge
 from duolane.models.onnx_file import describe_model
 from duolane.models.processing.tensor_files import load_tensors, save_tensors
-from duolane.models.quantize.fidelity import Tally, holds_scores, top_classes
+from duolane.models.quantize.fidelity import Tally, by_row, holds_scores, top_classes
 from duolane.models.quantize.report import FEWEST_SAMPLES, MOST_SAMPLES, Fidelity
 from duolane.models.spec import Tensors
 from duolane.server.engine.job_messages import Progress, Tell
@@ -81,6 +81,11 @@ class Trials:
         """How many different answers the original gives."""
         outputs = (each.read()[self.scores] for each in self._expected if self.scores)
         return len({answer for output in outputs for answer in top_classes(output).tolist()})
+
+    def scores_add_up_to_one(self) -> bool:
+        """As a Softmax's do, and a Sigmoid's do not."""
+        outputs = (each.read()[self.scores] for each in self._expected if self.scores)
+        return all(np.allclose(by_row(output).sum(axis=1), 1, atol=1e-3) for output in outputs)
 
     def judge(self, model: onnx.ModelProto, step: str, until: float) -> Fidelity:
         runner, tally = self.open(model), Tally(self.scores)

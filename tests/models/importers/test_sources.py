@@ -5,10 +5,8 @@ import onnx
 import pytest
 
 from duolane.models.errors import BadConfig, BadInput, BadModel, SetupError
-from duolane.models.importers import hub_config
 from duolane.models.importers.local import import_path
 from duolane.models.importers.tensorflow import compare
-from duolane.models.spec import ModelSpec, TensorSpec
 from tests.onnx_models import scale
 from tests.uploads import with_external_data, write_files, zipped
 
@@ -46,6 +44,13 @@ def test_a_triton_repository_gives_its_newest_version_and_its_settings(tmp_path)
     assert (pinned.model.parent.name, pinned.config) == ("2", {"batching": False})
     with pytest.raises(BadInput, match=r"\['net', 'other'\]"):
         import_path(tmp_path, "third", tmp_path)
+
+
+def test_a_folder_that_triton_passes_over_is_no_version(tmp_path):
+    write_files(tmp_path, {"net/1/model.onnx": MODEL, "net/02/model.onnx": MODEL})
+    write_files(tmp_path, {"plain/model.onnx": MODEL, "plain/01/notes.txt": b""})
+    assert import_path(tmp_path, "net", tmp_path).model == tmp_path / "net/1/model.onnx"
+    assert import_path(tmp_path / "plain", "m", tmp_path).model == tmp_path / "plain/model.onnx"
 
 
 @pytest.mark.parametrize(
@@ -103,39 +108,11 @@ def test_a_conversion_that_differs_from_its_original_is_refused(tmp_path):
         compare(file, lambda inputs: {"y": np.clip(inputs["x"], -10, 10) * 2})
 
 
-@pytest.mark.parametrize(
-    ("processor", "resize", "crop"),
-    [
-        ({"size": 224, "crop_pct": 0.875}, 256, 224),
-        ({"size": 224}, [224, 224], [224, 224]),
-        ({"size": {"height": 64, "width": 32}}, [64, 32], [64, 32]),
-        ({"size": {"shortest_edge": 256}, "do_center_crop": True, "crop_size": 224}, 256, 224),
-    ],
-)
-def test_a_hubs_preprocessor_becomes_an_image_config(processor, resize, crop):
-    keys = hub_config.image(processor | {"image_mean": [0.5], "image_std": [2]}, {}, [])
-    expected = {"resize": resize, "crop": crop, "scale": 1 / 255, "mean": [0.5], "std": [2]}
-    assert keys == {"image": expected}
-
-
-def test_a_hubs_settings_that_cannot_be_followed_are_left_out_and_told():
-    def spec(*shape):
-        return ModelSpec((), (TensorSpec("logits", "FP32", shape),), 1, "fp32", (), False)
-
-    notes, config = [], {"id2label": {"1": "b", "0": "a"}}
-    assert hub_config.labels(config, spec(-1, 2), notes) == {"labels": ["a", "b"]}
-    assert hub_config.labels(config, spec(-1, -1, 2), notes) == {}
-    assert hub_config.image({"size": {"shortest_edge": 800}}, {}, notes) == {}
-    modules = [{"type": f"models.{kind}", "path": kind} for kind in ("Pooling", "Dense")]
-    files = {"modules.json": modules, "Pooling/config.json": {"pooling_mode_mean_tokens": True}}
-    assert hub_config.embedding(files.get, notes) == {}
-    assert len(notes) == 3 and "Dense" in notes[2]
-
-
-def test_a_linked_labels_file_cannot_make_push_send_a_file_from_elsewhere(tmp_path):
+@pytest.mark.parametrize("name", ["labels.txt", "tokenizer.json", "config.json"])
+def test_a_linked_file_cannot_make_push_send_a_file_from_elsewhere(tmp_path, name):
     (folder := tmp_path / "model").mkdir()
     onnx.save(scale(2), folder / "model.onnx")
     (tmp_path / "private").write_text("secret")
-    (folder / "labels.txt").symlink_to(tmp_path / "private")
+    (folder / name).symlink_to(tmp_path / "private")
     with pytest.raises(BadModel, match="outside"):
         import_path(folder, "m", tmp_path)

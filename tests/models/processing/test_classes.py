@@ -27,3 +27,44 @@ def test_labels_name_one_output_which_gets_a_softmax_unless_it_has_one(output, l
 def test_an_unknown_output_is_named():
     with pytest.raises(BadConfig, match="'logits'"):
         Classifier(("a", "b"), ModelConfig(labels_output="logits"), SPEC)
+
+
+def scores(step, values, **keys):
+    width = len(values)
+    spec = describe_model(
+        model(f"(float[N, {width}] x) => (float[N, {width}] y) {{ y = {step}(x) }}")
+    )
+    classifier = Classifier("abc"[:width], ModelConfig(**keys), spec)
+    classes = classifier.result(None, {"y": np.array([values])}, Options())["classes"]
+    return {entry["label"]: entry["score"] for entry in classes}
+
+
+@pytest.mark.parametrize(
+    ("step", "values", "keys", "expected"),
+    [
+        ("Neg", [-2], {}, [0.1192]),
+        ("Neg", [-2], {"softmax": True}, [0.1192]),
+        ("Neg", [-2], {"softmax": False}, [-2]),
+        ("Neg", [-2], {"multi_label": False}, [-2]),
+        ("Sigmoid", [0.3], {}, [0.3]),
+        ("Sigmoid", [0.9, 0.9], {}, [0.9, 0.9]),
+        ("Sigmoid", [0.9, 0.9], {"multi_label": True}, [0.9, 0.9]),
+        ("Sigmoid", [0.9, 0.9], {"softmax": True}, [0.5, 0.5]),
+        ("Softmax", [0.75, 0.25], {"multi_label": True}, [0.75, 0.25]),
+        ("Neg", [np.log(9)] * 2, {"multi_label": True}, [0.9, 0.9]),
+        ("Neg", [np.log(9)] * 2, {}, [0.5, 0.5]),
+        ("Neg", [1e4, -1e4], {"multi_label": True}, [1, 0]),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_scores_get_one_activation_that_suits_the_classes(step, values, keys, expected):
+    assert list(scores(step, values, **keys).values()) == pytest.approx(expected, abs=1e-4)
+
+
+def test_classes_whose_scores_round_to_1_keep_their_order():
+    assert list(scores("Neg", [50, 70, 60], multi_label=True)) == ["b", "c", "a"]
+
+
+def test_softmax_and_multi_label_exclude_each_other():
+    with pytest.raises(BadConfig, match="Choose one"):
+        scores("Neg", [1, 2], softmax=True, multi_label=True)

@@ -25,11 +25,16 @@ SPEC = ModelSpec(
         ({"pooling": "max"}, [5, 8]),
         ({"pooling": "cls"}, [1, 8]),
         ({"pooling": "last"}, [5, 0]),
+        ({"pooling": "weighted_mean"}, [11 / 3, 8 / 3]),
+        ({"pooling": "mean_sqrt_len"}, [6 / 2**0.5, 8 / 2**0.5]),
+        ({"pooling": "mean", "prompt": "a", "pool_prompt": False}, [5, 0]),
         ({"output": "pooled", "normalize": True}, [0.6, 0.8]),
+        ({"output": "pooled", "normalize": True, "dimensions": 1}, [0.6]),
     ],
 )
 def test_pooling_leaves_the_padding_out(config, expected):
-    result = Embedder(TextConfig(**config), SPEC).result(Prepared({}, tokens=2), OUTPUTS, Options())
+    item = Prepared({}, tokens=2, prompt_tokens=1)
+    result = Embedder(TextConfig(**config), SPEC).result(item, OUTPUTS, Options())
     np.testing.assert_allclose(result["embedding"], expected, rtol=1e-6)
 
 

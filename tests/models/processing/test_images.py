@@ -19,6 +19,7 @@ GREY, PALETTE = CAT.convert("L"), CAT.quantize()
 SPARE = GREY.point(lambda level: min(level, 254)).convert("P")  # its last colour is not used
 SPARE.putpalette([level for i in range(256) for level in (i, 0, 255 - i)])
 DEEP_GREY = np.asarray(GREY).astype(np.uint16) * 257
+AVIF = saved(CAT.resize((64, 64)), "AVIF", speed=10)
 LEFT = (0, 0, CAT.width // 2, CAT.height)
 
 
@@ -27,9 +28,13 @@ def reader(config, shape=(-1, 3, 224, 224), datatype="FP32", max_pixels=10**8):
     return ImageReader(config, spec, max_pixels)
 
 
-def levels(file):
+def levels(file, **keys):
     """What a model would see, from 0 to 255."""
-    return reader(ImageConfig(resize=256, scale=1)).read(file).inputs["x"]
+    return reader(ImageConfig(resize=256, scale=1, **keys)).read(file).inputs["x"]
+
+
+def planes(image):
+    return np.asarray(image, np.float32).transpose(2, 0, 1)[np.newaxis]
 
 
 def left_half(image, colour):
@@ -55,7 +60,40 @@ def test_imagenet_means_resize_crop_and_normalise():
     cropped = CAT.resize((384, 256), Image.Resampling.BILINEAR).crop((80, 16, 304, 240))
     expected = (np.asarray(cropped) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
     actual = reader(IMAGE_PRESETS["imagenet"]).read(saved(CAT)).inputs["x"]
-    np.testing.assert_allclose(actual[0], expected.transpose(2, 0, 1), atol=0.02)
+    np.testing.assert_allclose(actual[0], expected.transpose(2, 0, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"])
+@pytest.mark.parametrize(("rounding", "left"), [("even", 82), ("down", 81)])
+def test_the_pixels_are_those_of_a_resize_and_then_a_crop(name, rounding, left):
+    photo = CAT.resize((454, 300))
+    resized = photo.resize((387, 256), Image.Resampling[name.upper()])
+    actual = levels(saved(photo, "BMP"), resample=name, crop_rounding=rounding)
+    np.testing.assert_array_equal(actual, planes(resized.crop((left, 16, left + 224, 240))))
+
+
+def test_a_large_jpeg_is_decoded_and_resized_with_no_shortcut():
+    file = saved(CAT.resize((4200, 4200), Image.Resampling.NEAREST), "JPEG")
+    resized = Image.open(io.BytesIO(file)).resize((256, 256), Image.Resampling.BILINEAR)
+    np.testing.assert_array_equal(levels(file), planes(resized.crop((16, 16, 240, 240))))
+
+
+def test_a_thin_strip_is_not_enlarged_as_a_whole():
+    strip = Image.new("RGB", (9_000_000, 1), "red")  # which would be 1.8 terabytes
+    strip.paste("blue", (4_499_990, 0, 4_500_010, 1))
+    np.testing.assert_array_equal(levels(saved(strip, "BMP")).mean(axis=(0, 2, 3)), [0, 0, 255])
+
+
+@pytest.mark.parametrize(("mean", "channels"), [(0, 3), ((0, 0, 0), 3), ((0,), 1)])
+def test_an_input_with_every_axis_open_gets_channels_first(mean, channels):
+    images = reader(ImageConfig(crop=8, mean=mean), (-1, -1, -1, -1))
+    assert images.read(saved(CAT, "BMP")).inputs["x"].shape == (1, channels, 8, 8)
+
+
+def test_pillows_conversion_keeps_the_colours_under_transparency():
+    clear = CAT.copy()
+    clear.putalpha(0)
+    np.testing.assert_array_equal(levels(saved(clear), convert="pillow"), levels(saved(CAT)))
 
 
 def test_layout_channel_order_and_type_follow_the_model():
@@ -99,6 +137,7 @@ LOSSY = {
     "greyscale": (lambda: saved(GREY, "JPEG", quality=95), GREY),
     "a phone's": (lambda: saved(CAT, "MPO", quality=95, save_all=True, append_images=[GREY]), CAT),
     "WebP": (lambda: saved(CAT, "WEBP", quality=95), CAT),
+    "AVIF": (lambda: saved(CAT, "AVIF", quality=95, speed=10), CAT),
     "Lab TIFF": (lambda: saved(CAT.convert("LAB"), "TIFF"), CAT),
 }
 
@@ -121,11 +160,13 @@ def test_inks_are_read_through_their_profile():
     profile = header.ljust(128, b"\0") + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
     inks = Image.new("CMYK", (9, 9), (200, 30, 0, 10))
     np.testing.assert_allclose(levels(saved(inks, "JPEG", icc_profile=profile)), 119, atol=1)
+    plain = levels(saved(inks, "JPEG", icc_profile=profile), convert="pillow")
+    np.testing.assert_array_equal(plain, levels(saved(inks, "JPEG")))
     with pytest.raises(BadInput, match="colour profile"):
         levels(saved(inks, "JPEG", icc_profile=profile[:100]))
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_a_picture_is_turned_upright(kind, orientation):
     upright = np.asarray(CAT.resize((150, 100)))
@@ -135,16 +176,16 @@ def test_a_picture_is_turned_upright(kind, orientation):
     stored = rows.swapaxes(0, 1) if orientation > 4 else rows
     if orientation in (6, 8):
         assert np.array_equal(stored, np.rot90(upright, 1 if orientation == 6 else -1))
-    quality = {} if kind == "TIFF" else {"quality": 98}
+    quality = {} if kind == "TIFF" else {"quality": 98, "speed": 10}
     file = saved(Image.fromarray(stored), kind, exif=oriented(orientation), **quality)
     assert np.abs(levels(file) - levels(saved(Image.fromarray(upright)))).mean() < 2
 
 
 @pytest.mark.parametrize("orientation", [1, 3, 6, 8])
-def test_a_large_jpeg_decoded_at_reduced_scale_gives_what_a_full_decode_gives(orientation):
+def test_a_fast_resize_gives_nearly_what_a_full_decode_gives(orientation):
     file = saved(CAT.resize((3301, 2201)), "JPEG", exif=oriented(orientation))
     in_full = saved(ImageOps.exif_transpose(Image.open(io.BytesIO(file))), "BMP")
-    assert np.abs(levels(file) - levels(in_full)).mean() < 1
+    assert 0 < np.abs(levels(file, fast_resize=True) - levels(in_full)).mean() < 1
 
 
 @pytest.mark.parametrize(
@@ -166,7 +207,8 @@ def test_base64_gives_what_the_file_gives(encode):
     ("file", "cause"),
     [
         (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "is HEIC, which is not supported"),
-        (saved(CAT.resize((16, 16)), "AVIF"), "is AVIF"),
+        (AVIF[:100], "AVIF file is damaged"),
+        (AVIF[:-99] + bytes(range(99, 0, -1))[:50], "damaged"),
         (saved(CAT.resize((16, 16)), "JPEG2000"), "is JPEG 2000"),
         (saved(GREY, "PDF"), "is PDF"),
         (b'<?xml version="1.0"?>\n<svg width="1"/>', "is SVG"),

@@ -9,31 +9,17 @@ from huggingface_hub import hf_hub_download
 from tests.live import NO_OPENCL, assert_error, running
 from tests.onnx_models import attention, model, normal, reference, scale
 from tests.pictures import EXAMPLES
+from tests.texts import PEER, WORDS, tokenizer
 
-WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "the", "cat", "dog", "sat", "żółw"]
 TEXTS = ["The cat", "the dog sat the cat sat the żółw", "", "żółw zebra sat the"]
 IDS = [[2, 4, 5, 3], [2, 4, 6, 7, 4, 3], [2, 3], [2, 8, 1, 7, 4, 3]]  # at most 6
 
-PEER = EXAMPLES.parent / "build/sentence-transformers/bin/python"
 EMBED = """
 import json, sys
 from sentence_transformers import SentenceTransformer
 model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
 print(json.dumps(model.encode(json.load(sys.stdin)).tolist()))
 """
-
-
-def tokenizer(words=WORDS):
-    vocabulary = {word: i for i, word in enumerate(words)}
-    document = {
-        "version": "1.0",
-        "added_tokens": [],
-        "normalizer": {"type": "Lowercase"},
-        "pre_tokenizer": {"type": "Whitespace"},
-        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "[UNK]"},
-        "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 2], "sep": ["[SEP]", 3]},
-    }
-    return json.dumps(document).encode()
 
 
 def upload(server, name, onnx_model, config, file=None):

@@ -12,6 +12,7 @@ from onnx import numpy_helper
 
 from duolane.models.config import ModelConfig
 from duolane.models.errors import BadInput, BadModel
+from duolane.models.onnx_file import describe_model
 from duolane.models.quantize.report import Floor
 from duolane.models.quantize.weights import round_in_balance
 from duolane.server.jobs.quantize import int8_model, quantize
@@ -23,9 +24,9 @@ from tests.quantizing import SIDE, rows, tiny_resnet, with_a_fragile_layer
 
 @pytest.fixture
 def made(tmp_path):
-    def make(original, samples, precision="int8", tell=lambda progress: None, **floor):
+    def make(original, samples, precision="int8", tell=lambda progress: None, keys=None, **floor):
         named = [Sample(f"Sample {i}", partial(dict, x)) for i, x in enumerate(samples)]
-        arguments = ModelConfig(), named, precision, Floor(**floor), tmp_path, 1, tell
+        arguments = ModelConfig(**keys or {}), named, precision, Floor(**floor), tmp_path, 1, tell
         result = quantize(original, *arguments)
         onnx.checker.check_model(result.model, full_check=True)
         return result.model, result.report
@@ -255,3 +256,26 @@ def test_a_sample_with_a_nan_is_named(made, index):
 def test_agreement_cannot_be_asked_of_a_single_number(made):
     with pytest.raises(BadInput, match="Set max_error instead"):
         made(mlp(8, 1), rows(8, 8), min_agreement=0.9)
+
+
+@pytest.mark.parametrize(
+    ("last", "width", "keys", "floor"),
+    [
+        ("Softmax", 4, {}, (0.9, 0.25)),
+        ("Identity", 4, {"labels": list("abcd")}, (0.9, 0.25)),
+        ("Sigmoid", 4, {"labels": list("abcd")}, (None, 0.05)),
+        ("Identity", 4, {"labels": list("abcd"), "multi_label": True}, (None, 0.05)),
+        ("Identity", 4, {"labels": list("abcd"), "softmax": False}, (None, 0.05)),
+        ("Sigmoid", 1, {"labels": ["a"]}, (None, 0.05)),
+    ],
+)
+def test_only_classes_that_exclude_each_other_are_judged_by_the_top_one(
+    made, last, width, keys, floor
+):
+    text = f"(float[N, 8] x) => (float[N, {width}] y) {{ z = MatMul(x, w) y = {last}(z) }}"
+    original = model(text, w=normal(8, width))
+    variant, report = made(original, rows(8, 8), keys=keys)
+    assert (report.min_agreement, report.max_error) == floor
+    # Else the variant's scores would get a second activation.
+    found, expected = (describe_model(each).probability_outputs for each in (variant, original))
+    assert found == expected

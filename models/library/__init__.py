@@ -1,0 +1,38 @@
+"""The files that Transformers, sentence-transformers and timm save with a model, as a config.
+
+A folder, a zip and a hub's repository are all read here, so they give the same config.
+"""
+
+from duolane.models.errors import BadConfig
+from duolane.models.library.classes import read_classes
+from duolane.models.library.files import Files, is_librarys_config, is_settings_file
+from duolane.models.library.images import read_image
+from duolane.models.library.settings import Document, Settings
+from duolane.models.library.text import read_text_settings
+from duolane.models.signature import read_signature
+
+__all__ = [
+    "Document",
+    "Files",
+    "Settings",
+    "is_librarys_config",
+    "is_settings_file",
+    "read_settings",
+]
+
+
+def read_settings(files: Files) -> Settings:
+    settings = Settings()
+    has_settings = any(is_settings_file(name) for name in files.names)
+    if not has_settings or not (model := read_signature(files.fetch(files.model))):
+        return settings
+    try:
+        read_image(files, model, settings)
+        read_text_settings(files, model, settings)
+        if not settings.embeds:
+            read_classes(files, model, settings)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise BadConfig(
+            f"A setting is malformed in one of {files.opened!r:.300}: {error!r:.200}."
+        ) from error
+    return settings

@@ -1,0 +1,73 @@
+"""Finding a library's files among a model's."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from duolane.models.errors import BadConfig, TooLarge
+from duolane.models.json_text import parse_json
+
+LARGEST_FILE = 16 << 20
+
+CONFIG = "config.json"
+MODULES = "modules.json"
+PROCESSOR = "processor_config.json"
+PREPROCESSOR = "preprocessor_config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SENTENCE_CONFIG = "config_sentence_transformers.json"
+# The library's first releases named this file after the architecture.
+ENCODER_CONFIGS = tuple(
+    f"sentence_{kind}_config.json"
+    for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
+
+_NAMES = {CONFIG, MODULES, PROCESSOR, PREPROCESSOR, TOKENIZER_CONFIG, SENTENCE_CONFIG}
+_LIBRARIES_KEYS = {"model_type", "architectures", "id2label", "problem_type", "pretrained_cfg"}
+
+
+def is_settings_file(path: str) -> bool:
+    return PurePosixPath(path).name in (*_NAMES, *ENCODER_CONFIGS)
+
+
+def is_librarys_config(document: object) -> bool:
+    """Duolane's own config may be called config.json too."""
+    return isinstance(document, dict) and not _LIBRARIES_KEYS.isdisjoint(document)
+
+
+class Files:
+    def __init__(self, names: Collection[str], fetch: Callable[[str], Path], model: str) -> None:
+        """`names` and `model` are paths in one folder. `fetch` says where such a file is."""
+        self.names = names
+        self.fetch = fetch
+        self.model = model
+        self.opened: list[str] = []
+        self.original: Files | None = None  # of a conversion, which seldom takes all files along
+        folder = PurePosixPath(model).parent
+        # A hub's repository keeps the model in onnx/, and the rest above it.
+        self._places = (folder, *folder.parents)
+
+    def nearby(self, *names: str) -> list[str]:
+        """The files of these names beside the model or above it, nearest first."""
+        paths = (str(place / name) for place in self._places for name in names)
+        return [path for path in paths if path in self.names]
+
+    def nearest(self, *names: str) -> str | None:
+        return next(iter(self.nearby(*names)), None)
+
+    def read(self, path: str, largest: int = LARGEST_FILE) -> bytes:
+        self.opened.append(path)
+        if (file := self.fetch(path)).stat().st_size > largest:
+            raise TooLarge(f"{path!r:.200} is over {largest >> 20} MiB.")
+        return file.read_bytes()
+
+    def document(self, *names: str) -> Any:
+        """The nearest JSON file of these names, which is empty if there is none."""
+        path = self.nearest(*names)
+        return self._parse(path) if path else {}
+
+    def config(self) -> dict[str, Any]:
+        return next(filter(is_librarys_config, map(self._parse, self.nearby(CONFIG))), {})
+
+    def _parse(self, path: str) -> Any:
+        return parse_json(self.read(path), f"{path!r:.200}", BadConfig)

@@ -1,0 +1,145 @@
+"""Transformers' image processors and timm's transforms, as the `image` section."""
+
+from typing import TypeAlias, get_args
+
+import numpy as np
+
+from duolane.models.config.processing import Filter
+from duolane.models.library.files import PREPROCESSOR, PROCESSOR, Files
+from duolane.models.library.processors import defaults_of, kind_of
+from duolane.models.library.settings import Document, Settings
+from duolane.models.signature import Signature
+
+Sides: TypeAlias = int | list[int]  # the shorter side, or height and width
+
+_FILTERS = get_args(Filter)  # in the order of Pillow's numbers for them
+_WITHOUT_CROP = ("Detr", "RTDetr", "Segformer")  # whatever their file says
+_STRETCHED_FROM = 384  # from this size up, ConvNeXt's processor stretches a picture
+
+
+class _Unfollowable(Exception):
+    pass
+
+
+def read_image(files: Files, model: Signature, settings: Settings) -> None:
+    shapes = [tensor.shape for tensor in model.inputs]
+    if len(shapes) != 1 or shapes[0] is None or len(shapes[0]) != 4:
+        return
+    config = files.config()
+    processor = files.document(PROCESSOR).get("image_processor") or files.document(PREPROCESSOR)
+    # Both libraries are given pictures that Pillow has converted to RGB.
+    keys: Document = {"convert": "pillow"}
+    try:
+        if "pretrained_cfg" in config:
+            file = "config.json"
+            _from_timm(config["pretrained_cfg"], keys)
+        elif processor:
+            file = PREPROCESSOR
+            _from_transformers(processor, kind_of(processor, config), keys)
+        else:
+            return
+    except _Unfollowable as setting:
+        settings.cannot_follow(f"In {file}, {setting}.", "image", "image.resize", "image.crop")
+    settings.keys["image"] = keys
+
+
+def _from_timm(config: Document, keys: Document) -> None:
+    keys |= {
+        "resample": config.get("interpolation") or "bicubic",
+        "crop_rounding": "even",
+        "scale": 1 / 255,
+        "mean": config.get("mean") or [0.485, 0.456, 0.406],
+        "std": config.get("std") or [0.229, 0.224, 0.225],
+        "channel_order": "RGB",
+    }
+    crop = list((config.get("input_size") or (3, 224, 224))[1:])
+    resize = [int(side / (config.get("crop_pct") or 0.875)) for side in crop]
+    mode = config.get("crop_mode") or "center"
+    if mode != "squash" and (mode != "center" or resize[0] != resize[1]):
+        raise _Unfollowable(f"Duolane lacks `crop_mode` {mode!r} for a size of {crop}")
+    keys |= {"resize": resize if mode == "squash" else resize[0], "crop": crop}
+
+
+def _from_transformers(saved: Document, kind: str, keys: Document) -> None:
+    saved = {key: value for key, value in saved.items() if value is not None}
+    defaults = defaults_of(kind, saved)
+    processor = (defaults or defaults_of("", saved) or {}) | saved
+    keys |= _values(processor, kind)
+    keys |= {"resample": _FILTERS[processor["resample"]], "crop_rounding": "down"}
+    if defaults is None:
+        raise _Unfollowable(f"the processor is {kind}'s, whose steps Duolane does not know")
+    if processor.get("do_pad") and processor.get("pad_size"):
+        raise _Unfollowable("`do_pad` pads pictures, which Duolane does not")
+    if not processor.get("do_resize", True):
+        raise _Unfollowable("`do_resize` is off, and Duolane resizes every picture")
+
+    resize, crop = _geometry(processor, kind)
+    if crop is None and isinstance(resize, int):
+        raise _Unfollowable("`size` keeps each picture's shape, and Duolane needs a fixed one")
+    crop = crop or _both(resize)
+    if any(kept > side for kept, side in zip(crop, _both(resize), strict=True)):
+        raise _Unfollowable("`crop_size` is over `size`, which pads pictures, as Duolane does not")
+    keys |= {"resize": resize, "crop": crop}
+
+
+def _values(processor: Document, kind: str) -> Document:
+    """The steps after resizing, folded into `(pixel * scale - mean) / std`."""
+    scale = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
+    deviation = np.asarray(processor["image_std"], float)
+    mean, std = np.asarray(0.0), np.asarray(1.0)
+    if processor["do_normalize"] and kind != "MobileViT":
+        mean, std = np.asarray(processor["image_mean"], float), deviation
+    if kind in ("EfficientNet", ""):
+        if processor.get("rescale_offset") and processor.get("do_rescale", True):
+            mean = mean + 1
+        if processor.get("include_top"):
+            std = std * deviation
+    is_flipped = kind in ("MobileViT", "") and processor.get("do_flip_channel_order")
+    return {
+        "scale": scale,
+        "mean": mean.tolist(),
+        "std": std.tolist(),
+        "channel_order": "BGR" if is_flipped else "RGB",
+    }
+
+
+def _geometry(processor: Document, kind: str) -> tuple[Sides, list[int] | None]:
+    """The size to resize to, and that of the crop."""
+    size = _sides(processor, "size", processor["default_to_square"])
+    crop = None
+    if processor.get("do_center_crop") and kind not in _WITHOUT_CROP:
+        crop = _both(_sides(processor, "crop_size", True) if "crop_size" in processor else size)
+    share = processor.get("crop_pct")
+    if kind == "ConvNext" or (not kind and share and not crop):
+        side = min(_both(size))
+        if side >= _STRETCHED_FROM:
+            return [side, side], crop
+        # Two crops in a row are one, unless both leave an odd margin.
+        if crop and any(kept > side or (side - kept) % 2 for kept in crop):
+            raise _Unfollowable("`crop_size` crops again, off the centre of what `crop_pct` left")
+        return int(side / processor["crop_pct"]), crop or [side, side]
+    if share and kind in ("PoolFormer", ""):
+        height, width = (int(side / share) for side in _both(size))
+        return height if height == width else [height, width], crop
+    if kind == "Levit" and isinstance(size, int):
+        return int(256 / 224 * size), crop
+    return size, crop
+
+
+def _sides(processor: Document, key: str, is_square: bool) -> Sides:
+    size = processor[key]
+    if isinstance(size, dict):
+        size = {name: side for name, side in size.items() if side is not None}
+    if isinstance(size, int):
+        return [size, size] if is_square else size
+    if isinstance(size, list):
+        return [int(size[0]), int(size[1])]
+    if size.keys() == {"height", "width"}:
+        return [int(size["height"]), int(size["width"])]
+    if size.keys() == {"shortest_edge"}:
+        return int(size["shortest_edge"])
+    raise _Unfollowable(f"`{key}` is {size}, and Duolane needs a fixed shape")
+
+
+def _both(size: Sides) -> list[int]:
+    return [size, size] if isinstance(size, int) else size
