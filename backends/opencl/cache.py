@@ -1,14 +1,16 @@
 """The engine's folder of things that are slow to make. Several processes share it.
 
 programs/   binaries, by device, driver and source
-pocl/       PoCL's own cache, from which it also runs the programs that we load
+pocl/       PoCL's own cache, one for each process, from which it runs the programs that we load
 tuning/     the fastest option for each kind of layer, by device
 """
 
 import hashlib
 import logging
+import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +19,16 @@ from typing import TypeAlias
 
 import msgspec
 
-PROGRAMS, POCL, TUNING = "programs", "pocl", "tuning"
+PROGRAMS, TUNING = "programs", "tuning"
+_ALL_POCL = "pocl"
+
+# PoCL runs what it finds in its cache, damaged or not. So each process begins with an empty one,
+# which PoCL fills from our checked binaries.
+POCL = f"{_ALL_POCL}/{os.getpid()}-{uuid.uuid4().hex[:8]}"
+
+PROGRAMS_BYTES = 256 << 20
+SPARE_ENTRIES = 32  # for a process's programs that are not, or not yet, part of a stored plan
+_HEADER_BYTES = 256  # of a PoCL binary, which names its place in the cache there
 
 log = logging.getLogger(__name__)
 
@@ -76,17 +87,47 @@ def merge(several: Iterable[Findings]) -> Findings:
 
 
 def forget_unchecked(cache_dir: Path) -> None:
-    """PoCL runs what it finds in its cache, damaged or not. It refills that from our binaries."""
-    shutil.rmtree(cache_dir / POCL, ignore_errors=True)
+    """Remove PoCL's caches, while no process uses any."""
+    shutil.rmtree(cache_dir / _ALL_POCL, ignore_errors=True)
 
 
-def trim(cache_dir: Path, keep: int = 512) -> None:
-    """Delete all but the newest programs. Every new input shape adds one, of up to a few MiB."""
-    for pattern in (f"{PROGRAMS}/*", f"{POCL}/*/*", f"{POCL}/tempfile_*"):
-        with suppress(FileNotFoundError):  # another builder is trimming too
-            entries = sorted(cache_dir.glob(pattern), key=lambda path: -path.stat().st_mtime)
-            for path in entries[keep:]:
-                if path.is_dir():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink()
+def trim(cache_dir: Path) -> None:
+    """Every new model or input shape adds a program, of up to a few MiB."""
+    with suppress(FileNotFoundError):  # another builder is trimming too
+        room_bytes = PROGRAMS_BYTES
+        for path in _newest_first(cache_dir.glob(f"{PROGRAMS}/*")):
+            if (room_bytes := room_bytes - path.stat().st_size) < 0:
+                _remove(path)
+    with suppress(FileNotFoundError):
+        _trim_pocl(cache_dir)
+
+
+def _trim_pocl(cache_dir: Path) -> None:
+    """A running worker may open a kernel's file again at any time, so those of plans stay."""
+    older = []
+    for folder in cache_dir.glob(f"{_ALL_POCL}/*"):
+        if Path("/proc", folder.name.partition("-")[0]).exists():
+            older += _newest_first(folder.glob("*/*"))[SPARE_ENTRIES:]
+        else:
+            _remove(folder)
+    if older:
+        headers = b"".join(map(_header, cache_dir.rglob("program.bin")))
+        for path in older:
+            if f"{path.parent.name}/{path.name}".encode() not in headers:
+                _remove(path)
+
+
+def _header(binary: Path) -> bytes:
+    with binary.open("rb") as file:
+        return file.read(_HEADER_BYTES)
+
+
+def _newest_first(paths: Iterable[Path]) -> list[Path]:
+    return sorted(paths, key=lambda path: -path.stat().st_mtime)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

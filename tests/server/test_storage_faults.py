@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from duolane.backends.opencl import cache as opencl_cache
 from tests import live
 from tests.live import assert_error, eventually, running
 from tests.onnx_models import assert_matches, mlp, normal, scale
@@ -188,7 +189,7 @@ def scramble(path):
 
 
 @pytest.mark.slow
-def test_a_damaged_cache_costs_only_a_recompile(tmp_path):
+def test_a_damaged_cache_costs_only_a_recompile(tmp_path, monkeypatch):
     data, network, inputs = tmp_path / "data", mlp(8, 16, 4), {"x": normal(1, 8)}
     cache = data / "cache"
     model, weights = with_external_data(mlp(8, 16, 4))
@@ -208,6 +209,16 @@ def test_a_damaged_cache_costs_only_a_recompile(tmp_path):
 
     with running(data) as server:
         server.upload("net", upload, {"backends": {"latency": "opencl"}})
+        # The worker's kernels stay on disk for as long as their plan does.
+        monkeypatch.setattr(opencl_cache, "SPARE_ENTRIES", 0)
+        opencl_cache.trim(cache)
+        (worker := server.worker("latency")).suspend()
+        damage("pocl/**/*")
+        worker.kill()
+        eventually(lambda: server.metric("duolane_worker_deaths_total"))
+        eventually(lambda: server.predict("net", inputs, mode="latency").is_success)
+        check(server)
+        assert server.metric("duolane_worker_deaths_total") == 1
 
     damage("pocl/**/*")
     with running(data) as server:
