@@ -170,6 +170,8 @@ class Registry:
                 for key in self._records.under(key_of("variants", name, version.number)):
                     self._records.delete(key)
                 self._records.delete(key_of("versions", name, version.number))
+            if not self.shared:
+                self._drop_marks(name)
         self._tidy_routing(name)
 
     def repair(self, version: Version) -> None:
@@ -234,13 +236,19 @@ class Registry:
         return any(serial(key) > version.number for key in marks)
 
     def _take_number(self, name: str) -> int:
-        """The mark that takes a number stays for good, so that it is never given out again."""
+        """The mark outlasts its version, so that the number is never given out again."""
         keys = [*self._store.listing(key_of("retired", name))]
         keys += self._records.under(key_of("versions", name))
         number = max([0, *map(serial, keys), *self.stored(name).versions]) + 1
         while not self._store.create(key_of("retired", name, number), name.encode()):
             number += 1
         return number
+
+    def _drop_marks(self, name: str) -> None:
+        """With no replica to race for a number, the highest mark stands for the deleted ones."""
+        for key in sorted(self._store.listing(key_of("retired", name)), key=serial)[:-1]:
+            if key_of("versions", name, serial(key)) not in self._records.parsed:
+                self._store.delete(key)
 
     def _record(self, version: Version) -> bool:
         key = key_of("versions", version.name, version.number)

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -38,6 +39,7 @@ class DiskStore:
         """`staging` holds files while they are written. It must be on `root`'s filesystem."""
         self._root = root
         self.staging = staging
+        self._folders_lock = threading.Lock()  # so that none goes as a file is put into it
 
     def create(self, key: str, value: bytes) -> bool:
         if self.has(key):  # known even on a full disk
@@ -73,24 +75,29 @@ class DiskStore:
 
     def listing(self, folder: str) -> dict[str, Entry]:
         entries = {}
-        for path in self.path(folder).rglob("*"):
-            with suppress(FileNotFoundError):
-                if S_ISREG((found := path.stat()).st_mode):
-                    key = path.relative_to(self._root).as_posix()
-                    entries[key] = Entry(found.st_size, found.st_mtime, str(found.st_ino))
+        for parent, _, names in os.walk(self.path(folder)):
+            for path in (Path(parent, name) for name in names):
+                with suppress(FileNotFoundError):
+                    if S_ISREG((found := path.stat()).st_mode):
+                        key = path.relative_to(self._root).as_posix()
+                        entries[key] = Entry(found.st_size, found.st_mtime, str(found.st_ino))
         return entries
 
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError):
             self.path(key).unlink()
             _sync(self.path(key).parent)
+        with self._folders_lock, suppress(OSError):  # the first that is not empty ends it
+            for folder in Path(key).parents[:-2]:
+                (self._root / folder).rmdir()
 
     def _commit(self, key: str, file: Path, place: Callable[[Path, Path], None]) -> None:
-        self.path(key).parent.mkdir(parents=True, exist_ok=True)
         _sync(file)
-        place(file, self.path(key))
-        for folder in Path(key).parents:
-            _sync(self._root / folder)
+        with self._folders_lock:
+            self.path(key).parent.mkdir(parents=True, exist_ok=True)
+            place(file, self.path(key))
+            for folder in Path(key).parents:
+                _sync(self._root / folder)
         _sync(self._root.parent)
 
 

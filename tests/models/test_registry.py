@@ -59,6 +59,20 @@ def test_a_mounted_version_is_replaced_and_unmounted_and_its_files_go(store, add
     assert {store.read(key) for key in store.listing("blobs")} == {b"stored"}
 
 
+def test_deleted_versions_leave_one_mark_and_no_folders(store, add):
+    registry = Registry(store)
+    kept = add(registry, "m", b"kept")
+    for _ in range(5):
+        registry.remove(add(registry, "m", b"passing"))
+    registry.change_routing("m", lambda old: old.changed(aliases={"a": {1: 1}}))
+    assert sorted(key[-1] for key in store.listing("retired")) == ["1", "6"]
+    registry.remove(kept)
+    registry.sweep()
+    assert [path.name for path in store.path("").glob("*/*/*")] == ["6"]
+    assert len(list(store.path("").glob("*/*"))) == 1
+    assert add(Registry(store), "m", b"next").number == 7
+
+
 def test_a_start_removes_what_a_crashed_upload_left_unless_a_record_is_damaged(store, add):
     kept = add(Registry(store), "m", b"kept")
     store.create("blobs/orphan", b"x")
