@@ -35,14 +35,25 @@ class Load(Protocol):
     def batches(self) -> int: ...
 
 
+class _Lanes(dict[LaneKey, Lane]):
+    """A request may end after its model was deleted, and must not bring the series back."""
+
+    def __init__(self, is_served: Callable[[str], bool]) -> None:
+        self._is_served = is_served
+
+    def __missing__(self, key: LaneKey) -> Lane:
+        return self.setdefault(key, Lane()) if self._is_served(key[0]) else Lane()
+
+
 class Metrics:
     def __init__(self, load: Load) -> None:
         self._load = load
-        self.lanes: defaultdict[LaneKey, Lane] = defaultdict(Lane)
+        self.lanes: dict[LaneKey, Lane] = _Lanes(self._is_served)
         self.busy_ns: defaultdict[tuple[str, Mode], int] = defaultdict(int)  # by device and lane
         self.api_errors = Counter({DuolaneError.code: 0, StorageFull.code: 0})
         self.models: Callable[[], Collection[str]] = tuple  # the names that may be labels
         self.sources: list[Callable[[], Iterable[Metric]]] = []  # asked at each scrape
+        self.on_forget: list[Callable[[str], None]] = []  # told of each model that is deleted
         self._errors: Counter[tuple[str, str]] = Counter()
         self._late_causes: Counter[tuple[str, str]] = Counter()
         self._pressure = Pressure(monotonic_ns())
@@ -51,12 +62,14 @@ class Metrics:
 
     def late(self, lane: LaneKey, cause: str, for_waiting: bool) -> None:
         """`for_waiting` if it would have been on time but for other requests."""
-        self.lanes[lane].late += 1
-        self._late_causes[lane[0], cause] += 1
-        self._crowded_out += for_waiting
+        if self._is_served(lane[0]):
+            self.lanes[lane].late += 1
+            self._late_causes[lane[0], cause] += 1
+            self._crowded_out += for_waiting
 
     def failed(self, model: str, code: str) -> None:
-        self._errors[model, code] += 1
+        if self._is_served(model):
+            self._errors[model, code] += 1
         if code in _CROWDED_OUT:
             self._other_requests += 1
             self._crowded_out += 1
@@ -67,6 +80,8 @@ class Metrics:
         for counter in (self._errors, self._late_causes):
             for key in [key for key in counter if key[0] == model]:
                 del counter[key]
+        for forget in self.on_forget:
+            forget(model)
 
     async def render(self) -> bytes:
         """In slices, between which requests are served: the page grows with the models."""
@@ -115,6 +130,9 @@ class Metrics:
         )
         for source in self.sources:
             yield from source()
+
+    def _is_served(self, model: str) -> bool:
+        return model in self.models()
 
     def _totals(self) -> Totals:
         busy_ns: Counter[str] = Counter()

@@ -75,6 +75,11 @@ class Cases:
             facts = {"error": message, "code": error.code, **error.details}
             self._failed.add(self._case(call, epoch_ms(now_ns), error=facts), now_ns)
 
+    def forget(self, model: str) -> None:
+        for sample in (self.on_time, self._late, self._failed):
+            others = (case for case in sample.cases if case.model != model)
+            sample.cases = deque(others, maxlen=KEPT_CASES)
+
     def since(self, since_ms: float) -> list[Case]:
         """The oldest first."""
         found: list[Case] = []

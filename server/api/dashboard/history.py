@@ -10,6 +10,7 @@ from duolane.server.api.dashboard.runs import Runs
 from duolane.server.api.dashboard.seconds import Seconds
 from duolane.server.call import Call
 from duolane.server.engine.dispatcher import Batch, Completion, Dispatcher
+from duolane.server.metrics import Metrics
 from duolane.server.reporting import Reporter, Served
 from duolane.server.scheduling.messages import Request
 
@@ -24,7 +25,7 @@ REST_S = 60
 
 
 class History:
-    def __init__(self, reporter: Reporter, dispatcher: Dispatcher) -> None:
+    def __init__(self, reporter: Reporter, dispatcher: Dispatcher, metrics: Metrics) -> None:
         self.seconds = Seconds()
         self.runs = Runs()
         self.cases = Cases()
@@ -37,6 +38,8 @@ class History:
         self._loop = asyncio.get_running_loop()
         self._watched_until_ns = 0
         self._busy_until_ns = 0
+        self._metrics = metrics
+        metrics.on_forget.append(self._forget)
         self._listen()
 
     @property
@@ -63,6 +66,11 @@ class History:
         self.seconds.count_error(call.version.name, error.code)
         self.cases.add_error(call, error, monotonic_ns())
 
+    def _forget(self, model: str) -> None:
+        self._catch_up()
+        self.seconds.forget(model)
+        self.cases.forget(model)
+
     def _catch_up(self) -> None:
         for model, served in self._answers:
             self.seconds.count_answer(model, served)
@@ -87,6 +95,9 @@ class History:
         self._catch_up()
         now_ns = monotonic_ns()
         second = self.seconds.close(opened_ms, epoch_ms(now_ns))
+        served = self._metrics.models()
+        for model in [name for name in second.models if name not in served]:
+            self._forget(model)  # these requests ended after it was deleted
         is_heavy = second.requests >= HEAVY
         self._on_time.per_second = PER_HEAVY_SECOND if is_heavy else PER_SECOND
         if is_heavy or sum(second.busy_ms.values()) > BUSY_SHARE * second.length_ms:

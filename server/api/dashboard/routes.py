@@ -35,7 +35,7 @@ class Parts:
 
 
 def mount(app: FastAPI, server: Context) -> None:
-    history = History(server.reporter, server.dispatcher)
+    history = History(server.reporter, server.dispatcher, server.metrics)
     parts = Parts(history, Machine(server.stations), Graphs(server), Bursts(server.service))
     app.state.dashboard = parts
     app.include_router(router)

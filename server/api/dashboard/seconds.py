@@ -1,16 +1,17 @@
 """Every request, counted by the second in which it ended."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import ceil, log2
 from typing import Any, TypeAlias
 
-from msgspec import Struct, field
+from msgspec import Struct, field, msgpack
 
 from duolane.server.reporting import Served
 
 KEPT_SECONDS = 900
-KEPT_COUNTS = 200_000  # with many busy models, this ends the history sooner
+KEPT_BYTES = 4 << 20  # with many busy models, this ends the history sooner
+_ENTRY_BYTES = 80  # what Python needs for a model's entry, besides the packed counts
 
 # A value is counted under the least n for which it is at most 2 ** (n / STEPS_PER_OCTAVE).
 STEPS_PER_OCTAVE = 16
@@ -48,43 +49,33 @@ class Traffic(Struct):
             self.lanes[mode].add(lane)
         _add(self.errors, other.errors)
 
+    @property
+    def requests(self) -> int:
+        answers = sum(sum(lane.batch_sizes.values()) for lane in self.lanes.values())
+        return answers + sum(self.errors.values())
+
+
+_unpack = msgpack.Decoder(Traffic).decode
+
 
 class Second(Struct, frozen=True):
     ended_ms: float
     length_ms: float
-    models: dict[str, Traffic]
+    requests: int
+    models: dict[str, bytes]  # each one's Traffic, packed: as objects it takes ten times the room
     busy_ms: dict[int, float]  # by worker
 
     def traffic(self, is_wanted: Callable[[str], bool]) -> Traffic:
         total = Traffic()
         for name in filter(is_wanted, self.models):
-            total.add(self.models[name])
+            total.add(_unpack(self.models[name]))
         return total
-
-    @property
-    def requests(self) -> int:
-        return sum(
-            sum(traffic.errors.values())
-            + sum(sum(lane.batch_sizes.values()) for lane in traffic.lanes.values())
-            for traffic in self.models.values()
-        )
-
-    @property
-    def size(self) -> int:
-        return sum(
-            len(traffic.errors)
-            + sum(
-                len(lane.total_ms) + len(lane.deadline_used) + len(lane.batch_sizes)
-                for lane in traffic.lanes.values()
-            )
-            for traffic in self.models.values()
-        )
 
 
 class Seconds:
     def __init__(self) -> None:
         self._closed: deque[Second] = deque()
-        self._size = 0
+        self._size_bytes = 0
         self._models: dict[str, Traffic] = defaultdict(Traffic)
         self._busy_ms: dict[int, float] = defaultdict(float)
 
@@ -106,16 +97,27 @@ class Seconds:
 
     def close(self, opened_ms: float, now_ms: float) -> Second:
         """End the second under way."""
-        second = Second(now_ms, now_ms - opened_ms, self._models, self._busy_ms)
+        requests = sum(traffic.requests for traffic in self._models.values())
+        packed = {name: msgpack.encode(traffic) for name, traffic in self._models.items()}
+        second = Second(now_ms, now_ms - opened_ms, requests, packed, self._busy_ms)
         self._models, self._busy_ms = defaultdict(Traffic), defaultdict(float)
         self._closed.append(second)
-        self._size += second.size
-        while len(self._closed) > KEPT_SECONDS or self._size > KEPT_COUNTS:
-            self._size -= self._closed.popleft().size
+        self._size_bytes += _size_bytes(packed.values())
+        while len(self._closed) > KEPT_SECONDS or self._size_bytes > KEPT_BYTES:
+            self._size_bytes -= _size_bytes(self._closed.popleft().models.values())
         return second
+
+    def forget(self, model: str) -> None:
+        self._models.pop(model, None)
+        gone = [second.models.pop(model) for second in self._closed if model in second.models]
+        self._size_bytes -= _size_bytes(gone)
 
     def since(self, since_ms: float) -> list[Second]:
         return [second for second in self._closed if second.ended_ms > since_ms]
+
+
+def _size_bytes(packed: Iterable[bytes]) -> int:
+    return sum(len(each) + _ENTRY_BYTES for each in packed)
 
 
 def _add(counts: Counts, more: Counts) -> None:

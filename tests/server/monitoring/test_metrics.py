@@ -89,11 +89,27 @@ def test_the_servers_own_state_is_shown(server, double):
 
 def test_a_value_on_a_bound_falls_in_its_bucket_and_buckets_add_up():
     metrics = Metrics(SimpleNamespace(waiting=0, running=0, batches=0))
+    metrics.models = lambda: ["m"]
     for total_ns in (1_000_000, 1_000_001, 11 * SECOND):
         metrics.lanes["m", "latency", "opencl"].observe(total_ns, 0, 0, 1, 1.0)
     found = samples(asyncio.run(metrics.render()).decode())
     buckets = {s.labels["le"]: s.value for s in found if s.name == "duolane_request_seconds_bucket"}
     assert [buckets[bound] for bound in ("0.001", "0.0025", "10.0", "+Inf")] == [1, 2, 2, 3]
+
+
+def test_a_request_that_ends_after_its_model_was_deleted_brings_no_series_back():
+    metrics, models = Metrics(SimpleNamespace(waiting=0, running=0, batches=0)), {"m"}
+    metrics.models = lambda: models
+
+    def page_after_requests():
+        metrics.lanes[lane := ("m", "latency", "opencl")].observe(1, 0, 0, 1, 1.0)
+        metrics.late(lane, "long_queue", for_waiting=True)
+        metrics.failed("m", "worker_failed")
+        return asyncio.run(metrics.render())
+
+    assert b'model="m"' in page_after_requests()
+    metrics.forget(models.pop())
+    assert b'model="m"' not in page_after_requests()
 
 
 def readings(*steps):

@@ -1,4 +1,5 @@
 import asyncio
+import tracemalloc
 from time import monotonic_ns
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ from duolane.server.api.dashboard import burst, cases, history, runs, seconds
 from duolane.server.api.dashboard.machine import Memory, nvidia_memory
 from duolane.server.api.dashboard.offer import Costs
 from duolane.server.engine.dispatcher import Batch
+from duolane.server.metrics import Metrics
 from duolane.server.scheduling.messages import Request, Worker
 
 MS = 1_000_000
@@ -35,17 +37,45 @@ def test_an_answer_is_counted_past_its_deadline_only_if_it_was_late():
     assert (lane.late, lane.deadline_used, lane.batch_sizes) == (1, {0: 2, 1: 1}, {1: 4})
 
 
-@pytest.mark.parametrize("models", [1, 10])
+@pytest.mark.parametrize("models", [1, 20])
 def test_the_history_is_bounded_in_time_and_in_size(models, monkeypatch):
-    monkeypatch.setattr(seconds, "KEPT_COUNTS", 2000)
-    counted = seconds.Seconds()
+    monkeypatch.setattr(seconds, "KEPT_BYTES", 1 << 20)
+    counted, names = seconds.Seconds(), list(map(str, range(models)))
+    tracemalloc.start()
     for second in range(1, 1000):
-        for model in range(models):
-            counted.count_answer(str(model), served(1))
+        for name in names:
+            counted.count_answer(name, served(1))
         counted.close(second - 1, second)
+    held_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
     kept = counted.since(0)
-    assert kept[-1].ended_ms == 999
-    assert len(kept) == min(seconds.KEPT_SECONDS, seconds.KEPT_COUNTS // (2 * models))
+    assert kept[-1].ended_ms == 999 and held_bytes < 1.25 * seconds.KEPT_BYTES
+    assert len(kept) == seconds.KEPT_SECONDS if models == 1 else 200 < len(kept) < 400
+
+
+def test_a_deleted_model_leaves_the_history_and_a_late_request_does_not_bring_it_back():
+    async def scene():
+        watched, metrics, models = SimpleNamespace(watchers=[]), Metrics(None), {"m", "other"}
+        metrics.models = lambda: models
+        recorded = history.History(watched, SimpleNamespace(watchers=[]), metrics)
+
+        def names():
+            counted = {name for second in recorded.seconds.since(0) for name in second.models}
+            return counted | {case.model for case in recorded.cases.since(0)}
+
+        recorded.failed(CALL, Overloaded("No room."))
+        recorded.seconds.count_error("other", "overloaded")
+        recorded.seconds.close(0, 1)
+        assert names() == {"m", "other"}
+        models.remove("m")
+        metrics.forget("m")
+        assert names() == {"other"}
+        recorded.failed(CALL, Overloaded("No room."))
+        while not recorded.seconds.since(1):
+            await asyncio.sleep(0.05)
+        assert names() == {"other"}
+
+    asyncio.run(scene())
 
 
 def test_short_runs_of_one_model_share_a_span_and_old_spans_go():
@@ -75,7 +105,7 @@ def test_a_flood_is_sampled_at_a_steady_rate_into_a_bounded_list():
 def test_heavy_traffic_is_recorded_only_while_someone_looks():
     async def listens_after(requests, is_watched):
         reporter, dispatcher = SimpleNamespace(watchers=[]), SimpleNamespace(watchers=[])
-        recorded = history.History(reporter, dispatcher)
+        recorded = history.History(reporter, dispatcher, Metrics(None))
         if is_watched:
             recorded.look()
         for _ in range(requests):
