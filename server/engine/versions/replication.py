@@ -4,9 +4,9 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
+from duolane.models.errors import StorageFull
 from duolane.models.registry import Registry
 from duolane.models.store.base import StoreUnavailable
 from duolane.server.engine.versions.keeper import Keeper
@@ -61,5 +61,10 @@ async def _do_chores(registry: Registry, tuning: SharedTuning) -> None:
 
 
 async def _try(chore: Callable[[], None]) -> None:
-    with suppress(StoreUnavailable, OSError):  # it has its next turn
+    """Whatever goes wrong, it has its next turn."""
+    try:
         await asyncio.to_thread(chore)
+    except (StoreUnavailable, StorageFull, OSError):
+        pass
+    except Exception:
+        log.exception("Tidying the store or sharing tuning results failed unexpectedly.")
