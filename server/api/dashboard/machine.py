@@ -13,7 +13,7 @@ from msgspec import Struct
 from duolane.backends.base import HOST
 from duolane.backends.catalog import OVERLAY
 from duolane.server.config.engine import available_mib
-from duolane.server.engine.workers.stations import Station, Stations
+from duolane.server.engine.workers.stations import QUARANTINE, Station, Stations
 from duolane.server.scheduling.messages import Mode
 
 FRESH_S = 5
@@ -40,7 +40,7 @@ class Machine:
     """Measures only when it is asked, and then at most every FRESH_S."""
 
     def __init__(self, stations: Stations) -> None:
-        self._stations = stations.all
+        self._stations = stations.with_quarantine
         self._measuring: asyncio.Task[list[Hardware]] | None = None
         self._measured_s = 0.0
 
@@ -53,7 +53,8 @@ class Machine:
     def _measure(self) -> list[Hardware]:
         places: dict[str, list[Station]] = {}
         for station in self._stations:
-            places.setdefault(station.worker.device, []).append(station)
+            if station.worker.device != QUARANTINE or station.process.pid:
+                places.setdefault(station.worker.device, []).append(station)
         memory = nvidia_memory() if any(place.startswith("pci:") for place in places) else {}
         memory[HOST] = self._host_memory()
         found = []
@@ -61,8 +62,9 @@ class Machine:
             device = stations[-1].onnx_runtime or stations[-1].opencl
             assert device
             kind = OVERLAY if device.backend == OVERLAY else device.kind
+            name = "Quarantine worker" if place == QUARANTINE else device.name
             workers = [Worker(station.worker.id, station.worker.mode) for station in stations]
-            found.append(Hardware(device.name, kind, workers, memory.get(place)))
+            found.append(Hardware(name, kind, workers, memory.get(place)))
         return found
 
     def _host_memory(self) -> Memory:

@@ -72,7 +72,7 @@ groups:
         expr: increase(duolane_versions_set_aside_total[30m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "A version or a variant kept killing the workers of {{ $labels.instance }}."
+          summary: "A version or a variant failed on an input that it used to run, on {{ $labels.instance }}."
       - alert: DuolaneModelsThrashing
         expr: >-
           increase(duolane_model_wakes_total[10m]) > 20

@@ -11,7 +11,8 @@ export function layOut({ spans, cases }, rows, startMs, windowMs, widthPx) {
   });
   const recent = cases.filter((each) => each.ended_ms > startMs);
   const runs = spans
-    .filter((span) => span.ended_ms > startMs)
+    // The quarantine worker has a row only while it is up.
+    .filter((span) => span.ended_ms > startMs && rows.some(({ worker }) => worker === span.worker))
     .map((span) => {
       const row = rows.findIndex(({ worker }) => worker === span.worker);
       const isIn = ({ run }) =>

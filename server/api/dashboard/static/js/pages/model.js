@@ -10,8 +10,10 @@ import { quantizeCard } from "../models/quantize.js";
 import { versions } from "../models/versions.js";
 
 export async function modelPage({ name, version, signal, reload }) {
-  const model = await get(modelPath(name, version), { signal });
-  const offer = model.lanes && (await get(ownPath(model, "offer"), { signal }));
+  let model = await get(modelPath(name, version), { signal });
+  const offer = model.state === "ready" && (await get(ownPath(model, "offer"), { signal }));
+  // A version that has not been loaded since the start is timed by that request.
+  if (offer && !model.lanes) model = await get(modelPath(name, version), { signal });
 
   function onChange(shown) {
     const now = shown.find((each) => each.version === model.version);
