@@ -92,7 +92,7 @@ async def live(server: Server) -> Health:
 @router.get("/v2/health/ready")
 @needs("public")
 async def ready(response: Response, server: Server) -> Health:
-    """Ready once every stored model is warm or has failed, and until SIGTERM, whatever the load."""
+    """Ready once each version that takes traffic is warm or has failed, and until SIGTERM."""
     response.status_code = _status(server.is_ready)
     return Health(ready=server.is_ready)
 
