@@ -155,7 +155,7 @@ class Service:
                 await (tasks[-window] if len(tasks) >= window else asyncio.sleep(0))
                 if tasks and tasks[-1].done():
                     tasks[-1].result()  # raises its refusal
-                tasks.append(asyncio.create_task(run(inputs)))
+                tasks.append(asyncio.create_task(run(inputs, is_first=not tasks)))
             return await asyncio.gather(*tasks)
         finally:
             chosen.users -= 1

@@ -60,9 +60,17 @@ class Submitter:
         self._dispatcher.screen(structs.replace(request, rows=rows), call.arrived_ns)
 
     async def run(
-        self, call: Call, sla: Sla, deployment: Deployment, inputs: Tensors, decode_ns: int
+        self,
+        call: Call,
+        sla: Sla,
+        deployment: Deployment,
+        inputs: Tensors,
+        decode_ns: int,
+        is_first: bool = True,
     ) -> tuple[Request, Completion]:
         request, routes = _request(call, sla, deployment, inputs, decode_ns)
+        if not is_first:  # of the call's runs, so it waits behind its own
+            request = structs.replace(request, queue_timeout_ns=0)
         model, plan, arrived_ns = deployment.model, routes.plan, call.arrived_ns
         model.used_ns = call.received_ns
         if plan:

@@ -3,15 +3,13 @@
 import time
 from pathlib import Path
 
-import onnx
-
 from duolane.backends.base import Runner
 from duolane.backends.catalog import Catalog
 from duolane.backends.ort.cpu import SessionRunner
 from duolane.backends.ort.impatient import ImpatientRunner
 from duolane.backends.ort.session import open_session
 from duolane.models.config import ModelConfig
-from duolane.models.errors import BadConfig, BadInput
+from duolane.models.errors import BadConfig, BadInput, BadModel
 from duolane.models.onnx_file import all_nodes, describe_model, read_model
 from duolane.models.processing.images import ImageReader
 from duolane.models.processing.synthetic import guess_shapes
@@ -24,19 +22,22 @@ from duolane.server.jobs.adapt import adapt
 from duolane.server.jobs.batch_proof import prove_batching
 from duolane.server.jobs.sampling import Sampler, made_up, uploaded
 
+NO_KERNEL = "Could not find an implementation"  # in ONNX Runtime's words
 LONGEST_PROBE = 1024  # tokens: past the usual limit on positions, yet quick to run
 
 
 def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
     config = ModelConfig.model_validate_json(job.config)
     given = Path(job.model)
-    model = read_model(given)
-    _check_host_nodes(model, config)
-    file = adapt(model, given, config, folder)
+    file, spec, has_loop = _read(given, config, folder)
+    try:
+        session = open_session(file, catalog.threads)
+    except BadModel as error:
+        if NO_KERNEL not in str(error):
+            raise
+        file, spec, has_loop = _read(given, config, folder, lacks_kernel=True)
+        session = open_session(file, catalog.threads)
     adapted = None if file == given else file.name
-    spec, has_loop = describe_model(model), _may_loop(model)
-    del model  # ONNX Runtime reads a copy of its own
-    session = open_session(file, catalog.threads)
     runner = ImpatientRunner(session, job.run_timeout_s) if has_loop else SessionRunner(session)
     if job.tokenizer:
         _try_tokenizer(Tokenizer(Path(job.tokenizer)), spec, runner, config)
@@ -69,14 +70,16 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
     return Findings(spec, batching, tuple(runs_ns), adapted=adapted)
 
 
-def _check_host_nodes(model: onnx.ModelProto, config: ModelConfig) -> None:
+def _read(
+    given: Path, config: ModelConfig, folder: Path, lacks_kernel: bool = False
+) -> tuple[Path, ModelSpec, bool]:
+    """The file for the engines, what it takes and gives, and whether it may loop for ever."""
+    model = read_model(given)
     known = {name for node in model.graph.node for name in (node.name, *node.output)}
     if unknown := set(config.host_nodes) - known:
         raise BadConfig(f"host_nodes names {sorted(unknown)}, but the model has no such node.")
-
-
-def _may_loop(model: onnx.ModelProto) -> bool:
-    return any(node.op_type == "Loop" for node in all_nodes(model))
+    file = adapt(model, given, config, folder, lacks_kernel)
+    return file, describe_model(model), any(node.op_type == "Loop" for node in all_nodes(model))
 
 
 def _try_tokenizer(

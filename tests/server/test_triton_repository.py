@@ -1,5 +1,6 @@
 """A repository written for Triton, served to Triton's client."""
 
+import base64
 import json
 import shutil
 import threading
@@ -10,10 +11,12 @@ import onnx
 import pytest
 import tritonclient.grpc
 import tritonclient.http
+from PIL import Image
 from tritonclient.utils import InferenceServerException
 
 from tests.live import assert_error, eventually, free_port, running
 from tests.onnx_models import model, scale
+from tests.pictures import saved
 from tests.protocols import PROTOCOLS, triton_client
 from tests.uploads import push, with_external_data, write_files
 
@@ -94,6 +97,14 @@ def test_reshape_outputs_and_parameters_hold_by_every_route(server, root):
 def test_a_batch_is_reshaped_and_an_idle_server_meets_any_queue_timeout(server, protocol):
     answer = PROTOCOLS[protocol](server, "rows", {"x": np.float32([[1], [2]])}, ["y"])
     assert np.array_equal(answer.outputs["y"], [[-1], [-2]])
+
+
+def test_a_request_of_many_runs_is_not_timed_out_by_its_own(server):
+    same = model("(float[1, 3, 4, 4] x) => (float[1, 3, 4, 4] y) { y = Relu(x) }")
+    server.upload("one-by-one", same, {"image": {}, "queue_timeout_ms": 0.01})
+    photo = base64.b64encode(saved(Image.new("RGB", (4, 4)))).decode()
+    response = server.post("/models/one-by-one/predict", json={"images": [photo] * 16})
+    assert response.status_code == 200, response.text
 
 
 def test_a_queue_timeout_refuses_only_what_waits_and_is_not_merely_delayed(server):

@@ -110,6 +110,8 @@ class Lifecycle(Keeper):
                     warm[version.number] = await self._warmer.load(name, name, version.contents)
                     unloading = self._warmer.unloading_on_error(warm[version.number])
                     await warming.enter_async_context(unloading)
+                if gone:
+                    await self._warm_traffic(name, without=[each.number for each in gone])
                 await warming.enter_async_context(self._routing_lock)
                 for version in gone:
                     self._leaving(name, str(version.number))  # raises if an alias needs it

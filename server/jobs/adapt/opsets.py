@@ -17,12 +17,17 @@ from duolane.models.onnx_file import all_nodes
 _OLD_IR = 7
 _OLD_OPSET = 13
 
+# For each domain, the last operator set that they have all implemented.
+_SETTLED = {"": 21, defs.ONNX_ML_DOMAIN: 3}
 
-def convert_down(model: onnx.ModelProto) -> bool:
-    """Whether the model was changed. Only its version numbers ever are."""
-    return any(
-        [_lower_ir(model), _lower_opset(model, ""), _lower_opset(model, defs.ONNX_ML_DOMAIN)]
-    )
+
+def convert_down(model: onnx.ModelProto, lacks_kernel: bool = False) -> bool:
+    """Whether the model was changed. Only its version numbers ever are.
+
+    `lacks_kernel` says that ONNX Runtime reads its operator set, but has not implemented all of it.
+    """
+    lowered = [_lower_opset(model, domain, lacks_kernel) for domain in ("", defs.ONNX_ML_DOMAIN)]
+    return _lower_ir(model) or any(lowered)
 
 
 def _lower_ir(model: onnx.ModelProto) -> bool:
@@ -42,30 +47,36 @@ def _lower_ir(model: onnx.ModelProto) -> bool:
     return True
 
 
-def _lower_opset(model: onnx.ModelProto, domain: str) -> bool:
+def _lower_opset(model: onnx.ModelProto, domain: str, lacks_kernel: bool) -> bool:
     imports = [*model.opset_import, *(each for f in model.functions for each in f.opset_import)]
     stamps = [each for each in imports if _domain(each) == domain]
     own = max((stamp.version for stamp in stamps), default=0)
     is_read = partial(_is_read, _OLD_IR, domain)
-    if own <= (1 if domain else _OLD_OPSET) or is_read(own):
+    if own <= _SETTLED[domain] or (is_read(own) and not lacks_kernel):
         return False
     known = defs.onnx_ml_opset_version() if domain else defs.onnx_opset_version()
     newest = _newest(is_read, known)
     used = {node.op_type for node in all_nodes(model) if _domain(node) == domain}
-    revised = sorted(
-        op for op in used if own > known or _since(op, own, domain) != _since(op, newest, domain)
+
+    def revised(opset: int) -> list[str]:
+        return sorted(op for op in used if _since(op, own, domain) != _since(op, opset, domain))
+
+    # The oldest will do best, since kernels for an operator's revision come releases after it.
+    for opset in range(_SETTLED[domain], min(own, newest + 1)) if own <= known else ():
+        if not revised(opset) or (not domain and _converts_unchanged(model, opset)):
+            for stamp in stamps:
+                stamp.version = min(stamp.version, opset)
+            return True
+    if own <= newest:
+        return False
+    doubtful = revised(newest) if own <= known else sorted(used)
+    export = "" if domain else f", or `torch.onnx.export(..., opset_version={newest})`"
+    raise BadModel(
+        f"The model has version {own} of the operator set {domain or 'ai.onnx'}, and ONNX "
+        f"Runtime reads up to {newest}, in which {', '.join(doubtful):.200} may not mean the "
+        "same. Make it again with `onnx.helper.make_model(graph, opset_imports="
+        f'[onnx.helper.make_opsetid("{domain}", {newest})])`{export}.'
     )
-    if revised and (own > known or domain or not _converts_unchanged(model, newest)):
-        export = "" if domain else f", or `torch.onnx.export(..., opset_version={newest})`"
-        raise BadModel(
-            f"The model has version {own} of the operator set {domain or 'ai.onnx'}, and ONNX "
-            f"Runtime reads up to {newest}, in which {', '.join(revised):.200} may not mean the "
-            "same. Make it again with `onnx.helper.make_model(graph, opset_imports="
-            f'[onnx.helper.make_opsetid("{domain}", {newest})])`{export}.'
-        )
-    for stamp in stamps:
-        stamp.version = min(stamp.version, newest)
-    return True
 
 
 def _converts_unchanged(model: onnx.ModelProto, opset: int) -> bool:

@@ -13,10 +13,16 @@ from duolane.server.jobs.adapt.locales import use_builtin_locale
 from duolane.server.jobs.adapt.opsets import convert_down
 
 
-def adapt(model: onnx.ModelProto, file: Path, config: ModelConfig, folder: Path) -> Path:
+def adapt(
+    model: onnx.ModelProto,
+    file: Path,
+    config: ModelConfig,
+    folder: Path,
+    lacks_kernel: bool = False,
+) -> Path:
     """Change `model`, read from `file`, in place. Returns `file`, or a new one in `folder`."""
     changes = [
-        convert_down(model),
+        convert_down(model, lacks_kernel),
         use_builtin_locale(model),
         keep_outputs(model, config.outputs),
         reshape(model, config.reshape),

@@ -5,11 +5,14 @@ import onnx
 import pytest
 from onnx import helper, parser
 
+from duolane.backends.catalog import Catalog
 from duolane.backends.ort.session import open_session
 from duolane.models.config import ModelConfig
 from duolane.models.errors import BadConfig, BadModel
 from duolane.models.onnx_file import describe_model, read_model
+from duolane.server.engine.job_messages import Examine
 from duolane.server.jobs.adapt import adapt
+from duolane.server.jobs.examine import examine
 from tests.onnx_models import model, normal
 
 NEWEST = onnx.defs.onnx_opset_version()
@@ -47,6 +50,16 @@ def test_a_model_that_is_only_stamped_as_new_is_served(adapted, opset, ir):
 def test_a_revised_operator_is_served_where_onnx_converts_it_unchanged(adapted):
     gemm = "(float[1, 2] x) => (float[1, 1] y) { y = Gemm <alpha = 2.0, transB = 1> (x, x) }"
     assert run(adapted(stamped(gemm, NEWEST)), x=np.float32([[1, 2]]))[0].tolist() == [[10]]
+
+
+@pytest.mark.parametrize("opset", range(22, NEWEST + 1))
+def test_an_operator_is_served_even_if_its_latest_revision_has_no_kernel(tmp_path, opset):
+    text = """(float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) <float step = {0.5}> {
+        q = QuantizeLinear(x, step) r = DequantizeLinear(q, step) y = GlobalLpPool(r) }"""
+    onnx.save(stamped(text, opset), file := tmp_path / "given.onnx")
+    found = examine(Examine(str(file), "{}", None), tmp_path, Catalog(1, tmp_path))
+    served = tmp_path / (found.adapted or file)
+    assert run(served, x=np.float32([[[[3.1, 4.1], [0, 0]]]]))[0].item() == 5
 
 
 def test_an_opset_that_nothing_here_knows_is_refused_with_a_line_that_works(adapted):
