@@ -127,6 +127,7 @@ class Dispatcher:
         self._processes = {
             station.worker.id: station.process for station in stations.with_quarantine
         }
+        self._workers = stations.workers
         self._waiting: dict[int, _Job] = {}
         self._timer: asyncio.Handle | None = None
         self._timer_ns = NEVER
@@ -244,9 +245,14 @@ class Dispatcher:
             self._timer = self._loop.call_later((self._timer_ns - now_ns) / 1e9, self._wake)
 
     def _time_out(self, job: _Job) -> None:
-        """Only what waits behind other work is refused, however short its limit."""
+        """Only what waits behind other requests is refused, however short its limit."""
         self._poll(monotonic_ns())
-        if not job.pieces and self._give_up(job):
+        if job.pieces or job.request.id not in self._waiting:
+            return
+        runs = filter(None, map(self.current_run, self._workers))
+        if all(ticket.request.is_probe for run in runs for ticket in run.tickets):
+            self._loop.call_later(0.001, self._time_out, job)
+        elif self._give_up(job):
             _fail(job, queue_timeout(job.request))
             self._poll(monotonic_ns())
 

@@ -15,7 +15,7 @@ from PIL import Image
 from tritonclient.utils import InferenceServerException
 
 from tests.live import assert_error, eventually, free_port, running
-from tests.onnx_models import model, scale
+from tests.onnx_models import mlp, model, scale
 from tests.pictures import saved
 from tests.protocols import PROTOCOLS, triton_client
 from tests.uploads import push, with_external_data, write_files
@@ -192,3 +192,13 @@ def test_a_load_call_that_mends_a_failed_model_makes_the_server_ready(tmp_path):
         write_files(root, {"a/1/model.onnx": scaling(2)})
         server.post("/v2/repository/models/a/load").raise_for_status()
         eventually(lambda: server.get("/v2/health/ready").status_code == 200)
+
+
+@pytest.mark.slow
+def test_the_servers_own_timings_make_no_lone_caller_time_out(server):
+    statuses = set()
+    with ThreadPoolExecutor(1) as pool:
+        uploading = pool.submit(server.upload, "being-timed", mlp(512, 512, 512))
+        while not uploading.done():
+            statuses.add(server.predict("rows", {"x": [[1]]}).status_code)
+    assert uploading.result() and statuses == {200}
