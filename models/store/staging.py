@@ -20,7 +20,7 @@ class StagedFile:
         self._is_open = True
         self._hash = hashlib.sha256()
 
-    def write(self, piece: bytes) -> None:
+    def write(self, piece: bytes | memoryview) -> None:
         self._hash.update(piece)
         self.size += len(piece)
         rest = memoryview(piece)

@@ -7,12 +7,13 @@ import zlib
 from collections.abc import Callable
 
 from duolane.models.errors import BadInput, TooLarge
+from duolane.server.api.buffers import Collector, cut
 from duolane.server.api.status import Reply
 
 # Each with zlib's `wbits`. An answer is compressed only when Accept-Encoding is exactly one of
 # them: libraries send a list unasked, and their callers should not lose time to it.
 ENCODINGS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
-STEP_BYTES = 4 << 20
+STEP_BYTES = 1 << 20
 
 
 async def expand(
@@ -27,23 +28,30 @@ async def expand(
     read = (
         _inflater(body) if encoding == "deflate" else gzip.GzipFile(fileobj=io.BytesIO(body)).read
     )
-    expanded = io.BytesIO()
+    expanded = Collector(max_bytes)
     while True:
         try:
             piece = await asyncio.to_thread(read, STEP_BYTES)
         except (zlib.error, gzip.BadGzipFile, EOFError) as error:
             problem = f"Content-Encoding is {encoding}, but the body is not: {error}."
             raise BadInput(problem) from error
-        if expanded.tell() + len(piece) > max_bytes:
+        if expanded.size_bytes + len(piece) > max_bytes:
             raise TooLarge(f"The body expands past {max_bytes >> 20} MiB (--max-body-mib).")
         claim(len(piece))
-        if expanded.write(piece) < STEP_BYTES:
-            return expanded.getvalue()
+        expanded.write(piece)
+        if len(piece) < STEP_BYTES:
+            return expanded.take()
 
 
-async def compress(reply: Reply, encoding: bytes) -> Reply:
-    body = await asyncio.to_thread(zlib.compress, reply.body, 1, ENCODINGS[encoding])
-    return Reply(reply.status, [*reply.headers, (b"content-encoding", encoding)], body)
+async def compress(reply: Reply, encoding: bytes, claim: Callable[[int], object]) -> Reply:
+    pieces = [reply.body, *reply.more]
+    stream = zlib.compressobj(1, wbits=ENCODINGS[encoding])
+    packed = Collector(sum(map(len, pieces)) + STEP_BYTES)
+    for piece in cut(pieces, STEP_BYTES):
+        claim(len(text := await asyncio.to_thread(stream.compress, piece)))
+        packed.write(text)
+    packed.write(stream.flush())
+    return Reply(reply.status, [*reply.headers, (b"content-encoding", encoding)], packed.take())
 
 
 def _inflater(body: bytes) -> Callable[[int], bytes]:

@@ -17,10 +17,12 @@ from uvicorn.protocols.http.httptools_impl import (
 
 from duolane.models.errors import BadInput, DuolaneError, TooLarge
 from duolane.server.api.budget import SMALL_BYTES, overloaded
+from duolane.server.api.buffers import cut
 from duolane.server.api.context import Context
 from duolane.server.api.exchange import no_lane_headers, request_id
 from duolane.server.api.intake import LARGE_BYTES
 from duolane.server.api.pace import BUFFER_BYTES, CHECK_EVERY_S, Pace
+from duolane.server.api.slices import STEP_BYTES, in_slices
 from duolane.server.api.status import Reply, error_reply, for_the_caller
 
 ARRIVED_NS = "duolane.arrived_ns"
@@ -124,9 +126,14 @@ class Connection(HttpToolsProtocol):
     async def answer(self, scope: Scope, reply: Reply, send: Send) -> None:
         """Header values must be known to be safe, since they are not checked here."""
         cycle, body = self.cycle, reply.body
-        headers = [*reply.headers, (b"content-length", b"%d" % len(body))]
+        size_bytes = len(body)
+        if reply.more:
+            size_bytes += sum(map(len, reply.more))
+            if size_bytes <= LARGE_BYTES:
+                body = b"".join((body, *reply.more))
+        headers = [*reply.headers, (b"content-length", b"%d" % size_bytes)]
         is_plain = cycle.keep_alive and not (cycle.disconnected or self.flow.write_paused)
-        if is_plain and cycle.scope is scope and len(body) <= LARGE_BYTES:
+        if is_plain and cycle.scope is scope and size_bytes <= LARGE_BYTES:
             # ASGI would send head and body apart, and a packet costs more than a small model.
             self._write(reply.status, cycle.default_headers + headers, body)
             cycle.response_started = cycle.response_complete = True
@@ -135,10 +142,12 @@ class Connection(HttpToolsProtocol):
             return
         await send({"type": "http.response.start", "status": reply.status, "headers": headers})
         # In pieces, so that this lasts until the client has taken nearly all of it.
-        for start in range(0, len(body) or 1, LARGE_BYTES):
-            end = start + LARGE_BYTES
-            piece = {"body": body[start:end], "more_body": end < len(body)}
-            await send({"type": "http.response.body", **piece})
+        async for piece in in_slices(cut((reply.body, *reply.more), STEP_BYTES)):
+            if self.is_lost:
+                return
+            # A copy, or what the transport has yet to send would keep the whole answer.
+            await send({"type": "http.response.body", "body": bytes(piece), "more_body": True})
+        await send({"type": "http.response.body"})
 
     def check_pace(self) -> None:
         """Called every CHECK_EVERY_S, which spares each request a timer."""

@@ -7,12 +7,11 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from time import monotonic_ns
 from typing import Any, TypeAlias
 
-import orjson
 from msgspec import Struct
 
 from duolane.models.errors import BadInput
-from duolane.models.processing.tensors import to_json
-from duolane.models.spec import ModelSpec, Tensor, TensorSpec
+from duolane.models.spec import ModelSpec, TensorSpec
+from duolane.server.api.budget import Hold
 from duolane.server.api.grant import Grant
 from duolane.server.api.intake import Intake
 from duolane.server.api.status import Reply
@@ -31,6 +30,7 @@ class Incoming(Struct, frozen=True):
     body: bytes
     intake: Intake
     grant: Grant
+    hold: Hold
 
 
 Handler: TypeAlias = Callable[[Service, Call, Incoming], Awaitable[Reply]]
@@ -51,15 +51,6 @@ def select_outputs(spec: ModelSpec, names: Sequence[Any]) -> Sequence[TensorSpec
         if not isinstance(name, str) or name not in known:
             raise BadInput(f"The model has no output {name!r:.150}. Its outputs are {list(known)}.")
     return [known[name] for name in dict.fromkeys(names)]
-
-
-def encoded(tensor: Tensor) -> orjson.Fragment:
-    if tensor.dtype.kind == "f" and tensor.ndim and tensor.flags.c_contiguous:
-        # Looking for NaN in the text, where it is null, is quicker than looking in the tensor.
-        text = orjson.dumps(tensor, option=orjson.OPT_SERIALIZE_NUMPY)
-        if b"n" not in text:
-            return orjson.Fragment(text)
-    return orjson.Fragment(orjson.dumps(to_json(tensor), option=orjson.OPT_SERIALIZE_NUMPY))
 
 
 def served_headers(served: Served) -> list[tuple[bytes, bytes]]:

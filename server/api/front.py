@@ -1,7 +1,6 @@
 """The ASGI entrance. It answers inference itself: a framework costs more than a small model."""
 
 import asyncio
-import io
 import re
 from functools import lru_cache
 from urllib.parse import parse_qsl
@@ -11,7 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from duolane.models.errors import BadInput
 from duolane.server.api import tf_predict
 from duolane.server.api.access.gate import Gate
-from duolane.server.api.budget import Hold
+from duolane.server.api.budget import SMALL_BYTES, Hold
+from duolane.server.api.buffers import Collector
 from duolane.server.api.compression import ENCODINGS, compress, expand
 from duolane.server.api.connection import ARRIVED_NS, CONNECTION, Connection
 from duolane.server.api.context import Context
@@ -46,6 +46,7 @@ class Front:
         self._origins = gate.origins if gate.origins.allowed else None
         self._control = control
         self._intake = intake
+        self._budget = intake.budget
         self._context = context
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -56,7 +57,7 @@ class Front:
             labels += self._origins.cors_headers(headers)
         method = scope.get("method")  # a WebSocket has none
         if method == "POST" and (route := _find_route(scope["path"])):
-            with Hold(self._intake.budget) as hold:
+            with Hold(self._budget) as hold:
                 if reply := await self._infer(route, id, scope, headers, receive, hold):
                     reply.headers.extend(labels)
                     await scope[CONNECTION].answer(scope, reply, send)
@@ -100,7 +101,9 @@ class Front:
         connection.watcher = asyncio.current_task(connection.loop)  # unnamed, it is a syscall
         try:
             grant = self._gate.admit(headers, "infer", model)
-            self._intake.budget.check_room_to_answer(model)
+            hold.caller = caller = grant.key_id or connection.address
+            if self._budget.unread:
+                self._budget.check_room_to_answer(caller, model)
             body = connection.small_body(scope)
             if body is None:
                 body = await self._read_body(headers, receive, hold)
@@ -109,20 +112,18 @@ class Front:
             if connection.is_lost:
                 return None
             call = await self._service.begin(
-                id.decode(),
-                scope[ARRIVED_NS],
-                model,
-                version,
-                headers.get(b"traceparent"),
-                grant.key_id or connection.address,
+                id.decode(), scope[ARRIVED_NS], model, version, headers.get(b"traceparent"), caller
             )
             query = parse_query(scope["query_string"])
             reply = await handler(
-                self._service, call, Incoming(query, headers, body, self._intake, grant)
+                self._service, call, Incoming(query, headers, body, self._intake, grant, hold)
             )
-            hold.keep_answer(model, len(reply.body))
-            accepted = headers.get(b"accept-encoding")
-            return await compress(reply, accepted) if accepted in ENCODINGS else reply
+            if (accepted := headers.get(b"accept-encoding")) in ENCODINGS:
+                reply = await compress(reply, accepted, hold.add_answer)
+            if reply.more or hold.body_bytes or len(reply.body) > SMALL_BYTES:
+                hold.model = model
+                hold.keep_answer(sum(map(len, reply.more), len(reply.body)))
+            return reply
         except asyncio.CancelledError:
             if connection.is_lost:
                 return None
@@ -144,15 +145,15 @@ class Front:
         limits, promised_bytes = self._intake.limits, int(headers.get(b"content-length", 0))
         limits.check_body(promised_bytes)
         hold.check(promised_bytes)
-        body = io.BytesIO()
+        body = Collector(promised_bytes or limits.body_bytes)
         while True:
             message = await receive()
             piece = message.get("body", b"")
-            limits.check_body(body.tell() + len(piece))
+            limits.check_body(body.size_bytes + len(piece))
             hold.add(len(piece))
             body.write(piece)
             if not message.get("more_body"):
-                return body.getvalue()
+                return body.take()
 
 
 def parse_query(text: bytes) -> dict[str, str]:

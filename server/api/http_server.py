@@ -5,6 +5,7 @@ import logging
 import resource
 import signal
 import socket
+import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -25,6 +26,8 @@ from duolane.server.api.status import stopping
 
 BACKLOG = 4096
 KEEP_ALIVE_S = 75  # longer than the usual load balancer's, so that it closes first
+# After each system call, the event loop waits this long for a thread that runs Python.
+SWITCH_S = 0.0005
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +68,7 @@ class HttpServer(uvicorn.Server):
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError):  # the usual 1,024 would run out before --max-connections
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        sys.setswitchinterval(SWITCH_S)
         logging.getLogger("uvicorn.error").addFilter(_is_our_fault)
         with repeating(self._check_clients, CHECK_EVERY_S):
             await super().serve(sockets)

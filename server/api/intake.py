@@ -17,6 +17,17 @@ from duolane.server.config import Settings
 
 LARGE_BYTES = 256 << 10  # past this, parsing would hold the event loop for milliseconds
 HUGE_BYTES = 16 << 20  # and past this, it would hold the large bodies behind it for seconds
+QUICK_BYTES = 32 << 10  # up to this, no body takes that long, however it is written
+QUICK_VALUES = 16 << 10
+COPIED_BYTES = 2 << 20  # past this, merely copying it does
+
+
+def is_slow_json(body: bytes, size_bytes: int | None = None) -> bool:
+    """Of a body, or of as much of it as is JSON. Short values, such as zeros, are many."""
+    size_bytes = len(body) if size_bytes is None else size_bytes
+    if size_bytes > LARGE_BYTES:
+        return True
+    return body.count(b",", 0, size_bytes) + 2 * body.count(b"[", 0, size_bytes) > QUICK_VALUES
 
 
 @contextmanager
@@ -46,6 +57,13 @@ class Intake:
         rest, inputs = read(call.deployment.spec, body, self.limits)
         self.limits.check_inputs(inputs)
         return rest, inputs
+
+    async def read_in_a_thread(
+        self, call: Call, read: Read[Rest], body: bytes
+    ) -> tuple[Rest, Tensors | Media]:
+        """For a body that is only copied, which NumPy does without the GIL."""
+        with in_use(call):
+            return await asyncio.to_thread(self.read_here, call, read, body)
 
     async def read_apart(
         self, call: Call, read: Read[Rest], body: bytes, sla: Sla

@@ -5,7 +5,6 @@ import ipaddress
 import logging
 import socket
 from contextlib import AsyncExitStack, closing
-from typing import TYPE_CHECKING
 
 from duolane.models.errors import SetupError
 from duolane.server.api.access.gate import Gate
@@ -16,10 +15,8 @@ from duolane.server.api.front import Front
 from duolane.server.api.http_server import BACKLOG, HttpServer
 from duolane.server.api.intake import Intake
 from duolane.server.api.periodic import repeating
+from duolane.server.api.v2_grpc.server import GrpcServer
 from duolane.server.config import Settings
-
-if TYPE_CHECKING:
-    from duolane.server.api.v2_grpc.server import GrpcServer
 
 REFRESH_S = 1
 
@@ -35,8 +32,9 @@ class Listeners:
         self._gate, self._tls = Gate(settings, is_loopback), Tls.of(settings)
         if self._gate.keys and not (is_loopback or self._tls):
             log.warning("Without --tls-cert, keys reach this server in the clear.")
-        if settings.grpc_port:  # gRPC binds its own socket, later, and would not say why it cannot
-            _listen(self._host, settings.grpc_port, "--grpc-port (0 is off)").close()
+        self._grpc_socket = None
+        if settings.grpc_port:
+            self._grpc_socket = _listen(self._host, settings.grpc_port, "--grpc-port (0 is off)")
         self._socket = _listen(self._host, settings.port, "--port")
         local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host)
         address = _address(local, self._socket.getsockname()[1])
@@ -48,7 +46,11 @@ class Listeners:
         front = Front(context, gate, intake, make_control_plane(context, gate, intake))
         kept_in = settings.store or settings.data_dir
         log.info("Listening on %s. Models are kept in %s.", self.url, kept_in)
-        grpc = await self._open_grpc(context, intake, stack) if settings.grpc_port else None
+        grpc = None
+        if self._grpc_socket:
+            grpc = GrpcServer(context, gate, intake, self._tls, self._grpc_socket)
+            await stack.enter_async_context(grpc)
+            log.info("Listening for gRPC on %s.", _address(self._host, settings.grpc_port))
         self._http = HttpServer(
             front, context, intake.budget, self._tls, grpc.drain if grpc else None
         )
@@ -60,23 +62,8 @@ class Listeners:
 
     def close(self) -> None:
         self._socket.close()
-
-    async def _open_grpc(
-        self, context: Context, intake: Intake, stack: AsyncExitStack
-    ) -> "GrpcServer | None":
-        try:
-            from duolane.server.api.v2_grpc.server import GrpcServer
-        except ImportError as error:
-            missing = f"it needs the grpcio package ({error})"
-            if "grpc_port" in context.settings.model_fields_set:
-                raise SetupError(f"Cannot serve gRPC: {missing}. Set --grpc-port 0.") from error
-            log.warning("gRPC is off: %s.", missing)
-            return None
-        address = _address(self._host, context.settings.grpc_port)
-        grpc = GrpcServer(context, self._gate, intake, self._tls, address)
-        await stack.enter_async_context(grpc)
-        log.info("Listening for gRPC on %s.", address)
-        return grpc
+        if self._grpc_socket:
+            self._grpc_socket.close()
 
     async def _follow_files(self) -> None:
         for followed in (self._gate.keys, self._tls):

@@ -7,6 +7,8 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from duolane.models.errors import BadInput
+from duolane.server.api.buffers import Collector
+from duolane.server.api.slices import STEP_BYTES
 
 MOST_PARTS = 1024
 
@@ -80,13 +82,14 @@ class MultipartReader:
 
 
 def split_parts(boundary: bytes, body: bytes) -> list[tuple[str, bytes]]:
-    parts: list[tuple[str, list[bytes]]] = []
+    parts: list[tuple[str, Collector]] = []
 
     def open_part(name: str) -> Write:
-        parts.append((name, []))
-        return parts[-1][1].append
+        parts.append((name, Collector(len(body))))
+        return parts[-1][1].write
 
     reader = MultipartReader(boundary, open_part)
-    reader.write(body)
+    for start in range(0, len(body), STEP_BYTES):  # no search or copy may hold the GIL for long
+        reader.write(body[start : start + STEP_BYTES])
     reader.finish()
-    return [(name, b"".join(pieces)) for name, pieces in parts]
+    return [(name, data.take()) for name, data in parts]

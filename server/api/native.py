@@ -1,28 +1,46 @@
 """POST /models/{name}/predict: its query and its answer."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import orjson
 from msgspec import Struct, structs
 
 from duolane.models.errors import BadInput
-from duolane.models.processing.media import Media, Options, Presenter
-from duolane.models.processing.tensors import ZIP_MAGIC
-from duolane.models.spec import Tensors, TensorSpec
+from duolane.models.processing.media import Media, Options, Prepared, Presenter
+from duolane.models.processing.tensors import NPY_MAGIC, ZIP_MAGIC
+from duolane.models.spec import ModelSpec, Tensors, TensorSpec
 from duolane.server.api import sla
+from duolane.server.api.answers import (
+    GAP,
+    PLAIN,
+    STRUCTURED,
+    Notation,
+    filled,
+    hold_outputs,
+    is_small,
+    json_array,
+    json_object,
+    json_tensor,
+    plain_json,
+    written,
+)
 from duolane.server.api.bodies import native
 from duolane.server.api.bodies.numbers import whole_number
-from duolane.server.api.exchange import Incoming, encoded, select_outputs, served_headers
-from duolane.server.api.intake import LARGE_BYTES, in_use
+from duolane.server.api.budget import Hold
+from duolane.server.api.buffers import Piece
+from duolane.server.api.exchange import Incoming, select_outputs, served_headers
+from duolane.server.api.intake import COPIED_BYTES, QUICK_BYTES, in_use, is_slow_json
 from duolane.server.api.status import JSON, OK, Reply
 from duolane.server.items import Outcome
 from duolane.server.service import Call, Service, Sla
 
 QUERY_KEYS = (*sla.KEYS, "top_k", "threshold", "outputs")
+
+Presented: TypeAlias = tuple[dict[str, Any], list[Piece]]  # fields, and the text for their GAP
 
 
 class Terms(Struct, frozen=True):
@@ -54,35 +72,29 @@ def parse_terms(query: Mapping[str, str], headers: Mapping[bytes, bytes]) -> Ter
 
 async def predict(service: Service, call: Call, incoming: Incoming) -> Reply:
     terms = parse_terms(incoming.query, incoming.headers)
-    answer = await answer_body(service, call, terms, incoming)
-    return Reply(OK, [JSON, *served_headers(answer["served"])], orjson.dumps(answer))
+    answer, large = await answer_body(service, call, terms, incoming)
+    headers = [JSON, *served_headers(answer["served"])]
+    if large:
+        return Reply(OK, headers, b"", filled(orjson.dumps(answer), [large]))
+    return Reply(OK, headers, orjson.dumps(answer))
 
 
 async def answer_body(
     service: Service, call: Call, terms: Terms, incoming: Incoming
-) -> dict[str, Any]:
-    spec, presenter = call.deployment.spec, call.deployment.interpreter.presenter
-    wanted = select_outputs(spec, terms.outputs)
+) -> tuple[dict[str, Any], list[Piece]]:
+    """The answer and, if it is large, the text that goes in its GAP."""
+    wanted = select_outputs(call.deployment.spec, terms.outputs)
     inputs = await _read(call, terms.sla, incoming)
     granted = incoming.grant.capped(terms.sla)
-
-    async def present(outputs: Tensors) -> dict[str, Any]:
-        return {"outputs": _as_json(wanted, outputs)}
-
-    async def present_each(outcome: Outcome) -> dict[str, Any]:
-        if presenter and not terms.outputs:
-            return {"results": _results(presenter, outcome, terms.options)}
-        cuts = [item.truncated for item in outcome.items]
-        return {"outputs": _rows_as_json(wanted, outcome)} | (
-            {"truncated": cuts} if any(cuts) else {}
-        )
-
     if isinstance(inputs, Media):
-        found, served = await service.interpret(call, granted, inputs, present_each)
+        presenter = None if terms.outputs else call.deployment.interpreter.presenter
+        each = partial(_present_each, incoming.hold, wanted, presenter, terms.options)
+        (found, large), served = await service.interpret(call, granted, inputs, each)
     else:
-        found, served = await service.infer(call, granted, inputs, present)
+        present = partial(_present, incoming.hold, wanted)
+        (found, large), served = await service.infer(call, granted, inputs, present)
     version = call.version
-    return {"model": version.name, "version": version.number, **found, "served": served}
+    return {"model": version.name, "version": version.number, **found, "served": served}, large
 
 
 async def _read(call: Call, asked: Sla, incoming: Incoming) -> Tensors | Media:
@@ -90,15 +102,21 @@ async def _read(call: Call, asked: Sla, incoming: Incoming) -> Tensors | Media:
     if incoming.body.startswith(native.FORM_START):
         unwrap = partial(native.unwrap, incoming.body, incoming.headers.get(b"content-type", b""))
         with in_use(call):
-            body = await asyncio.to_thread(unwrap) if len(incoming.body) > LARGE_BYTES else unwrap()
+            body = await asyncio.to_thread(unwrap) if len(incoming.body) > QUICK_BYTES else unwrap()
     if not isinstance(body, bytes):
         return body
-    is_large = len(body) > LARGE_BYTES and native.is_parsed(call.deployment.spec, body)
-    if not (is_large or body.startswith(ZIP_MAGIC)):  # a small zip may expand a thousandfold
+    is_slow = len(body) > QUICK_BYTES and _is_slow_to_parse(call.deployment.spec, body)
+    if not (is_slow or body.startswith(ZIP_MAGIC)):  # a small zip may expand a thousandfold
+        if len(body) > COPIED_BYTES:
+            return (await incoming.intake.read_in_a_thread(call, native.read, body))[1]
         return incoming.intake.read_here(call, native.read, body)[1]
     if asked.deadline_ms is None:
         asked = structs.replace(asked, deadline_ms=call.deployment.config.deadline_ms)
     return (await incoming.intake.read_apart(call, native.read, body, asked))[1]
+
+
+def _is_slow_to_parse(spec: ModelSpec, body: bytes) -> bool:
+    return native.is_parsed(spec, body) and (body.startswith(NPY_MAGIC) or is_slow_json(body))
 
 
 def _threshold(text: str) -> float:
@@ -108,34 +126,53 @@ def _threshold(text: str) -> float:
     raise BadInput(f"threshold must be a number from 0 to 1, not {text!r:.40}.")
 
 
-def _results(presenter: Presenter, outcome: Outcome, options: Options) -> orjson.Fragment:
-    results = [
-        presenter.result(item, outputs, options) | ({"truncated": True} if item.truncated else {})
-        for item, outputs in zip(outcome.items, outcome.outputs, strict=True)
-    ]
-    return orjson.Fragment(orjson.dumps(results, option=orjson.OPT_SERIALIZE_NUMPY))
+async def _present(hold: Hold, wanted: Sequence[TensorSpec], outputs: Tensors) -> Presented:
+    if is_small(outputs):
+        found = {}
+        for tensor in wanted:
+            write = STRUCTURED.small if tensor.structured else plain_json
+            found[tensor.name] = orjson.Fragment(write(outputs[tensor.name]))
+        return {"outputs": found}, []
+    hold_outputs(hold, outputs.values())
+    texts = json_object((t.name, json_tensor(outputs[t.name], _notation(t))) for t in wanted)
+    return {"outputs": GAP}, await written(hold, texts)
 
 
-def _rows_as_json(wanted: Sequence[TensorSpec], outcome: Outcome) -> dict[str, Any]:
-    """An entry for each item, so that texts of different lengths need no padding."""
-    if len(outcome.outputs) == 1:
-        return _as_json(wanted, outcome.outputs[0])
+async def _present_each(
+    hold: Hold,
+    wanted: Sequence[TensorSpec],
+    presenter: Presenter | None,
+    options: Options,
+    outcome: Outcome,
+) -> Presented:
+    is_one = len(outcome.items) == 1
+    if presenter:
+        results = map(partial(_result, presenter, options), outcome.items, outcome.outputs)
+        if is_one:
+            return {"results": [orjson.Fragment(next(results))]}, []
+        return {"results": GAP}, await written(hold, json_array(zip(results)))
+    if is_one:
+        found, large = await _present(hold, wanted, outcome.outputs[0])
+    else:
+        # An entry for each item, so that texts of different lengths need no padding.
+        hold_outputs(hold, (tensor for each in outcome.outputs for tensor in each.values()))
+        entries = ((t.name, json_array(map(partial(_entry, t), outcome.outputs))) for t in wanted)
+        found, large = {"outputs": GAP}, await written(hold, json_object(entries))
+    cuts = [item.truncated for item in outcome.items]
+    return found | ({"truncated": cuts} if any(cuts) else {}), large
 
-    def entry(tensor: TensorSpec, outputs: Tensors) -> Any:
-        values = outputs[tensor.name]
-        has_batch_axis = values.shape[:1] == (1,)
-        if tensor.structured:
-            texts = [orjson.Fragment(text) for text in values]
-            return texts[0] if has_batch_axis else texts
-        return encoded(values[0, ...] if has_batch_axis else values)
 
-    return {tensor.name: [entry(tensor, each) for each in outcome.outputs] for tensor in wanted}
+def _result(presenter: Presenter, options: Options, item: Prepared, outputs: Tensors) -> bytes:
+    result = presenter.result(item, outputs, options)
+    cut = {"truncated": True} if item.truncated else {}
+    return orjson.dumps(result | cut, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def _as_json(wanted: Sequence[TensorSpec], outputs: Tensors) -> dict[str, Any]:
-    return {
-        tensor.name: [orjson.Fragment(text) for text in outputs[tensor.name]]
-        if tensor.structured
-        else encoded(outputs[tensor.name])
-        for tensor in wanted
-    }
+def _entry(tensor: TensorSpec, outputs: Tensors) -> Iterator[bytes]:
+    values = outputs[tensor.name]
+    has_batch_axis = values.shape[:1] == (1,)
+    return json_tensor(values[0, ...] if has_batch_axis else values, _notation(tensor))
+
+
+def _notation(tensor: TensorSpec) -> Notation:
+    return STRUCTURED if tensor.structured else PLAIN

@@ -31,6 +31,6 @@ class Pace:
 
     def refusal(self) -> TooSlow:
         return TooSlow(
-            f"The request stalled for {self.timeout_s:g} s (--client-timeout-s), or kept under "
+            f"The client stalled for {self.timeout_s:g} s (--client-timeout-s), or kept under "
             f"{self.least_bytes_per_s / 1024:g} KiB/s (--min-client-kib-s)."
         )

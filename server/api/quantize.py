@@ -1,7 +1,6 @@
 """Making, following and removing a version's INT8 or FP16 variant."""
 
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -17,7 +16,7 @@ from duolane.server.api.context import Server
 from duolane.server.api.description import VariantDescription
 from duolane.server.api.multipart import MultipartReader, Write, boundary_of
 from duolane.server.api.status import ACCEPTED
-from duolane.server.api.upload import receive_body
+from duolane.server.api.upload import closed_in_a_thread, receive_body
 from duolane.server.engine.versions.roster import ServedVersion
 from duolane.server.engine.versions.variants import no_variant
 
@@ -61,7 +60,7 @@ async def quantize_a_model(
     served, precision = _version(server, name, request), options.precision
     await server.lifecycle.warm(served)
     server.variants.check(served, precision)
-    with ExitStack() as files:
+    async with closed_in_a_thread() as files:
         with reporting_a_full_disk():
             folder = Path(files.enter_context(tempfile.TemporaryDirectory(dir=server.staging)))
         samples = await _receive(request, folder, server.settings.max_upload_mib << 20)

@@ -3,12 +3,14 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
 
 import orjson
 from msgspec import Struct
 
 from duolane.models.errors import DuolaneError, NotReady, Unauthenticated
+from duolane.server.api.buffers import Piece
 
 HTTP_STATUS: Mapping[str, int] = {
     "bad_input": 400,
@@ -30,20 +32,35 @@ HTTP_STATUS: Mapping[str, int] = {
     "deadline_exceeded": 504,
     "storage_full": 507,
 }
-_GRPC_STATUS: Mapping[int, str] = {
-    400: "INVALID_ARGUMENT",
-    401: "UNAUTHENTICATED",
-    403: "PERMISSION_DENIED",
-    404: "NOT_FOUND",
-    408: "DEADLINE_EXCEEDED",
-    409: "FAILED_PRECONDITION",
-    413: "RESOURCE_EXHAUSTED",
-    422: "DEADLINE_EXCEEDED",
-    429: "RESOURCE_EXHAUSTED",
-    500: "INTERNAL",
-    503: "UNAVAILABLE",
-    504: "DEADLINE_EXCEEDED",
-    507: "RESOURCE_EXHAUSTED",
+
+
+class GrpcStatus(IntEnum):
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    PERMISSION_DENIED = 7
+    RESOURCE_EXHAUSTED = 8
+    FAILED_PRECONDITION = 9
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+    UNAUTHENTICATED = 16
+
+
+_GRPC_STATUS: Mapping[int, GrpcStatus] = {
+    400: GrpcStatus.INVALID_ARGUMENT,
+    401: GrpcStatus.UNAUTHENTICATED,
+    403: GrpcStatus.PERMISSION_DENIED,
+    404: GrpcStatus.NOT_FOUND,
+    408: GrpcStatus.DEADLINE_EXCEEDED,
+    409: GrpcStatus.FAILED_PRECONDITION,
+    413: GrpcStatus.RESOURCE_EXHAUSTED,
+    422: GrpcStatus.DEADLINE_EXCEEDED,
+    429: GrpcStatus.RESOURCE_EXHAUSTED,
+    500: GrpcStatus.INTERNAL,
+    503: GrpcStatus.UNAVAILABLE,
+    504: GrpcStatus.DEADLINE_EXCEEDED,
+    507: GrpcStatus.RESOURCE_EXHAUSTED,
 }
 OK, CREATED, ACCEPTED = 200, 201, 202
 JSON = (b"content-type", b"application/json")  # with a charset, some clients would not parse it
@@ -63,6 +80,7 @@ class Reply(Struct, frozen=True):
     status: int
     headers: list[tuple[bytes, bytes]]
     body: bytes
+    more: Sequence[Piece] = ()  # the rest of a large body
 
 
 def stopping() -> NotReady:
@@ -78,7 +96,7 @@ def for_the_caller(error: Exception, counts: Counter[str], id: str = "") -> Duol
     return error
 
 
-def grpc_status(error: DuolaneError) -> str:
+def grpc_status(error: DuolaneError) -> GrpcStatus:
     return _GRPC_STATUS[HTTP_STATUS[error.code]]
 
 

@@ -19,13 +19,17 @@ from duolane.models.errors import (
     RateLimited,
     Unauthenticated,
 )
+from duolane.server.api.answers import filled
 from duolane.server.api.budget import Hold
+from duolane.server.api.buffers import Piece
+from duolane.server.api.connection import CONNECTION
 from duolane.server.api.context import Context
 from duolane.server.api.exchange import Incoming
 from duolane.server.api.front import parse_query
 from duolane.server.api.intake import Intake
 from duolane.server.api.native import Terms, answer_body, parse_terms
 from duolane.server.api.permissions import gate_of
+from duolane.server.api.socket_connection import SocketConnection
 from duolane.server.api.status import error_reply, for_the_caller
 
 router = APIRouter()
@@ -66,7 +70,8 @@ class Stream:
         self._model = socket.path_params["name"], socket.path_params.get("version")
         self._gate, self._headers = gate_of(socket), dict(socket.headers.raw)
         self._intake: Intake = socket.app.state.intake
-        self._address = socket.client.host if socket.client else ""
+        self._connection: SocketConnection = socket.scope[CONNECTION]
+        self._caller = self._connection.known_as(self._gate.identify(self._headers).key_id)
         self._id = os.urandom(6).hex()
         self._waiting: asyncio.Queue[Frame] = asyncio.Queue(maxsize=1)
 
@@ -86,8 +91,9 @@ class Stream:
         number = 0
         while (message := await self._socket.receive())["type"] == "websocket.receive":
             self._drop_waiting()
-            body = message.pop("bytes", b"") or message.pop("text", "").encode()
+            body = message.pop("bytes")
             frame = Frame(number, body, monotonic_ns(), Hold(self._intake.budget))
+            frame.hold.caller, frame.hold.model = self._caller, self._model[0]
             try:
                 frame.hold.add(len(body))
             except Overloaded:
@@ -105,49 +111,51 @@ class Stream:
             self._waiting.task_done()
 
     async def _answer(self) -> None:
-        told = 0
+        told, send = 0, self._connection.send_text
         while True:
             frame = await self._waiting.get()
             with frame.hold:
                 for number in range(told, frame.number):
-                    await self._socket.send_text(
-                        _text(number, {"dropped": True, "reason": "stale"})
-                    )
-                await self._socket.send_text(await self._infer(frame))
-            told = frame.number + 1
+                    await send([_text(number, {"dropped": True, "reason": "stale"})])
+                told, answer = frame.number + 1, await self._infer(frame)
+                del frame  # its body no longer counts against the budget
+                await send(answer)
             self._waiting.task_done()
-            del frame
+            del answer
 
-    async def _infer(self, frame: Frame) -> str:
+    async def _infer(self, frame: Frame) -> list[Piece]:
         service, id = self._server.service, f"{self._id}-{frame.number}"
         try:
             grant = self._gate.admit(self._headers, "infer", self._model[0])
             if frame.body is None:
                 raise self._intake.budget.full()
-            self._intake.budget.check_room_to_answer(self._model[0])
-            incoming = Incoming({}, {}, frame.body, self._intake, grant)
+            self._intake.budget.check_room_to_answer(self._caller, self._model[0])
+            incoming = Incoming({}, {}, frame.body, self._intake, grant, frame.hold)
             # Each frame finds its own version, so a stream follows an upload or an alias.
             call = await service.begin(
                 id,
                 frame.arrived_ns,
                 *self._model,
                 self._headers.get(b"traceparent"),
-                grant.key_id or self._address,
+                self._caller,
             )
-            text = _text(frame.number, await answer_body(service, call, self._terms, incoming))
-            frame.hold.keep_answer(self._model[0], len(text))
-            return text
+            answer, large = await answer_body(service, call, self._terms, incoming)
+            text = _text(frame.number, answer)
+            pieces: list[Piece] = filled(text, [large]) if large else [text]
+            frame.hold.keep_answer(sum(map(len, pieces)))
+            return pieces
         except (NotFound, Unauthenticated, Forbidden):
             raise
         except Exception as problem:
+            frame.hold.release()
             error = for_the_caller(problem, self._server.metrics.api_errors, id)
             self._server.reporter.turned_away(
                 id, frame.arrived_ns, self._model[0], self._headers.get(b"traceparent"), error
             )
             if isinstance(error, Overloaded | RateLimited | DeadlineExceeded):
-                return _text(frame.number, {"dropped": True, "reason": error.code})
-            return _text(frame.number, orjson.loads(error_reply(error).body))
+                return [_text(frame.number, {"dropped": True, "reason": error.code})]
+            return [_text(frame.number, orjson.loads(error_reply(error).body))]
 
 
-def _text(number: int, message: dict[str, Any]) -> str:
-    return orjson.dumps({"frame": number, **message}).decode()
+def _text(number: int, message: dict[str, Any]) -> bytes:
+    return orjson.dumps({"frame": number, **message})

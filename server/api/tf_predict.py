@@ -1,18 +1,33 @@
 """POST /v1/models/{name}:predict: TensorFlow Serving's REST API, and KServe's v1 protocol."""
 
-import base64
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-import orjson
 
 from duolane.models.errors import BadInput
+from duolane.models.processing.tensors import check_count
 from duolane.models.spec import ModelSpec, Tensor, Tensors, TensorSpec
+from duolane.server.api.answers import (
+    BASE64,
+    PLAIN,
+    STRUCTURED,
+    Notation,
+    hold_outputs,
+    is_small,
+    json_array,
+    json_object,
+    json_tensor,
+    plain_json,
+    written,
+)
 from duolane.server.api.bodies import tf
-from duolane.server.api.exchange import Incoming, encoded, served_headers
-from duolane.server.api.intake import LARGE_BYTES
+from duolane.server.api.budget import Hold
+from duolane.server.api.buffers import Piece
+from duolane.server.api.exchange import Incoming, served_headers
+from duolane.server.api.intake import QUICK_BYTES, is_slow_json
 from duolane.server.api.sla import parse_sla
 from duolane.server.api.status import JSON, OK, Reply
 from duolane.server.service import Call, Service
@@ -20,7 +35,7 @@ from duolane.server.service import Call, Service
 
 async def predict(service: Service, call: Call, incoming: Incoming) -> Reply:
     spec = call.deployment.spec
-    if len(incoming.body) > LARGE_BYTES:
+    if len(incoming.body) > QUICK_BYTES and is_slow_json(incoming.body):
         known = parse_sla(incoming.query, incoming.headers, {})
         request, inputs = await incoming.intake.read_apart(call, tf.read, incoming.body, known)
     else:
@@ -28,45 +43,54 @@ async def predict(service: Service, call: Call, incoming: Incoming) -> Reply:
     is_rows, parameters = request
     terms = incoming.grant.capped(parse_sla(incoming.query, incoming.headers, parameters))
 
-    async def present(outputs: Tensors) -> bytes:
-        answer = {"predictions": _rows(spec, outputs)} if is_rows else _columns(spec, outputs)
-        return orjson.dumps(answer)
-
-    body, served = await service.infer(call, terms, inputs, present)
-    return Reply(OK, [JSON, *served_headers(served)], body)
+    present = partial(_present, incoming.hold, spec, is_rows)
+    (body, more), served = await service.infer(call, terms, inputs, present)
+    return Reply(OK, [JSON, *served_headers(served)], body, more)
 
 
-def _columns(spec: ModelSpec, outputs: Tensors) -> dict[str, Any]:
-    return {"outputs": _named(spec, [_as_json(t, outputs[t.name]) for t in spec.outputs])}
+async def _present(
+    hold: Hold, spec: ModelSpec, is_rows: bool, outputs: Tensors
+) -> tuple[bytes, Sequence[Piece]]:
+    key = b'{"predictions":' if is_rows else b'{"outputs":'
+    if is_rows:
+        _check_rows(spec, outputs)
+    if len(spec.outputs) == 1 and is_small(outputs):
+        [only] = spec.outputs
+        return key + _notation(only).small(outputs[only.name]) + b"}", ()
+    if is_rows and len(spec.outputs) > 1:
+        count = len(outputs[spec.outputs[0].name])
+        if not any(tensor.size for tensor in outputs.values()):
+            check_count(count, "An output has", "empty rows")
+        texts = json_array(_named(spec, outputs, (row, ...)) for row in range(count))
+    else:
+        texts = _named(spec, outputs, (...,))
+    hold_outputs(hold, outputs.values())
+    return key, [*await written(hold, texts), b"}"]
 
 
-def _rows(spec: ModelSpec, outputs: Tensors) -> Any:
+def _check_rows(spec: ModelSpec, outputs: Tensors) -> None:
     tensors = [outputs[tensor.name] for tensor in spec.outputs]
     if len({tensor.shape[:1] for tensor in tensors}) > 1 or not tensors[0].ndim:
         shapes = {tensor.name: list(outputs[tensor.name].shape) for tensor in spec.outputs}
         raise BadInput(f'The outputs {shapes} share no first axis. Send "inputs", not "instances".')
-    if len(tensors) == 1:
-        return _as_json(spec.outputs[0], tensors[0])
-    return [
-        _named(spec, [_as_json(t, outputs[t.name][row, ...]) for t in spec.outputs])
-        for row in range(len(tensors[0]))
-    ]
 
 
-def _named(spec: ModelSpec, values: Sequence[Any]) -> Any:
-    if len(values) == 1:
-        return values[0]
-    return {tensor.name: value for tensor, value in zip(spec.outputs, values, strict=True)}
+def _named(spec: ModelSpec, outputs: Tensors, part: tuple[Any, ...]) -> Iterator[bytes]:
+    """One output is bare, and several are an object."""
+    members = [(t.name, json_tensor(outputs[t.name][part], _notation(t))) for t in spec.outputs]
+    return json_object(members) if len(members) > 1 else members[0][1]
 
 
-def _as_json(spec: TensorSpec, tensor: Tensor) -> Any:
-    if spec.structured or (spec.datatype == "BYTES" and spec.name.endswith("_bytes")):
-        wrap = np.frompyfunc(orjson.Fragment if spec.structured else _as_b64, 1, 1)
-        return np.asarray(wrap(tensor), dtype=object).tolist()
+def _notation(tensor: TensorSpec) -> Notation:
+    if tensor.structured:
+        return STRUCTURED
+    return BASE64 if tensor.datatype == "BYTES" and tensor.name.endswith("_bytes") else _BARE_NAN
+
+
+def _with_bare_nan(tensor: Tensor) -> bytes:
     if tensor.dtype.kind == "f" and not np.isfinite(tensor).all():
-        return orjson.Fragment(json.dumps(tensor.tolist()))  # here NaN and Infinity are bare
-    return encoded(tensor)
+        return json.dumps(tensor.tolist()).encode()
+    return plain_json(tensor)
 
 
-def _as_b64(text: str) -> dict[str, str]:
-    return {"b64": base64.b64encode(text.encode()).decode()}
+_BARE_NAN = PLAIN._replace(small=_with_bare_nan)

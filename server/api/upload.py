@@ -53,15 +53,22 @@ async def _pieces(request: Request, max_bytes: int, too_large: TooLarge) -> Asyn
 
 
 @asynccontextmanager
-async def receive_upload(request: Request, staging: Path, max_bytes: int) -> AsyncIterator[Bundle]:
+async def closed_in_a_thread() -> AsyncIterator[ExitStack]:
+    """For staged files: removing gigabytes takes a while."""
     stack = ExitStack()
     try:
+        yield stack
+    finally:
+        await asyncio.to_thread(stack.close)
+
+
+@asynccontextmanager
+async def receive_upload(request: Request, staging: Path, max_bytes: int) -> AsyncIterator[Bundle]:
+    async with closed_in_a_thread() as stack:
         boundary = boundary_of(request.headers.get("content-type", "").encode("latin-1"))
         form = _Form(boundary, staging, stack)
         await receive_body(request, form.write, max_bytes)
         yield await asyncio.to_thread(form.finish, max_bytes)
-    finally:
-        await asyncio.to_thread(stack.close)  # removing gigabytes takes a while
 
 
 class _Form:

@@ -8,16 +8,29 @@ import orjson
 from duolane.models.processing.raw_tensors import to_raw
 from duolane.models.processing.tensors import has_strings
 from duolane.models.spec import DATATYPES, Tensors
+from duolane.server.api.answers import (
+    GAP,
+    PLAIN,
+    filled,
+    hold_outputs,
+    is_small,
+    json_tensor,
+    plain_json,
+    raw_pieces,
+    written,
+)
 from duolane.server.api.bodies import v2
 from duolane.server.api.bodies.numbers import whole_number
-from duolane.server.api.exchange import Incoming, encoded, served_headers
-from duolane.server.api.intake import LARGE_BYTES
+from duolane.server.api.buffers import Piece
+from duolane.server.api.exchange import Incoming, served_headers
+from duolane.server.api.intake import COPIED_BYTES, QUICK_BYTES, is_slow_json
 from duolane.server.api.sla import parse_sla
 from duolane.server.api.status import JSON, OK, Reply
 from duolane.server.api.v2_outputs import output_picker
 from duolane.server.service import Call, Service
 
 HEADER_LENGTH = v2.HEADER_LENGTH.lower().encode()
+_BINARY = (b"content-type", b"application/octet-stream")
 
 
 async def infer(service: Service, call: Call, incoming: Incoming) -> Reply:
@@ -26,35 +39,51 @@ async def infer(service: Service, call: Call, incoming: Incoming) -> Reply:
         None if length is None else whole_number(v2.HEADER_LENGTH, length.decode("latin-1"))
     )
     read = partial(v2.read, json_bytes)
-    if len(body) > LARGE_BYTES and (
-        json_bytes is None or json_bytes > LARGE_BYTES or has_strings(call.deployment.spec)
+    if len(body) > QUICK_BYTES and (
+        is_slow_json(body, json_bytes)
+        or (json_bytes is not None and has_strings(call.deployment.spec))
     ):
         known = parse_sla(incoming.query, incoming.headers, {})
         request, inputs = await incoming.intake.read_apart(call, read, body, known)
+    elif len(body) > COPIED_BYTES:
+        request, inputs = await incoming.intake.read_in_a_thread(call, read, body)
     else:
         request, inputs = incoming.intake.read_here(call, read, body)
     parameters, asked = request.parameters or {}, request.outputs or []
     terms = incoming.grant.capped(parse_sla(incoming.query, incoming.headers, parameters))
-    pick = output_picker(call.deployment, asked)
+    pick = output_picker(call.deployment, asked) if asked else None
     all_binary = parameters.get("binary_data_output", False)
     is_binary = {o.name: (o.parameters or {}).get("binary_data", all_binary) for o in asked}
 
-    async def present(outputs: Tensors) -> tuple[list[dict[str, Any]], list[bytes]]:
-        described, raw = [], []
-        for name, tensor in pick(outputs).items():
+    async def present(
+        outputs: Tensors,
+    ) -> tuple[list[dict[str, Any]], list[list[Piece]], list[Piece]]:
+        if pick:
+            outputs = await pick(outputs)
+        is_quick, hold = is_small(outputs), incoming.hold
+        if not is_quick:
+            hold_outputs(hold, outputs.values())
+        described, texts = [], []
+        raw: list[Piece] = []
+        for name, tensor in outputs.items():
             entry: dict[str, Any] = {
                 "name": name,
                 "datatype": DATATYPES[tensor.dtype],
                 "shape": tensor.shape,
             }
             if is_binary.get(name, all_binary):
-                raw.append(to_raw(tensor))
-                described.append(entry | {"parameters": {"binary_data_size": len(raw[-1])}})
+                pieces = [to_raw(tensor)] if is_quick else await raw_pieces(hold, tensor)
+                entry["parameters"] = {"binary_data_size": sum(map(len, pieces))}
+                raw += pieces
+            elif is_quick:
+                entry["data"] = orjson.Fragment(plain_json(tensor.ravel()))
             else:
-                described.append(entry | {"data": encoded(tensor.ravel())})
-        return described, raw
+                entry["data"] = GAP
+                texts.append(await written(hold, json_tensor(tensor.ravel(), PLAIN)))
+            described.append(entry)
+        return described, texts, raw
 
-    (outputs, raw), served = await service.infer(call, terms, inputs, present)
+    (outputs, texts, raw), served = await service.infer(call, terms, inputs, present)
     header = orjson.dumps(
         {
             "model_name": call.version.name,
@@ -64,7 +93,8 @@ async def infer(service: Service, call: Call, incoming: Incoming) -> Reply:
             "outputs": outputs,
         }
     )
-    if not raw:
+    if not (raw or texts):
         return Reply(OK, [JSON, *served_headers(served)], header)
-    framing = [(b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % len(header))]
-    return Reply(OK, framing + served_headers(served), b"".join([header, *raw]))
+    pieces = filled(header, texts) if texts else [header]
+    framing = [_BINARY, (HEADER_LENGTH, b"%d" % sum(map(len, pieces)))] if raw else [JSON]
+    return Reply(OK, framing + served_headers(served), b"", pieces + raw)

@@ -1,10 +1,8 @@
 """Triton's repository extension: the index, and loading, uploading and unloading models."""
 
 import asyncio
-import mmap
-from collections.abc import AsyncIterator, Mapping
-from contextlib import ExitStack, asynccontextmanager
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import msgspec
 import orjson
@@ -21,12 +19,13 @@ from duolane.server.api import openapi
 from duolane.server.api.budget import SMALL_BYTES
 from duolane.server.api.context import Context, Server
 from duolane.server.api.grant import Grant
+from duolane.server.api.load_body import FILE, LoadBody
 from duolane.server.api.permissions import Caller, needs
-from duolane.server.api.upload import receive_body, receive_text
+from duolane.server.api.upload import closed_in_a_thread, receive_body, receive_text
 
 router = APIRouter(prefix="/v2/repository", tags=["Open Inference Protocol"])
 
-FILE = "file:"
+File: TypeAlias = bytes | memoryview | StagedFile
 
 _STATES = {"ready": "READY", "loading": "LOADING"}
 
@@ -53,8 +52,10 @@ async def repository_index(request: Request, server: Server, caller: Caller) -> 
 @router.post("/models/{name}/load", openapi_extra=openapi.LOAD)
 async def load_a_model(name: str, request: Request, server: Server) -> dict[str, Any]:
     """Files make a new version, and so does a config alone. With neither, undoes an unload."""
-    async with _body(request, server) as body:
-        await load(server, name, await asyncio.to_thread(_decode, body.parameters or {}))
+    async with closed_in_a_thread() as stack:
+        body = LoadBody(lambda: stack.enter_context(StagedFile(server.staging)))
+        await receive_body(request, body.write, server.settings.max_upload_mib << 20)
+        await load(server, name, await asyncio.to_thread(_parameters, body))
     return {}
 
 
@@ -84,7 +85,7 @@ async def load(server: Context, name: str, parameters: Mapping[str, object]) -> 
     check_name(name)
     files = {}
     for key, value in parameters.items():
-        if key.startswith(FILE) and isinstance(value, bytes):
+        if key.startswith(FILE) and isinstance(value, File):
             files[key.removeprefix(FILE)] = value
         elif key != "config" or not isinstance(value, str):
             raise BadInput(
@@ -102,48 +103,43 @@ async def load(server: Context, name: str, parameters: Mapping[str, object]) -> 
         await server.lifecycle.load(name)
 
 
-async def _upload(server: Context, name: str, config: object, files: Mapping[str, bytes]) -> None:
+async def _upload(server: Context, name: str, config: object, files: Mapping[str, File]) -> None:
     limit_mib = server.settings.max_upload_mib
-    if sum(map(len, files.values())) > limit_mib << 20:
+    if (
+        sum(len(data) for data in files.values() if not isinstance(data, StagedFile))
+        > limit_mib << 20
+    ):
         raise TooLarge(f"The upload is over {limit_mib} MiB (--max-upload-mib).")
-    with ExitStack() as stack:
-        staged = {}
-        for path, data in files.items():
-            staged[path] = stack.enter_context(StagedFile(server.staging))
-            await asyncio.to_thread(staged[path].write, data)
-            staged[path].close()
+
+    def stage(data: File) -> StagedFile:
+        if isinstance(data, StagedFile):
+            return data
+        staged = stack.enter_context(StagedFile(server.staging))
+        staged.write(data)
+        staged.close()
+        return staged
+
+    async with closed_in_a_thread() as stack:
+        staged = {path: await asyncio.to_thread(stage, data) for path, data in files.items()}
         bundle = await asyncio.to_thread(bundle_from_triton, config, staged)
         await server.lifecycle.upload(name, bundle)
 
 
-@asynccontextmanager
-async def _body(request: Request, server: Context) -> AsyncIterator[_Body]:
-    """By way of the disk, as it may hold a whole model."""
-    with StagedFile(server.staging) as staged:
-        await receive_body(request, staged.write, server.settings.max_upload_mib << 20)
-        yield await asyncio.to_thread(_parse_file, staged) if staged.size else _Body()
-
-
-def _parse_file(staged: StagedFile) -> _Body:
-    with staged.path.open("rb") as file:
-        return _parse(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-
-
-def _parse(text: bytes | mmap.mmap) -> _Body:
+def _parse(text: bytes) -> _Body:
     try:
-        is_plain = text[:1].isascii() and b"\0" not in text[:2]  # no byte order mark, no UTF-16
-        return msgspec.json.decode(
-            text if is_plain else decode_text(text[:], "The body"), type=_Body
-        )
+        return msgspec.json.decode(decode_text(text, "The body"), type=_Body)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise BadInput(f"The body is not a valid repository request: {error}.") from error
 
 
-def _decode(parameters: Mapping[str, msgspec.Raw]) -> dict[str, object]:
+def _parameters(body: LoadBody) -> dict[str, object]:
+    text = body.finish()
     values: dict[str, object] = {}
-    for key, raw in parameters.items():
+    for key, raw in ((_parse(text).parameters if text else None) or {}).items():
         try:
-            values[key] = msgspec.json.decode(raw, type=bytes if key.startswith(FILE) else Any)
+            value = msgspec.json.decode(raw)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise BadInput(f"The parameter {key!r:.200} cannot be read: {error}.") from error
+        is_file = key.startswith(FILE) and isinstance(value, str)
+        values[key] = body.files[int(value)] if is_file else value
     return values

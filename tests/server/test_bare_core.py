@@ -13,8 +13,8 @@ from tests.onnx_models import attention, model, scale
 from tests.uploads import zipped
 
 PHOTO = Path(__file__).parents[2] / "models" / "zoo" / "cat.jpg"
-MODULES = {"grpcio": "grpc", "huggingface-hub": "huggingface_hub"}
-EXTRAS = ("opentelemetry.sdk", "opentelemetry.exporter", "obstore", "matplotlib")
+MODULES = {"huggingface-hub": "huggingface_hub"}
+EXTRAS = ("grpc", "opentelemetry.sdk", "opentelemetry.exporter", "obstore", "matplotlib")
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def bare(tmp_path_factory):
         for wanted in map(Requirement, project["dependencies"])
         if wanted.marker and not wanted.marker.evaluate({"sys_platform": "android"})
     ]
-    assert {"grpc", "uvloop", "pyopencl", "tokenizers"} < set(absent)
+    assert {"uvloop", "pyopencl", "tokenizers"} < set(absent)
     folder = tmp_path_factory.mktemp("bare")
     code = f"import sys; sys.modules.update(dict.fromkeys({[*absent, *EXTRAS]}))"
     (folder / "sitecustomize.py").write_text(code)
@@ -69,10 +69,9 @@ def test_devices_names_what_is_missing(bare):
 
 @pytest.mark.slow
 def test_a_flag_that_needs_a_missing_package_is_refused(bare, tmp_path):
-    serve = ("serve", "--port", 0, "--data-dir", tmp_path, "--grpc-port")
-    assert "grpcio" in duolane(bare, *serve, free_port())
+    serve = ("serve", "--port", 0, "--data-dir", tmp_path, "--grpc-port", 0)
     endpoint = f"http://127.0.0.1:{free_port()}"
-    assert "`tracing` extra" in duolane(bare, *serve, 0, "--otlp-endpoint", endpoint)
+    assert "`tracing` extra" in duolane(bare, *serve, "--otlp-endpoint", endpoint)
 
 
 @pytest.mark.slow

@@ -8,6 +8,8 @@ from typing import NoReturn, Self
 from duolane.models.errors import SetupError
 from duolane.server.config import Settings
 
+HTTP1, HTTP2 = "http/1.1", "h2"
+
 log = logging.getLogger(__name__)
 
 
@@ -16,10 +18,9 @@ class Tls:
 
     def __init__(self, chain: Path, key: Path) -> None:
         self._chain, self._key = chain.expanduser(), key.expanduser()
-        self.pem = self._tried = self._read()  # the key, then the chain
-        self._newest = self._load()
-        self.context = self._load()
-        self.context.sni_callback = self._use_newest  # called with or without a server name
+        self._tried = self._read()
+        self._newest = self._load_all()
+        self.context, self.http2_context = self._follower(HTTP1), self._follower(HTTP2)
 
     @classmethod
     def of(cls, settings: Settings) -> Self | None:
@@ -37,20 +38,29 @@ class Tls:
         if pem != self._tried:
             self._tried = pem
             try:
-                self._newest, self.pem = self._load(), pem
+                self._newest = self._load_all()
                 log.info("Read a new certificate from %s.", self._chain)
             except SetupError as error:
                 log.error("%s The earlier certificate stays in use.", error)
 
-    def _use_newest(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
-        connection.context = self._newest
+    def _follower(self, protocol: str) -> ssl.SSLContext:
+        def use_newest(connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+            connection.context = self._newest[protocol]
+
+        context = self._load(protocol)
+        context.sni_callback = use_newest  # called with or without a server name
+        return context
 
     def _read(self) -> tuple[bytes, bytes]:
         return _read_pem(self._key, "--tls-key"), _read_pem(self._chain, "--tls-cert")
 
-    def _load(self) -> ssl.SSLContext:
+    def _load_all(self) -> dict[str, ssl.SSLContext]:
+        return {protocol: self._load(protocol) for protocol in (HTTP1, HTTP2)}
+
+    def _load(self, protocol: str) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
+        context.set_alpn_protocols([protocol])
         try:
             context.load_cert_chain(self._chain, self._key, password=_refuse_to_ask)
         except OSError as error:

@@ -11,6 +11,8 @@ from pathlib import Path
 from time import monotonic_ns
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+
 from duolane.models.errors import BadInput, DuolaneError, TooLarge, WorkerFailed
 from duolane.models.processing.media import Media
 from duolane.models.spec import ModelSpec, Tensors
@@ -57,7 +59,7 @@ class ReadingProcess:
             started_ns = monotonic_ns()
             # To and from a stream, pickle lets go of the GIL at every 64 KiB.
             _send(self._stream, (read, spec, body))
-            answer = pickle.load(self._stream)
+            answer = _receive_answer(self._stream)
         except TimeoutError as error:
             self.close()
             raise WorkerFailed(
@@ -90,7 +92,7 @@ def main() -> None:
     with suppress(EOFError, OSError), socket.socket(fileno=int(descriptor)).makefile("rwb") as link:
         _send(link, "ready")
         while True:
-            _send(link, _answer(limits, *pickle.load(link)))
+            _send_answer(link, _answer(limits, *pickle.load(link)))
             gc.collect()
 
 
@@ -112,6 +114,24 @@ def _answer(limits: BodyLimits, read: Read[Any], spec: ModelSpec, body: bytes) -
 def _send(stream: Any, value: object) -> None:
     pickle.dump(value, stream, pickle.HIGHEST_PROTOCOL)
     stream.flush()
+
+
+def _send_answer(stream: Any, answer: object) -> None:
+    """The arrays' contents go first, apart from the rest."""
+    arrays: list[pickle.PickleBuffer] = []
+    rest = pickle.dumps(answer, pickle.HIGHEST_PROTOCOL, buffer_callback=arrays.append)
+    pickle.dump([array.raw().nbytes for array in arrays], stream)
+    stream.writelines([*(array.raw() for array in arrays), rest])
+    stream.flush()
+
+
+def _receive_answer(stream: Any) -> Any:
+    """Into NumPy's memory, whose huge pages are quick to free."""
+    arrays = [np.empty(size, np.uint8) for size in pickle.load(stream)]
+    for array in arrays:
+        if stream.readinto(array) < len(array):
+            raise EOFError
+    return pickle.load(stream, buffers=arrays)
 
 
 if __name__ == "__main__":

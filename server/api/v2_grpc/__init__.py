@@ -1,6 +1,5 @@
-"""The Open Inference Protocol over gRPC."""
+"""The Open Inference Protocol over gRPC.
 
-import os
-
-# Read at import. Our children exec at once, and gRPC would halt its threads around every fork.
-os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+The transport is our own. grpcio shows nothing of a message until it is whole, copies it in one step
+with the GIL held, and cannot take back an answer, so no limit on time or memory would hold with it.
+"""

@@ -1,160 +1,170 @@
 """The life of a gRPC call: its caller is checked, its messages are read, and each is answered."""
 
 import asyncio
-from functools import lru_cache, partial
-from time import monotonic_ns
-from typing import Any, TypeAlias, cast
-from urllib.parse import unquote
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeAlias
 
-import grpc
-
-from duolane.models.errors import BadInput, DuolaneError
+from duolane.models.errors import BadInput, DuolaneError, TooLarge
+from duolane.server.api import v2_repository
 from duolane.server.api.access.gate import Gate
-from duolane.server.api.budget import Hold
+from duolane.server.api.budget import SMALL_BYTES, Hold
+from duolane.server.api.buffers import Piece
 from duolane.server.api.context import Context
 from duolane.server.api.exchange import request_id
 from duolane.server.api.grant import Grant
-from duolane.server.api.intake import Intake
+from duolane.server.api.intake import QUICK_BYTES, Intake
 from duolane.server.api.permissions import NOTHING
-from duolane.server.api.status import TooSlow, for_the_caller, grpc_status
+from duolane.server.api.status import GrpcStatus, for_the_caller
+from duolane.server.api.v2_grpc import health, large, metadata
 from duolane.server.api.v2_grpc.control import METHODS, model_of
+from duolane.server.api.v2_grpc.fields import sized_field, text_in
 from duolane.server.api.v2_grpc.infer import Arrival, infer
 from duolane.server.api.v2_grpc.messages import parse
-from duolane.server.api.v2_grpc.reads import Reads
+from duolane.server.api.v2_grpc.rpc import NoRoom, Rpc
 from duolane.server.api.v2_grpc.schema import MESSAGES, SERVICE
 
-LONGEST_ERROR = 2000  # bytes: it travels escaped in a trailer, and clients drop those over 8 KiB
-UPLOAD_TIMES = 10  # how much longer a model may take to arrive than a request
 STREAM_WINDOW = 64  # requests of one stream that may be under way at once
-SLACK_BYTES = 128 << 20  # for whatever else the server does
-STREAM_SLACK_BYTES = 2 << 30  # far more, since an idle stream looks like an unfinished message
 
-Rpc: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
-Owed: TypeAlias = asyncio.Queue[tuple[asyncio.Task[bytes], Hold] | None]
+Owed: TypeAlias = asyncio.Queue[tuple[Awaitable[list[Piece]], Hold] | None]
+
+_INFER_RESPONSE = MESSAGES["StreamResponse"].DESCRIPTOR.fields_by_name["infer_response"].number
 
 
 class Calls:
-    """gRPC cancels a handler if its caller leaves or its deadline passes, which frees its place."""
-
-    def __init__(self, context: Context, gate: Gate, intake: Intake) -> None:
+    def __init__(self, context: Context, gate: Gate, intake: Intake, probes: health.Health) -> None:
         self._context = context
         self._errors = context.metrics.api_errors
-        self._timeout_s = context.settings.client_timeout_s
+        self._most_header_kib = context.settings.max_header_kib
         self._gate = gate
         self._intake = intake
-        self._budget = budget = intake.budget
-        allowed_bytes = budget.size_bytes + intake.limits.body_bytes
-        self._reads = Reads(budget, allowed_bytes + SLACK_BYTES)
-        self._stream_reads = Reads(budget, allowed_bytes + STREAM_SLACK_BYTES)
+        ours: dict[str, Callable[[Rpc], Awaitable[None]]] = {
+            **{name: partial(self._control, name) for name in METHODS},
+            "RepositoryModelLoad": self._load,
+            "ModelInfer": self._infer,
+            "ModelStreamInfer": self._stream,
+        }
+        self._handlers = {
+            **{f"/{SERVICE.full_name}/{name}".encode(): each for name, each in ours.items()},
+            f"/{health.SERVICE}/Check".encode(): probes.check,
+            f"/{health.SERVICE}/Watch".encode(): probes.watch,
+        }
 
-    def check_reads(self) -> None:
-        self._reads.check()
-        self._stream_reads.check()
-
-    def end_streams(self) -> None:
-        self._stream_reads.is_stopping = True
-
-    async def control(self, name: str, _: object, rpc: Rpc) -> bytes:
-        (answer, needs), method, arrival = (
-            METHODS[name],
-            SERVICE.methods_by_name[name],
-            _arrival(rpc),
-        )
+    async def serve(self, rpc: Rpc) -> None:
+        headers = rpc.headers
+        rpc.id = request_id(headers).decode()
         try:
-            grant, data = NOTHING, b""  # a stranger's message is never read: health's is empty
+            if rpc.header_bytes > (most_kib := self._most_header_kib) << 10:
+                raise TooLarge(f"The metadata is over {most_kib} KiB (--max-header-kib).")
+            # No web page can send this type unasked, so none can call a server without keys.
+            if not headers.get(b"content-type", b"").startswith(b"application/grpc"):
+                raise BadInput("This port speaks gRPC. HTTP is on the other (--port).")
+            if timeout := headers.get(b"grpc-timeout"):
+                rpc.deadline_ns = rpc.arrived_ns + metadata.timeout_ns(timeout)
+            if handler := self._handlers.get(path := headers.get(b":path", b"")):
+                await handler(rpc)
+            else:
+                problem = f"There is no method {path.decode(errors='replace')!r:.200}."
+                rpc.finish(metadata.failure(GrpcStatus.UNIMPLEMENTED, problem))
+        except Exception as problem:
+            rpc.finish(metadata.refusal(for_the_caller(problem, self._errors, rpc.id)))
+
+    async def _control(self, name: str, rpc: Rpc) -> None:
+        (answer, needs), method = METHODS[name], SERVICE.methods_by_name[name]
+        grant, data = NOTHING, b""  # a stranger's message is never read: health's is empty
+        if needs != "public":
+            grant = self._gate.admit(rpc.headers, needs, changes=needs == "admin")
+        with rpc.hold_for(grant) as hold:
             if needs != "public":
-                is_change = needs == "admin"
-                grant = self._gate.admit(arrival.headers, needs, changes=is_change)
-                data = await self._read(rpc, self._timeout_s * (UPLOAD_TIMES if is_change else 1))
-            with Hold(self._budget) as hold:
-                hold.add(len(data))
-                request = parse(method.input_type.name, data)
-                grant.require(grant.scope, model_of(request))
-                fields = await answer(self._context, grant, request)
-            return bytes(MESSAGES[method.output_type.name](**fields).SerializeToString())
-        except Exception as problem:
-            _fail(rpc, for_the_caller(problem, self._errors, arrival.id))
-            return b""
+                data = await _only_message(rpc, hold)
+            if len(data) > SMALL_BYTES:
+                raise TooLarge(f"The message is over {SMALL_BYTES >> 10} KiB.")
+            request = parse(method.input_type.name, data)
+            grant.require(grant.scope, model_of(request))
+            fields = await answer(self._context, grant, request)
+            message = MESSAGES[method.output_type.name](**fields).SerializeToString()
+            await rpc.write([message], hold, is_last=True)
 
-    async def infer(self, _: object, rpc: Rpc) -> bytes:
-        arrival, hold = _arrival(rpc), Hold(self._budget)
-        try:
-            grant = self._gate.admit(arrival.headers, "infer")
-            data = await self._read(rpc, self._timeout_s)
-            outline = parse("InferOutline", data)
-            answer = bytes(
-                (await self._run(data, outline, arrival, grant, hold)).SerializeToString()
-            )
-            hold.keep_answer(outline.model_name, len(answer))
-            return answer
-        except Exception as problem:
-            _fail(rpc, for_the_caller(problem, self._errors, arrival.id))
-            return b""
-        finally:
-            if hold.size_bytes:  # until gRPC has sent it
-                cast(Any, rpc).add_done_callback(lambda _: hold.release())
+    async def _load(self, rpc: Rpc) -> None:
+        grant = self._gate.admit(rpc.headers, "admin", changes=True)
+        with rpc.hold_for(grant) as hold:
+            request, parameters = await large.split_load(await _only_message(rpc, hold))
+            grant.require("admin", name := model_of(request) or "")
+            # Shielded, because a call is cancelled at its deadline, and a change must not stop.
+            await asyncio.shield(v2_repository.load(self._context, name, parameters))
+            await rpc.write([], hold, is_last=True)
 
-    async def stream(self, _: object, rpc: Rpc) -> None:
+    async def _infer(self, rpc: Rpc) -> None:
+        grant = self._gate.admit(rpc.headers, "infer")
+        with rpc.hold_for(grant) as hold:
+            arrival = _arrival(rpc, rpc.arrived_ns, rpc.id, hold)
+            answer = await self._run(await _only_message(rpc, hold), arrival, grant)
+            await rpc.write(answer, hold, is_last=True)
+
+    async def _stream(self, rpc: Rpc) -> None:
         """Requests are scheduled as they come, so they can share batches. Answers keep order."""
         owed: Owed = asyncio.Queue(STREAM_WINDOW)
         holds: set[Hold] = set()
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._write(rpc, owed, holds))
-                try:
-                    check_key = partial(self._gate.admit, _arrival(rpc).headers, spends=False)
-                    check_key("infer")
-                    while (data := await self._stream_reads.next(rpc)) is not None:
-                        check_key("infer")  # it may have been revoked
-                        holds.add(hold := Hold(self._budget))
-                        answering = tasks.create_task(self._answer(data, _arrival(rpc), hold))
-                        del data  # or an idle stream would keep its last one
-                        await owed.put((answering, hold))
-                except DuolaneError as error:  # it is sent after the answers that are owed
-                    _fail(rpc, for_the_caller(error, self._errors))
+                tasks.create_task(_write(rpc, owed, holds))
+                trailers = await self._read_stream(rpc, tasks, owed, holds)
                 await owed.put(None)
-        except* grpc.aio.InternalError:
-            pass  # a write failed, because the caller has left
-        except* TimeoutError:
-            problem = f"An answer was not taken in {self._timeout_s:g} s (--client-timeout-s)."
-            _fail(rpc, for_the_caller(TooSlow(problem), self._errors))
+        except* DuolaneError as problems:
+            trailers = metadata.refusal(for_the_caller(problems.exceptions[0], self._errors))
         finally:
             for hold in holds:
                 hold.release()
+        rpc.finish(trailers)
 
-    async def _write(self, rpc: Rpc, owed: Owed, holds: set[Hold]) -> None:
-        while oldest := await owed.get():
-            answering, hold = oldest
-            answer = await answering
-            async with asyncio.timeout(self._timeout_s):
-                await rpc.write(answer)
-            hold.release()
-            holds.remove(hold)
-
-    async def _answer(self, data: bytes, arrival: Arrival, hold: Hold) -> bytes:
-        """In a stream, an error is an answer like any other, and the stream goes on."""
-        response = MESSAGES["StreamResponse"]
-        id = ""
+    async def _read_stream(
+        self, rpc: Rpc, tasks: asyncio.TaskGroup, owed: Owed, holds: set[Hold]
+    ) -> bytes:
+        """Gives the stream's trailers, which are sent after the answers that are owed."""
+        check_key = partial(self._gate.admit, rpc.headers, "infer", spends=False)
         try:
-            outline = parse("InferOutline", data)
-            id = outline.id
+            grant = check_key()
+            while True:
+                holds.add(hold := rpc.hold_for(grant))
+                try:
+                    if (data := await rpc.read(hold, may_idle=True)) is None:
+                        return metadata.SUCCESS
+                    check_key()  # it may have been revoked
+                    arrival = _arrival(rpc, rpc.message_ns, request_id(rpc.headers).decode(), hold)
+                    answer = self._answer(data, arrival)
+                    del data  # or an idle stream would keep its last one
+                except NoRoom as error:
+                    hold.release()
+                    answer = self._refuse(error, text_in(error.start, large.ID), rpc.id)
+                await owed.put((tasks.create_task(answer), hold))
+                del answer
+        except DuolaneError as error:
+            return metadata.refusal(for_the_caller(error, self._errors))
+
+    async def _answer(self, data: bytes, arrival: Arrival) -> list[Piece]:
+        """In a stream, an error is an answer like any other, and the stream goes on."""
+        try:
             grant = self._gate.admit(arrival.headers, "infer")
-            found = await self._run(data, outline, arrival, grant, hold)
-            answer = bytes(response(infer_response=found).SerializeToString())
-            hold.keep_answer(outline.model_name, len(answer))
+            answer = sized_field(_INFER_RESPONSE, await self._run(data, arrival, grant))
+            arrival.hold.keep_answer(sum(map(len, answer)))
             return answer
         except Exception as problem:
-            hold.release()
-            error = for_the_caller(problem, self._errors, arrival.id)
-            refusal = response(error_message=str(error), infer_response={"id": id})
-            return bytes(refusal.SerializeToString())
+            arrival.hold.release()
+            return await self._refuse(problem, text_in(data, large.ID), arrival.id)
 
-    async def _run(
-        self, data: bytes, outline: Any, arrival: Arrival, grant: Grant, hold: Hold
-    ) -> Any:
+    async def _refuse(self, problem: Exception, their_id: str, our_id: str) -> list[Piece]:
+        error = for_the_caller(problem, self._errors, our_id)
+        refusal = MESSAGES["StreamResponse"](
+            error_message=str(error), infer_response={"id": their_id}
+        )
+        return [refusal.SerializeToString()]
+
+    async def _run(self, data: bytes, arrival: Arrival, grant: Grant) -> list[Piece]:
+        split = await large.split_inference(data) if len(data) > QUICK_BYTES else None
+        outline = split.outline if split else parse("InferOutline", data)
         try:
-            hold.add(len(data))
-            return await infer(self._context.service, self._intake, data, outline, arrival, grant)
+            service = self._context.service
+            return await infer(service, self._intake, data, split, outline, arrival, grant)
         except DuolaneError as error:
             self._context.reporter.turned_away(
                 arrival.id,
@@ -165,32 +175,20 @@ class Calls:
             )
             raise
 
-    async def _read(self, rpc: Rpc, timeout_s: float) -> bytes:
-        if (data := await self._reads.next(rpc, timeout_s)) is None:
-            raise BadInput("The call ended without a request.")
-        return data
+
+async def _write(rpc: Rpc, owed: Owed, holds: set[Hold]) -> None:
+    while oldest := await owed.get():
+        answering, hold = oldest
+        await rpc.write(await answering, hold)
+        hold.release()
+        holds.remove(hold)
+        del oldest, answering  # or an idle stream would keep its last answer
 
 
-def _arrival(rpc: Rpc) -> Arrival:
-    metadata: Any = rpc.invocation_metadata()
-    headers = {key.encode(): value.encode() for key, value in metadata if isinstance(value, str)}
-    return Arrival(
-        monotonic_ns(),
-        rpc.time_remaining(),
-        headers,
-        request_id(headers).decode(),
-        _address(rpc.peer()),
-    )
+async def _only_message(rpc: Rpc, hold: Hold) -> bytes:
+    return await rpc.read(hold) or b""
 
 
-@lru_cache(maxsize=1024)
-def _address(peer: str) -> str:
-    """From `ipv4:127.0.0.1:5000` or `ipv6:%5B::1%5D:5000`."""
-    return unquote(peer.partition(":")[2].rpartition(":")[0]).strip("[]")
-
-
-def _fail(rpc: Rpc, error: DuolaneError) -> None:
-    details = [(key.replace("_", "-"), str(value)) for key, value in error.details.items()]
-    rpc.set_code(grpc.StatusCode[grpc_status(error)])
-    rpc.set_details(str(error).encode(errors="replace")[:LONGEST_ERROR].decode(errors="ignore"))
-    rpc.set_trailing_metadata((("code", error.code), *details))
+def _arrival(rpc: Rpc, arrived_ns: int, id: str, hold: Hold) -> Arrival:
+    remaining_s = (rpc.deadline_ns - arrived_ns) / 1e9 if rpc.deadline_ns else None
+    return Arrival(arrived_ns, remaining_s, rpc.headers, id, hold)

@@ -22,6 +22,7 @@ from tests.onnx_models import scale
 from tests.wire import ROW, connected, grpc_stub, head, infer_message, reply
 
 ONES = np.ones((1, 3), np.float32)
+SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
 
 
 def serving(stack, data_dir, *flags):
@@ -56,6 +57,9 @@ def test_admitted_requests_finish_on_every_protocol_and_idle_clients_are_not_wai
             half = stack.enter_context(connected(server, request[:-5]))
             call = stub.ModelInfer.future(message)
             stream = stub.ModelStreamInfer(iter(outgoing.get, None))
+            probes = stack.enter_context(grpc.insecure_channel(server.grpc_address))
+            watch = probes.unary_stream("/grpc.health.v1.Health/Watch")(b"")
+            assert next(watch) == SERVING
             outgoing.put(message)
             busy.send(ROW)
             eventually(lambda: admitted(server) == 4)
@@ -65,6 +69,7 @@ def test_admitted_requests_finish_on_every_protocol_and_idle_clients_are_not_wai
             server.process.terminate()
             eventually(lambda: server.get("/v2/health/ready").status_code == 503)
             assert not stub.ServerReady(pb.ServerReadyRequest()).ready
+            assert probes.unary_unary("/grpc.health.v1.Health/Check")(b"") == NOT_SERVING
             late = server.predict("k", ROW, mode="latency")
             assert (late.status_code, late.headers["connection"]) == (200, "close")
             eventually(lambda: not is_listening(server.port))
@@ -75,8 +80,10 @@ def test_admitted_requests_finish_on_every_protocol_and_idle_clients_are_not_wai
         assert [answer["outputs"] for answer in answers] == [{"y": [[2, 2, 2]]}] * 4
         for answer in (call.result(), next(stream).infer_response):
             assert answer.raw_output_contents == [(2 * ONES).tobytes()]
-        with pytest.raises(grpc.RpcError, match="stopping"):
-            next(stream)
+        assert next(watch) == NOT_SERVING
+        for ended in (stream, watch):
+            with pytest.raises(grpc.RpcError, match="stopping"):
+                next(ended)
         for websocket in (busy, idle):
             with pytest.raises(ConnectionClosedError, match="1012"):
                 websocket.recv(60)

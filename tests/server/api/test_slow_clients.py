@@ -130,10 +130,40 @@ def test_grpc_answers_that_are_not_read_count_against_the_same_budget(server, me
         call = channel.stream_stream(f"/inference.GRPCInferenceService/{method}")
         deaf = [call(requests()) for _ in range(3)]
         eventually(lambda: server.predict("wide", b"not read").status_code == 429)
-        assert server.predict("k", ROW).status_code == 200
-        if method == "ModelInfer":
-            assert all(each.cancel() for each in deaf)
+        assert server.predict("k", npy(np.ones((50_000, 3), np.float32))).status_code == 200
         eventually(lambda: server.predict("wide", b"not read").status_code == 400)
+        with pytest.raises(grpc.RpcError):
+            list(deaf[0])
+
+
+def test_a_websocket_answer_that_is_not_read_is_dropped(server):
+    with connected(server) as deaf:
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        upgrade = "Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Version: 13\r\n"
+        upgrade += f"Sec-WebSocket-Key: {'A' * 22}==\r\nHost: localhost\r\n"
+        deaf.sendall(f"GET /models/wide/stream HTTP/1.1\r\n{upgrade}\r\n".encode())
+        assert deaf.recv(4096).startswith(b"HTTP/1.1 101")
+        refusals = server.metric("duolane_api_errors_total", code="too_slow")
+        deaf.sendall(bytes([0x81, 0x80 | len(ROW), 0, 0, 0, 0]) + ROW)
+        assert b'"frame":0' in deaf.recv(100)
+        eventually(lambda: not is_open(server, deaf))
+        assert server.metric("duolane_api_errors_total", code="too_slow") > refusals
+
+
+def test_a_grpc_stream_may_be_idle_but_may_not_stall_within_a_message(server):
+    message, ended = infer_message("k", np.ones((50_000, 3), np.float32)), Event()
+
+    def after_a_while():
+        ended.wait(60)
+        yield message
+
+    with grpc_stub(server) as patient, stalling_after(server, 50_000) as (stub, _):
+        idle = patient.ModelStreamInfer(after_a_while())
+        with pytest.raises(grpc.RpcError, match="--client-timeout-s"):
+            next(stub.ModelStreamInfer(iter([message])))
+        time.sleep(3)
+        ended.set()
+        assert next(idle).infer_response.raw_output_contents
 
 
 def test_a_reading_process_that_hangs_is_replaced(server):

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from duolane.models.errors import RateLimited, SetupError
 from duolane.server.api.access.key_file import parse_keys
+from duolane.server.api.access.keys import Keys
 from duolane.server.api.grant import Grant, Rate
 from duolane.server.call import Sla
 
@@ -60,6 +61,18 @@ def test_a_bad_line_is_named_and_never_quoted(line, mention):
     with pytest.raises(SetupError, match=f"Line 3: .*{mention}") as caught:
         parse_keys(f"admin s3cret-1\r\n\r\n{line}".encode())
     assert "s3cr" not in str(caught.value)
+
+
+def test_each_key_has_an_id_of_its_own_that_outlasts_a_change_of_its_line(tmp_path):
+    def ids():
+        return [keys.identify({b"authorization": b"Bearer " + key}).key_id for key in GRANTS]
+
+    (file := tmp_path / "keys").write_text(CLEAN)
+    keys = Keys(file)
+    before = ids()
+    file.write_text(CLEAN.replace("rate=2.5", "rate=9"))
+    keys.refresh()
+    assert ids() == before and len(set(before)) == 2 and "s3cr" not in "".join(before)
 
 
 @given(st.lists(st.integers(0, 300), max_size=80), st.integers(1, 20), st.integers(1, 5))
