@@ -56,6 +56,9 @@ class Reporter:
         is_stranger = isinstance(error, Unauthenticated | Forbidden)
         if error not in self._reported and not is_stranger and model in self._metrics.models():
             self._report_failure(Subject(id, arrived_ns, model, None, traceparent), error)
+        # Its frames hold the error itself, so the request's body and its model would stay in
+        # memory until the garbage collector came.
+        error.__traceback__ = error.__cause__ = error.__context__ = None
 
     def _report_failure(self, subject: Subject, error: DuolaneError) -> None:
         self._metrics.failed(subject.model, error.code)
