@@ -127,7 +127,6 @@ class Planner:
                 await self._time(
                     model, instance, plan.inputs, instance.costs(signature).usual_ns(1)
                 )
-            model.forget_routes()
         except _TooSlow as error:
             await self._sessions.fill_latency_lane(model)
             if model.plans.get(signature) is plan:

@@ -97,9 +97,11 @@ class Residency:
         return waking
 
     async def bring_back(self, model: LoadedModel) -> None:
-        """Until all its workers hold it, or it is broken."""
-        if not model.is_in_memory and (wakes := self.wake(model)):
-            await asyncio.wait(wakes.values())
+        """Until its workers can run it, or it is broken. One that is stuck is not waited for."""
+        if tasks := [
+            task for process, task in self.wake(model).items() if process.unstuck.is_set()
+        ]:
+            await asyncio.wait(tasks)
 
     async def evict_if_idle(self, model: LoadedModel, idle_ns: int) -> None:
         async with self._turn:

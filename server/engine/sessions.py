@@ -29,7 +29,6 @@ class Sessions:
     async def time_again(self, model: LoadedModel) -> None:
         for instance in (*model.throughput, *model.stand_ins):
             await self._time(model, instance)
-        model.forget_routes()
 
     async def _add(self, model: LoadedModel, lane: list[Instance], station: Station) -> None:
         if station.onnx_runtime is None:

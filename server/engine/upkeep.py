@@ -81,6 +81,8 @@ class Upkeep:
                 swept_s = monotonic()
                 await self._cache.sweep(spared=self._roster.files_of_dormant_versions())
             is_quiet = await self._watch_machine()
+            if self._reviewing and self._dispatcher.waiting > 1:
+                self._reviewing.cancel()  # requests need the time more
             self._quarantine.release_idle()
             await self._evict_idle_versions()
             models = [model for model in self._residency.in_memory if model.is_in_memory]
@@ -115,22 +117,31 @@ class Upkeep:
                 self._planner.want(model, signature)
                 break
         schedule = self._schedule(model)
-        if not is_quiet or (self._reviewing and not self._reviewing.done()):
+        if self._reviewing or not is_quiet:
             return
         is_second_look = schedule.second_look_s is not None and monotonic() > schedule.second_look_s
         if is_second_look or (model.is_in_doubt and schedule.review.is_over):
             self._reviewing = model.background.start(self._review(model, is_second_look))
+            self._reviewing.add_done_callback(self._end_review)
+
+    def _end_review(self, _: object) -> None:
+        self._reviewing = None
 
     async def _review(self, model: LoadedModel, is_second_look: bool) -> None:
         schedule, model.is_in_doubt = self._schedule(model), False
         try:
             await self._sessions.time_again(model)
             await self._planner.review(model)
+        except asyncio.CancelledError:
+            model.is_in_doubt = True
+            raise
         except DuolaneError as error:
             log.warning("%s could not be timed again: %s", model.label, error)
             model.is_in_doubt = True
+        finally:
+            model.forget_routes()
+            schedule.review.begin()
         self.reviews += 1
-        schedule.review.begin()
         if is_second_look:
             schedule.second_look_s = None
             if not schedule.is_tuned:
