@@ -1,10 +1,9 @@
 """The files that make one version, and which is which."""
 
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-
-import orjson
 
 from duolane.models.config import ModelConfig, parse_config
 from duolane.models.errors import BadConfig, BadInput, BadModel, TooLarge
@@ -43,7 +42,7 @@ class Bundle:
         if not found:
             return self.config or inherited
         found = found.over(inherited.as_json()) if given is None else found.under(given)
-        return parse_config(orjson.dumps(found.config()))
+        return _parsed(found.config())
 
 
 def gather(files: Mapping[str, StagedFile], model: str | None = None) -> Bundle:
@@ -69,7 +68,7 @@ def gather(files: Mapping[str, StagedFile], model: str | None = None) -> Bundle:
     return Bundle(
         staged[model],
         companions | ({TOKENIZER: staged[tokenizer]} if tokenizer else {}),
-        config=parse_config(orjson.dumps(keys)) if config else None,
+        config=_parsed(keys) if config else None,
         labels=parse_labels(read_text(staged[labels], "labels file")) if labels else None,
         library=library,
     )
@@ -117,3 +116,7 @@ def own_config(files: Files) -> tuple[str | None, Document]:
         except BadConfig as error:
             raise BadConfig(f"In {name!r:.200}: {error}") from error
     return None, {}
+
+
+def _parsed(keys: Document) -> ModelConfig:
+    return parse_config(json.dumps(keys).encode())

@@ -20,6 +20,8 @@ __all__ = [
     "read_settings",
 ]
 
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+
 
 def read_settings(files: Files) -> Settings:
     settings = Settings()
@@ -31,7 +33,7 @@ def read_settings(files: Files) -> Settings:
         read_text_settings(files, model, settings)
         if not settings.embeds:
             read_classes(files, model, settings)
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except _MALFORMED as error:
         raise BadConfig(
             f"A setting is malformed in one of {files.opened!r:.300}: {error!r:.200}."
         ) from error

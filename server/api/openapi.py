@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from duolane.models.config import IMAGE_PRESETS, ModelConfig
 from duolane.server.api.status import HTTP_STATUS
 
 _FILE = {"type": "string", "format": "binary"}
@@ -21,8 +22,25 @@ _SERVED = {
 }
 
 
-def _json(example: object) -> dict[str, Any]:
-    return {"application/json": {"schema": {"type": "object"}, "example": example}}
+def _json(example: object, schema: dict[str, Any] | None = None) -> dict[str, Any]:
+    return {"application/json": {"schema": schema or {"type": "object"}, "example": example}}
+
+
+def _config_schema() -> dict[str, Any]:
+    """With each section written out, since the document has no components for them."""
+    whole = ModelConfig.model_json_schema()
+    sections = whole.pop("$defs")
+
+    def inlined(part: Any) -> Any:
+        if isinstance(part, list):
+            return [inlined(each) for each in part]
+        if not isinstance(part, dict):
+            return part
+        named = sections[part["$ref"].rpartition("/")[2]] if "$ref" in part else {}
+        return {key: inlined(value) for key, value in (named | part).items() if key != "$ref"}
+
+    whole["properties"]["image"]["anyOf"].append({"type": "string", "enum": list(IMAGE_PRESETS)})
+    return dict(inlined(whole), description="Each key replaces its old value. Null resets it.")
 
 
 def _form(required: str, **fields: dict[str, Any]) -> dict[str, Any]:
@@ -84,7 +102,9 @@ SAMPLES = {
 
 VERSION = {"parameters": [_parameter("version", "A number or an alias.", "path")]}
 
-CONFIG = {"requestBody": {"required": True, "content": _json({"deadline_ms": 200})}}
+CONFIG = {
+    "requestBody": {"required": True, "content": _json({"deadline_ms": 200}, _config_schema())}
+}
 ALIAS = {"requestBody": {"required": True, "content": _json({"weights": {"1": 90, "2": 10}})}}
 
 INDEX = {"requestBody": {"content": _json({"ready": True})}}

@@ -1,5 +1,6 @@
 """The client's side of an upload: sends a source's files, and tells how it went."""
 
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -7,7 +8,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import httpx
-import orjson
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
@@ -49,7 +49,7 @@ class Uploader:
             *(("data", location, path) for location, path in source.data.items()),
             *((field, field, path) for field, path in single.items() if path),
         ]
-        config = None if keys is None else {"config": orjson.dumps(keys)}
+        config = None if keys is None else {"config": json.dumps(keys)}
         with ExitStack() as stack:
             files = [(f, (n, stack.enter_context(path.open("rb")))) for f, n, path in parts]
             form = httpx.Request("POST", "", data=config, files=files)

@@ -1,10 +1,12 @@
 """The settings of a model's library. Each case is read from a folder, from a hub and from a zip."""
 
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import hypothesis
 import pytest
+from hypothesis import strategies as st
 
 from duolane.models.bundle import Bundle, gather
 from duolane.models.config import ModelConfig, parse_config
@@ -322,6 +324,26 @@ def test_a_setting_that_cannot_be_followed_is_named_until_a_key_settles_it(read,
 )
 def test_a_malformed_file_is_named(read, files):
     assert list(files)[-1] in read(files)
+
+
+SOUND = [
+    encoder() | modules("Pooling") | PROMPTED | {"tokenizer_config.json": {"max_len": 9}},
+    classifier(NAMES | {"architectures": ["BertModel"], "problem_type": "regression"}),
+    seer({"size": 8, "crop_pct": 0.5, "resample": 3, "image_std": 2} | CROP, model_type="resnet"),
+    seer(pretrained_cfg={"input_size": [3, 8, 8]}),
+]
+ODD = [None, True, 0, -1, 10**30, 1e308, float("nan"), "", "\ud800", [], [[]], {}, {"0": "\ud800"}]
+
+
+@hypothesis.settings(suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture])
+@hypothesis.given(st.sampled_from(SOUND), st.sampled_from(ODD), st.data())
+def test_any_value_in_a_librarys_file_gives_a_config_or_a_clear_error(unzipped, files, odd, data):
+    name = data.draw(st.sampled_from([n for n in files if isinstance(files[n], dict | list)]))
+    keys = list(files[name]) if isinstance(files[name], dict) else []
+    key = data.draw(st.sampled_from([*keys, None]))
+    with suppress(BadConfig):
+        config = unzipped(files | {name: files[name] | {key: odd} if key else odd})
+        assert ModelConfig.model_validate_json(config.model_dump_json()) == config
 
 
 @pytest.mark.parametrize(
