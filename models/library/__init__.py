@@ -5,18 +5,18 @@ A folder, a zip and a hub's repository are all read here, so they give the same 
 
 from duolane.models.errors import BadConfig
 from duolane.models.library.classes import read_classes
-from duolane.models.library.files import Files, is_librarys_config, is_settings_file
+from duolane.models.library.files import SETTINGS_FILES, Files, is_librarys_config
 from duolane.models.library.images import read_image
 from duolane.models.library.settings import Document, Settings
 from duolane.models.library.text import read_text_settings
 from duolane.models.signature import read_signature
 
 __all__ = [
+    "SETTINGS_FILES",
     "Document",
     "Files",
     "Settings",
     "is_librarys_config",
-    "is_settings_file",
     "read_settings",
 ]
 
@@ -25,7 +25,7 @@ _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, Type
 
 def read_settings(files: Files) -> Settings:
     settings = Settings()
-    has_settings = any(is_settings_file(name) for name in files.names)
+    has_settings = any(name.rpartition("/")[2] in SETTINGS_FILES for name in files.names)
     if not has_settings or not (model := read_signature(files.fetch(files.model))):
         return settings
     try:

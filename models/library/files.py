@@ -22,12 +22,16 @@ ENCODER_CONFIGS = tuple(
     for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 )
 
-_NAMES = {CONFIG, MODULES, PROCESSOR, PREPROCESSOR, TOKENIZER_CONFIG, SENTENCE_CONFIG}
+SETTINGS_FILES = (
+    CONFIG,
+    MODULES,
+    PROCESSOR,
+    PREPROCESSOR,
+    TOKENIZER_CONFIG,
+    SENTENCE_CONFIG,
+    *ENCODER_CONFIGS,
+)
 _LIBRARIES_KEYS = {"model_type", "architectures", "id2label", "problem_type", "pretrained_cfg"}
-
-
-def is_settings_file(path: str) -> bool:
-    return PurePosixPath(path).name in (*_NAMES, *ENCODER_CONFIGS)
 
 
 def is_librarys_config(document: object) -> bool:
