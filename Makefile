@@ -96,10 +96,11 @@ kserve: $(READY)  ## Install kserve's clients and test them. From then on `make 
 	$(BIN)/pytest tests/server/api/test_kserve.py
 
 # Apart from .venv, because it brings PyTorch and needs an older tokenizers than Duolane does.
-sentence-transformers: $(READY)  ## Compare MiniLM's embeddings with theirs, then and in `make test`.
+sentence-transformers: $(READY)  ## Compare embeddings, scores and pixels with those of the models' libraries.
 	$(BIN)/python -m venv build/$@
-	build/$@/bin/pip install torch==2.13.0 sentence-transformers==6.3.0
+	build/$@/bin/pip install torch==2.13.0 sentence-transformers==6.3.0 transformers==5.27.1 onnx pillow
 	$(BIN)/pytest -s tests/server/api/test_text.py -k minilm
+	$(BIN)/pytest -s -m slow tests/server/cli/test_libraries.py
 
 # Only the tritonserver binary is used from NVIDIA's wheel, so its dependencies are left out.
 peers: $(READY)  ## Install the servers and the harness that the benchmarks compare with.

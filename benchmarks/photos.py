@@ -1,4 +1,4 @@
-"""From a 12-megapixel JPEG to an ImageNet tensor: Duolane against a full decode and resize."""
+"""From a 12-megapixel JPEG to an ImageNet tensor: `fast_resize` against a full decode."""
 
 import io
 import time
@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("photos", nargs="*", help="JPEG files to use instead of made-up ones")
     options = parser.parse_args()
     files = {name: Path(name).read_bytes() for name in options.photos} or _made_up()
-    reader = ImageReader(IMAGENET, SPEC, max_pixels=10**9)
+    reader = ImageReader(IMAGENET.model_copy(update={"fast_resize": True}), SPEC, max_pixels=10**9)
     ways = {"full": _in_full, "Duolane": lambda file: reader.read(file).inputs["x"][0]}
 
     figures = Figures(options.json, "Photo", "MB")

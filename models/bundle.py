@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
 from duolane.models.config import ModelConfig, parse_config
@@ -31,6 +31,12 @@ class Bundle:
     samples: StagedFile | None = None
     library: Settings = field(default_factory=Settings)
 
+    def with_config(self, text: bytes) -> "Bundle":
+        """The library's settings give way here, since a parsed config no longer shows a null."""
+        config, keys = parse_config(text), parse_json(text)
+        overruling = {key: keys[key] for key in keys.keys() & self.library.sections}
+        return replace(self, config=config, library=self.library.under(overruling))
+
     def config_after(self, inherited: ModelConfig) -> ModelConfig:
         """What the model's files say replaces what is inherited, but not a config sent with it."""
         found = self.library.beside(TOKENIZER in self.companions, bool(self.labels))
@@ -42,7 +48,7 @@ class Bundle:
         if not found:
             return self.config or inherited
         found = found.over(inherited.as_json()) if given is None else found.under(given)
-        return _parsed(found.config())
+        return parse_config(json.dumps(found.config()).encode())
 
 
 def gather(files: Mapping[str, StagedFile], model: str | None = None) -> Bundle:
@@ -63,15 +69,13 @@ def gather(files: Mapping[str, StagedFile], model: str | None = None) -> Bundle:
     library = read_settings(found)
     if folder.name.isdecimal():
         library = library.within(keys)
-    # Applied here, since a parsed config no longer tells a null from a key that was left out.
-    library = library.under({key: keys[key] for key in keys.keys() & library.sections})
-    return Bundle(
+    bundle = Bundle(
         staged[model],
         companions | ({TOKENIZER: staged[tokenizer]} if tokenizer else {}),
-        config=_parsed(keys) if config else None,
         labels=parse_labels(read_text(staged[labels], "labels file")) if labels else None,
         library=library,
     )
+    return bundle.with_config(json.dumps(keys).encode()) if config else bundle
 
 
 def choose_model(names: Collection[str]) -> str:
@@ -116,7 +120,3 @@ def own_config(files: Files) -> tuple[str | None, Document]:
         except BadConfig as error:
             raise BadConfig(f"In {name!r:.200}: {error}") from error
     return None, {}
-
-
-def _parsed(keys: Document) -> ModelConfig:
-    return parse_config(json.dumps(keys).encode())

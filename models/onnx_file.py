@@ -13,7 +13,9 @@ from duolane.models.errors import BadModel
 from duolane.models.formats import HEAD_BYTES, other_format
 from duolane.models.spec import DATATYPES, PRECISION_KEY, VARIABLE, ModelSpec, Shape, TensorSpec
 
-_SAME_VALUES = ("Identity", "Reshape", "Flatten", "Squeeze", "Cast")
+# These give values of their first input, or what rounding leaves of them.
+_SAME_VALUES = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Dropout"}
+_SAME_VALUES |= {"Gather", "Slice", "Split", "Cast", "QuantizeLinear", "DequantizeLinear"}
 _PRECISIONS: dict[int, str] = {
     onnx.TensorProto.FLOAT: "fp32",
     onnx.TensorProto.FLOAT16: "fp16",
@@ -135,7 +137,8 @@ def _probability_outputs(graph: onnx.GraphProto) -> tuple[str, ...]:
     probabilities: set[str] = set()
     for node in graph.node:  # each comes after those that it reads
         passes_on = node.op_type in _SAME_VALUES and probabilities.intersection(node.input[:1])
-        if node.op_type in ("Softmax", "Sigmoid") or passes_on:
+        joins = node.op_type == "Concat" and probabilities.issuperset(node.input)
+        if node.op_type in ("Softmax", "Sigmoid") or passes_on or joins:
             probabilities.update(node.output)
     return tuple(value.name for value in graph.output if value.name in probabilities)
 

@@ -9,7 +9,7 @@ from importlib import resources
 from pathlib import Path
 
 from duolane.models.bundle import Bundle
-from duolane.models.config import IMAGE_PRESETS, ModelConfig
+from duolane.models.config import ImageConfig, ModelConfig
 from duolane.models.errors import NotFound
 from duolane.models.processing.media import Images
 from duolane.models.store.staging import StagedFile
@@ -23,6 +23,15 @@ from duolane.server.scheduling.policy import TIGHT_RUNS
 
 PHOTO = Path(str(resources.files("duolane.models.zoo") / "cat.jpg"))
 LOOSE_RUNS = 40
+
+# What timm does to a picture for the demo's weights.
+IMAGE = ImageConfig(
+    resize=235,
+    resample="bicubic",
+    mean=(0.485, 0.456, 0.406),
+    std=(0.229, 0.224, 0.225),
+    convert="pillow",
+)
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +49,7 @@ async def serve_demo(lifecycle: Lifecycle, builder: Builder, folder: DataFolder,
         name, built = "untrained-resnet10", folder.cache / "demo" / "untrained"
         demo = await builder.run(BuildDemo(trained=False), built, Demo)
 
-    config = ModelConfig(image=IMAGE_PRESETS["imagenet"], labels=demo.labels)
+    config = ModelConfig(image=IMAGE, labels=demo.labels)
     with StagedFile(folder.staging) as file:
         await asyncio.to_thread(lambda: file.write((built / "model.onnx").read_bytes()))
         if (newest := lifecycle.newest(name)) and not _is_demo(newest, file.sha256, config):

@@ -31,6 +31,7 @@ from duolane.models.importers.triton import (
     is_version_name,
     read_triton_config,
 )
+from duolane.models.library import SETTINGS_FILES
 from duolane.models.names import check_name
 from duolane.models.processing.labels import parse_labels
 from duolane.models.store.disk import PIECE_BYTES
@@ -41,7 +42,7 @@ _CLUTTER = ("__MACOSX", "lost+found")
 # What may stand beside NAME.onnx in a plain folder, and what it would be called in a zip.
 _BESIDE = {".json": CONFIGS[0], ".labels.txt": LABELS[0], ".labels.json": LABELS[1]}
 _BESIDE |= {".tokenizer.json": TOKENIZER}
-_KNOWN = (*CONFIGS, *LABELS, TOKENIZER)
+_KNOWN = (*CONFIGS, *LABELS, TOKENIZER, *SETTINGS_FILES)
 
 # The start of the entry {key: "location", value: ...}, which names a file of external data.
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")

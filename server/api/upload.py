@@ -17,7 +17,6 @@ from duolane.models.bundle import (
     gather,
     read_text,
 )
-from duolane.models.config import parse_config
 from duolane.models.errors import BadInput, BadModel, TooLarge
 from duolane.models.formats import ZIP_MAGIC
 from duolane.models.processing.labels import parse_labels
@@ -79,6 +78,7 @@ class _Form:
         self._stack = stack
         self._fields: dict[str, StagedFile] = {}
         self._data: dict[str, StagedFile] = {}
+        self._filenames: dict[str, str] = {}
         self._last: StagedFile | None = None
         self._reader = MultipartReader(boundary, self._open) if boundary else None
         self.write: Write = self._reader.write if self._reader else self._open("model")
@@ -93,14 +93,17 @@ class _Form:
             is_zip = start.read(len(ZIP_MAGIC)) == ZIP_MAGIC
         bundle = gather(unzip(model.path, self._stage, max_bytes)) if is_zip else Bundle(model)
 
-        # A form sends the fields that were left blank, too.
+        # A form sends the fields that were left blank, too, but with no file name.
+        for name, filename in self._filenames.items():
+            if filename and not self._fields[name].size:
+                raise BadInput(f"The {name} file, {filename!r:.200}, is empty.")
         fields = {name: file for name, file in self._fields.items() if file.size}
         companions = dict(bundle.companions)
         companions |= {check_file_name(n): file for n, file in self._data.items() if file.size}
         if "tokenizer" in fields:
             companions[TOKENIZER] = fields["tokenizer"]
         if "config" in fields:
-            bundle = replace(bundle, config=parse_config(read_text(fields["config"], "config")))
+            bundle = bundle.with_config(read_text(fields["config"], "config"))
         if "labels" in fields:
             labels = parse_labels(read_text(fields["labels"], "labels file"))
             bundle = replace(bundle, labels=labels)
@@ -112,6 +115,8 @@ class _Form:
         files, name = self._fields, field
         if field == "data" and self._reader:
             files, name = self._data, self._reader.filename
+        elif field != "model" and self._reader:
+            self._filenames[field] = self._reader.filename
         if name in files:
             raise BadInput(f"{name!r:.200} is given twice. External data goes in `data` fields.")
         files[name] = self._stage()

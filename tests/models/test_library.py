@@ -1,4 +1,4 @@
-"""The settings of a model's library. Each case is read from a folder, from a hub and from a zip."""
+"""The settings of a model's library. Each case is read by every route that takes a folder."""
 
 import json
 from contextlib import ExitStack, suppress
@@ -13,6 +13,7 @@ from duolane.models.config import ModelConfig, parse_config
 from duolane.models.errors import BadConfig, NotFound
 from duolane.models.importers import hub
 from duolane.models.importers.local import import_path
+from duolane.models.importers.repository import list_repository
 from duolane.models.processing.labels import parse_labels
 from duolane.models.store.staging import StagedFile
 from tests.onnx_models import model
@@ -76,19 +77,27 @@ def pushed(source, given=None):
 
 @pytest.fixture
 def unzipped(tmp_path):
-    def unzipped(files, inherited=None):
+    def unzipped(files, inherited=None, given=None):
         with ExitStack() as stack:
             staged = {name: stack.enter_context(StagedFile(tmp_path)) for name in files}
             for name, data in as_files(files).items():
                 staged[name].write(data)
-            return gather(staged).config_after(inherited or ModelConfig())
+            bundle = gather(staged)
+            bundle = bundle.with_config(json.dumps(given).encode()) if given else bundle
+            return bundle.config_after(inherited or ModelConfig())
 
     return unzipped
 
 
 @pytest.fixture
 def read(repositories, unzipped):
-    """The config that all three give, or their error."""
+    """The config that a push, a hub, a zip and a model repository all give, or their error."""
+
+    def mounted(folder):
+        with ExitStack() as stack:
+            [listed] = list_repository(repositories, only=folder.name)
+            bundle = listed.bundle(lambda: stack.enter_context(StagedFile(repositories)))
+            return bundle.config_after(ModelConfig())
 
     def outcome(route):
         try:
@@ -97,13 +106,16 @@ def read(repositories, unzipped):
             return str(error)
 
     def read(files, given=None):
-        folder = repositories / str(len(list(repositories.iterdir())))
+        folder = repositories / f"m{len(list(repositories.iterdir()))}"
         write_files(folder, as_files(files))
         found = outcome(lambda: pushed(import_path(folder, "m", folder), given))
         assert found == outcome(lambda: pushed(hub.import_from_hub(f"a/{folder.name}"), given))
         assert found == outcome(
             lambda: unzipped(files | ({"duolane.json": given} if given else {}))
         )
+        assert found == outcome(lambda: unzipped(files, given=given))
+        write_files(folder, as_files({"duolane.json": given} if given else {}))
+        assert found == outcome(lambda: mounted(folder))
         return found
 
     return read

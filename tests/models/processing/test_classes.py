@@ -68,3 +68,17 @@ def test_classes_whose_scores_round_to_1_keep_their_order():
 def test_softmax_and_multi_label_exclude_each_other():
     with pytest.raises(BadConfig, match="Choose one"):
         scores("Neg", [1, 2], softmax=True, multi_label=True)
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_left_alone"),
+    [
+        ("y = Gather<axis = 1>(p, one)", True),
+        ("q = QuantizeLinear(p, step) y = DequantizeLinear(q, step)", True),
+        ("y = Concat<axis = 1>(p, p)", True),
+        ("y = Concat<axis = 1>(p, x)", False),
+    ],
+)
+def test_probabilities_stay_so_when_they_are_picked_joined_or_rounded(steps, is_left_alone):
+    graph = model(f"(float[N, 2] x) => (float[N, K] y) {{ p = Softmax(x) {steps} }}")
+    assert bool(describe_model(graph).probability_outputs) == is_left_alone

@@ -108,3 +108,11 @@ def test_a_hubs_model_comes_with_its_tokenizer_and_pooling(server, no_opencl):
     results = server.answer("from-hub", json.dumps(texts).encode())["results"]
     cat, kitten, rates = (np.array(result["embedding"]) for result in results)
     assert cat @ cat == pytest.approx(1, abs=1e-4) and cat @ kitten > 0.5 > cat @ rates
+
+
+@pytest.mark.parametrize("field", ["labels", "tokenizer", "config", "samples"])
+def test_an_empty_file_in_a_form_is_named(server, field):
+    files = {"model": scale(2).SerializeToString(), field: ("nothing.txt", b"")}
+    assert_error(
+        server.post("/models/emptied", files=files), 400, "bad_input", field, "nothing.txt"
+    )
