@@ -124,6 +124,13 @@ def test_a_queue_timeout_refuses_only_what_waits_and_is_not_merely_delayed(serve
     assert_error(send(timeout=1), 422, "deadline_too_tight")
 
 
+def test_grpc_gives_the_parameters_and_reshapes_too(server):
+    with triton_client(tritonclient.grpc, server) as client:
+        config = client.get_model_config("fixed", as_json=True)["config"]
+    assert config["parameters"]["metadata"] == {"string_value": NAMES}
+    assert config["input"][0]["reshape"] == config["output"][0]["reshape"] == {"shape": ["1", "4"]}
+
+
 def test_a_load_call_finds_a_new_model_and_then_a_new_version(server, root):
     for number, route in ((1, "/models/new/load"), (2, "/v2/repository/models/new/load")):
         write_files(root, {f"new/{number}/model.onnx": scaling(2)})
