@@ -98,6 +98,8 @@ async def load(server: Context, name: str, parameters: Mapping[str, object]) -> 
         await _upload(server, name, config, files)
     elif text:
         settings = orjson.dumps(triton_settings(config))
+        if server.lifecycle.reread:
+            await server.lifecycle.reread(name)
         await server.lifecycle.reconfigure(name, lambda old: parse_config(settings, old))
     else:
         await server.lifecycle.load(name)

@@ -107,6 +107,13 @@ def test_a_request_of_many_runs_is_not_timed_out_by_its_own(server):
     assert response.status_code == 200, response.text
 
 
+def test_a_load_call_with_a_config_finds_a_new_model_too(server, root):
+    write_files(root, {"bare/1/model.onnx": scaling(2)})
+    with triton_client(tritonclient.http, server) as client:
+        client.load_model("bare", config='{"max_batch_size": 3}')
+        assert client.get_model_config("bare")["max_batch_size"] == 3
+
+
 def test_a_queue_timeout_refuses_only_what_waits_and_is_not_merely_delayed(server):
     def send(**sla):
         return server.predict("rows", {"x": [[1]] * 8}, mode="throughput", **sla)
