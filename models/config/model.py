@@ -41,6 +41,7 @@ class ModelConfig(Section):
     shapes: dict[str, ShapeList] = Field(default_factory=dict)
     reshape: dict[str, Reshape] = Field(default_factory=dict)  # by input or output
     outputs: tuple[str, ...] = ()  # those that are served; by default all
+    other_labels: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # by output
     parameters: dict[str, str] = Field(default_factory=dict)  # for Triton's clients to read
 
     @field_validator("image", mode="before")

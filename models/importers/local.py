@@ -102,6 +102,13 @@ def _from_versions(folder: Path, scratch: Path) -> Source:
         source.labels = _check_link(_inside(folder, folder / config.labels_file), folder, path)
     source.library = source.library.within(source.config)
     source.config |= config.settings()
+
+    def read_labels(name: str) -> bytes:
+        if not (file := _inside(folder, folder / name)).is_file():
+            raise BadModel(f"The labels file {file} is missing.")
+        return _check_link(file, folder, path).read_bytes()
+
+    source.config |= config.other_labels(read_labels)
     source.notes.insert(
         0, f"Taking version {version.name} of {folder}. The server numbers it anew."
     )

@@ -67,24 +67,27 @@ class Listed:
             raise BadModel(self.fault)
         named = f"{self.number}/{self.triton.default_model_filename or MODEL}"
         model = named if named in self.files else choose_model(self.files)
-        labels = self.triton.labels_file and check_file_name(self.triton.labels_file)
-        if labels and labels not in self.files:
-            raise BadConfig(f"The labels file {labels!r:.200} is not in the model's folder.")
         # Where the model is a link, as in a hub's cache or to a volume, its other files are too.
         above = self.files[model].resolve().parents
         places = self.root.resolve(), above[min(model.count("/"), len(above) - 1)]
         staged = {model: _copy(model, self.files[model], places, stage)}
         # Nothing else is taken: a version's files can be downloaded, and a folder may hold secrets.
-        wanted = {n: p for n, p in self.files.items() if n == labels or Path(n).name in _KNOWN}
+        wanted = {n: p for n, p in self.files.items() if Path(n).name in _KNOWN}
         for location in _locations(staged[model].path):
             # Any text may have matched, and Path.is_file raises on one too long for a name.
             if os.path.isfile(path := self.files[model].parent / location):  # noqa: PTH113
                 wanted[str(PurePosixPath(model).parent / location)] = path
         staged |= {name: _copy(name, path, places, stage) for name, path in wanted.items()}
         bundle = gather(staged, model)
-        if labels:
-            bundle = replace(bundle, labels=parse_labels(read_text(staged[labels], "labels file")))
-        settings = orjson.dumps(self.triton.settings())
+
+        def read_labels(name: str) -> bytes:
+            if (path := self.files.get(check_file_name(name))) is None:
+                raise BadConfig(f"The labels file {name!r:.200} is not in the model's folder.")
+            return read_text(_copy(name, path, places, stage), "labels file")
+
+        if self.triton.labels_file:
+            bundle = replace(bundle, labels=parse_labels(read_labels(self.triton.labels_file)))
+        settings = orjson.dumps(self.triton.settings() | self.triton.other_labels(read_labels))
         return replace(bundle, config=parse_config(settings, bundle.config))
 
 
@@ -196,7 +199,8 @@ def _versions(name: str, folder: Path) -> Iterator[Listed]:
     folders = version_folders(folder)
     try:
         triton = _triton_config(folder)
-        wanted = (*_KNOWN, check_file_name(triton.labels_file or LABELS[0]))
+        named = (out.label_filename for out in triton.output if out.label_filename)
+        wanted = (*_KNOWN, *map(check_file_name, named))
         served = triton.served_versions(folders)
     except DuolaneError as error:
         yield Listed(name, max(folders), fault=str(error))

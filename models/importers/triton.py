@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -160,6 +160,12 @@ class TritonConfig(_Message):
         }
         return settings | {key: value for key, value in others.items() if value}
 
+    def other_labels(self, read: Callable[[str], bytes]) -> dict[str, Any]:
+        """The key of Duolane's config for later outputs' labels. `read` gets a file's name."""
+        later = [out for out in self.output if out.label_filename][1:]
+        found = {out.name: list(parse_labels(read(out.label_filename))) for out in later}
+        return {"other_labels": found} if found else {}
+
     def _reshapes(self) -> dict[str, dict[str, list[int]]]:
         batch, found = [VARIABLE] if self.max_batch_size else [], {}
         for tensor in (*self.input, *self.output):
@@ -222,8 +228,13 @@ def bundle_from_triton(document: object, files: Mapping[str, StagedFile]) -> Bun
     own = {name: file for name, file in files.items() if name.startswith(f"{version}/")}
     named = f"{version}/{config.default_model_filename or MODEL}"
     bundle = gather(own, named if named in own else None)
+
+    def read_labels(name: str) -> bytes:
+        if (labels := files.get(check_file_name(name))) is None:
+            raise BadConfig(f"The labels file {name!r:.200} is not in the upload.")
+        return read_text(labels, "labels file")
+
     if config.labels_file:
-        if (labels := files.get(check_file_name(config.labels_file))) is None:
-            raise BadConfig(f"The labels file {config.labels_file!r:.200} is not in the upload.")
-        bundle = replace(bundle, labels=parse_labels(read_text(labels, "labels file")))
-    return replace(bundle, config=parse_config(orjson.dumps(config.settings()), bundle.config))
+        bundle = replace(bundle, labels=parse_labels(read_labels(config.labels_file)))
+    settings = config.settings() | config.other_labels(read_labels)
+    return replace(bundle, config=parse_config(orjson.dumps(settings), bundle.config))

@@ -58,6 +58,7 @@ async def _top_classes(deployment: Deployment, name: str, scores: Tensor, count:
     labels = deployment.config.labels
     if labels and name != labelled_output(deployment.config, deployment.spec).name:
         labels = None
+    labels = deployment.config.other_labels.get(name, labels)
     is_float, count = scores.dtype.kind == "f", min(count, rows.shape[1])
     check_count(len(rows) * count, "The classification has", "strings")
 

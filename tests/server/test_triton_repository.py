@@ -17,7 +17,7 @@ from tritonclient.utils import InferenceServerException
 from tests.live import assert_error, eventually, free_port, running
 from tests.onnx_models import mlp, model, scale
 from tests.pictures import saved
-from tests.protocols import PROTOCOLS, triton_client
+from tests.protocols import PROTOCOLS, triton_client, triton_inputs
 from tests.uploads import push, with_external_data, write_files
 
 ONES = {"x": [[1, 1, 1]]}
@@ -76,6 +76,25 @@ def assert_is_fixed(server, name):
     assert config["parameters"]["metadata"] == {"string_value": NAMES}
     assert [each["dims"] for each in config["input"] + config["output"]] == [[4], [2, 2]]
     assert server.get(f"/models/{name}/file").content.startswith((FIXED_MODEL, b"PK"))
+
+
+@pytest.mark.slow
+def test_each_output_has_its_own_labels_by_every_route(server, root):
+    heads = model("(float[2] x) => (float[2] a, float[2] b) { a = Relu(x) b = Neg(x) }")
+    files = {"1/model.onnx": heads.SerializeToString(), "a": b"ant\nbee", "b": b"red\nblue"}
+    config = {"output": [{"name": name, "label_filename": name} for name in "ab"]}
+    pbtxt = b'output [{name: "a" label_filename: "a"}, {name: "b" label_filename: "b"}]'
+    write_files(root / "heads", files | {"config.pbtxt": pbtxt})
+    assert push(server.url, "heads-pushed", root / "heads").returncode == 0
+    x = triton_inputs(tritonclient.http, {"x": np.float32([1, 2])})
+    best = [tritonclient.http.InferRequestedOutput(name, class_count=1) for name in "ab"]
+    with triton_client(tritonclient.http, server) as client:
+        client.load_model("heads")
+        sent = {f"file:{name}": data for name, data in files.items()}
+        client.load_model("heads-sent", config=json.dumps(config), files=sent)
+        for name in ("heads", "heads-pushed", "heads-sent"):
+            result = client.infer(name, x, outputs=best)
+            assert [result.as_numpy(y)[0] for y in "ab"] == [b"2.000000:1:bee", b"-1.000000:0:red"]
 
 
 def test_reshape_outputs_and_parameters_hold_by_every_route(server, root):
