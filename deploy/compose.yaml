@@ -3,10 +3,9 @@
 name: duolane
 
 x-server: &server
-  command: [serve, --demo]
+  command: [serve, --demo, --strict-hosts]
   environment:
-    # For trying it out on loopback. Even there, a web page that rebinds its DNS name can read
-    # the models, though not change them. For anything else, use DUOLANE_API_KEYS.
+    # For trying it out on loopback. For anything else, use DUOLANE_API_KEYS.
     DUOLANE_NO_AUTH: "true"
   ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
   volumes: ["data:/data"]

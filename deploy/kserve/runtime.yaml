@@ -15,7 +15,7 @@ spec:
   containers:
     - name: kserve-container
       image: duolane:0.1.0 # in a registry of yours
-      # KServe's gateway decides who may call, and the models cannot be changed.
+      # KServe's gateway decides who may call, and the models cannot be changed or downloaded.
       args:
         - serve
         - --host=0.0.0.0
@@ -23,6 +23,7 @@ spec:
         - --grpc-port=9000
         - --no-auth
         - --read-only
+        - --no-downloads
         - --model-repository=/mnt/models
         - --model-name={{.Name}}
         - --log-format=json

@@ -7,7 +7,7 @@ from fastapi.responses import FileResponse
 from pydantic import BaseModel, ConfigDict
 
 from duolane.models.config import parse_config
-from duolane.models.errors import NotFound
+from duolane.models.errors import Forbidden, NotFound
 from duolane.models.registry import check_name
 from duolane.server.api import openapi
 from duolane.server.api.context import Server
@@ -116,6 +116,7 @@ async def download_a_version(
 async def download_a_file_beside_the_model(
     name: str, version: str, file: str, server: Server
 ) -> FileResponse:
+    _check_downloads(server)
     companions = server.lifecycle.find(name, version).version.contents.companions
     if file not in companions:
         raise NotFound(f"The version has no file {file!r:.200}. Its description lists them.")
@@ -150,9 +151,15 @@ async def delete_a_version(name: str, version: str, server: Server) -> Deleted:
     return Deleted(name=name, deleted=await server.lifecycle.delete(name, version))
 
 
+def _check_downloads(server: Server) -> None:
+    if server.settings.no_downloads:
+        raise Forbidden("This server gives out no model's files (--no-downloads).")
+
+
 async def _file(
     server: Server, name: str, version: str | None, precision: str | None
 ) -> FileResponse:
+    _check_downloads(server)
     served = server.lifecycle.find(name, version)
     if precision in served.variants:
         path = await server.lifecycle.file(served.variants[precision].file)

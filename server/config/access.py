@@ -13,11 +13,15 @@ class AccessSettings(BaseModel):
         None, description="A file of `SCOPE KEY` lines. With it, callers need a key."
     )
     no_auth: bool = Field(False, description="Listen beyond loopback without keys.")
+    no_downloads: bool = Field(False, description="Give no caller a model's files.")
     public_metrics: bool = Field(False, description="Let /metrics be read without a key.")
     tls_cert: Path | None = Field(None, description="A PEM certificate chain, for both ports.")
     tls_key: Path | None = Field(None, description="Its PEM private key.")
     allowed_hosts: str = Field(
         "", description="More names for a server without keys, separated by commas, or *."
+    )
+    strict_hosts: bool = Field(
+        False, description="With --no-auth, refuse other names even from what seems no browser."
     )
     allowed_origins: str = Field(
         "", description="Other origins whose pages may call the server, separated by commas."

@@ -1,10 +1,16 @@
 import json
 import tomllib
 
+import pytest
 import yaml
 
+from duolane.models.errors import Forbidden
+from duolane.server.api.access.gate import Gate
 from tests.deploy.chart import kserve_pod, settings_of
 from tests.deploy.programs import CHART, DEPLOY, needs, output
+from tests.live import assert_error, running
+from tests.onnx_models import scale
+from tests.uploads import with_external_data, write_files
 
 
 def test_everything_names_the_packages_version():
@@ -36,3 +42,23 @@ def test_kserves_probe_has_the_period_that_knative_asks_for_beside_a_timeout():
     [container] = kserve_pod("m")["containers"]
     probe = container["readinessProbe"]
     assert min(probe[key] for key in ("periodSeconds", "timeoutSeconds", "failureThreshold")) >= 1
+
+
+def test_the_compose_file_refuses_a_rebound_name():
+    service = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]["cpu"]
+    gate = Gate(settings_of({"args": [*service["command"], "--no-auth"]}), is_loopback=False)
+    for host in (b"localhost:8000", b"127.0.0.1:8000", b"cpu:8000"):
+        gate.identify({b"host": host})
+    with pytest.raises(Forbidden):
+        gate.identify({b"host": b"rebound.example:8000"})
+
+
+@pytest.mark.slow
+def test_kserves_callers_cannot_download_the_model(tmp_path):
+    assert settings_of(kserve_pod("m")["containers"][0]).no_downloads
+    onnx_file, weights = with_external_data(scale(2))
+    write_files(tmp_path / "models", {"m.onnx": onnx_file, "weights.bin": weights})
+    flags = "--no-downloads", "--model-repository", "models", "--opencl-device", "none"
+    with running(tmp_path / "data", *flags) as server:
+        for path in ("file", "versions/1/file", "versions/1/files/weights.bin"):
+            assert_error(server.get(f"/models/m/{path}"), 403, "forbidden", "--no-downloads")

@@ -22,7 +22,8 @@ class Gate:
             )
         self.keys = Keys(settings.api_keys) if settings.api_keys else None
         hosts = f"{settings.allowed_hosts},{settings.host}"
-        self.origins = Origins(hosts, settings.allowed_origins, is_local=not settings.no_auth)
+        is_local = settings.strict_hosts or not settings.no_auth
+        self.origins = Origins(hosts, settings.allowed_origins, is_local)
         self._is_read_only = settings.read_only
 
     def identify(self, headers: Mapping[bytes, bytes]) -> Grant:
