@@ -79,6 +79,17 @@ def inspect(
 
 
 def as_served(file: Path, scratch: Path) -> Path:
+    """As the server's engines would get it."""
+    from duolane.models.config import ModelConfig
+    from duolane.models.onnx_file import read_model
+    from duolane.server.jobs.adapt import adapt
+
+    linked = _linked(file, scratch)
+    (folder := scratch / "adapted").mkdir()
+    return adapt(read_model(linked), linked, ModelConfig(), folder)
+
+
+def _linked(file: Path, scratch: Path) -> Path:
     """The engines read external data only from a folder that was laid out for them."""
     from duolane.models.importers.local import from_onnx
     from duolane.server.engine.job_messages import Link

@@ -17,6 +17,7 @@ from duolane.models.quantize.report import Order, Report, Speed, wants_another_r
 from duolane.models.spec import Tensors
 from duolane.server.config.engine import available_cores
 from duolane.server.engine.job_messages import Tell
+from duolane.server.jobs.adapt import adapt
 from duolane.server.jobs.quantize import quantize
 from duolane.server.jobs.quantize.samples import SampleFinder
 
@@ -38,6 +39,7 @@ def quantize_file(
         onnx.load_external_data_for_model(model, str(file.parent))
     except (onnx.checker.ValidationError, ValueError) as error:
         raise BadModel(f"The model's external data cannot be read: {error}") from error
+    file = adapt(model, file, config, order.folder)
     spec, threads = describe_model(model), available_cores()
     interpreter = Interpreter(config, spec, MAX_PIXELS, Tokenizer(tokenizer) if tokenizer else None)
     samples = SampleFinder(spec, interpreter, order.folder, MAX_BYTES).find(order.samples)

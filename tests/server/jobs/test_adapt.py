@@ -1,5 +1,7 @@
 """Models that are changed on their way to the engines, against ONNX Runtime and NumPy."""
 
+import subprocess
+
 import numpy as np
 import onnx
 import pytest
@@ -13,7 +15,8 @@ from duolane.models.onnx_file import describe_model, read_model
 from duolane.server.engine.job_messages import Examine
 from duolane.server.jobs.adapt import adapt
 from duolane.server.jobs.examine import examine
-from tests.onnx_models import model, normal
+from tests.live import DUOLANE
+from tests.onnx_models import mlp, model, normal
 
 NEWEST = onnx.defs.onnx_opset_version()
 RELU = "(float[2] x) => (float[2] y) { y = Relu(x) }"
@@ -156,3 +159,15 @@ def test_an_input_keeps_its_default_value_when_it_is_reshaped(adapted):
     file, x = adapted(proto, reshape={"k": {"dims": [1]}}), np.float32([1, 2])
     assert run(file, x=x)[0].tolist() == [3, 6]
     assert run(file, x=x, k=np.float32([5]))[0].tolist() == [5, 10]
+
+
+@pytest.mark.slow
+def test_the_commands_that_read_a_file_adapt_it_too(tmp_path):
+    proto = mlp(16, 16)
+    proto.opset_import[0].version = NEWEST
+    onnx.save(proto, tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", normal(32, 16))
+    quantize = "quantize", "m.onnx", "x.npy", "--output", "q.onnx", "--max-error", "1"
+    for arguments in (("inspect", "m.onnx"), quantize):
+        ended = subprocess.run([DUOLANE, *arguments], cwd=tmp_path, capture_output=True, text=True)
+        assert ended.returncode == 0, ended.stderr
