@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 from contextlib import AsyncExitStack, closing
+from functools import partial
 
 from duolane.backends.catalog import Catalog, OverlaySetup
 from duolane.models.errors import DuolaneError
@@ -89,8 +90,8 @@ async def serve(settings: Settings) -> None:
         service = Service(lifecycle, Submitter(dispatcher, planner, recovery), reporter, decoders)
         chores = Background()
         stack.push_async_callback(chores.stop)
-        for chore in (keep_watch(stations, dispatcher, settings), residency.keep_budget()):
-            chores.start(chore)
+        chores.keep_running(partial(keep_watch, stations, dispatcher, settings))
+        chores.keep_running(residency.keep_budget)
         context = Context(
             settings,
             folder.staging,
@@ -117,6 +118,8 @@ async def serve(settings: Settings) -> None:
         await listeners.open(context, stack)
         # Requests make few cycles, and at the usual 700 they would be searched often.
         gc.set_threshold(20_000)
+        # Loading does make some, which would pile up under that threshold.
+        metrics.on_forget.append(lambda _: gc.collect(0))
         gc.freeze()  # or every full collection would walk the libraries, for tens of milliseconds
         starting = chores.start(_start(context, chores, folder, listed, listeners.url))
         try:
@@ -142,7 +145,7 @@ async def _start(
 ) -> None:
     await mount(context.lifecycle, listed, folder.staging)
     await restore_and_follow(context.registry, context.lifecycle, folder.cache)
-    chores.start(context.upkeep.run())
+    chores.keep_running(context.upkeep.run)
     if context.settings.demo:
         try:
             print(await serve_demo(context.lifecycle, context.builder, folder, url), flush=True)

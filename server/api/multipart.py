@@ -42,6 +42,9 @@ class MultipartReader:
             raise BadInput(f"The multipart body is malformed: {error}.") from error
 
     def finish(self) -> None:
+        # Both refer back to this reader, and would keep the parts until a garbage collection.
+        self._parser = None
+        del self._open_part
         if not self._is_complete:
             raise BadInput("The multipart body is cut short: its closing boundary is missing.")
 

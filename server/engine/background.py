@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -24,6 +24,19 @@ class Background:
         self._tasks.add(task)
         task.add_done_callback(self._end)
         return task
+
+    def keep_running(self, chore: Callable[[], Awaitable[None]]) -> None:
+        """For one that the server cannot do without: after a bug, it begins again."""
+
+        async def run() -> None:
+            while True:
+                try:
+                    await chore()
+                except Exception:
+                    log.exception("Part of the server has failed, and begins again.")
+                await asyncio.sleep(1)
+
+        self.start(run())
 
     async def stop(self) -> None:
         for task in self._tasks:

@@ -53,7 +53,7 @@ class Metrics:
         self.api_errors = Counter({DuolaneError.code: 0, StorageFull.code: 0})
         self.models: Callable[[], Collection[str]] = tuple  # the names that may be labels
         self.sources: list[Callable[[], Iterable[Metric]]] = []  # asked at each scrape
-        self.on_forget: list[Callable[[str], None]] = []  # told of each model that is deleted
+        self.on_forget: list[Callable[[str], object]] = []  # told of each deleted model
         self._errors: Counter[tuple[str, str]] = Counter()
         self._late_causes: Counter[tuple[str, str]] = Counter()
         self._pressure = Pressure(monotonic_ns())
