@@ -1,12 +1,13 @@
 """Whether requests can share a batch. Declared shapes lie, so it is tried."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from duolane.backends.base import Runner
-from duolane.models.errors import DuolaneError
-from duolane.models.processing.compare import difference
+from duolane.models.errors import BadInput, DuolaneError
+from duolane.models.processing.compare import ROUNDING, difference, largest
 from duolane.models.processing.synthetic import is_mask
 from duolane.models.spec import VARIABLE, ModelSpec, Tensors
 from duolane.server.engine.batching import Batching, Padding, count_rows, merge, split
@@ -18,13 +19,19 @@ MAGNITUDES = (1, 100, 0.01, 10, 1)
 # Two sizes, so that an output of fixed size cannot pass for a batch axis by accident.
 GROUPS = ((0, 1, 2, 3, 4), (4, 2, 0))
 
+# These pass even through a weight of zero, and set off whatever looks at a whole batch's range.
+POISONS = (np.nan, np.inf, -np.inf)
+
+NUDGE = 1e-3  # of each input value, to learn how far rounding alone moves the outputs
+MARGIN, MOST_NOISE = 3, 0.25  # times that, up to this share of an output's largest value
+
 
 def prove_batching(spec: ModelSpec, runner: Runner, sampler: Sampler) -> Batching:
     if reason := _ruled_out(spec):
         return Batching(False, reason)
     rows = [{name: x[:1] for name, x in sampler(i).items()} for i in range(len(MAGNITUDES))]
     try:
-        problem = _prove_rows(runner, rows)
+        problem = _prove_rows(spec, runner, rows)
     except DuolaneError as error:
         problem = f"a trial batch failed: {error}"
     if problem:
@@ -45,7 +52,7 @@ def _ruled_out(spec: ModelSpec) -> str | None:
     return None
 
 
-def _prove_rows(runner: Runner, plain: Sequence[Tensors]) -> str | None:
+def _prove_rows(spec: ModelSpec, runner: Runner, plain: Sequence[Tensors]) -> str | None:
     # Outputs that are NaN agree whatever happens, so milder inputs are tried until there are none.
     for signed, spread in ((True, 1.0), (False, 1.0), (False, 0.25), (True, 0.0)):
         rows = [_scaled(row, m**spread, signed) for row, m in zip(plain, MAGNITUDES, strict=True)]
@@ -65,10 +72,67 @@ def _prove_rows(runner: Runner, plain: Sequence[Tensors]) -> str | None:
         for name, output in outputs.items():
             if output.shape[:1] != (len(group),):
                 return f"output {name!r} has no batch axis"
-        for i, answer in zip(group, split(outputs, members), strict=True):
-            if problem := difference(solo[i], answer):
+        answers = split(outputs, members)
+        for i, answer in zip(group, answers, strict=True):
+            # A tiny row may be all within a step or two, so the ordinary first one has a say.
+            if problem := _beyond_rounding(spec, runner, (rows[0], rows[i]), solo[i], answer):
                 return f"rows affect each other: in a batch, {problem}"
+    return _prove_neighbours(runner, rows)
+
+
+def _prove_neighbours(runner: Runner, rows: Sequence[Tensors]) -> str | None:
+    """A row that keeps its place in a batch of one size is rounded alike, whatever is beside it.
+
+    So even a quantized model needs no allowance here.
+    """
+    row = rows[0]
+    alone = split(runner.run(merge([row] * 3)), [row] * 3)[1]
+    for other in (*rows[1:], *(_filled(row, poison) for poison in POISONS)):
+        members = [other, row, other]
+        try:
+            outputs = runner.run(merge(members))
+        except BadInput:  # an error is no wrong answer
+            continue
+        for name, output in outputs.items():
+            if output.shape[:1] != (len(members),):
+                return f"output {name!r} has no batch axis"
+        if problem := difference(alone, split(outputs, members)[1]):
+            return f"rows affect each other: beside another row, {problem}"
     return None
+
+
+def _beyond_rounding(
+    spec: ModelSpec, runner: Runner, rows: Sequence[Tensors], solo: Tensors, answer: Tensors
+) -> str | None:
+    """How `answer` differs from `solo`, by more than rounding does on any of these `rows`."""
+    if not difference(solo, answer):
+        return None
+    noises = [_noise(spec, runner, row) for row in rows]
+    return difference(solo, answer, {n: max(each.get(n, 0) for each in noises) for n in solo})
+
+
+def _noise(spec: ModelSpec, runner: Runner, row: Tensors) -> dict[str, float]:
+    """How far each output may move when a batch is summed in another order.
+
+    In a quantized model that tips a rounding now and then, and the layers after it spread that.
+    Moving the inputs a little shows how far.
+    """
+    nudged = [runner.run(_scaled(row, 1 + sign * NUDGE, True)) for sign in (1, -1)]
+    least, slack = ROUNDING[4 if spec.precision == "fp32" else 2], {}
+    for name, output in runner.run(row).items():
+        others = [run[name] for run in nudged if run[name].shape == output.shape]
+        if output.dtype.kind == "f":
+            noise, size = max((largest(x - output) for x in others), default=0), largest(output)
+        elif output.dtype.kind != "O" and output.size:  # as the share of its values that changed
+            noise, size = max((float(np.mean(x != output)) for x in others), default=0), 1
+        else:
+            continue
+        slack[name] = min(max(MARGIN * noise, least * size), MOST_NOISE * size)
+    return slack
+
+
+def _filled(row: Tensors, value: float) -> Tensors:
+    return {name: np.full_like(x, value) if x.dtype.kind == "f" else x for name, x in row.items()}
 
 
 def _scaled(row: Tensors, magnitude: float, signed: bool) -> Tensors:
@@ -108,10 +172,11 @@ def _prove_padding(spec: ModelSpec, runner: Runner, rows: Sequence[Tensors]) -> 
         padding = Padding(mask, names, axes)
         zeroed = merge(members, padding)
         littered = {**merge(rows[: count_rows(zeroed)]), mask: zeroed[mask]}
-        for batch in (zeroed, littered):
-            answers = split(runner.run(batch), members, padding)
-            if any(map(difference, solo, answers)):
-                return None
+        answers, others = (split(runner.run(x), members, padding) for x in (zeroed, littered))
+        if any(map(difference, answers, others)):
+            return None
+        if any(map(partial(_beyond_rounding, spec, runner, members), solo, answers)):
+            return None
     except (DuolaneError, IndexError):
         return None
     return padding
