@@ -16,7 +16,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar, cast
 
 import msgspec
 
@@ -32,6 +32,17 @@ if TYPE_CHECKING:
 _MANIFEST = "parts.json"
 
 
+class Tracer(Runner, Protocol):
+    """A runner that can also show the tensors between its inputs and its outputs."""
+
+    @property
+    def layers(self) -> Sequence[str]:
+        """Those that it can show. Some are the compiler's own, with names that the model lacks."""
+
+    def trace(self, inputs: Tensors, names: Collection[str]) -> Tensors:
+        """The outputs, and the layers among `names`. Quantized ones are unsigned bytes."""
+
+
 class Engine(Backend, Protocol):
     """What runs the parts on the device."""
 
@@ -43,6 +54,9 @@ class Engine(Backend, Protocol):
 
     def build_part(self, graph: "Graph", request: BuildRequest, folder: Path) -> tuple[int, int]:
         """Fill `folder` for `load`. Returns the part's kernels and its bytes of intermediates."""
+
+    def tracer(self, graph: "Graph", source: Path) -> Tracer:
+        """The part that was built into `source`, in a form that the builder can run."""
 
 
 EngineT = TypeVar("EngineT", bound=Engine)
@@ -84,6 +98,21 @@ class HybridRunner:
     def close(self) -> None:
         for runner in self.runners:
             runner.close()
+
+
+class HybridTracer(HybridRunner):
+    @property
+    def layers(self) -> list[str]:
+        stages = zip(self.manifest.stages, self.runners, strict=True)
+        return [n for stage, part in stages if stage.on_device for n in cast(Tracer, part).layers]
+
+    def trace(self, inputs: Tensors, names: Collection[str]) -> Tensors:
+        """What crosses from one part to another can be shown too."""
+        values = dict(inputs)
+        for stage, part in zip(self.manifest.stages, self.runners, strict=True):
+            given = {name: values[name] for name in stage.inputs}
+            values |= cast(Tracer, part).trace(given, names) if stage.on_device else part.run(given)
+        return {name: values[name] for name in (*self.manifest.outputs, *values.keys() & names)}
 
 
 class Hybrid(Generic[EngineT]):
@@ -135,6 +164,19 @@ class Hybrid(Generic[EngineT]):
         if not (source / _MANIFEST).exists():
             return self.engine.load(source)
         return self._load_parts(source)
+
+    def tracer(self, divided: "Partition", source: Path) -> Tracer:
+        """`divided` is the model as `build` divided it."""
+        if not divided.reasons:
+            return self.engine.tracer(divided.parts[0].graph, source)
+        manifest = msgspec.json.decode(_read(source / _MANIFEST), type=Manifest)
+        runners: list[Runner] = [
+            self.engine.tracer(part.graph, source / str(number))
+            if part.on_device
+            else self._open(_read(source / f"{number}.onnx"))
+            for number, part in enumerate(divided.parts)
+        ]
+        return HybridTracer(manifest, runners)
 
     def _load_parts(self, folder: Path) -> Generator[None, None, HybridRunner]:
         try:

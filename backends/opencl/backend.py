@@ -7,13 +7,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from duolane.backends.base import BuildReport, BuildRequest, Device, Loading
+from duolane.backends.base import BuildReport, BuildRequest, Device, Loading, load_now
 from duolane.backends.opencl import cache, devices
 from duolane.backends.opencl.dots import DOTS
 from duolane.backends.opencl.plan import FP16, HALF_FLAGS
 from duolane.backends.opencl.processor import processor_flags
 from duolane.backends.opencl.runtime.driver import Driver
 from duolane.backends.opencl.runtime.folder import load_folder
+from duolane.backends.opencl.runtime.runner import PlanRunner
+from duolane.backends.opencl.runtime.tiles import TiledRunner
 
 if TYPE_CHECKING:
     from duolane.backends.opencl.builder import Builder
@@ -60,6 +62,11 @@ class OpenCLBackend:
     def build_part(self, graph: "Graph", request: BuildRequest, folder: Path) -> tuple[int, int]:
         plan = self.builder.build_graph(graph, request, folder).plan
         return len(plan.launches), plan.activation_bytes
+
+    def tracer(self, graph: "Graph", source: Path) -> PlanRunner | TiledRunner:
+        runner = load_now(self, source)
+        assert isinstance(runner, PlanRunner | TiledRunner)
+        return runner
 
     def load(self, source: Path) -> Loading:
         return load_folder(source, self.driver, self.fingerprint)

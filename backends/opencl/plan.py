@@ -59,6 +59,15 @@ class Indices:
 
 
 @dataclass(frozen=True, slots=True)
+class Layer:
+    """A tensor that lies in the arena for a while, where a check can read it."""
+
+    port: Port  # whose offset is that of its first element
+    strides: tuple[int, ...]  # in bytes
+    after: int  # it is there when this many launches have run
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
     kernel: str
     offsets: tuple[int, ...]
@@ -74,7 +83,8 @@ class Crew:
 
     A CPU driver puts its threads to sleep between launches, and waking them can take longer than a
     layer does. The kernel's third argument is `state_bytes` of zeros, which it leaves ready for the
-    next run. They begin with 64-bit clock readings: the start, then the end of each launch.
+    next run. They begin with 64-bit clock readings: the start, then the end of each launch. The
+    last two arguments are the first launch to run, and the one to stop before.
     """
 
     kernel: str
@@ -121,6 +131,7 @@ class Plan:
     indices: tuple[Indices, ...] = ()
     tiling: Tiling | None = None
     dot: str | None = None  # how it multiplies bytes, if it does
+    layers: tuple[Layer, ...] = ()
 
     @property
     def activation_bytes(self) -> int:

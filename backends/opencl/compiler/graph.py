@@ -12,6 +12,7 @@ from duolane.models.spec import Shape, Tensor
 FLOAT: np.dtype[Any] = np.dtype(np.float32)
 HALF: np.dtype[Any] = np.dtype(np.float16)
 BYTE: np.dtype[Any] = np.dtype(np.uint8)
+LARGEST = float(np.finfo(FLOAT).max)
 
 CONVERT = "Convert"  # the same real values, rounded to another type
 REINTERPRET = "Reinterpret"  # the same integers, with or without a quantization

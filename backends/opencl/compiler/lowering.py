@@ -80,16 +80,16 @@ class Lowering:
         self.indices: list[tuple[str, View, int]] = []  # to be checked, each against a size
         self.layer = ""  # labels the calls; set by whoever walks the graph
         self._choices = choices
-        self._views: dict[str, View] = {}
+        self.views: dict[str, View] = {}
         self._parts = _concat_parts(graph)
         self._places: dict[str, View] = {}
         self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
 
     def view(self, name: str) -> View:
         """A tensor, in whatever layout it has."""
-        if name not in self._views:
-            self._views[name] = self.constant(self.graph.constants[name])
-        return self._views[name]
+        if name not in self.views:
+            self.views[name] = self.constant(self.graph.constants[name])
+        return self.views[name]
 
     def rows(self, view: View, axis: int) -> View:
         """`view` as a matrix with contiguous rows along `axis`, copied if need be."""
@@ -121,13 +121,13 @@ class Lowering:
 
     def define(self, name: str, view: View) -> None:
         """Let `name` be a view of memory that exists already."""
-        self._views[name] = view
+        self.views[name] = view
 
     def output(self, name: str, order: Sequence[int] | None = None) -> View:
         """Dense memory for a node's result, row-major unless `order` is given."""
         tensor = self.graph.types[name]
-        self._views[name] = self.scratch(tensor.shape, tensor.dtype, order)
-        return self._views[name]
+        self.views[name] = self.scratch(tensor.shape, tensor.dtype, order)
+        return self.views[name]
 
     def output_rows(self, name: str, axis: int) -> View:
         """Memory for a node's result, as `rows` gives it. There may be gaps between the rows."""
@@ -135,7 +135,7 @@ class Lowering:
         place = self.place(name, order)
         if not place.rows(axis):
             place = self.output(name, order)
-        self._views[name] = place
+        self.views[name] = place
         return self.rows(place, axis)
 
     def place(self, name: str, order: Sequence[int]) -> View:

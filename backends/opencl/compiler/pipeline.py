@@ -12,7 +12,7 @@ from duolane.backends.opencl.compiler.graph import Graph
 from duolane.backends.opencl.compiler.lowering import Decision, Lowering
 from duolane.backends.opencl.compiler.source import C_TYPES, render_program
 from duolane.backends.opencl.compiler.view import View
-from duolane.backends.opencl.plan import Indices, Launch, Plan, Port, Target
+from duolane.backends.opencl.plan import Indices, Launch, Layer, Plan, Port, Target
 from duolane.models.errors import UnsupportedModel
 from duolane.models.spec import Tensor
 
@@ -104,9 +104,26 @@ def assemble(
         crew, dispatcher = assemble_crew(calls, launches, arena, target)
         source += dispatcher
     indices = tuple(Indices(ports({name: v})[0], size) for name, v, size in lowering.indices)
+    written = {view.buffer: count for count, call in enumerate(calls, 1) for view in call.writes}
+    layers = tuple(
+        Layer(
+            ports({name: v})[0], tuple(n * v.dtype.itemsize for n in v.strides), written[v.buffer]
+        )
+        for name, v in lowering.views.items()
+        if v.size and v.buffer in written
+    )
     sizes = (arena.size_bytes, weights.size_bytes)
     return Compiled(
-        Plan(ports(inputs), ports(outputs), launches, *sizes, crew, indices, dot=target.dot),
+        Plan(
+            ports(inputs),
+            ports(outputs),
+            launches,
+            *sizes,
+            crew,
+            indices,
+            dot=target.dot,
+            layers=layers,
+        ),
         source,
         tuple(lowering.weights[buffer] for buffer in weights.offsets),
         tuple(lowering.decisions),

@@ -94,14 +94,18 @@ def _in_tiles(graph: Graph, budget_bytes: int, compile_: Compile) -> Fitted:
         likely = max(smallest, _area(grid) * (budget_bytes - rest_bytes) // tile_bytes)
         grids = [other for other in grids if _area(other) <= likely]
 
+    layers = tuple(
+        layer for layer in main.plan.layers if all(layer.port.name in d.halos for d in grid)
+    )
+    ports = (*front.inputs, *front.outputs, *(layer.port.name for layer in layers))
     tiling = Tiling(
         counts=tuple(len(division.starts) for division in grid),
-        wholes={name: _whole(graph, name, grid) for name in (*front.inputs, *front.outputs)},
+        wholes={name: _whole(graph, name, grid) for name in ports},
         outputs=graph.outputs,
         has_rest=rest is not None,
         other_bytes=staging_bytes + rest_bytes,
     )
-    main = replace(main, plan=replace(main.plan, tiling=tiling))
+    main = replace(main, plan=replace(main.plan, tiling=tiling, layers=layers))
     return Fitted((tile, back) if rest else (tile,), main, rest)
 
 

@@ -4,7 +4,12 @@
 {% call each_line() %}
 {% if centered %}
 {{ fold("total", "plus") }}
-const vec mean = total / (float)LENGTH;
+// A second look takes out the sum's rounding, which is all the spread that a flat line would have.
+const vec estimate = total / (float)LENGTH;
+{% call fold("missed", "plus") %}
+v -= estimate;
+{% endcall %}
+const vec mean = estimate + missed / (float)LENGTH;
 {% else %}
 const vec mean = 0.0f;
 {% endif %}

@@ -5,11 +5,11 @@
 {% from "window.cl" import each_window, each_tap with context %}
 {% call each_window() %}
 for (int channel = part * LANES; channel < CHANNELS; channel += PARTS * LANES) {
-    vec v = {{ "-INFINITY" if op == "MaxPool" else "0.0f" }};
+    vec v = {{ lowest if op == "MaxPool" else "0.0f" }};
     {% call each_tap() %}
     const vec tap = {{ source.read("load", "image + at * X_ROW + channel") }};
 {% if op == "MaxPool" %}
-    v = MAX(tap, v);
+    v = {{ "MAX(tap, v)" if skips_nan else "MAX(v, tap)" }};
 {% elif op == "AveragePool" %}
     v += tap;
 {% else %}

@@ -138,10 +138,11 @@ HELPER vec verf(vec x) {
 
 // x^-0.75 for normal x > 0, as the cube of x^-0.25: a guess from the bits, and three of Newton's steps.
 HELPER vec vpow_minus_three_quarters(vec x) {
+    const ivec infinite = x == INFINITY;
     x = x > 1e37f ? (vec)1e37f : x;
     vec y = as_vec(0x4f58cae5 - (as_ivec(x) >> 2));
     UNROLL for (int i = 0; i < 3; i++) y *= 1.25f - 0.25f * x * (y * y) * (y * y);
-    return y * y * y;
+    return infinite ? (vec)0.0f : y * y * y;
 }
 
 // The rest are the driver's own, one lane at a time.

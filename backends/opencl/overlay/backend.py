@@ -29,6 +29,7 @@ from duolane.models.errors import SetupError, UnsupportedModel
 if TYPE_CHECKING:
     from duolane.backends.opencl.compiler.graph import Graph
     from duolane.backends.opencl.compiler.partition import Partition
+    from duolane.backends.opencl.overlay.simulator import Simulator
 
 
 class OverlayBackend:
@@ -61,6 +62,11 @@ class OverlayBackend:
         if not self._setup.binary:
             write_sealed(folder / ENGINE, self.fingerprint, self.compile_engine())
         return len(executable.program.stream), executable.program.chip_bytes
+
+    def tracer(self, graph: "Graph", source: Path) -> "Simulator":
+        from duolane.backends.opencl.overlay.simulator import Simulator
+
+        return Simulator(graph, self._setup.design)
 
     def compile_engine(self) -> bytes:
         """The same for every model, so after the first time it comes from the cache."""

@@ -1,11 +1,11 @@
 """A plan bound to a device: arguments are set once, and a run only replays the launches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 import pyopencl as cl
 
-from duolane.backends.opencl.plan import Indices, Plan, Port
+from duolane.backends.opencl.plan import Indices, Layer, Plan, Port
 from duolane.backends.opencl.runtime.driver import Driver
 from duolane.models.errors import BadInput
 from duolane.models.spec import Tensor, Tensors
@@ -37,18 +37,21 @@ class PlanRunner:
         copies = self._upload(inputs)
         for launch in self._bound:
             cl.enqueue_nd_range_kernel(self._queue, *launch)
-        results = {port.name: np.empty(port.shape, port.dtype) for port in self._downloads}
-        copies += [
-            cl.enqueue_copy(
-                self._queue, array, self._arena, src_offset=port.offset, is_blocking=False
-            )
-            for port in self._downloads
-            if (array := results[port.name]).size
-        ]
-        self._queue.finish()
-        for indices in self.plan.indices:
-            _check_range(indices, {**inputs, **results}[indices.port.name])
-        return {port.name: results[port.name] for port in self.plan.outputs}
+        return self._download(inputs, copies)
+
+    @property
+    def layers(self) -> list[str]:
+        return [layer.port.name for layer in self.plan.layers]
+
+    def trace(self, inputs: Tensors, names: Collection[str]) -> Tensors:
+        """The outputs and the layers in `names`, from a run that stops to read each of those."""
+        copies, layers, done = self._upload(inputs), {}, 0
+        for layer in sorted(self.plan.layers, key=lambda layer: layer.after):
+            if layer.port.name in names:
+                self._launch(done, layer.after)
+                layers[layer.port.name], done = self._read(layer), layer.after
+        self._launch(done, len(self.plan.launches))
+        return {**layers, **self._download(inputs, copies)}
 
     def profile(self, inputs: Tensors) -> list[int]:
         """Run once, and return the nanoseconds that each of the plan's launches took."""
@@ -75,11 +78,44 @@ class PlanRunner:
 
         if crew := self.plan.crew:
             self._bound.append((kernel(crew.kernel, self._state), (crew.groups,), (1,)))
+            _limit(self._bound[0][0], 0, len(self.plan.launches))
             return
         for launch in self.plan.launches:
             offsets = map(np.uint64, launch.offsets)
             self._bound.append((kernel(launch.kernel, *offsets), launch.grid, launch.group))
             yield
+
+    def _launch(self, start: int, stop: int) -> None:
+        if not self.plan.crew:
+            for launch in self._bound[start:stop]:
+                cl.enqueue_nd_range_kernel(self._queue, *launch)
+        elif start < stop:
+            kernel, grid, group = self._bound[0]
+            _limit(kernel, start, stop)
+            cl.enqueue_nd_range_kernel(self._queue, kernel, grid, group)
+            _limit(kernel, 0, len(self.plan.launches))
+
+    def _read(self, layer: Layer) -> Tensor:
+        port = layer.port
+        spans = [(n - 1) * stride for n, stride in zip(port.shape, layer.strides, strict=True)]
+        before = -sum(span for span in spans if span < 0)
+        memory = np.empty(sum(map(abs, spans)) + np.dtype(port.dtype).itemsize, np.uint8)
+        cl.enqueue_copy(self._queue, memory, self._arena, src_offset=port.offset - before)
+        return np.ndarray(port.shape, port.dtype, memory, before, layer.strides).copy()
+
+    def _download(self, inputs: Tensors, copies: list[cl.Event]) -> Tensors:
+        results = {port.name: np.empty(port.shape, port.dtype) for port in self._downloads}
+        copies += [
+            cl.enqueue_copy(
+                self._queue, array, self._arena, src_offset=port.offset, is_blocking=False
+            )
+            for port in self._downloads
+            if (array := results[port.name]).size
+        ]
+        self._queue.finish()
+        for indices in self.plan.indices:
+            _check_range(indices, {**inputs, **results}[indices.port.name])
+        return {port.name: results[port.name] for port in self.plan.outputs}
 
     def _split(self, total_ns: int) -> list[int]:
         """Share out a crew's time by its clock. Where launches overlap, the earlier one pays."""
@@ -98,6 +134,11 @@ class PlanRunner:
             for port, array in arrays
             if array.size
         ]
+
+
+def _limit(crew: cl.Kernel, start: int, stop: int) -> None:
+    crew.set_arg(3, np.int32(start))
+    crew.set_arg(4, np.int32(stop))
 
 
 def check_input(port: Port, inputs: Tensors) -> Tensor:

@@ -1,6 +1,6 @@
 """Runs a plan on each tile of an image in turn, and puts the results together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import product
 
@@ -21,27 +21,46 @@ class TiledRunner:
     def run(self, inputs: Tensors) -> Tensors:
         return self.run_with(PlanRunner.run, inputs)
 
-    def run_with(self, run: Callable[[PlanRunner, Tensors], Tensors], inputs: Tensors) -> Tensors:
-        """With `run` called for each run of a plan, so that a profiler can stand in."""
+    @property
+    def layers(self) -> list[str]:
+        return [*self.tile.layers, *(self.rest.layers if self.rest else ())]
+
+    def trace(self, inputs: Tensors, names: Collection[str]) -> Tensors:
+        return self.run_with(lambda runner, given: runner.trace(given, names), inputs, names)
+
+    def run_with(
+        self,
+        run: Callable[[PlanRunner, Tensors], Tensors],
+        inputs: Tensors,
+        layers: Collection[str] = (),
+    ) -> Tensors:
+        """With `run` called for each run of a plan, so that a profiler can stand in.
+
+        Those of the `layers` that it also gives are put together as the outputs are.
+        """
         plan, wholes = self.tile.plan, self.tiling.wholes
         for port in plan.inputs:
             check_input(replace(port, shape=wholes[port.name].shape), inputs)
-        results = {p.name: np.empty(wholes[p.name].shape, p.dtype) for p in plan.outputs}
+        traced = (layer.port for layer in plan.layers if layer.port.name in layers)
+        ports = {port.name: port for port in (*traced, *plan.outputs)}.values()
+        results = {p.name: np.empty(wholes[p.name].shape, p.dtype) for p in ports}
         for position in product(*map(range, self.tiling.counts)):
             tile = {p.name: _part(inputs[p.name], p, wholes[p.name], position) for p in plan.inputs}
-            self._keep(run(self.tile, tile), results, position)
+            self._keep(ports, run(self.tile, tile), results, position)
         if self.rest:
             results |= run(self.rest, {**inputs, **results})
-        return {name: results[name] for name in self.tiling.outputs}
+        return {name: results[name] for name in (*self.tiling.outputs, *results.keys() & layers)}
 
     def close(self) -> None:
         self.tile.close()
         if self.rest:
             self.rest.close()
 
-    def _keep(self, outputs: Tensors, results: Tensors, position: Sequence[int]) -> None:
+    def _keep(
+        self, ports: Collection[Port], outputs: Tensors, results: Tensors, position: Sequence[int]
+    ) -> None:
         """A tile's leading halos are left out. Its trailing ones are overwritten by later tiles."""
-        for port in self.tile.plan.outputs:
+        for port in ports:
             whole, sound = self.tiling.wholes[port.name], [slice(None)] * len(port.shape)
             for cut, number in zip(whole.cuts, position, strict=True):
                 if cut and number:

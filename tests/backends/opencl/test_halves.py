@@ -71,6 +71,9 @@ def test_answers_agree_to_the_precision_of_halves(engine, kernels, flags):
     net.add("Softmax", net.add("MatMul", x, net.add("Transpose", x, perm=[0, 2, 1])))
     net.add("LRN", net.conv(net.halves(1, 1, 6, 6), 1, 7, 3), size=3, alpha=0.5)
     net.add("Transpose", net.halves(3, 5))
+    # The products are beyond float16, and their sum is not.
+    large = net.feed(np.float16([[-9984, 9984, 1, 2]]))
+    net.add("MatMul", large, net.constant(np.float32([[16], [16], [0.5], [4]]).repeat(3, axis=1)))
     expected = run_as_written(net.model(), net.feeds, 1)
     with closing(load_now(engine.backend, engine.build(net))) as runner:
         for _ in range(2):

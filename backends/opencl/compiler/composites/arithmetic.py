@@ -3,7 +3,7 @@
 from functools import partial, reduce
 
 from duolane.backends.opencl.compiler.composites.sketch import Composite, Declined, Sketch
-from duolane.backends.opencl.compiler.graph import Node
+from duolane.backends.opencl.compiler.graph import FLOAT, LARGEST, Node
 
 
 def _pairwise(op: str, node: Node, sketch: Sketch) -> str:
@@ -16,11 +16,13 @@ def _mean(node: Node, sketch: Sketch) -> str:
 
 def _clip(node: Node, sketch: Sketch) -> str:
     x = node.inputs[0]
-    for op, name, position in (("Max", "min", 1), ("Min", "max", 2)):
+    for op, name, position, widest in (("Max", "min", 1, -LARGEST), ("Min", "max", 2, LARGEST)):
         if name in node.attributes:
             x = sketch.add(op, x, sketch.constant(node.attributes[name]))
         elif bound := node.input(position):
             x = sketch.add(op, x, bound, shape=sketch.shape(x))
+        elif sketch.types[x].dtype == FLOAT:  # a bound that is left out still stops an infinity
+            x = sketch.add(op, x, sketch.constant(widest))
     return x
 
 

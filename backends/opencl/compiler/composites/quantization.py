@@ -4,7 +4,9 @@ import numpy as np
 
 from duolane.backends.opencl.compiler.composites.sketch import Composite, Declined, Sketch
 from duolane.backends.opencl.compiler.constants import along_axis
+from duolane.backends.opencl.compiler.formulas import COMPOSED
 from duolane.backends.opencl.compiler.graph import FLOAT, Node
+from duolane.backends.opencl.compiler.source import literal
 
 
 def _quantize(node: Node, sketch: Sketch) -> str:
@@ -15,10 +17,9 @@ def _quantize(node: Node, sketch: Sketch) -> str:
     if node.input(2):
         x = sketch.add("Add", x, _parameter(node, 2, sketch))
     limits = np.iinfo(dtype)
-    x = sketch.add(
-        "Min", sketch.add("Max", x, sketch.constant(limits.min)), sketch.constant(limits.max)
-    )
-    return sketch.cast(x, dtype)
+    lowest = literal(limits.min)  # unlike Max, the formula takes a NaN there too
+    x = sketch.add(COMPOSED, x, formula=f"({{a}} > {lowest} ? {{a}} : (vec){lowest})")
+    return sketch.cast(sketch.add("Min", x, sketch.constant(limits.max)), dtype)
 
 
 def _dequantize(node: Node, sketch: Sketch) -> str:

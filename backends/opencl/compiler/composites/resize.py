@@ -83,9 +83,11 @@ def _rounded(positions: Tensor, scale: float, sketch: Sketch) -> Tensor:
 
 def _taps(node: Node, positions: Tensor, size: int, scale: float) -> tuple[Tensor, Tensor]:
     """The inputs that each output mixes, and their weights, both as [tap][output]."""
-    cubic = node.attributes["mode"] == "cubic"
+    cubic, antialias = node.attributes["mode"] == "cubic", node.attributes.get("antialias")
+    if not cubic and not antialias:
+        return _two_taps(positions, size)
     # Antialiasing widens the filter by as much as the image shrinks.
-    narrowing = min(scale, 1) if node.attributes.get("antialias") else 1
+    narrowing = min(scale, 1) if antialias else 1
     reach = ceil((2 if cubic else 1) / narrowing)
     indices = np.floor(positions) + np.arange(1 - reach, 1 + reach)[:, None]
     distance = np.abs(indices - positions) * narrowing
@@ -95,7 +97,17 @@ def _taps(node: Node, positions: Tensor, size: int, scale: float) -> tuple[Tenso
         weights = np.maximum(0, 1 - distance)
     if node.attributes.get("exclude_outside"):
         weights *= (indices >= 0) & (indices < size)
+    if antialias:  # its filter ends where the weights do, so a NaN beyond must not be read
+        indices = np.where(distance < (2 if cubic else 1), indices, np.rint(positions))
     return indices.clip(0, size - 1), weights / weights.sum(axis=0)
+
+
+def _two_taps(positions: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """The very taps that ONNX Runtime takes, since a NaN passes even through a weight of zero."""
+    positions = positions.clip(0, size - 1)
+    first = np.floor(positions)
+    share = np.where(first == size - 1, 0.5, positions - first)
+    return np.stack((first, np.minimum(first + 1, size - 1))), np.stack((1 - share, share))
 
 
 def _keys(distance: Tensor, a: float) -> Tensor:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from duolane.backends.opencl.compiler.convolution import Algorithm, Convolution
+from duolane.backends.opencl.compiler.cpu import outliers
 from duolane.backends.opencl.compiler.cpu.tiling import (
     STACK_BYTES,
     Tile,
@@ -36,7 +37,8 @@ def options(layer: Convolution, target: Target) -> list[Algorithm]:
     tiles, down = best_tiles(_line(layer), target), layer.window.y
     plain: list[Algorithm] = [Thin(tile) for tile in tiles[:3]]
     lines_fit = 4 * 2 * _SIDE * layer.window.x.reach * layer.inputs <= STACK_BYTES
-    if (down.stride, down.dilation) == (2, 1) and down.kernel in (7, 8) and lines_fit:
+    is_tall = (down.stride, down.dilation) == (2, 1) and down.kernel in (7, 8)
+    if is_tall and lines_fit and outliers.would_show(layer):
         return [*(ThinWinograd(tile) for tile in tiles[:2]), *plain]
     return plain
 
@@ -81,14 +83,16 @@ class ThinWinograd:
         weights = lowering.constant(pack(matrix, self.tile, lowering.target))
         down = ceil_div(window.y.out, _PATCH)
         height = 2 * (down * _PATCH + _TAPS - 1)
+        x = _padded(layer, height, lowering)
         lowering.launch(
             "cpu/thin_winograd.cl",
-            {"x": _padded(layer, height, lowering), "w": weights, **layer.epilogue.reads},
+            {"x": x, "w": weights, **layer.epilogue.reads, **outliers.operands(layer, lowering)},
             {"y": layer.y},
             window.batch * down,
             flops=2 * window.batch * down * window.x.out * matrix.size,
             epilogue=layer.epilogue,
             **window.constants,
+            **outliers.CONSTANTS,
             PATCH=_PATCH,
             SIDE=_SIDE,
             TILE_ROWS=self.tile.rows,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from duolane.backends.opencl.compiler.convolution import Algorithm, Convolution
+from duolane.backends.opencl.compiler.cpu import outliers
 from duolane.backends.opencl.compiler.cpu.matmul import multiply
 from duolane.backends.opencl.compiler.cpu.tiling import (
     STACK_BYTES,
@@ -42,6 +43,8 @@ def options(layer: Convolution, target: Target) -> list[Algorithm]:
     if layer.groups > 1 or layer.scatter or min(layer.inputs, layer.outputs) < _MIN_CHANNELS:
         return []
     if any((axis.kernel, axis.stride, axis.dilation) != (kernel, 1, 1) for axis in axes):
+        return []
+    if not outliers.would_show(layer):
         return []
     found: list[Algorithm] = []
     for patch in _PATCHES.get(kernel, ()):
@@ -85,14 +88,16 @@ class FusedWinograd:
     def lower(self, layer: Convolution, lowering: Lowering) -> None:
         product, x = _product(layer, self.patch), lowering.rows(layer.image, 1)
         panels = pack(_transform_weights(layer, self.patch), self.tile, lowering.target)
+        w = lowering.constant(panels.swapaxes(0, 1))
         lowering.launch(
             "cpu/winograd_fused.cl",
-            {"x": x, "w": lowering.constant(panels.swapaxes(0, 1)), **layer.epilogue.reads},
+            {"x": x, "w": w, **layer.epilogue.reads, **outliers.operands(layer, lowering)},
             {"y": layer.y},
             ceil_div(product.rows, self.tile.rows),
             flops=product.flops,
             epilogue=layer.epilogue,
             **_geometry(layer, self.patch),
+            **outliers.CONSTANTS,
             TILE_ROWS=self.tile.rows,
             TILE_VECTORS=self.tile.vectors,
             CHANNELS=layer.inputs,
@@ -124,15 +129,19 @@ def _transform_input(layer: Convolution, patch: int, lowering: Lowering) -> View
 def _transform_output(layer: Convolution, patch: int, summed: View, lowering: Lowering) -> None:
     points, patches, _ = summed.shape
     items, each = lowering.share(patches, points * layer.outputs)
+    image = lowering.rows(layer.image, 1)
     lowering.launch(
         "cpu/winograd_out.cl",
-        {"x": summed, **layer.epilogue.reads},
+        {"x": summed, "image": image, **layer.epilogue.reads, **outliers.operands(layer, lowering)},
         {"y": layer.y},
         items,
         epilogue=layer.epilogue,
         **_geometry(layer, patch),
+        **outliers.CONSTANTS,
         EACH=each,
+        CHANNELS=layer.inputs,
         COLUMNS=layer.outputs,
+        IMAGE_ROW=image.strides[0],
         X_PLANE=summed.strides[0],
         X_ROW=summed.strides[1],
         Y_ROW=layer.y.strides[0],

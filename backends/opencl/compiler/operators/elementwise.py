@@ -75,11 +75,19 @@ def _lower(node: Node, lowering: Lowering) -> None:
         lowering,
         reads,
         y,
-        expression=_EXPRESSIONS[node.op],
+        expression=_expression(node, lowering.graph),
         types=[C_TYPES[view.dtype] for view in reads.values()],
         boolean=y.dtype == np.bool_,
         **{name.upper(): node.attributes.get(name, 1) for name in switches},
     )
+
+
+def _expression(node: Node, graph: Graph) -> str:
+    source, result = (graph.types[name].dtype for name in (node.inputs[0], node.output))
+    if node.op == "Cast" and source == FLOAT and result.kind in "iu" and result != np.uint64:
+        # A float that does not fit wraps around, as it does in ONNX Runtime.
+        return "(long)a" if result in (np.uint32, np.int64) else "(int)a"
+    return _EXPRESSIONS[node.op]
 
 
 def _reinterpret(node: Node, lowering: Lowering) -> None:

@@ -7,6 +7,7 @@ from duolane.backends.opencl.compiler.graph import HALVES, Graph, Node
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
 from duolane.backends.opencl.compiler.source import C_TYPES, literal
 from duolane.backends.opencl.compiler.window import window_of
+from duolane.models.spec import Shape
 
 
 def _decline(node: Node, graph: Graph) -> str | None:
@@ -44,6 +45,7 @@ def lower_pool(node: Node, lowering: Lowering) -> None:
         source=coding_of(node.inputs[0], graph),
         result=coding_of(node.output, graph),
         **integers,
+        **_as_onnx_runtime(image.shape),
         **window.constants,
         CHANNELS=x.shape[1],
         X_ROW=x.strides[0],
@@ -51,6 +53,19 @@ def lower_pool(node: Node, lowering: Lowering) -> None:
         EACH=each,
         PARTS=parts,
     )
+
+
+def _as_onnx_runtime(shape: Shape) -> dict[str, Any]:
+    """How MaxPool treats what ONNX leaves open. These are the ways of ONNX Runtime on x86.
+
+    Over a line it skips a NaN. Over an image, a NaN replaces the maximum so far, and the next tap
+    replaces the NaN. Most of its kernels start from the lowest finite float.
+    """
+    is_line = len(shape) == 3
+    return {
+        "skips_nan": is_line,
+        "lowest": "-FLT_MAX" if is_line or shape[1] % 8 == 0 else "-INFINITY",
+    }
 
 
 OPERATORS = dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), Operator(lower_pool, _decline))

@@ -34,7 +34,7 @@ _FOLDS: Mapping[str, _Fold] = {
     "ReduceLogSum": _Fold(result="vlog(total)"),
     "ReduceLogSumExp": _Fold(term="vexp(v - peak)", result="vlog(total) + peak", needs_peak=True),
     "GlobalAveragePool": _MEAN,
-    "GlobalMaxPool": _Fold("maximum"),
+    "GlobalMaxPool": _Fold("maximum", result="maximum(total, (vec)-FLT_MAX)"),  # as ONNX Runtime
 }
 
 

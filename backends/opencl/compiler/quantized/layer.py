@@ -95,6 +95,8 @@ def layer_of(node: Node, lowering: Lowering) -> Layer:
         window, channels = Window(1, Axis(), Axis(x.shape[1], x.shape[1])), x.shape[0]
     else:
         window, channels = window_of(node, graph, weights.shape[2:]), x.shape[1]
+    if x.dtype == HALF and lowering.target.has_half_arithmetic:
+        weights, scales = _without_overflow(weights, scales)
     if result and not node.epilogue:  # saves a multiplication
         scales, bias, result = scales / result.scale, bias / result.scale, replace(result, scale=1)
     rest = lower_epilogue(node, lowering)
@@ -111,3 +113,10 @@ def layer_of(node: Node, lowering: Lowering) -> Layer:
         result=Coding(result),
         y=lowering.output_rows(node.output, -1 if node.op == "QGemm" else 1),
     )
+
+
+def _without_overflow(weights: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Weights of at most a half, so that no two products of float16 add up to an infinity."""
+    _, exponents = np.frexp(np.abs(weights).reshape(len(weights), -1).max(axis=1))
+    shifts = np.maximum(0, exponents + 1)
+    return np.ldexp(weights.T, -shifts).T, np.ldexp(scales, shifts)

@@ -44,8 +44,8 @@ static void await(__global State *state, int step) {
     }
 }
 
-__attribute__((noinline)) void work(int worker, __global State *state, __global char *arena, __global const char *weights) {
-    for (int step = 0, complete = 0; step < STEPS; step++) {
+__attribute__((noinline)) void work(int worker, int start, int stop, __global State *state, __global char *arena, __global const char *weights) {
+    for (int step = start, complete = start; step < stop; step++) {
         while (complete < AFTER[step]) await(state, complete++);
         int done = 0;
         for (int turn = 0; turn < WORKERS; turn++) {
@@ -60,10 +60,10 @@ __attribute__((noinline)) void work(int worker, __global State *state, __global 
     }
 }
 
-__kernel void run_plan(__global char *arena, __global const char *weights, __global State *state) {
+__kernel void run_plan(__global char *arena, __global const char *weights, __global State *state, int start, int stop) {
     const int worker = ADD(state->arrived.count, 1);
     if (worker == 0) state->clock[0] = __builtin_readcyclecounter();
-    if (worker < WORKERS) work(worker, state, arena, weights);
+    if (worker < WORKERS) work(worker, start, stop, state, arena, weights);
     if (ADD(state->left.count, 1) < GROUPS - 1) return;
 
     const Counter zero = {0, 0};

@@ -4,6 +4,7 @@
     y  [BATCH][OUT_H][OUT_W] pixels of COLUMNS, Y_ROW apart
   In between, a patch is SIDE x SIDE points. Import these macros with context.
 #}
+{% from "cpu/outliers.cl" import finish_and_measure, mend with context %}
 
 {% macro geometry() -%}
 enum { DOWN = CEIL_DIV(OUT_H, PATCH), ACROSS = CEIL_DIV(OUT_W, PATCH) };
@@ -79,9 +80,10 @@ typedef uchar run __attribute__((ext_vector_type(2 * LANES), aligned(1)));
 
 {#
   Finishes columns `first` to `end` of `patch` of y, from the `product` at `point` and `column`.
-  A caller stores `t[j]`, the result at `row`, in its own way.
+  It adds to the `sizes` that `mend_patch` reads. Or a caller stores `t[j]`, the result at `row`,
+  in its own way.
 #}
-{% macro transform_output(product, first, end, type="vec", last=1) -%}
+{% macro transform_output(product, first, end, type="vec", last=1, sizes="sizes") -%}
 const int top = patch / ACROSS % DOWN * PATCH, left = patch % ACROSS * PATCH;
 const long corner = (patch / (DOWN * ACROSS) * OUT_H + top) * OUT_W + left;
 
@@ -102,12 +104,21 @@ ROLLED for (long column = {{ first }}; column < {{ end }}; column += LANES) {
             {{ caller() | trim | indent(12) }}
 {% else %}
             vec v = t[j];
-{% for statement in epilogue.statements %}
-            {{ statement }}
-{% endfor %}
+            {{ finish_and_measure(sizes ~ "[i * PATCH + j]") | indent(12) }}
             store_within(y + row * Y_ROW, column, COLUMNS, v);
 {% endif %}
         }
     }
 }
+{%- endmacro %}
+
+{# Computes `patch` of y again from the `image`, if its `sizes` show an outlier. #}
+{% macro mend_patch(sizes, image, stride) -%}
+const int number = patch / (DOWN * ACROSS);
+{% call mend(sizes, "PATCH * PATCH", "%s + (long)number * IN_H * IN_W * %s" % (image, stride), "IN_H", "IN_W", stride) %}
+const int out_line = patch / ACROSS % DOWN * PATCH + p / PATCH, out_pixel = patch % ACROSS * PATCH + p % PATCH;
+const bool exists = (OUT_H % PATCH == 0 || out_line < OUT_H) && (OUT_W % PATCH == 0 || out_pixel < OUT_W);
+const int line = out_line - PAD_H, pixel = out_pixel - PAD_W;
+const long row = (number * OUT_H + out_line) * OUT_W + out_pixel;
+{% endcall %}
 {%- endmacro %}

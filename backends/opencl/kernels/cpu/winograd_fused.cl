@@ -1,7 +1,7 @@
 // All three stages of Winograd for one tile of patches, which so never leave this core's cache.
 //   x, y  the images
 //   w     [PANELS][SIDE][SIDE][CHANNELS][WIDTH], transformed
-{% from "cpu/winograd.cl" import geometry, transform_input, transform_output with context %}
+{% from "cpu/winograd.cl" import geometry, mend_patch, transform_input, transform_output with context %}
 {% from "cpu/tile.cl" import multiply_add, prefetch %}
 {{ geometry() }}
 enum { WIDTH = TILE_VECTORS * LANES, AHEAD = WIDTH, VECTORS = CEIL_DIV(CHANNELS, LANES) };
@@ -10,6 +10,7 @@ const int first = item * TILE_ROWS, count = MIN(TILE_ROWS, PATCHES - first);
 // Rows of an odd number of vectors keep the points of a patch in different cache sets.
 lanes spread[SIDE * SIDE][TILE_ROWS * VECTORS | 1];
 vec products[SIDE * SIDE][TILE_ROWS * TILE_VECTORS | 1];
+vec sizes[TILE_ROWS][PATCH * PATCH] = {0};
 
 ROLLED for (int m = 0; m < TILE_ROWS; m++) {
     const int patch = first + MIN(m, count - 1);
@@ -32,6 +33,11 @@ ROLLED for (int start = 0; start < COLUMNS; start += WIDTH) {
     }
     ROLLED for (int m = 0; m < count; m++) {
         const int patch = first + m;
-        {{ transform_output("products[point][m * TILE_VECTORS + (column - start) / LANES]", "start", "MIN(COLUMNS, start + WIDTH)") | indent(8) }}
+        {{ transform_output("products[point][m * TILE_VECTORS + (column - start) / LANES]", "start", "MIN(COLUMNS, start + WIDTH)", sizes="sizes[m]") | indent(8) }}
     }
+}
+
+ROLLED for (int m = 0; m < count; m++) {
+    const int patch = first + m;
+    {{ mend_patch("sizes[m]", "x", "X_ROW") | indent }}
 }

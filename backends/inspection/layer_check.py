@@ -1,0 +1,223 @@
+"""Compares each layer of a built plan with ONNX Runtime.
+
+Outputs alone prove little. They may be empty, or the same for any input, and in an INT8 model one
+rounding that falls the other way spreads until right answers are a fifth apart. Here ONNX Runtime
+computes each layer from the plan's own tensors before it, so nothing spreads and nothing is hidden.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from duolane.backends.hybrid import Tracer
+from duolane.backends.opencl.compiler.exporter import export_part
+from duolane.backends.opencl.compiler.graph import Graph, Node
+from duolane.backends.opencl.compiler.partition import Partition
+from duolane.backends.ort.cpu import SessionRunner
+from duolane.backends.ort.session import open_session
+from duolane.models.errors import BadInput, UnsupportedModel
+from duolane.models.processing.compare import ROUNDING, largest
+from duolane.models.spec import Tensor, Tensors
+
+_BYTES_AT_ONCE = 256 << 20  # of layers and their weights
+_HEAVY = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+# ONNX Runtime approximates these to a fixed number of decimals, however small their results are.
+_APPROXIMATED, _DECIMALS = {"Sigmoid", "Tanh", "Erf", "Gelu", "Elu", "Selu", "Celu", "Mish"}, 1e-6
+_TIE = 1 / 16  # of a step: a value so close to a tie may be rounded either way
+_RARELY_ROUNDED, _RARELY_TIPPED = 1e-3, 1e-5  # shares of a layer; see _problem
+
+
+def check_layers(
+    model: onnx.ModelProto,
+    graph: Graph,
+    divided: Partition,
+    plan: Tracer,
+    trials: Iterable[Tensors],
+) -> None:
+    """Raises UnsupportedModel unless every layer on the device agrees, on values that show it.
+
+    The `trials` are gone through more than once. They are taken in turn,
+    for as long as some layer has given nothing but one value.
+    """
+    parts = [part.graph for part in divided.parts if part.on_device]
+    shown = {*plan.layers, *(name for part in parts for name in part.outputs)}
+    made = (name for part in parts for node in part.nodes for name in node.outputs)
+    layers = [name for name in made if name in shown and 0 not in graph.shape(name)]
+    known = {*layers, *graph.inputs, *(name for part in parts for name in part.inputs)}
+    producers = graph.producers()
+    steps = {name: _nodes_behind(name, producers, known) for name in layers}
+    for batch in _in_batches(steps, graph):
+        with closing(_Reference(model, graph, batch, known)) as reference:
+            _check_batch(batch, reference, plan, trials)
+
+
+def is_telling(tensor: Tensor) -> bool:
+    """Whether a wrong plan is unlikely to give these values by chance."""
+    if tensor.dtype.kind == "O":
+        return len({*tensor.flat}) > (tensor.size > 1)
+    values = tensor[np.isfinite(tensor)] if tensor.dtype.kind == "f" else tensor.reshape(-1)
+    return bool(values.any() if tensor.size == 1 else (values != values[:1]).any())
+
+
+class _Reference:
+    """ONNX Runtime on some layers, each of which reads given tensors and none of the others."""
+
+    def __init__(
+        self, model: onnx.ModelProto, graph: Graph, steps: dict[str, list[Node]], known: set[str]
+    ) -> None:
+        by_position = {node.origins[0]: node for nodes in steps.values() for node in nodes}
+        nodes = tuple(node for _, node in sorted(by_position.items()))
+        reads = dict.fromkeys(name for node in nodes for name in node.reads)
+        constants = {name: graph.constants[name] for name in reads if name in graph.constants}
+        self.inputs = tuple(name for name in reads if name in known)
+        self.types = graph.types
+        self._results = {name: f"{name}~expected" for name in steps}
+        outputs = tuple(self._results.values())
+        part = replace(graph, inputs=self.inputs, outputs=outputs, nodes=nodes, constants=constants)
+        proto = export_part(part, model)
+        for node in proto.graph.node:
+            node.output[:] = [f"{n}~expected" if n in known else n for n in node.output]
+        self._nudges = _add_nudges(proto.graph, graph)
+        self._runner = SessionRunner(open_session(proto.SerializeToString(), 1, fuse=False))
+
+    def bounds(self, tensors: Tensors) -> dict[str, tuple[Tensor, Tensor]]:
+        """The least and the most that each element may be, whichever way its ties fall."""
+        given = {name: tensors[name] for name in self.inputs}
+        bounds: dict[str, tuple[Tensor, Tensor]] = {}
+        for signs in _directions(len(self._nudges)):
+            nudges = zip(self._nudges.items(), signs, strict=True)
+            run = self._runner.run(given | {n: np.asarray(x * sign) for (n, x), sign in nudges})
+            for name, result in self._results.items():
+                low, high = bounds.get(name, (run[result], run[result]))
+                bounds[name] = np.minimum(low, run[result]), np.maximum(high, run[result])
+        return bounds
+
+    def close(self) -> None:
+        self._runner.close()
+
+
+def _check_batch(
+    steps: dict[str, list[Node]], reference: _Reference, plan: Tracer, trials: Iterable[Tensors]
+) -> None:
+    operators = {name: dict.fromkeys(node.op for node in nodes) for name, nodes in steps.items()}
+    unproved = dict.fromkeys(steps)
+    for inputs in trials:
+        traced = plan.trace(inputs, {*steps, *reference.inputs})
+        tensors = {
+            name: _as_type(x, reference.types[name].dtype)
+            for name, x in {**inputs, **traced}.items()
+            if name in steps or name in reference.inputs
+        }
+        try:
+            bounds = reference.bounds(tensors)
+        except BadInput as error:
+            raise UnsupportedModel(
+                f"The OpenCL plan's layers cannot be checked. {error}"
+            ) from error
+        for name, (low, high) in bounds.items():
+            floor = _DECIMALS if _APPROXIMATED.intersection(operators[name]) else 0
+            if problem := _problem(low, high, tensors[name], floor):
+                raise UnsupportedModel(
+                    "The OpenCL plan disagrees with ONNX Runtime: "
+                    f"the layer {name!r} ({', '.join(operators[name])}) {problem}."
+                )
+            if name in unproved and is_telling(low):
+                del unproved[name]
+        if not unproved:
+            return
+    # A mask or a comparison may well be the same throughout. Weights must be seen at work.
+    for name in unproved:
+        if _HEAVY.intersection(operators[name]):
+            raise UnsupportedModel(
+                f"The OpenCL plan cannot be checked: on every input that was tried, {name!r} is "
+                "all one value or not finite. Upload `samples` on which it varies."
+            )
+
+
+def _problem(low: Tensor, high: Tensor, got: Tensor, floor: float) -> str | None:
+    """Two kinds of element may lie outside their bounds, if they are few.
+
+    Where a layer rounds twice, the ties may fall in a way that was not tried, which moves an
+    element no further than the ties that were. And a sum's last bit may tip a step function.
+    """
+    if got.shape != low.shape:
+        return f"has the shape {list(got.shape)}, not {list(low.shape)}"
+    is_float = got.dtype.kind == "f"
+    rounding = ROUNDING[got.itemsize] * largest(high) + floor if is_float else 0
+    suspects = (got != low) & (got != high)
+    if is_float:
+        with np.errstate(invalid="ignore", over="ignore"):
+            suspects &= ~(np.abs(got - low) <= rounding) & ~(np.isnan(got) & np.isnan(low))
+    least, most, values = (x[suspects].astype(float) for x in (low, high, got))
+    with np.errstate(invalid="ignore", over="ignore"):
+        gaps = np.maximum(least - values, values - most)
+        gaps = gaps[~(gaps <= rounding)]
+        if not gaps.size:
+            return None
+        widest = largest(np.subtract(high, low, dtype=np.float32))
+    near = np.count_nonzero(gaps <= widest + rounding)
+    if near <= 1 + _RARELY_ROUNDED * got.size and gaps.size - near <= _RARELY_TIPPED * got.size:
+        return None
+    return f"is off by up to {gaps.max():.3g} in {gaps.size} of its {got.size} values"
+
+
+def _nodes_behind(layer: str, producers: Mapping[str, Node], known: Collection[str]) -> list[Node]:
+    """Those that compute it from other known tensors."""
+    found: dict[int, Node] = {}
+    pending = [layer]
+    while pending:
+        node = producers[pending.pop()]
+        if node.origins[0] not in found:
+            found[node.origins[0]] = node
+            pending += (name for name in node.reads if name in producers and name not in known)
+    return [node for _, node in sorted(found.items())]
+
+
+def _in_batches(steps: dict[str, list[Node]], graph: Graph) -> Iterator[dict[str, list[Node]]]:
+    batch, size_bytes = {}, 0
+    for name, nodes in steps.items():
+        batch[name] = nodes
+        weights = (n for node in nodes for n in node.reads if n in graph.constants)
+        for tensor in (graph.types[each] for each in (name, *weights)):
+            size_bytes += prod(tensor.shape) * tensor.dtype.itemsize
+        if size_bytes >= _BYTES_AT_ONCE:
+            yield batch
+            batch, size_bytes = {}, 0
+    if batch:
+        yield batch
+
+
+def _add_nudges(proto: onnx.GraphProto, graph: Graph) -> Tensors:
+    """Add a new input to what each QuantizeLinear rounds. Returns how large each should be."""
+    nudges = {}
+    for node in [node for node in proto.node if node.op_type == "QuantizeLinear"]:
+        x, scale = node.input[:2]
+        if scale in graph.constants and (dtype := graph.types[x].dtype).kind == "f":
+            nudge, node.input[0] = f"{node.output[0]}~nudge", f"{node.output[0]}~nudged"
+            nudges[nudge] = np.asarray(_TIE * np.abs(graph.constants[scale]).min(), dtype)
+            element = helper.np_dtype_to_tensor_dtype(dtype)
+            proto.input.append(helper.make_tensor_value_info(nudge, element, ()))
+            proto.node.append(helper.make_node("Add", [x, nudge], [node.input[0]]))
+    return nudges
+
+
+def _directions(count: int) -> list[list[int]]:
+    """For each run, which way each nudge goes."""
+    if not count:
+        return [[]]
+    alternating = [(-1) ** i for i in range(count)]
+    return [[0] * count, [1] * count, [-1] * count, alternating, [-sign for sign in alternating]]
+
+
+def _as_type(tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    """A plan holds signed bytes shifted by 128, and some halves as floats."""
+    if tensor.dtype == np.uint8 and dtype == np.int8:
+        return np.asarray(tensor ^ 128).view(np.int8)
+    with np.errstate(over="ignore"):
+        return tensor.astype(dtype, copy=False)
