@@ -1,22 +1,21 @@
 """The longest that the server's event loop stands still for each kind of large request or upload.
 
-Another process keeps asking for a model that does not exist, which the loop answers by itself. Its
-longest wait is the stall, less any time that it or the loop spent waiting for a core.
+The stall is the longest gap between heartbeats, which are a millisecond apart. On a busy machine it
+includes waits for a core: the true one is then between the loop's CPU time in a gap, which leaves
+out waits for the GIL, and that of all threads.
 """
 
 import base64
 import gzip
 import io
-import multiprocessing
-import os
 import socket
+import sys
 import tempfile
 import time
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +27,9 @@ import orjson
 from websockets.sync.client import connect
 
 from benchmarks.figures import Figures, flags
-from benchmarks.servers import Server, duolane, free_address
+from benchmarks.servers import LOOPBACK, Server, free_address, running
 from duolane.server.api.v2_grpc.schema import MESSAGES, SERVICE
 
-PING = b"POST /models/none/predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: 0\r\n\r\n"
-PING_EVERY_S = 0.001
 PATIENCE_S = 600
 PLAIN = {"backends": {"latency": "onnxruntime"}, "batching": False}
 STRINGS, TEXTS, LABELS = 300_000, 1024, 21_843  # the last are ImageNet-21k's
@@ -65,10 +62,12 @@ def main() -> None:
     figures, grpc_port = Figures(options.json, "Kind"), free_address().port
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        settings = "--grpc-port", grpc_port, "--opencl-device", "none", "--tune-s", 0
-        server = stack.enter_context(duolane(folder / "data", *settings))
+        address, beats = free_address(), free_address().port
+        command = [sys.executable, "-m", "benchmarks.heartbeat", beats, "--port", address.port]
+        command += ["--grpc-port", grpc_port, "--data-dir", folder / "data"]
+        command += ["--opencl-device", "none", "--tune-s", 0]
+        server = stack.enter_context(running(command, address, "/v2/health/ready", {}))
         caller = Caller(server, grpc_port, stack)
-        longest_stall_ms = stack.enter_context(pinging(server))
         values = (options.mib << 20) // 4
         for kinds in (
             lambda: {"nothing": partial(time.sleep, 2)},
@@ -78,14 +77,12 @@ def main() -> None:
         ):
             for name, send in kinds().items():
                 for _ in range(options.rounds if options.only in name else 0):
-                    longest_stall_ms()
+                    longest_gaps(beats)
                     started_s = time.monotonic()
                     send()
                     took_s = time.monotonic() - started_s
                     time.sleep(0.2)  # freeing it counts too
-                    figures.add(
-                        (name,), {"longest stall, ms": longest_stall_ms(), "seconds": took_s}
-                    )
+                    figures.add((name,), longest_gaps(beats) | {"seconds": took_s})
     print(figures.markdown())
 
 
@@ -257,46 +254,10 @@ def infer_message(name: str, tensor: str, datatype: str, size: int, raw: bytes) 
     return bytes(message.SerializeToString())
 
 
-@contextmanager
-def pinging(server: Server) -> Iterator[Callable[[], float]]:
-    """Gives a function that tells the longest stall, in ms, since it was last called."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    address = server.address.host, server.address.port
-    process = context.Process(target=_ping, args=(address, server.process.pid, theirs))
-    process.start()
-    theirs.close()
-
-    def longest_ms() -> float:
-        ours.send(None)
-        return float(ours.recv())
-
-    try:
-        yield longest_ms
-    finally:
-        process.terminate()
-        process.join()
-
-
-def _ping(address: tuple[str, int], server_pid: int, asker: Connection) -> None:
-    both = [os.open(f"/proc/{pid}/schedstat", os.O_RDONLY) for pid in (server_pid, "self")]
-
-    def waited_for_a_core_ns() -> int:
-        return sum(int(os.pread(each, 99, 0).split()[1]) for each in both)
-
-    longest_ns = 0
-    with socket.create_connection(address) as connection:
-        while True:
-            if asker.poll(PING_EVERY_S):
-                asker.recv()
-                asker.send(longest_ns / 1e6)
-                longest_ns = 0
-            waited_ns, sent_ns = waited_for_a_core_ns(), time.monotonic_ns()
-            connection.sendall(PING)
-            if not connection.recv(1 << 16):
-                raise ConnectionError("The server has closed the connection.")
-            took_ns = time.monotonic_ns() - sent_ns
-            longest_ns = max(longest_ns, took_ns - (waited_for_a_core_ns() - waited_ns))
+def longest_gaps(port: int) -> dict[str, float]:
+    """Since they were last asked for."""
+    with socket.create_connection((LOOPBACK, port)) as connection:
+        return dict(orjson.loads(connection.makefile("rb").read()))
 
 
 if __name__ == "__main__":
