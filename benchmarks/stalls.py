@@ -33,6 +33,7 @@ from duolane.server.api.v2_grpc.schema import MESSAGES, SERVICE
 PATIENCE_S = 600
 PLAIN = {"backends": {"latency": "onnxruntime"}, "batching": False}
 STRINGS, TEXTS, LABELS = 300_000, 1024, 21_843  # the last are ImageNet-21k's
+MOST_LABELS = 500_000
 
 MODELS = {
     "zeros": "(int64[1] n) => (float[K] y) { y = ConstantOfShape(n) }",
@@ -124,7 +125,15 @@ class Caller:
         files = {"model": file, "config": orjson.dumps({**PLAIN, **config}), **more}
         self.http(f"/models/{name}", files=files)
 
-    def socket(self, name: str, frame: bytes) -> None:
+    def in_tiny_chunks(self, path: str, body: bytes) -> None:
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
+        chunks = b"".join(b"1\r\n%c\r\n" % byte for byte in body)
+        with socket.create_connection((self._address.host, self._address.port)) as connection:
+            connection.sendall(head.encode() + chunks + b"0\r\n\r\n")
+            if not (start := connection.recv(500)).startswith(b"HTTP/1.1 200"):
+                raise RuntimeError(f"{path} gave {start!r}")
+
+    def websocket(self, name: str, frame: bytes) -> None:
         url = f"ws://{self._address}/models/{name}/stream"
         with connect(url, proxy=None, max_size=None, ping_interval=None) as stream:
             stream.send(frame)
@@ -169,7 +178,9 @@ def answers(caller: Caller, values: int) -> Kinds:
         "answer: many results": partial(
             caller.http, "/models/embed/predict", json={"texts": ["a"] * TEXTS}
         ),
-        "answer: WebSocket": partial(caller.socket, "zeros", b'{"inputs": [%d]}' % (values // 2)),
+        "answer: WebSocket": partial(
+            caller.websocket, "zeros", b'{"inputs": [%d]}' % (values // 2)
+        ),
         "answer: gRPC": partial(caller.unary, "ModelInfer", message),
         "answer: gRPC stream": partial(caller.stream, message),
     }
@@ -188,6 +199,9 @@ def requests(caller: Caller, values: int) -> Kinds:
         "request: JSON, 250 KiB of NaN": partial(
             predict, content=b'{"inputs": [%b0]}' % (b"NaN," * 64_000)
         ),
+        "request: chunks of a byte": partial(
+            caller.in_tiny_chunks, "/models/sum/predict", b'{"inputs": [0]}'.ljust(1 << 20)
+        ),
         "request: .npy": partial(predict, content=npy),
         "request: .npy, gzip": partial(
             predict, content=gzip.compress(npy, 1), headers={"content-encoding": "gzip"}
@@ -200,7 +214,7 @@ def requests(caller: Caller, values: int) -> Kinds:
             content=x.tobytes(),
             headers={"inference-header-content-length": "0"},
         ),
-        "request: WebSocket": partial(caller.socket, "sum", npy),
+        "request: WebSocket": partial(caller.websocket, "sum", npy),
         "request: gRPC": partial(caller.unary, "ModelInfer", message),
         "request: gRPC stream": partial(caller.stream, message),
         "request: gRPC, strings": partial(caller.unary, "ModelInfer", strings),
@@ -219,8 +233,13 @@ def uploads(caller: Caller, mib: int) -> Kinds:
         model_name="by-grpc", parameters={"file:1/model.onnx": {"bytes_param": large}}
     )
     np.savez(samples := io.BytesIO(), x=table.reshape(mib, -1))
-    labels = {"labels": [f"the label of class {number}" for number in range(LABELS)]}
-    scores = model(f"(float[1, {LABELS}] x) => (float[1, {LABELS}] y) {{ y = Relu(x) }}")
+
+    def labels(count: int) -> dict[str, list[str]]:
+        return {"labels": [f"the label of class {number}" for number in range(count)]}
+
+    def scores(count: int) -> bytes:
+        return model(f"(float[1, {count}] x) => (float[1, {count}] y) {{ y = Relu(x) }}")
+
     return {
         "upload: raw": partial(caller.http, "/models/raw", content=large),
         "upload: form": partial(caller.upload, "form", large),
@@ -233,7 +252,10 @@ def uploads(caller: Caller, mib: int) -> Kinds:
         "upload: Triton's gRPC": partial(
             caller.unary, "RepositoryModelLoad", load.SerializeToString()
         ),
-        "upload: labels": partial(caller.upload, "labels", scores, labels),
+        "upload: labels": partial(caller.upload, "labels", scores(LABELS), labels(LABELS)),
+        "upload: 14 MiB of labels": partial(
+            caller.upload, "most", scores(MOST_LABELS), labels(MOST_LABELS)
+        ),
         "upload: samples": partial(
             caller.http, "/models/sum/quantize?wait=none", content=samples.getvalue()
         ),

@@ -22,13 +22,14 @@ from duolane.server.api.context import Context
 from duolane.server.api.exchange import no_lane_headers, request_id
 from duolane.server.api.intake import LARGE_BYTES
 from duolane.server.api.pace import BUFFER_BYTES, CHECK_EVERY_S, Pace
-from duolane.server.api.slices import STEP_BYTES, in_slices
+from duolane.server.api.slices import SLICE_NS, STEP_BYTES, in_slices
 from duolane.server.api.status import Reply, error_reply, for_the_caller
 
 ARRIVED_NS = "duolane.arrived_ns"
 CONNECTION = "duolane.connection"
 
 MOST_PIPELINED = 128
+PORTION_BYTES = 8 << 10  # parsed in one step, unless the body's length is declared
 LAST_CALL_S = 1  # at shutdown, for a client that has connected and not yet sent its headers
 
 
@@ -62,13 +63,40 @@ class Connection(HttpToolsProtocol):
         if len(self.connections) > (most := self._settings.max_connections):
             self.refuse(overloaded(f"There are {most} connections already (--max-connections)."))
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes, is_portion: bool = False) -> None:
+        if len(data) > PORTION_BYTES and not is_portion:
+            self._parse_in_slices(data)
+            return
         self._loose_bytes += len(data)
         super().data_received(data)
         if self._loose_bytes > self._most_loose_bytes:
             self.refuse(self._head_too_large())
         elif self.pipeline and len(self.pipeline) > MOST_PIPELINED:
             self.transport.abort()
+
+    def _parse_in_slices(self, data: bytes) -> None:
+        """Tiny chunks of a body, or pipelined requests, may be tens of thousands in one read."""
+        ends_ns = monotonic_ns() + SLICE_NS
+        while data and monotonic_ns() < ends_ns and self._is_listening():
+            is_sized = self._is_receiving and b"content-length" in dict(self.headers or ())
+            size_bytes = len(data) if is_sized else PORTION_BYTES
+            self.data_received(data[:size_bytes], is_portion=True)
+            data = data[size_bytes:]
+        if data and self._is_listening():
+            self.transport.pause_reading()
+            self.flow.read_paused = False  # or uvicorn would resume, and more would pile up
+            self.loop.call_soon(self._parse_on, data)
+
+    def _parse_on(self, data: bytes) -> None:
+        if not self._is_listening():
+            return
+        self.transport.resume_reading()
+        if self.pipeline:
+            self.flow.pause_reading()
+        self._parse_in_slices(data)
+
+    def _is_listening(self) -> bool:
+        return not self.transport.is_closing() and self.transport.get_protocol() is self
 
     def on_message_begin(self) -> None:
         super().on_message_begin()

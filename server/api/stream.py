@@ -20,7 +20,7 @@ from duolane.models.errors import (
     Unauthenticated,
 )
 from duolane.server.api.answers import filled
-from duolane.server.api.budget import Hold
+from duolane.server.api.budget import SMALL_BYTES, Hold
 from duolane.server.api.buffers import Piece
 from duolane.server.api.connection import CONNECTION
 from duolane.server.api.context import Context
@@ -95,7 +95,8 @@ class Stream:
             frame = Frame(number, body, monotonic_ns(), Hold(self._intake.budget))
             frame.hold.caller, frame.hold.model = self._caller, self._model[0]
             try:
-                frame.hold.add(len(body))
+                if len(body) > SMALL_BYTES:
+                    frame.hold.add(len(body))
             except Overloaded:
                 frame = structs.replace(frame, body=None)
             self._waiting.put_nowait(frame)
@@ -142,7 +143,8 @@ class Stream:
             answer, large = await answer_body(service, call, self._terms, incoming)
             text = _text(frame.number, answer)
             pieces: list[Piece] = filled(text, [large]) if large else [text]
-            frame.hold.keep_answer(sum(map(len, pieces)))
+            if large or frame.hold.body_bytes or len(text) > SMALL_BYTES:
+                frame.hold.keep_answer(sum(map(len, pieces)))
             return pieces
         except (NotFound, Unauthenticated, Forbidden):
             raise

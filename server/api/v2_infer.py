@@ -1,7 +1,7 @@
 """POST /v2/models/{name}/infer: the Open Inference Protocol, with Triton's binary tensors."""
 
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import orjson
 
@@ -32,6 +32,8 @@ from duolane.server.service import Call, Service
 HEADER_LENGTH = v2.HEADER_LENGTH.lower().encode()
 _BINARY = (b"content-type", b"application/octet-stream")
 
+Texts: TypeAlias = list[list[Piece]]  # of a large answer, one for each GAP
+
 
 async def infer(service: Service, call: Call, incoming: Incoming) -> Reply:
     body, length = incoming.body, incoming.headers.get(HEADER_LENGTH)
@@ -55,15 +57,13 @@ async def infer(service: Service, call: Call, incoming: Incoming) -> Reply:
     all_binary = parameters.get("binary_data_output", False)
     is_binary = {o.name: (o.parameters or {}).get("binary_data", all_binary) for o in asked}
 
-    async def present(
-        outputs: Tensors,
-    ) -> tuple[list[dict[str, Any]], list[list[Piece]], list[Piece]]:
+    async def present(outputs: Tensors) -> tuple[list[dict[str, Any]], list[Piece], Texts | None]:
         if pick:
             outputs = await pick(outputs)
-        is_quick, hold = is_small(outputs), incoming.hold
-        if not is_quick:
-            hold_outputs(hold, outputs.values())
-        described, texts = [], []
+        texts: Texts | None = None if is_small(outputs) else []
+        if texts is not None:
+            hold_outputs(incoming.hold, outputs.values())
+        described = []
         raw: list[Piece] = []
         for name, tensor in outputs.items():
             entry: dict[str, Any] = {
@@ -71,19 +71,22 @@ async def infer(service: Service, call: Call, incoming: Incoming) -> Reply:
                 "datatype": DATATYPES[tensor.dtype],
                 "shape": tensor.shape,
             }
-            if is_binary.get(name, all_binary):
-                pieces = [to_raw(tensor)] if is_quick else await raw_pieces(hold, tensor)
-                entry["parameters"] = {"binary_data_size": sum(map(len, pieces))}
-                raw += pieces
-            elif is_quick:
-                entry["data"] = orjson.Fragment(plain_json(tensor.ravel()))
+            if not is_binary.get(name, all_binary):
+                if texts is None:
+                    entry["data"] = orjson.Fragment(plain_json(tensor.ravel()))
+                else:
+                    entry["data"] = GAP
+                    texts.append(await written(incoming.hold, json_tensor(tensor.ravel(), PLAIN)))
+            elif texts is None:
+                raw.append(data := to_raw(tensor))
+                entry["parameters"] = {"binary_data_size": len(data)}
             else:
-                entry["data"] = GAP
-                texts.append(await written(hold, json_tensor(tensor.ravel(), PLAIN)))
+                raw += (pieces := await raw_pieces(incoming.hold, tensor))
+                entry["parameters"] = {"binary_data_size": sum(map(len, pieces))}
             described.append(entry)
-        return described, texts, raw
+        return described, raw, texts
 
-    (outputs, texts, raw), served = await service.infer(call, terms, inputs, present)
+    (outputs, raw, texts), served = await service.infer(call, terms, inputs, present)
     header = orjson.dumps(
         {
             "model_name": call.version.name,
@@ -93,8 +96,9 @@ async def infer(service: Service, call: Call, incoming: Incoming) -> Reply:
             "outputs": outputs,
         }
     )
-    if not (raw or texts):
-        return Reply(OK, [JSON, *served_headers(served)], header)
-    pieces = filled(header, texts) if texts else [header]
+    if texts is None:
+        framing = [_BINARY, (HEADER_LENGTH, b"%d" % len(header))] if raw else [JSON]
+        return Reply(OK, framing + served_headers(served), b"".join([header, *raw]))
+    pieces = filled(header, texts)
     framing = [_BINARY, (HEADER_LENGTH, b"%d" % sum(map(len, pieces)))] if raw else [JSON]
     return Reply(OK, framing + served_headers(served), b"", pieces + raw)

@@ -57,6 +57,15 @@ def test_a_large_form_and_its_compressed_answer_come_back_whole(server, twice):
     np.testing.assert_array_equal(response.json()["outputs"]["y"], 2 * ROWS)
 
 
+def test_a_body_in_chunks_of_a_byte_is_read_whole_and_in_order(server, twice):
+    body = json.dumps({"inputs": ROWS[:4000].tolist()}).encode()
+    chunks = b"".join(b"1\r\n%c\r\n" % byte for byte in body) + b"0\r\n\r\n"
+    with connected(server) as connection:
+        for _ in range(2):
+            connection.sendall(head(f"/models/{twice}/predict", None) + chunks)
+            np.testing.assert_array_equal(reply(connection)[1]["outputs"]["y"], 2 * ROWS[:4000])
+
+
 def test_a_websocket_takes_large_messages_whole_or_in_fragments(server, twice):
     rows = ROWS[:30_001]
     data, text = npy(rows), json.dumps({"inputs": rows.tolist()})
