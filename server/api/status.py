@@ -93,6 +93,8 @@ def for_the_caller(error: Exception, counts: Counter[str], id: str = "") -> Duol
         log.error("Request %r failed unexpectedly.", id, exc_info=error, extra={"request_id": id})
         error = DuolaneError("The server failed unexpectedly. Its log has the details.")
     counts[error.code] += 1
+    # Their frames hold the request's tensors, in a cycle that only a rare collection would free.
+    error.__traceback__ = error.__cause__ = error.__context__ = None
     return error
 
 

@@ -1,6 +1,7 @@
 """The life of a gRPC call: its caller is checked, its messages are read, and each is answered."""
 
 import asyncio
+import traceback
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeAlias
@@ -66,6 +67,9 @@ class Calls:
             else:
                 problem = f"There is no method {path.decode(errors='replace')!r:.200}."
                 rpc.finish(metadata.failure(GrpcStatus.UNIMPLEMENTED, problem))
+        except asyncio.CancelledError as error:
+            traceback.clear_frames(error.__traceback__)  # a cycle would keep their messages
+            raise
         except Exception as problem:
             rpc.finish(metadata.refusal(for_the_caller(problem, self._errors, rpc.id)))
 

@@ -37,7 +37,7 @@ _TOO_LATE = metadata.failure(GrpcStatus.DEADLINE_EXCEEDED, "The call's deadline 
 class Rpc:
     """Its task is cancelled if its caller leaves or its deadline passes, which frees its place."""
 
-    task: asyncio.Task[None]
+    task: asyncio.Task[None] | None = None
     id = ""
     message_ns = 0  # when its newest message began
     _caller = ""  # once it is admitted
@@ -110,7 +110,9 @@ class Rpc:
         if trailers:
             self.finish(trailers)
         self._forget()
-        self.task.cancel()
+        if self.task:
+            self.task.cancel()
+            self.task = None  # or its last frames would keep the answer, in a cycle with us
 
     # What its handler asks of it
 

@@ -1,7 +1,12 @@
+import weakref
+from collections import Counter
+
+import numpy as np
 import pytest
 
 from duolane.models.errors import Overloaded
 from duolane.server.api.budget import Budget, Hold
+from duolane.server.api.status import for_the_caller
 
 MIB = 1 << 20
 
@@ -62,6 +67,19 @@ def test_only_a_caller_with_unread_answers_of_a_model_is_refused_before_it_runs(
         budget.check_room_to_answer("a", "m")
     budget.check_room_to_answer("b", "m")
     budget.check_room_to_answer("a", "other")
+
+
+def test_a_refusal_keeps_none_of_its_requests_tensors(budget):
+    def refuse(tensor):
+        raise budget.full()
+
+    kept = weakref.ref(tensor := np.ones(3))
+    try:
+        refuse(tensor)
+    except Overloaded as problem:
+        error = for_the_caller(problem, Counter())
+    del tensor
+    assert error.code == "overloaded" and kept() is None
 
 
 def test_nothing_is_remembered_of_a_model_or_a_caller_whose_answers_are_gone(budget):
