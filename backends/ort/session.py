@@ -10,11 +10,13 @@ import numpy as np
 import onnxruntime as ort
 import orjson
 
+from duolane.backends.ort.repairs import repaired
 from duolane.backends.ort.saturation import may_saturate
 from duolane.models.errors import BadModel
 from duolane.models.spec import Tensor
 
 CPU = ("CPUExecutionProvider",)
+_EXTERNAL_DATA = "session.model_external_initializers_file_folder_path"
 _FATAL_ONLY = 4
 _STEP_S = 0.001
 
@@ -36,10 +38,16 @@ def open_session(
     elif providers is CPU and may_saturate(model):
         options.add_session_config_entry("session.x64quantprecision", "1")  # exact, and slower
     source = model if isinstance(model, bytes) else str(model)
+    if providers is CPU and (better := repaired(model)):
+        source = better
+        if isinstance(model, Path):
+            options.add_session_config_entry(_EXTERNAL_DATA, str(model.parent))
     try:
-        return ort.InferenceSession(source, options, providers=providers, enable_fallback=False)
+        session = ort.InferenceSession(source, options, providers=providers, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's exceptions share no narrower base
         raise BadModel(f"ONNX Runtime cannot load the model: {explain(error)}") from error
+    session._model_bytes = None  # a second copy of the weights, kept only to change providers
+    return session
 
 
 def in_steps(

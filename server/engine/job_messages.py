@@ -54,7 +54,7 @@ class Findings(Struct, frozen=True):
 
 
 class Compile(_Job, frozen=True):
-    """Leaves `plan/`, with `inputs.npz` and ONNX Runtime's `outputs.npz` to check it by."""
+    """Leaves `plan/`, `inputs.npz` to time it with, and the trials that `check_plan` reads."""
 
     model: str
     device: Device

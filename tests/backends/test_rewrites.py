@@ -1,6 +1,7 @@
 """What ONNX Runtime is given in place of the operators that mishandle awkward values."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto
 
@@ -12,7 +13,7 @@ from tests.onnx_models import model, normal
 
 
 def runner_of(proto) -> SessionRunner:
-    return SessionRunner(open_session(repaired(proto.SerializeToString()), threads=1))
+    return SessionRunner(open_session(proto.SerializeToString(), threads=1))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
@@ -66,3 +67,14 @@ def test_other_models_are_left_as_they_are():
     assert repaired(net.model().SerializeToString()) is None
     net.add("ReduceMax", net.add("Cast", net.input(3), to=TensorProto.INT32))
     assert repaired(net.model().SerializeToString()) is None
+
+
+def test_a_rewritten_model_still_finds_its_external_weights(tmp_path):
+    proto = model(
+        "(float[1, 40] x) => (float[1, 1] y) { s = Add(x, w) y = ReduceMax(s) }", w=normal(1, 40)
+    )
+    onnx.save(proto, path := tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    runner, x = SessionRunner(open_session(path, threads=1)), np.zeros((1, 40), np.float32)
+    assert runner.run({"x": x})["y"] == normal(1, 40).max()
+    x[0, 20] = np.nan
+    assert np.isnan(runner.run({"x": x})["y"])

@@ -13,7 +13,6 @@ from onnx import TensorProto
 from duolane.backends.base import load_now
 from duolane.backends.opencl.compiler.formulas import FORMULAS
 from duolane.backends.ort.cpu import SessionRunner
-from duolane.backends.ort.repairs import repaired
 from duolane.backends.ort.session import open_session
 from tests.backends.opencl.graphs import Net
 from tests.backends.opencl.quantized import QuantizedNet
@@ -26,8 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, ab
 
 
 def throughput_lane(net: Net) -> SessionRunner:
-    model = net.model().SerializeToString()
-    return SessionRunner(open_session(repaired(model) or model, threads=1))
+    return SessionRunner(open_session(net.model().SerializeToString(), threads=1))
 
 
 class Lanes:
