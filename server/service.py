@@ -78,7 +78,7 @@ class Service:
     ) -> tuple[Answer, Served]:
         """`present` encodes the outputs. It is called here because the deadline covers it."""
         if isinstance(inputs, Media):
-            return await self.interpret(call, sla, inputs, lambda found: present(found.joined()))
+            return await self.interpret(call, sla, inputs, partial(_present_joined, present))
         deployment = call.deployment
         deployment.users += 1
         try:
@@ -162,6 +162,13 @@ class Service:
             for task in tasks:
                 if not task.cancel() and not task.cancelled():
                     task.exception()  # or asyncio would log all but the first
+
+
+async def _present_joined(
+    present: Callable[[Tensors], Awaitable[Answer]], outcome: Outcome
+) -> Answer:
+    is_one = len(outcome.outputs) == 1
+    return await present(outcome.joined() if is_one else await asyncio.to_thread(outcome.joined))
 
 
 async def _until_awake(call: Call, sla: Sla) -> None:

@@ -82,6 +82,7 @@ class Submitter:
                 try:
                     done = await self._dispatcher.run(request, inputs, arrived_ns)
                 except Unavailable as trouble:
+                    trouble.__traceback__ = None  # a cycle, which would keep the tensors
                     done = await self._recovery.run(model, request, inputs, arrived_ns, trouble)
         except DeadlineTooTight as refusal:
             # If its costs are too high after all, refused requests will never show it.

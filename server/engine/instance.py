@@ -20,6 +20,9 @@ DEFAULT_MAX_BATCH = 32
 # How many times too high a cost may be that was timed on a busy machine, or guessed.
 MOST_DOUBT = 16
 
+# A run this short says nothing about what a far larger input costs.
+MOSTLY_OVERHEAD_NS = 1_000_000
+
 
 def count_elements(signature: Signature) -> int:
     return max(1, sum(map(prod, signature)))
@@ -113,4 +116,6 @@ class Instance:
         profile, factor = self.profiles[nearest], elements / nearest
         # A larger input costs no less than the one that was timed, but need not cost more.
         doubt = MOST_DOUBT if profile.is_disturbed else min(max(factor, 1 / factor), MOST_DOUBT)
+        if profile.run_ns_by_rows[1] < MOSTLY_OVERHEAD_NS:
+            doubt = max(doubt, factor)
         return Estimator(profile.scaled(factor), profile.trip_ns, doubt)

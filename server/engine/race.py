@@ -13,6 +13,9 @@ LONGEST_NS = 500_000_000
 
 CLEARLY_SLOWER = 1.25
 
+# Past this many times as slow, a plan is no use for as long as the machine stays busy.
+MOST_EXCUSED = 3
+
 
 @dataclass(frozen=True, slots=True)
 class Race:
@@ -31,7 +34,7 @@ class Race:
         if best.is_disturbed:
             undisturbed_ns = median(timing.run_ns - timing.delay_ns for timing in plan)
             # Not below the session's: a guess must not draw relaxed requests to the plan.
-            plan_ns = min(plan_ns, max(int(undisturbed_ns), rival.run_ns))
+            plan_ns = min(plan_ns, max(int(undisturbed_ns), rival.run_ns, plan_ns // MOST_EXCUSED))
         return cls(plan_ns, rival.run_ns, best.is_disturbed or rival.is_disturbed)
 
     @property

@@ -73,6 +73,7 @@ class Recovery:
                 else:
                     done = await self._attempt(model, request, inputs, arrived_ns, deaths)
             except Unavailable as further:
+                further.__traceback__ = None
                 troubles = [*(each for each in troubles if isinstance(each, Withdrawn)), further]
                 continue
             except (Overloaded, DeadlineTooTight, DeadlineExceeded):

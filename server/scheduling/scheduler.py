@@ -68,7 +68,9 @@ class Scheduler:
                 finish_ns = slot.finish_ns + route.costs.predict_ns(ticket.later_rows)
             else:
                 ticket = replace(ticket, piece_rows=rows)
-        self._enqueue(ticket, slot)
+        batch = self._enqueue(ticket, slot)
+        if is_trial:  # a cost that may be far too high must not keep others out while it runs
+            batch.cost_ns = route.costs.least_ns(request.rows)
         return Admitted(route, reason, slot.wait_ns, finish_ns, is_trial)
 
     def screen(self, request: Request, now_ns: int) -> Refused | None:
@@ -295,12 +297,13 @@ class Scheduler:
         slot = self._policy.choose_for_piece(piece, self._timelines, now_ns)
         return Ticket(piece, slot.due_ns, False, rows, rows_left - piece.rows), slot
 
-    def _enqueue(self, ticket: Ticket, slot: Slot) -> None:
+    def _enqueue(self, ticket: Ticket, slot: Slot) -> Batch:
         batch = self._timelines[slot.route.worker.device].place(ticket, slot)
         self._waiting[ticket.request.id] = ticket, batch
         self._occupancy.add(ticket.request)
         if ticket.expires:
             self._expiry_ns = min(self._expiry_ns, _last_start_ns(ticket, batch))
+        return batch
 
     def _expire_waiting(self, now_ns: int) -> None:
         limits = [(_last_start_ns(t, batch), t) for t, batch in self._waiting.values() if t.expires]

@@ -1,4 +1,4 @@
-"""Every method but inference. Each answers with what its HTTP route would."""
+"""Every method but inference and loading. Each answers with what its HTTP route would."""
 
 from asyncio import shield
 from collections.abc import Awaitable, Callable, Mapping
@@ -11,7 +11,7 @@ from duolane.server.api import v2_metadata, v2_repository, v2_statistics
 from duolane.server.api.context import Context
 from duolane.server.api.grant import Grant
 from duolane.server.api.permissions import Need
-from duolane.server.api.v2_grpc.schema import MESSAGES, values_of
+from duolane.server.api.v2_grpc.schema import MESSAGES
 
 Fields = dict[str, Any]
 
@@ -59,13 +59,8 @@ async def _index(server: Context, caller: Grant, request: Any) -> Fields:
     return {"models": [entry.model_dump() for entry in entries]}
 
 
-async def _load(server: Context, caller: Grant, request: Any) -> Fields:
-    # Shielded, because gRPC cancels a call at its deadline, and a change must not stop halfway.
-    await shield(v2_repository.load(server, model_of(request) or "", values_of(request.parameters)))
-    return {}
-
-
 async def _unload(server: Context, caller: Grant, request: Any) -> Fields:
+    # Shielded, because a call is cancelled at its deadline, and a change must not stop halfway.
     return await shield(v2_repository.unload_a_model(model_of(request) or "", server))
 
 
@@ -90,6 +85,5 @@ METHODS: Mapping[str, Method] = {
     "ModelConfig": Method(_model_config, "infer"),
     "ModelStatistics": Method(_statistics, "infer"),
     "RepositoryIndex": Method(_index, "infer"),
-    "RepositoryModelLoad": Method(_load, "admin"),
     "RepositoryModelUnload": Method(_unload, "admin"),
 }

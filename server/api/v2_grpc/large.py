@@ -48,7 +48,7 @@ class Inference:
         """As `messages.read`."""
         rest = messages.parse("InferRequest", b"".join(self.rest))
         whole = {name: getattr(rest, name) for name in rest.DESCRIPTOR.fields_by_name}
-        request = messages._request(SimpleNamespace(**whole | {"raw_input_contents": self.raw}))
+        request = messages.as_request(SimpleNamespace(**whole | {"raw_input_contents": self.raw}))
         refuse_unsupported(request)
         inputs, request.inputs = read_inputs(spec, request.inputs), []
         return request, inputs

@@ -5,7 +5,6 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from duolane.models.errors import BadInput
-from duolane.models.processing.tensors import has_strings
 from duolane.models.spec import ModelSpec, Tensors
 from duolane.server.api.bodies.limits import BodyLimits
 from duolane.server.api.bodies.v2 import Input, Output, Request, read_inputs, refuse_unsupported
@@ -30,23 +29,15 @@ def parse(kind: str, data: bytes) -> Any:
         raise BadInput("The request is not a valid protobuf message for this method.") from error
 
 
-def is_parsed(spec: ModelSpec, outline: Any, size_bytes: int, most_bytes: int) -> bool:
-    """Whether more than `most_bytes` of it must be read value by value."""
-    raw = outline.raw_input_contents
-    if has_strings(spec) or len(raw) != len(spec.inputs):
-        return size_bytes > most_bytes
-    return size_bytes > most_bytes and size_bytes - sum(map(len, raw)) > most_bytes
-
-
 def read(spec: ModelSpec, data: bytes, limits: BodyLimits) -> tuple[Request, Tensors]:
     """The request without its inputs, and those."""
-    request = _request(parse("InferRequest", data))
+    request = as_request(parse("InferRequest", data))
     refuse_unsupported(request)
     inputs, request.inputs = read_inputs(spec, request.inputs), []
     return request, inputs
 
 
-def _request(message: Any) -> Request:
+def as_request(message: Any) -> Request:
     tensors, raw = message.inputs, message.raw_input_contents
     if raw and (len(raw) != len(tensors) or any(t.contents.ByteSize() for t in tensors)):
         raise BadInput(

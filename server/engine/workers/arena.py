@@ -24,7 +24,7 @@ _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
 
 # Strings are coded so many at a time, since one call holds the GIL until it returns.
-_STRINGS_A_CALL = 16_384
+_STRINGS_A_CALL = 4096
 _PIECES = msgspec.msgpack.Decoder(list[msgspec.Raw])
 _STRINGS = msgspec.msgpack.Decoder(list[str])
 

@@ -44,6 +44,7 @@ EXIT_S = 0.1  # from closing its socket to having an exit status
 
 # Past this, a copy to or from the arena would hold the event loop for milliseconds.
 LARGE_BYTES = 4 << 20
+LARGE_STRINGS_BYTES = 32 << 10
 
 log = logging.getLogger(__name__)
 _calls = itertools.count(1)
@@ -306,7 +307,10 @@ class WorkerProcess:
             self._fail_run(ran.failure.as_error())
             return
         self._running, outputs = None, ran.outputs
-        if outputs[-1].end > LARGE_BYTES:
+        end = outputs[-1].end
+        if end > LARGE_STRINGS_BYTES and (
+            end > LARGE_BYTES or any(tensor.datatype == "BYTES" for tensor in outputs)
+        ):
             self._copy_apart(
                 partial(self._arena.take, outputs),
                 lambda taken: self._end_run(work, taken, ran.run_ns, ran.delay_ns),
