@@ -31,9 +31,11 @@ class Tokenizer:
         tokenizers.set_max_threads(1)  # requests run side by side; other cores are the models'
         self._truncation = tokenizers.Truncation
         try:
-            described = tokenizers.Tokenizer.from_str(
-                decode_text(file.read_bytes(), "The tokenizer", BadModel)
-            )
+            try:  # unlike `from_str`, this leaves the GIL to the event loop
+                described = tokenizers.Tokenizer.from_file(str(file))
+            except ValueError:  # as for a byte order mark
+                text = decode_text(file.read_bytes(), "The tokenizer", BadModel)
+                described = tokenizers.Tokenizer.from_str(text)
             self.compiled: CompiledTokenizer = described.compile()
         except ValueError as error:
             raise BadModel(f"The tokenizer is not a valid tokenizer.json: {error}.") from error

@@ -37,7 +37,7 @@ def powers_of_two_to(rows: int) -> list[int]:
 class Profile:
     run_ns_by_rows: Mapping[int, int]
     trip_ns: int
-    is_disturbed: bool = False  # other processes took part of every run's time
+    doubt: float = 1  # see Estimator
 
     def scaled(self, factor: float) -> dict[int, int]:
         """A guess for rows of `factor` times the size: they cost what that many more rows do."""
@@ -55,7 +55,7 @@ class Profile:
         return Profile(
             {rows: min(ns, known_ns.get(rows, ns)) for rows, ns in self.run_ns_by_rows.items()},
             min(self.trip_ns, earlier.trip_ns),
-            self.is_disturbed and earlier.is_disturbed,
+            min(self.doubt, earlier.doubt),
         )
 
 
@@ -115,7 +115,7 @@ class Instance:
         nearest = min(self.profiles, key=lambda known: abs(log2(known / elements)))
         profile, factor = self.profiles[nearest], elements / nearest
         # A larger input costs no less than the one that was timed, but need not cost more.
-        doubt = MOST_DOUBT if profile.is_disturbed else min(max(factor, 1 / factor), MOST_DOUBT)
+        doubt = min(profile.doubt * max(factor, 1 / factor), MOST_DOUBT)
         if profile.run_ns_by_rows[1] < MOSTLY_OVERHEAD_NS:
             doubt = max(doubt, factor)
         return Estimator(profile.scaled(factor), profile.trip_ns, doubt)

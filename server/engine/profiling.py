@@ -41,6 +41,9 @@ LONGEST_TIMING_NS = 10_000_000_000
 # Of several runs this short, some pass between the other processes' turns.
 WORTH_WATCHING_NS = 1_000_000
 
+# Other processes slow a run by more than its waits for a processor, and by up to this many times.
+CROWDED_CACHES = 1.5
+
 MOST_INTERRUPTED_LOADS = 5
 
 
@@ -131,7 +134,11 @@ class Profiler:
         for smaller, size in pairwise(self._instance.sizes):
             runs_ns[smaller + 1] = runs_ns[size]  # it is filled up to that size
         elements = count_elements(tuple(tensor.shape for tensor in self._sample.values()))
-        profile = Profile(runs_ns, min(self._trips_ns), typical[1].is_disturbed)
+        doubt = 1.0
+        if typical[1].is_disturbed:
+            best = min(self.timings[1])
+            doubt = CROWDED_CACHES * typical[1].run_ns / max(1, best.run_ns - best.delay_ns)
+        profile = Profile(runs_ns, min(self._trips_ns), doubt)
         self._instance.set_profile(elements, profile)
         return any(timing.is_disturbed for timing in typical.values())
 

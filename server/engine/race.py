@@ -8,8 +8,12 @@ from time import monotonic_ns
 from duolane.server.engine.profiling import Profiler, Timing
 
 FEWEST_ROUNDS = 3
-MOST_ROUNDS = 25
-LONGEST_NS = 500_000_000
+MOST_ROUNDS = 15
+TIMING_BUDGET_NS = 200_000_000
+LONGEST_NS = 3_000_000_000  # on a server so busy that each run waits for its turn
+
+# A run this short is timed again at once, since the other's has just cooled its caches.
+SHORT_NS = 2_000_000
 
 CLEARLY_SLOWER = 1.25
 
@@ -56,8 +60,12 @@ class Race:
 async def race(plan: Profiler, session: Profiler) -> Race:
     started_ns = monotonic_ns()
     for rounds in range(1, MOST_ROUNDS + 1):
-        await plan.run(must_watch=True)
-        await session.run()
-        if rounds >= FEWEST_ROUNDS and monotonic_ns() - started_ns > LONGEST_NS:
+        for profiler in (plan, session):
+            await profiler.run(must_watch=profiler is plan)
+            if min(profiler.timings[1]).run_ns < SHORT_NS:
+                await profiler.run(must_watch=profiler is plan)
+        spent_ns = rounds * (min(plan.timings[1]).run_ns + min(session.timings[1]).run_ns)
+        is_enough = spent_ns > TIMING_BUDGET_NS or monotonic_ns() - started_ns > LONGEST_NS
+        if rounds >= FEWEST_ROUNDS and is_enough:
             break
     return Race.of(plan.timings[1], session.timings[1])
