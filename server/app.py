@@ -74,7 +74,7 @@ async def serve(settings: Settings) -> None:
         reporter = Reporter(metrics)
         supervisor = Supervisor(stations, dispatcher, residency, lifecycle)
         stack.push_async_callback(supervisor.background.stop)
-        quarantine = Quarantine(stations.quarantine, dispatcher, residency, limits, settings)
+        quarantine = Quarantine(stations, dispatcher, residency, limits, settings)
         recovery = Recovery(dispatcher, residency, quarantine, limits)
         upkeep = Upkeep(
             lifecycle,

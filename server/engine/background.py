@@ -10,6 +10,11 @@ from duolane.models.errors import BadConfig, BadInput, BadModel, BuildFailed, Du
 
 Result = TypeVar("Result")
 
+FORGOTTEN_AFTER_S = 3600
+
+# Each of these tries may take the builder's whole time limit.
+MOST_FAILED_BUILDS = 3
+
 log = logging.getLogger(__name__)
 
 
@@ -56,6 +61,7 @@ class Backoff:
     def __init__(self, first_s: float, longest_s: float) -> None:
         self._first_s, self._longest_s = first_s, longest_s
         self._wait_s = self._over_s = 0.0
+        self.waits = 0  # in a row
 
     @property
     def is_over(self) -> bool:
@@ -63,7 +69,8 @@ class Backoff:
 
     def begin(self) -> float:
         """Begin the next wait, and return its length in seconds."""
-        is_fresh = not self._wait_s or monotonic() > self._over_s + 2 * self._longest_s
+        is_fresh = not self.waits or monotonic() > self._over_s + FORGOTTEN_AFTER_S
+        self.waits = 1 if is_fresh else self.waits + 1
         self._wait_s = self._first_s if is_fresh else min(2 * self._wait_s, self._longest_s)
         self._over_s = monotonic() + self._wait_s
         return self._wait_s
@@ -73,3 +80,7 @@ def may_pass(error: DuolaneError) -> bool:
     """Whether the cause may be the machine's state, such as a full disk, and not the model."""
     is_the_models = isinstance(error, BadModel | BadConfig | BadInput | TooLarge)
     return isinstance(error, BuildFailed) or not is_the_models
+
+
+def is_hopeless(error: DuolaneError, retry: Backoff) -> bool:
+    return isinstance(error, BuildFailed) and retry.waits >= MOST_FAILED_BUILDS

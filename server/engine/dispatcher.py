@@ -205,6 +205,10 @@ class Dispatcher:
 
     def _withdraw(self, is_chosen: Callable[[_Job], bool], why: str) -> None:
         for id in [id for id, job in self._waiting.items() if is_chosen(job)]:
+            job = self._waiting[id]
+            is_running = job.pieces and job.pieces.started_rows > job.pieces.ended_rows
+            if is_running and self.process(job.admitted.route).unstuck.is_set():
+                continue  # it learns from its piece what has become of the worker
             if self._scheduler.cancel(id):  # or it is evicted, and the next poll will say so
                 _fail(self._waiting.pop(id), Withdrawn(why))
         self._loop.call_soon(self._poll_after_turn)

@@ -85,7 +85,10 @@ class Instance:
         """`max_rows` and `sizes`, for a version whose config may have another `max_batch`."""
         if self.report or max_batch == self.max_batch:  # a plan runs one row at a time
             return self.max_rows, self.sizes
-        rows = max_batch or min(self.max_rows, DEFAULT_MAX_BATCH)
+        was_capped = self.max_rows == self.max_batch
+        rows = max_batch or (
+            DEFAULT_MAX_BATCH if was_capped else min(self.max_rows, DEFAULT_MAX_BATCH)
+        )
         return rows, tuple(powers_of_two_to(rows)) if self.device.kind == "gpu" else (rows,)
 
     def set_profile(self, elements: int, profile: Profile) -> None:

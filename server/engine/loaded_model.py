@@ -5,7 +5,8 @@ Versions whose configs differ only in what the engines never see share one.
 
 import asyncio
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -56,6 +57,7 @@ class NoPlan:
 
     reason: str
     retry: Backoff | None = None  # if the cause may pass
+    is_given_up: bool = False  # the builder kept failing
     relative_cost: float | None = None  # if it was too slow: see Route
 
 
@@ -101,6 +103,7 @@ class LoadedModel:
         self.compiling: set[Signature] = set()
         self.declined: dict[Signature, NoPlan] = {}
         self.no_plans: str | None = None  # why no shape at all gets one
+        self._pins = 0
         self._retiring: list[Plan] = []
         self._cache = cache
         self._most_output_bytes = most_output_bytes
@@ -119,7 +122,20 @@ class LoadedModel:
 
     @property
     def is_in_use(self) -> bool:
-        return any(deployment.users for deployment in self.deployments)
+        return self.is_pinned or any(deployment.users for deployment in self.deployments)
+
+    @property
+    def is_pinned(self) -> bool:
+        return self._pins > 0
+
+    @contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Keep it in memory for runs of the server's own, which would only load it again."""
+        self._pins += 1
+        try:
+            yield
+        finally:
+            self._pins -= 1
 
     def route(self, inputs: Tensors, max_batch: int | None) -> tuple[Routes, int]:
         """The routes for these inputs, and how many rows they count as."""

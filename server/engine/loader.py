@@ -25,7 +25,7 @@ from duolane.server.engine.build_cache import BuildCache, Folders
 from duolane.server.engine.builder import Builder, Urgency
 from duolane.server.engine.deployment import Deployment
 from duolane.server.engine.dispatcher import Dispatcher
-from duolane.server.engine.instance import Signature
+from duolane.server.engine.instance import DEFAULT_MAX_BATCH, Signature
 from duolane.server.engine.job_messages import Examine, Findings, Link, Linked
 from duolane.server.engine.loaded_model import LoadedModel, drain
 from duolane.server.engine.planner import Planner
@@ -111,8 +111,9 @@ class Loader:
         """Until it is in memory in both lanes."""
         model, shared = deployment.model, self._shared[deployment.model]
         model.used_ns = monotonic_ns()
-        if (deployment.config.max_batch or 0) > (model.max_batch or 0):
-            model.max_batch = deployment.config.max_batch
+        max_batch = deployment.config.max_batch
+        if (max_batch or DEFAULT_MAX_BATCH) > (model.max_batch or DEFAULT_MAX_BATCH):
+            model.max_batch = max_batch
             model.is_in_doubt = not model.is_cold  # its larger batches are yet to be timed
         if model.is_cold:
             shared.filling = shared.filling or model.background.start(self._fill(model, report))

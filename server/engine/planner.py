@@ -9,7 +9,7 @@ from time import monotonic_ns
 from duolane.models.errors import DuolaneError, UnsupportedModel, WorkerFailed
 from duolane.models.processing.tensor_files import load_tensors
 from duolane.server.config import Settings
-from duolane.server.engine.background import Backoff, may_pass
+from duolane.server.engine.background import Backoff, is_hopeless, may_pass
 from duolane.server.engine.build_cache import BuildCache
 from duolane.server.engine.builder import Builder, Urgency, read_result
 from duolane.server.engine.dispatcher import Dispatcher
@@ -87,14 +87,18 @@ class Planner:
         task = model.background.start(self.prepare(model, signature, Urgency.SHAPE))
         task.add_done_callback(lambda _: model.compiling.discard(signature))
 
-    async def review(self, model: LoadedModel) -> None:
-        """Time its plans again, and give the shapes that were refused one another chance."""
+    async def review(self, model: LoadedModel, builds_too: bool) -> None:
+        """Time its plans again, also those that were too slow. Failed builds may be tried too."""
         for signature in [*model.plans, *model.declined]:
             if signature in model.compiling:
                 continue
             if plan := model.plans.get(signature):
                 await self._review_plan(model, signature, plan)
-            elif signature in model.samples:
+                continue
+            declined = model.declined.get(signature)
+            if not declined or declined.is_given_up or not (builds_too or declined.relative_cost):
+                continue
+            if signature in model.samples:
                 await self.prepare(model, signature, Urgency.SHAPE)
             else:
                 model.set_plan(signature, None)  # the next request for it has it compiled
@@ -117,8 +121,10 @@ class Planner:
         if may_pass(error):
             retry = (earlier and earlier.retry) or Backoff(FIRST_RETRY_S, LONGEST_RETRY_S)
             retry.begin()
+        is_given_up = retry is not None and is_hopeless(error, retry)
         relative_cost = error.relative_cost if isinstance(error, _TooSlow) else None
-        model.set_plan(signature, NoPlan(str(error), retry, relative_cost))
+        no_plan = NoPlan(str(error), None if is_given_up else retry, is_given_up, relative_cost)
+        model.set_plan(signature, no_plan)
 
     async def _review_plan(self, model: LoadedModel, signature: Signature, plan: Plan) -> None:
         plan.users += 1
@@ -203,7 +209,8 @@ class Planner:
         was_cached = read_result(folder, Compiled) is not None
         compiled = await self._builder.run(job, folder, Compiled, urgency)
         try:
-            return await self._bind(model, station, job, compiled)
+            with model.pinned():
+                return await self._bind(model, station, job, compiled)
         except (WorkerFailed, _TooSlow):
             raise  # no fault of the folder's, which another model may be using
         except DuolaneError as error:

@@ -1,7 +1,8 @@
-"""Runs the requests that may kill a worker in one that no other caller depends on."""
+"""Runs the requests that may kill a worker in workers that no other caller depends on."""
 
 import asyncio
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import ceil
 from time import monotonic_ns
@@ -19,7 +20,7 @@ from duolane.server.engine.refusals import as_ms
 from duolane.server.engine.residency import Residency
 from duolane.server.engine.watchdog import is_overlong
 from duolane.server.engine.workers.faults import Death, Interrupted, Unavailable
-from duolane.server.engine.workers.stations import Station
+from duolane.server.engine.workers.stations import Station, Stations
 from duolane.server.scheduling.messages import Request
 from duolane.server.scheduling.occupancy import Occupancy, QueueLimits
 
@@ -30,6 +31,7 @@ FALLBACK = (
 
 IDLE_NS = 60_000_000_000  # after which a model leaves the worker, and an empty worker ends
 RETRY_AFTER_MS = 1000
+POLL_S = 0.02
 
 
 @dataclass(slots=True)
@@ -39,21 +41,39 @@ class _Session:
     used_ns: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class _Case:
+    model: LoadedModel
+    request: Request
+    inputs: Tensors
+    arrived_ns: int
+    digest: bytes  # of the inputs
+
+
+class _Overran(WorkerFailed):
+    pass
+
+
 class Quarantine:
+    """A run that holds up the first of its two workers moves to the second, and takes its turn.
+
+    So an input that never ends does not hold up even those of its own caller that do.
+    """
+
     def __init__(
         self,
-        station: Station,
+        stations: Stations,
         dispatcher: Dispatcher,
         residency: Residency,
         limits: QueueLimits,
         settings: Settings,
     ) -> None:
-        self._station = station
+        self._first, self._second = stations.quarantine, stations.long_quarantine
         self._dispatcher = dispatcher
         self._residency = residency
         self._settings = settings
         self._waiting = Occupancy(limits)
-        self._sessions: dict[LoadedModel, _Session] = {}
+        self._sessions: dict[tuple[Station, LoadedModel], _Session] = {}
         self.requests = 0
 
     async def run(
@@ -61,9 +81,10 @@ class Quarantine:
     ) -> Completion:
         """As `Dispatcher.run`, for a caller who is among the model's suspects."""
         try:
-            return await self._run(model, request, inputs, arrived_ns)
+            return await self._run(model, request, inputs, arrived_ns, is_long=False)
         except (TimeoutError, DeadlineTooTight, Overloaded):
-            self._dispatcher.screen(request, arrived_ns)  # a 422 only if the lanes would give it
+            with suppress(Overloaded):
+                self._dispatcher.screen(request, arrived_ns)  # a 422 only if the lanes give it
             raise Overloaded(
                 f"{FALLBACK} That one is busy, or cannot answer in time. Retry later.",
                 predicted_ms=as_ms(monotonic_ns() - arrived_ns) + RETRY_AFTER_MS,
@@ -80,7 +101,9 @@ class Quarantine:
 
         async def run() -> Completion:
             late = structs.replace(request, run_late=True)
-            done = await self._run(model, late, inputs, arrived_ns)
+            # One that may have shared its batch has yet to show that it was the cause.
+            is_long = death.cause == "overran" and not request.routes[0].is_divisible
+            done = await self._run(model, late, inputs, arrived_ns, is_long)
             model.suspects.acquit(request.caller, monotonic_ns())
             return done
 
@@ -91,58 +114,60 @@ class Quarantine:
         return running.result()
 
     def release_idle(self) -> None:
-        for model, session in list(self._sessions.items()):
+        for (station, model), session in list(self._sessions.items()):
             is_idle = model.closed_for or monotonic_ns() - session.used_ns > IDLE_NS
-            if is_idle and not session.users and session.loading.done():
-                del self._sessions[model]
+            is_running = self._dispatcher.current_run(station.worker)
+            if is_idle and session.loading.done() and not (session.users or is_running):
+                del self._sessions[station, model]
                 if not _has_failed(session.loading):
                     session.loading.result().unload()
-        if not self._sessions:
-            self._station.process.stop_if_empty()
+        for station in {self._first, self._second} - {station for station, _ in self._sessions}:
+            station.process.stop_if_empty()
 
     async def _run(
-        self, model: LoadedModel, request: Request, inputs: Tensors, arrived_ns: int
+        self, model: LoadedModel, request: Request, inputs: Tensors, arrived_ns: int, is_long: bool
     ) -> Completion:
         if not self._waiting.has_room(request, tight=False):
             raise Overloaded("The queue is full.", retry_after_ms=RETRY_AFTER_MS)
-        session = self._sessions.get(model)
-        if session is None or _has_failed(session.loading):
-            session = self._sessions[model] = _Session(model.background.start(self._load(model)))
         self.requests += 1
         self._waiting.add(request)
+        try:
+            case = _Case(
+                model, request, inputs, arrived_ns, await asyncio.to_thread(_digest, inputs)
+            )
+            if not is_long:
+                with suppress(_Overran):
+                    return await self._run_in(self._first, case)
+            return await self._run_in(self._second, case)
+        finally:
+            self._waiting.remove(request)
+
+    async def _run_in(self, station: Station, case: _Case) -> Completion:
+        session = self._sessions.get(key := (station, case.model))
+        if session is None or _has_failed(session.loading):
+            session = self._sessions[key] = _Session(case.model.background.start(self._load(*key)))
         session.users += 1
         try:
-            digest = await asyncio.to_thread(_digest, inputs)
             while True:
                 try:
-                    async with asyncio.timeout(seconds_left(request)):
-                        instance = await self._wait(model, session, request, digest)
-                except Interrupted as trouble:
+                    async with asyncio.timeout(seconds_left(case.request)):
+                        await self._wait_out_pause(case)
+                        instance = await self._wait_for_worker(station, session, case.model)
+                    return await self._run_on(instance, case)
+                except Interrupted as trouble:  # while it waited for the model to load
                     if trouble.death.running is None or _has_failed(session.loading):
                         raise WorkerFailed(str(trouble)) from None
-                    continue  # another's request ended the worker
-                try:
-                    return await self._run_on(instance, model, request, inputs, arrived_ns)
-                except Interrupted as trouble:
-                    model.suspects.convict(request.caller, digest, monotonic_ns())
-                    raise WorkerFailed(f"{trouble} It ran only this request.") from None
                 except Unavailable:
                     continue
         finally:
-            self._waiting.remove(request)
             session.users -= 1
             session.used_ns = monotonic_ns()
 
-    async def _wait(
-        self, model: LoadedModel, session: _Session, request: Request, digest: bytes
-    ) -> Instance:
-        """Until the caller may run, and the worker has the model."""
+    async def _wait_out_pause(self, case: _Case) -> None:
+        suspects, caller = case.model.suspects, case.request.caller
         while True:
-            ban_ns = model.suspects.ban_ns(request.caller, digest, now_ns := monotonic_ns())
-            pause_ns, left_s = (
-                model.suspects.pause_ns(request.caller, now_ns),
-                seconds_left(request),
-            )
+            ban_ns = suspects.ban_ns(caller, case.digest, now_ns := monotonic_ns())
+            pause_ns, left_s = suspects.pause_ns(caller, now_ns), seconds_left(case.request)
             if ban_ns or (left_s is not None and 0 < pause_ns / 1e9 > left_s):
                 what = "These inputs, among others," if ban_ns else "Several requests"
                 raise RateLimited(
@@ -151,40 +176,56 @@ class Quarantine:
                     retry_after_ms=ceil((ban_ns or pause_ns) / 1e6),
                 )
             if not pause_ns:
-                break
+                return
             await asyncio.sleep(pause_ns / 1e9)
-        await asyncio.wait([session.loading])
+
+    async def _wait_for_worker(
+        self, station: Station, session: _Session, model: LoadedModel
+    ) -> Instance:
+        process = station.process
+        while not (session.loading.done() and process.unstuck.is_set()):
+            process.is_missed = not process.unstuck.is_set()
+            await asyncio.sleep(POLL_S)
         if model.closed_for:
             raise WorkerFailed(f"{model.label} cannot run. {model.closed_for}")
         instance = session.loading.result()
-        await instance.process.until_ready(instance.runner)
+        await process.until_ready(instance.runner)
         return instance
 
-    async def _run_on(
-        self,
-        instance: Instance,
-        model: LoadedModel,
-        request: Request,
-        inputs: Tensors,
-        arrived_ns: int,
-    ) -> Completion:
-        routes, _ = model.route(inputs, model.max_batch)
+    async def _run_on(self, instance: Instance, case: _Case) -> Completion:
+        model, request, worker = case.model, case.request, instance.station.worker
+        routes, _ = model.route(case.inputs, model.max_batch)
         usual = routes.targets[0]
         target: Target = replace(
             model.target(instance, routes.signature, usual.is_divisible, fallback=FALLBACK),
-            worker=structs.replace(instance.station.worker, mode=request.mode or "throughput"),
+            worker=structs.replace(worker, mode=request.mode or "throughput"),
             max_rows=1,
         )
-        alone = structs.replace(
-            request, id=next(request_ids), routes=[target], mode=target.worker.mode, alone=True
-        )
-        done = await self._dispatcher.run(alone, inputs, arrived_ns)
+        alone = structs.replace(request, id=next(request_ids), routes=[target], alone=True)
+
+        async def run() -> Completion:
+            try:
+                return await self._dispatcher.run(alone, case.inputs, case.arrived_ns)
+            except Interrupted as trouble:
+                if trouble.death.cause == "overran":
+                    raise _Overran(str(trouble)) from None
+                model.suspects.convict(request.caller, case.digest, monotonic_ns())
+                raise WorkerFailed(f"{trouble} It ran only this request.") from None
+
+        running = model.background.start(run())
+        try:
+            done = await asyncio.shield(running)
+        except asyncio.CancelledError:
+            # Leaving does not spare a caller the verdict on a run that has begun.
+            current = self._dispatcher.current_run(worker)
+            if not (current and current.tickets[0].request == alone):
+                running.cancel()
+            raise
         if is_overlong(done.run_ns, usual.costs.profiled_ns(request.rows), self._settings):
             model.suspects.note_long_run(request.caller, done.ended_ns)
         return done
 
-    async def _load(self, model: LoadedModel) -> Instance:
-        station = self._station
+    async def _load(self, station: Station, model: LoadedModel) -> Instance:
         assert station.onnx_runtime
         await self._residency.make_room(model.file.stat().st_size)
         runner = await station.process.load(station.onnx_runtime, model.file)

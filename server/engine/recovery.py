@@ -150,7 +150,13 @@ class Recovery:
         if request.deadline_ns is not None and not request.run_late:
             run_ns = min(route.costs.fastest_ns(request.rows) for route in routes)
             timeout_s = (request.deadline_ns - run_ns - monotonic_ns()) / 1e9
-        tasks = [wakes[self._dispatcher.process(route)] for route in routes]
+        tasks = [
+            wakes[process]
+            for route in routes
+            if (process := self._dispatcher.process(route)) in wakes
+        ]
+        if not tasks:
+            return  # it has been set aside
         self._waiting.add(request)
         try:
             ended, _ = await asyncio.wait(tasks, timeout=timeout_s, return_when=FIRST_COMPLETED)

@@ -145,6 +145,7 @@ class Residency:
         """A model that is larger than the whole budget gets the memory to itself."""
         while self.held_bytes + size_bytes > self.budget_bytes:
             held = [m for m in self._models if m is not spared and _is_held(m)]
+            held = [model for model in held if not model.is_pinned]
             if not held:
                 return
             if settled := [m for m in held if m not in self._arriving]:

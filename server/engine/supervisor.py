@@ -71,7 +71,8 @@ class Supervisor:
         sample = await asyncio.to_thread(load_tensors, path)
         guess_ns = instance.costs(signature).usual_ns(1)
         try:
-            await Profiler(self._dispatcher, model.id, instance, sample, guess_ns).run()
+            with model.pinned():
+                await Profiler(self._dispatcher, model.id, instance, sample, guess_ns).run()
         except Interrupted as error:
             if error.death.running == instance.runner:
                 self._set_aside(model, error)

@@ -27,7 +27,7 @@ SWEEP_S = 600
 
 # A disturbance from outside the machine does not show, so every model is timed a second time.
 # Tuning follows. It takes much time and memory, which a short-lived version is not worth.
-SECOND_LOOK_S = 60
+SETTLED_S = 60
 
 # The machine is quiet when this part of the cores that a lane uses stands idle.
 QUIET_SHARE = 0.7
@@ -37,7 +37,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class _Schedule:
-    second_look_s: float | None = field(default_factory=lambda: monotonic() + SECOND_LOOK_S)
+    settled_s: float = field(default_factory=lambda: monotonic() + SETTLED_S)
+    had_second_look: bool = False
     review: Backoff = field(default_factory=lambda: Backoff(2, 600))
     tuning: asyncio.Task[None] | None = None
     is_tuned: bool = False
@@ -117,12 +118,14 @@ class Upkeep:
                 self._planner.want(model, signature)
                 break
         schedule = self._schedule(model)
-        if self._reviewing or not is_quiet:
-            return
-        is_second_look = schedule.second_look_s is not None and monotonic() > schedule.second_look_s
-        if is_second_look or (model.is_in_doubt and schedule.review.is_over):
+        is_settled = monotonic() > schedule.settled_s
+        is_second_look = is_settled and not schedule.had_second_look
+        is_due = (is_second_look or model.is_in_doubt) and schedule.review.is_over
+        if is_due and is_quiet and not self._reviewing:
             self._reviewing = model.background.start(self._review(model, is_second_look))
             self._reviewing.add_done_callback(self._end_review)
+        elif is_settled and not (schedule.is_tuned or self._reviewing):
+            self._tune(model, Urgency.IDLE)
 
     def _end_review(self, _: object) -> None:
         self._reviewing = None
@@ -130,8 +133,9 @@ class Upkeep:
     async def _review(self, model: LoadedModel, is_second_look: bool) -> None:
         schedule, model.is_in_doubt = self._schedule(model), False
         try:
-            await self._sessions.time_again(model)
-            await self._planner.review(model)
+            with model.pinned():
+                await self._sessions.time_again(model)
+                await self._planner.review(model, builds_too=is_second_look)
         except asyncio.CancelledError:
             model.is_in_doubt = True
             raise
@@ -142,10 +146,7 @@ class Upkeep:
             model.forget_routes()
             schedule.review.begin()
         self.reviews += 1
-        if is_second_look:
-            schedule.second_look_s = None
-            if not schedule.is_tuned:
-                self._tune(model, Urgency.IDLE)
+        schedule.had_second_look |= is_second_look
 
     def _tune(self, model: LoadedModel, urgency: Urgency) -> asyncio.Task[None]:
         schedule = self._schedule(model)

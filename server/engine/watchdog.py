@@ -13,7 +13,7 @@ import psutil
 from duolane.backends.base import HOST
 from duolane.server.config import Settings
 from duolane.server.engine.dispatcher import Dispatcher
-from duolane.server.engine.workers.stations import QUARANTINE, Station, Stations
+from duolane.server.engine.workers.stations import LONG_QUARANTINE, QUARANTINES, Station, Stations
 from duolane.server.scheduling.timeline import Batch
 
 TICK_S = 0.02
@@ -74,7 +74,6 @@ class _Watch:
         self._worker, self._process = station.worker, station.process
         self._dispatcher = dispatcher
         self._settings = settings
-        self._is_quarantine = station.worker.device == QUARANTINE
         self._run: _Run | None = None
         self._load, self._stillness = _Stopwatch(), _Stopwatch()
 
@@ -99,11 +98,13 @@ class _Watch:
             run.ran_s += tick_s
         elif run.batch.paused_since_ns is None:
             run.yielded_s += tick_s
+        if self._worker.device in QUARANTINES:
+            self._yield_processor()
         over_s = run.ran_s - PREDICTIONS_ALLOWED * run.batch.cost_ns / 1e9
         if over_s > timeout_s:
             process.kill("hung", f"hung, and was killed after {run.ran_s:.1f} s (--run-timeout-s)")
-        elif self._is_quarantine:
-            self._yield_processor()
+        elif self._worker.device == LONG_QUARANTINE:
+            pass  # there is nowhere further to send it
         elif run.stuck_s is not None:
             run.stuck_s += tick_s
             self._check_stuck(run, run.stuck_s)

@@ -30,6 +30,9 @@ STRETCH = 4
 PIECE_NS = 100_000_000
 UNPAUSABLE_PIECE_NS = 20_000_000
 
+# Of the time to its deadline. A long request that needs more still runs, but yields to others.
+LARGEST_RESERVATION = 0.75
+
 # A busy machine cannot confirm a cost, so trials of one are at least this far apart.
 TRIAL_GAP_NS = 1_000_000_000
 
@@ -57,6 +60,13 @@ def piece_rows(request: Request, route: Route) -> int:
     piece_ns = PIECE_NS if route.worker.pausable else UNPAUSABLE_PIECE_NS
     rows = route.costs.piece_rows(request.rows, piece_ns)
     return rows if rows < request.rows else 0
+
+
+def may_reserve(request: Request, slot: Slot, now_ns: int) -> bool:
+    """Whether all its pieces may be promised their time, and still leave others some."""
+    if request.deadline_ns is None:
+        return False
+    return slot.added_ns <= max(PATIENCE_NS, LARGEST_RESERVATION * (request.deadline_ns - now_ns))
 
 
 class Policy:

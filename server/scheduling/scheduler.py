@@ -25,7 +25,14 @@ from duolane.server.scheduling.messages import (
     Worker,
 )
 from duolane.server.scheduling.occupancy import Occupancy, QueueLimits
-from duolane.server.scheduling.policy import Choice, Policy, allowed_routes, is_tight, piece_rows
+from duolane.server.scheduling.policy import (
+    Choice,
+    Policy,
+    allowed_routes,
+    is_tight,
+    may_reserve,
+    piece_rows,
+)
 from duolane.server.scheduling.strain import Strain
 from duolane.server.scheduling.timeline import NEVER, Batch, Slot, Ticket, Timeline
 
@@ -63,7 +70,7 @@ class Scheduler:
         expires = request.deadline_ns is not None and not (request.run_late or is_trial)
         ticket = Ticket(request, slot.due_ns, expires)
         if rows := piece_rows(request, route):
-            if request.deadline_ns is None or reason == "late":
+            if reason == "late" or not may_reserve(request, slot, now_ns):
                 ticket, slot = self._next_piece(request, route, rows, request.rows, now_ns)
                 finish_ns = slot.finish_ns + route.costs.predict_ns(ticket.later_rows)
             else:
@@ -290,7 +297,7 @@ class Scheduler:
     def _next_piece(
         self, request: Request, route: Route, rows: int, rows_left: int, now_ns: int
     ) -> tuple[Ticket, Slot]:
-        """Without a deadline to keep, a request holds a place for only one piece at a time."""
+        """Without a promise to keep, a request holds a place for only one piece at a time."""
         piece = replace(
             request, routes=[route], rows=min(rows, rows_left), deadline_ns=None, alone=True
         )

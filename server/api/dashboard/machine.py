@@ -13,7 +13,7 @@ from msgspec import Struct
 from duolane.backends.base import HOST
 from duolane.backends.catalog import OVERLAY
 from duolane.server.config.engine import available_mib
-from duolane.server.engine.workers.stations import QUARANTINE, Station, Stations
+from duolane.server.engine.workers.stations import QUARANTINES, Station, Stations
 from duolane.server.scheduling.messages import Mode
 
 FRESH_S = 5
@@ -53,7 +53,7 @@ class Machine:
     def _measure(self) -> list[Hardware]:
         places: dict[str, list[Station]] = {}
         for station in self._stations:
-            if station.worker.device != QUARANTINE or station.process.pid:
+            if station.worker.device not in QUARANTINES or station.process.pid:
                 places.setdefault(station.worker.device, []).append(station)
         memory = nvidia_memory() if any(place.startswith("pci:") for place in places) else {}
         memory[HOST] = self._host_memory()
@@ -62,7 +62,7 @@ class Machine:
             device = stations[-1].onnx_runtime or stations[-1].opencl
             assert device
             kind = OVERLAY if device.backend == OVERLAY else device.kind
-            name = "Quarantine worker" if place == QUARANTINE else device.name
+            name = f"{place.capitalize()} worker" if place in QUARANTINES else device.name
             workers = [Worker(station.worker.id, station.worker.mode) for station in stations]
             found.append(Hardware(name, kind, workers, memory.get(place)))
         return found

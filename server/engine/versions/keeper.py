@@ -11,7 +11,7 @@ from duolane.models.registry import Registry
 from duolane.models.routing import DEFAULT_ALIAS, Routing
 from duolane.models.store.base import StoreUnavailable
 from duolane.models.versions import StoredModel, Variant, Version
-from duolane.server.engine.background import Background, may_pass
+from duolane.server.engine.background import Background, is_hopeless, may_pass
 from duolane.server.engine.deployment import Deployment
 from duolane.server.engine.loaded_model import LoadedModel
 from duolane.server.engine.versions.roster import QUEUED, Roster, ServedVersion, dangling
@@ -166,7 +166,11 @@ class Keeper(Roster):
                 await self._warmer.warm(deployment)
                 if served.deployment is deployment and served.is_dormant:
                     served.variants_tried, served.variant_failures = {}, {}
-                    await self._follow_variants(served)
+                    # Without the lock, a variant may be removed while the others load.
+                    while (
+                        served.deployment is deployment and served.variants_tried != served.variants
+                    ):
+                        await self._follow_variants(served)
                     served.is_dormant = False
         except StoreUnavailable as error:
             return error
@@ -180,7 +184,7 @@ class Keeper(Roster):
     def _fail_to_wake(self, served: ServedVersion, error: DuolaneError) -> None:
         if served.is_dormant:
             log.error("%s failed: %s", served.label, error)
-            self._fail(served, str(error), is_retried=may_pass(error))
+            self._fail(served, str(error), _is_worth_retrying(served, error))
 
     async def _warm_traffic(
         self, name: str, routing: Routing | None = None, without: Collection[int] = ()
@@ -313,7 +317,7 @@ class Keeper(Roster):
             served.progress = "waiting for the store"
             raise
         except DuolaneError as error:
-            self._fail(served, str(error), is_retried=may_pass(error) and not served.version.fault)
+            self._fail(served, str(error), _is_worth_retrying(served, error))
             raise
 
     def _serve(self, served: ServedVersion, deployment: Deployment) -> None:
@@ -339,6 +343,10 @@ class Keeper(Roster):
         async with self._lock(served.version.name):
             if not self._is_enrolled(served) or served.is_dormant or attempt != served.failures:
                 return  # a later failure has its own try
+            if served.state == "failed" and not self._would_take_traffic(served):
+                if not served.version.unchecked:  # it has served before, so a request may try it
+                    served.failure, served.is_arriving, served.is_dormant = None, False, True
+                return
             try:
                 if served.state == "failed":
                     await self._load(served)
@@ -347,6 +355,16 @@ class Keeper(Roster):
                 self.background.start(self._retry(served))
             except DuolaneError as error:
                 log.error("%s failed again: %s", served.label, error)
+
+    def _would_take_traffic(self, served: ServedVersion) -> bool:
+        """If it were ready."""
+        name, number = served.version.name, served.version.number
+        if self.routings[name].aliases_of(number):
+            return True
+        default = self.find(name)
+        is_steered = DEFAULT_ALIAS in self.routings[name].aliases
+        is_next = default.state != "ready" or default.version.number < number
+        return is_next and not (served.is_staged or is_steered)
 
     async def _follow_variants(self, served: ServedVersion, failed_too: bool = False) -> None:
         """A variant that fails costs only itself."""
@@ -414,3 +432,7 @@ class Keeper(Roster):
 
     def _lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
+
+
+def _is_worth_retrying(served: ServedVersion, error: DuolaneError) -> bool:
+    return may_pass(error) and not (served.version.fault or is_hopeless(error, served.retry))

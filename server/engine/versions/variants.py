@@ -145,7 +145,8 @@ class Variants:
         async def assess(base: Deployment, warm: Deployment) -> dict[str, Any]:
             attempt.progress = Progress("timing it beside the original", 0.95)
             sample = next(iter(base.model.samples.values()), made / SAMPLE_FILE)
-            report.speed = await measure_speedup(self._dispatcher, base, warm, sample)
+            with base.model.pinned(), warm.model.pinned():
+                report.speed = await measure_speedup(self._dispatcher, base, warm, sample)
             return report.model_dump(mode="json")
 
         attempt.is_loading, attempt.progress = True, Progress("warming both lanes", JOB_SHARE)

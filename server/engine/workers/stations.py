@@ -15,7 +15,7 @@ from duolane.server.engine.workers.child import BACKGROUND_NICENESS
 from duolane.server.engine.workers.worker import WorkerProcess
 from duolane.server.scheduling.messages import Worker
 
-QUARANTINE = "quarantine"
+QUARANTINE, LONG_QUARANTINE = QUARANTINES = "quarantine", "long-quarantine"
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,10 @@ class Stations:
     latency: tuple[Station, ...]
     throughput: tuple[Station, ...]
     overlays: tuple[Station, ...]  # latency workers too, for the models that are sent there
-    quarantine: Station  # for the requests that may kill a worker. It starts when one comes
+    # For the requests that may kill a worker, and for those of them that have run far too long.
+    # Each starts when it is needed.
+    quarantine: Station
+    long_quarantine: Station
     onnx_runtime: Survey
     opencl: Survey
     overlay: Survey
@@ -47,7 +50,7 @@ class Stations:
 
     @property
     def with_quarantine(self) -> tuple[Station, ...]:
-        return *self.all, self.quarantine
+        return *self.all, self.quarantine, self.long_quarantine
 
     @property
     def workers(self) -> list[Worker]:
@@ -105,13 +108,26 @@ async def open_stations(catalog: Catalog, settings: Settings) -> AsyncIterator[S
             )
             for hardware, compiler in _by_hardware(overlay).items()
         )
-        # It has one too, so that a run which never ends there takes no promised time.
-        quarantine = Station(
-            Worker(next(ids), "throughput", QUARANTINE, pausable=True),
-            spawn(QUARANTINE, BACKGROUND_NICENESS),
-            next(device for device in onnx_runtime.found if device.hardware == HOST),
+        # So have these, so that a run which never ends there takes no promised time.
+        cpu = next(device for device in onnx_runtime.found if device.hardware == HOST)
+        quarantine, long_quarantine = (
+            Station(
+                Worker(next(ids), "throughput", name, pausable=True),
+                spawn(name, BACKGROUND_NICENESS),
+                cpu,
+            )
+            for name in QUARANTINES
         )
-        yield Stations(latency, throughput, overlays, quarantine, onnx_runtime, opencl, overlay)
+        yield Stations(
+            latency,
+            throughput,
+            overlays,
+            quarantine,
+            long_quarantine,
+            onnx_runtime,
+            opencl,
+            overlay,
+        )
 
 
 async def _survey(process: WorkerProcess, backend: str, wanted: str | None) -> Survey:

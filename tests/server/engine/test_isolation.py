@@ -89,9 +89,18 @@ def test_a_run_that_never_ends_holds_up_no_other_caller(server, pool):
     for mode in ("latency", "throughput"):
         assert "worker of" not in str(server.answer("loop", {"turns": 3}, mode=mode)["served"])
     assert not hung.done()
-    eventually(lambda: server.metric("duolane_running_batches") == 1)
-    server.worker("quarantine").kill()  # rather than wait for --run-timeout-s
-    assert_error(hung.result(), 503, "worker_failed")
+
+    # Nor its own caller's, even if that sends another: they may be clients behind one proxy.
+    quarantined = server.metric("duolane_quarantined_requests_total")
+    again = pool.submit(from_culprit, server, "loop", {"turns": 2**61})
+    eventually(lambda: server.metric("duolane_quarantined_requests_total") > quarantined)
+    eventually(lambda: server.metric("duolane_running_batches") == 2)
+    assert from_culprit(server, "loop", {"turns": 3}).status_code == 200
+    assert not hung.done() and not again.done()
+    for each in (hung, again):  # rather than wait for --run-timeout-s
+        eventually(lambda: server.metric("duolane_running_batches") == 1)
+        server.worker("long-quarantine").kill()
+        assert_error(each.result(), 503, "worker_failed")
 
 
 @pytest.mark.slow
@@ -133,3 +142,14 @@ def test_other_requests_run_between_the_pieces_of_a_big_one(server, pool):
     assert big.result()["served"]["batch_size"] == len(rows)
     picked = np.array(big.result()["outputs"]["y"])[::97]
     assert_matches({"y": picked}, network, {"x": rows[::97]})
+
+
+def test_a_big_request_whose_worker_is_killed_twice_is_not_tried_for_ever(server, pool):
+    server.upload("wide", mlp(4, 2048, 2048, 2))
+    big = pool.submit(server.predict, "wide", npy(normal(200_000, 4)), mode="throughput")
+    for _ in range(2):
+        eventually(lambda: server.metric("duolane_running_batches") == 1)
+        before = server.metric("duolane_worker_deaths_total")
+        server.worker("throughput").kill()
+        eventually(lambda n=before: server.metric("duolane_worker_deaths_total") > n)
+    assert_error(big.result(), 503, "worker_failed", "second try")

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from duolane.models.bundle import gather
-from duolane.models.errors import BadModel, Conflict, NotFound, StorageFull
+from duolane.models.errors import BadModel, BuildFailed, Conflict, NotFound, StorageFull
 from duolane.models.importers.repository import Listed
 from duolane.models.layout import key_of
 from duolane.models.registry import Registry
@@ -309,3 +309,15 @@ async def test_a_load_that_fails_for_a_passing_cause_is_tried_again(replica, mon
     while b.find("m", "2").state != "ready":
         await asyncio.sleep(0.01)
     assert b.answering() == 2
+
+
+@on_a_loop
+async def test_a_failed_upload_that_would_take_no_traffic_is_not_built_again(replica, monkeypatch):
+    monkeypatch.setattr(roster, "FIRST_RETRY_S", 0.01)
+    await (a := replica()).send(b"1")
+    a.loader.failures = [BuildFailed("It took too much memory.")]
+    await a.send(b"2", waits=False, activate=False)
+    while a.find("m", "2").state != "failed":
+        await asyncio.sleep(0.01)
+    await asyncio.sleep(0.1)  # a further try would succeed
+    assert a.find("m", "2").state == "failed"

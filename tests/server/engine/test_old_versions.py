@@ -23,7 +23,7 @@ def test_a_config_change_loads_nothing_and_each_version_keeps_its_own_config(ser
     pooled = model(
         "(float[N, 3, 8, 8] x) => (float[N, 3] y) { p = GlobalAveragePool(x) y = Flatten(p) }"
     )
-    server.upload("reconfigured", pooled, NO_OPENCL)
+    server.upload("reconfigured", pooled, NO_OPENCL | {"max_batch": 1})
     held = server.metric("duolane_model_memory_bytes")
     changes = [
         {"labels": ["a", "b", "c"]},
@@ -39,6 +39,9 @@ def test_a_config_change_loads_nothing_and_each_version_keeps_its_own_config(ser
     assert [each.status_code for each in described] == [201] * 4
     assert list(described[2].json()["lanes"]["throughput"]["ms_by_batch"]) == ["1", "2"]
     assert server.metric("duolane_model_memory_bytes") <= held
+
+    unlimited = server.patch("/models/reconfigured/config", json={"max_batch": None}).json()
+    assert "32" in unlimited["lanes"]["throughput"]["ms_by_batch"]
 
     inputs = {"x": np.ones((3, 3, 8, 8))}
     assert_error(server.predict("reconfigured", inputs), 422, "deadline_too_tight")

@@ -23,7 +23,7 @@ def tiny(workers):
     return Model(workers, latency=1, throughput={1: 1, 32: 2})
 
 
-@pytest.mark.parametrize("deadline", [None, 3 * WHOLE_MS])
+@pytest.mark.parametrize("deadline", [None, 1.1 * WHOLE_MS, 3 * WHOLE_MS])
 @pytest.mark.parametrize("mode", [None, "latency"])
 def test_other_requests_run_between_its_pieces(deadline, mode):
     big, other = [divisible(SHARED_CPU).at(0, deadline, rows=ROWS, mode=mode)], tiny(SHARED_CPU)
@@ -38,7 +38,7 @@ def test_other_requests_run_between_its_pieces(deadline, mode):
 
 
 def test_its_deadline_is_promised_for_all_its_pieces_against_later_arrivals():
-    big = [divisible(SHARED_CPU).at(0, 1.2 * WHOLE_MS, rows=ROWS)]
+    big = [divisible(SHARED_CPU).at(0, 1.5 * WHOLE_MS, rows=ROWS)]
     flood = Model(SHARED_CPU).poisson(10, 2 * WHOLE_MS, 500)
     outcomes = simulate(SHARED_CPU, merged(big, flood))
     assert on_time(outcomes, big) == 1 and on_time(outcomes, flood) > 0
@@ -46,7 +46,7 @@ def test_its_deadline_is_promised_for_all_its_pieces_against_later_arrivals():
 
 def test_one_that_runs_far_slower_than_predicted_still_lets_others_in():
     model = divisible(SHARED_CPU)
-    big = [model.at(0, 1.2 * WHOLE_MS, rows=ROWS)]
+    big = [model.at(0, 1.5 * WHOLE_MS, rows=ROWS)]
     others = tiny(SHARED_CPU).poisson(500, 3 * WHOLE_MS, 2000, mode="throughput")
 
     def run_ns(route, rows, now_ns):
