@@ -13,9 +13,12 @@ from duolane.models.errors import BadModel
 from duolane.models.formats import HEAD_BYTES, other_format
 from duolane.models.spec import DATATYPES, PRECISION_KEY, VARIABLE, ModelSpec, Shape, TensorSpec
 
-# These give values of their first input, or what rounding leaves of them.
+# These give values within those of their first input, or what rounding leaves of them.
 _SAME_VALUES = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Dropout"}
 _SAME_VALUES |= {"Gather", "Slice", "Split", "Cast", "QuantizeLinear", "DequantizeLinear"}
+_SAME_VALUES |= {"Clip", "ReduceMean", "ReduceMax", "ReduceMin"}
+# These give values within those of all their inputs.
+_JOINING = {"Concat", "Mean", "Max", "Min"}
 _PRECISIONS: dict[int, str] = {
     onnx.TensorProto.FLOAT: "fp32",
     onnx.TensorProto.FLOAT16: "fp16",
@@ -135,10 +138,14 @@ def _optional_inputs(model: onnx.ModelProto, weights: set[str]) -> tuple[TensorS
 
 def _probability_outputs(graph: onnx.GraphProto) -> tuple[str, ...]:
     probabilities: set[str] = set()
+    logarithms: set[str] = set()  # of probabilities
     for node in graph.node:  # each comes after those that it reads
         passes_on = node.op_type in _SAME_VALUES and probabilities.intersection(node.input[:1])
-        joins = node.op_type == "Concat" and probabilities.issuperset(node.input)
-        if node.op_type in ("Softmax", "Sigmoid") or passes_on or joins:
+        joins = node.op_type in _JOINING and probabilities.issuperset(node.input)
+        undoes_log = node.op_type == "Exp" and logarithms.intersection(node.input)
+        if node.op_type == "LogSoftmax":
+            logarithms.update(node.output)
+        if node.op_type in ("Softmax", "Sigmoid") or passes_on or joins or undoes_log:
             probabilities.update(node.output)
     return tuple(value.name for value in graph.output if value.name in probabilities)
 

@@ -15,7 +15,8 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import DTypeLike
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper, inliner, numpy_helper
+from onnx.checker import ValidationError
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _SHAPE_LIKE = 64  # elements
@@ -29,6 +30,9 @@ def rewritten(data: bytes) -> bytes | None:
         model = onnx.load_model_from_string(data)
     except DecodeError:  # ONNX Runtime will say what is wrong with it
         return None
+    if model.functions:
+        with suppress(ValidationError, RuntimeError):  # ONNX Runtime will judge the model
+            model = inliner.inline_local_functions(model)
     types = _element_types(model)
     changed = False
     for graph in [*_graphs(model.graph)]:
@@ -36,9 +40,9 @@ def rewritten(data: bytes) -> bytes | None:
         clean = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
         for position in reversed(range(len(graph.node))):
             node = graph.node[position]
-            if node.domain not in ("", "ai.onnx") or not node.input:
+            if node.domain not in ("", "ai.onnx") or not (node.input and node.output):
                 continue
-            element = types.get(node.input[0])
+            element = types.get(node.input[0]) or types.get(node.output[0])
             if node.op_type == "LRN" and element in _FLOATS:
                 nodes = _by_windows(node, helper.tensor_dtype_to_np_dtype(element))
             elif node.op_type in _SIZES and element in _FLOATS and node.input[0] not in clean:

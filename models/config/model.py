@@ -96,7 +96,7 @@ def find_output(spec: ModelSpec, key: str, name: str | None) -> TensorSpec:
 
 
 def parse_config(text: bytes, base: ModelConfig | None = None) -> ModelConfig:
-    """Keys in `text` replace those of `base`, and null restores a default."""
+    """Keys in `text` replace those of `base`, also inside `image` and `text`. Null resets one."""
     document = parse_json(text, "The config", BadConfig, strict=True)
     if not isinstance(document, dict):
         raise BadConfig(f"The config must be a JSON object, not {type(document).__name__}.")
@@ -105,7 +105,15 @@ def parse_config(text: bytes, base: ModelConfig | None = None) -> ModelConfig:
     except UnicodeEncodeError as error:  # it could not be stored
         half = error.object[error.start]
         raise BadConfig(f"The config has {half!a}, which is half of a character.") from error
-    merged = (base.as_json() if base else {}) | document
+    if document.get("labels") == []:
+        raise BadConfig("The config's `labels` are empty. Name the classes, or set it to null.")
+    earlier = base.as_json() if base else {}
+    merged = earlier | document
+    for name in ("image", "text"):
+        if isinstance(keys := document.get(name), dict):
+            known = _SECTIONS[name].model_fields
+            keys = earlier.get(name, {}) | keys
+            merged[name] = {k: v for k, v in keys.items() if v is not None or k not in known}
     known = ModelConfig.model_fields
     try:
         return ModelConfig.model_validate(

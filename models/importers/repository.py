@@ -31,7 +31,7 @@ from duolane.models.importers.triton import (
     is_version_name,
     read_triton_config,
 )
-from duolane.models.library import SETTINGS_FILES
+from duolane.models.library import SETTINGS_FILES, Settings
 from duolane.models.names import check_name
 from duolane.models.processing.labels import parse_labels
 from duolane.models.store.disk import PIECE_BYTES
@@ -79,6 +79,12 @@ class Listed:
                 wanted[str(PurePosixPath(model).parent / location)] = path
         staged |= {name: _copy(name, path, places, stage) for name, path in wanted.items()}
         bundle = gather(staged, model)
+        # Nobody waits for an answer here, and tensors need none of the library's settings.
+        library = bundle.library.beside(TOKENIZER in bundle.companions, bool(bundle.labels))
+        if library.unfollowed:
+            why = " ".join(map(str, library.unfollowed))
+            log.warning("%s gives only tensors, without its library's settings. %s", self.name, why)
+            bundle = replace(bundle, library=Settings())
 
         def read_labels(name: str) -> bytes:
             if (path := self.files.get(check_file_name(name))) is None:

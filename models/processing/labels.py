@@ -1,6 +1,7 @@
 """Label files: one label to a line, or JSON."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from duolane.models.errors import BadConfig
@@ -20,7 +21,7 @@ _ACTIVATIONS = {
 
 
 class Labels(tuple[str, ...]):
-    scoring: dict[str, bool]  # the keys of a config that the file also stands for
+    scoring: Mapping[str, object]  # the keys of a config that the file also stands for
 
 
 def parse_labels(data: bytes) -> Labels:
@@ -38,6 +39,8 @@ def parse_labels(data: bytes) -> Labels:
         raise BadConfig("The labels file is empty.")
     parsed = Labels(labels)
     parsed.scoring = scoring(document) if isinstance(document, dict) else {}
+    if not parsed.scoring and isinstance(document, dict) and "id2label" in document:
+        parsed.scoring = {"softmax": "auto", "multi_label": "auto"}  # not the last version's
     return parsed
 
 

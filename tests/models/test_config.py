@@ -18,6 +18,7 @@ def test_a_config_from_windows_is_the_same_config(encoding):
     ("text", "cause"),
     [
         (b'{"max_batch": 1.5}', "'max_batch'.*1.5"),
+        (b'{"labels": []}', "`labels` are empty"),
         (b'{"max_batch": true}', "'max_batch'.*true or false"),
         (b'{"image": {"mean": [0, true, 0]}}', "'image.mean'.*true or false"),
         (b'{"deadline_ms": 5, "deadline_ms": 50}', "'deadline_ms' twice"),
@@ -32,3 +33,12 @@ def test_a_config_from_windows_is_the_same_config(encoding):
 def test_a_config_that_could_be_misread_is_refused(text, cause):
     with pytest.raises(BadConfig, match=cause):
         parse_config(text)
+
+
+def test_a_change_inside_a_section_keeps_its_other_keys():
+    base = parse_config(b'{"image": {"mean": 0.5, "std": 2}, "text": {"max_tokens": 384}}')
+    change = b'{"image": {"fast_resize": true, "std": null}, "text": {"output": "pooled"}}'
+    assert parse_config(change, base).as_json() == {
+        "image": {"mean": 0.5, "fast_resize": True},
+        "text": {"max_tokens": 384, "output": "pooled"},
+    }

@@ -131,6 +131,18 @@ def test_a_load_call_with_a_config_finds_a_new_model_too(server, root):
     with triton_client(tritonclient.http, server) as client:
         client.load_model("bare", config='{"max_batch_size": 3}')
         assert client.get_model_config("bare")["max_batch_size"] == 3
+    write_files(root, {"bare/1/model.onnx": scaling(5)})
+    assert_error(server.post("/models/bare/load"), 409, "conflict", "version 2", "keep its traffic")
+
+
+def test_a_model_whose_librarys_settings_cannot_be_followed_still_takes_tensors(server, root):
+    pool = model("(float[N, 3, 8, 8] x) => (float[N, 3, 1, 1] y) { y = GlobalAveragePool(x) }")
+    processor = b'{"image_processor_type": "DPTImageProcessor", "keep_aspect_ratio": true}'
+    files = {"model.onnx": pool.SerializeToString(), "preprocessor_config.json": processor}
+    write_files(root / "depth", files)
+    assert server.post("/models/depth/load").json()["config"] == {}
+    assert "depth gives only tensors" in server.log
+    assert server.answer("depth", {"x": np.ones((1, 3, 8, 8))})["outputs"]
 
 
 def test_a_queue_timeout_refuses_only_what_waits_and_is_not_merely_delayed(server):

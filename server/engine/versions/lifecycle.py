@@ -10,7 +10,7 @@ from duolane.models.config import ModelConfig
 from duolane.models.errors import BadModel, Conflict, DuolaneError, NotFound
 from duolane.models.names import check_alias, check_name
 from duolane.models.registry import Check, Registry
-from duolane.models.routing import Routing, Weights
+from duolane.models.routing import DEFAULT_ALIAS, Routing, Weights
 from duolane.models.store.base import StoreUnavailable
 from duolane.models.store.staging import StagedFile
 from duolane.models.versions import Contents, StoredModel, Variant, Version
@@ -102,6 +102,14 @@ class Lifecycle(Keeper):
             gone = [each for each in listed if each.mounted and each.number not in numbers]
             if not (new or gone):
                 return
+            if new and listed and DEFAULT_ALIAS not in self.routings[name].aliases:
+                serving = self.find(name).version
+                if not serving.mounted and serving.number > max(numbers):
+                    raise Conflict(
+                        f"The repository's {name!r} has changed, but version {serving.number}, "
+                        "which was stored by an upload or a config, would keep its traffic. "
+                        "Delete that version, or give the repository's a higher number."
+                    )
             async with AsyncExitStack() as warming:
                 warm = {}
                 for version in new:

@@ -23,7 +23,10 @@ def keep_outputs(model: onnx.ModelProto, names: Collection[str]) -> bool:
     outputs = model.graph.output
     own = [value.name for value in outputs]
     if unknown := [name for name in names if name not in own]:
-        raise BadConfig(f"outputs names {unknown[0]!r:.80}, but the model's outputs are {own}.")
+        raise BadConfig(
+            f"The config's `outputs` names {unknown[0]!r:.80}, but the model's outputs are {own}. "
+            "An upload without a config keeps the newest version's, so send one."
+        )
     unwanted = [value for value in outputs if names and value.name not in names]
     for value in unwanted:
         outputs.remove(value)

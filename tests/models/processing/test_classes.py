@@ -77,6 +77,10 @@ def test_softmax_and_multi_label_exclude_each_other():
         ("q = QuantizeLinear(p, step) y = DequantizeLinear(q, step)", True),
         ("y = Concat<axis = 1>(p, p)", True),
         ("y = Concat<axis = 1>(p, x)", False),
+        ("s = Sigmoid(x) m = Mean(p, s) y = Clip(m, low, high)", True),
+        ("y = Mean(p, x)", False),
+        ("l = LogSoftmax(x) y = Exp(l)", True),
+        ("y = Exp(p)", False),
     ],
 )
 def test_probabilities_stay_so_when_they_are_picked_joined_or_rounded(steps, is_left_alone):
