@@ -131,7 +131,9 @@ def _request(
     if sla.mode and all(target.worker.mode != sla.mode for target in routes.targets):
         reason = deployment.model.why_no_plan(routes.signature)
         raise BadInput(f"The latency lane cannot run these shapes: leave `mode` out. {reason}")
-    size_bytes = sum([tensor.nbytes for tensor in inputs.values()])
+    size_bytes = 0
+    for tensor in inputs.values():
+        size_bytes += tensor.nbytes
     whole_ns = allowed_ns(call, sla)
     answering = call.deployment.handling.answering
     after_ns = answering.usual_ns(size_bytes, call.received_ns) if whole_ns else 0

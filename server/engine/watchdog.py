@@ -87,7 +87,7 @@ class _Watch:
             if not (batch and batch.paused_since_ns):
                 self._process.set_paused(False)
         self._run = _Run(batch) if batch else None
-        if not batch:
+        if not batch and self._process.oldest_call:
             self._check_load(tick_s)
 
     def _check_run(self, run: _Run, tick_s: float) -> None:

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from itertools import accumulate
 
 WINDOW = 12
+TABLED_ROWS = 32  # every request asks for the costs of a few small sizes
 UNUSED_NS = 500_000_000
+FOLLOWING_GAP_NS = 5_000_000  # following every run would show in a tiny model's time
 STALE_NS = 2_000_000_000
 
 # The first run of a shape also pays for its allocations.
@@ -46,8 +48,12 @@ class Estimator:
         self._observed_ns: int | None = None
         self._ran_ns: int | None = None
         self._predicted_ns: dict[int, int] = {}
+        self._profiled_ns = {rows: self._interpolate_ns(rows) for rows in range(1, TABLED_ROWS + 1)}
 
     def profiled_ns(self, rows: int) -> int:
+        return self._profiled_ns.get(rows) or self._interpolate_ns(rows)
+
+    def _interpolate_ns(self, rows: int) -> int:
         sizes, runs_ns = self._sizes, self._runs_ns
         i = bisect_left(sizes, rows)
         if i == len(sizes):
@@ -107,6 +113,8 @@ class Estimator:
 
     def follow(self, sibling: "Estimator", now_ns: int) -> None:
         """While this lane is unused, take the pace of another on the same device."""
+        if self._observed_ns is not None and now_ns - self._observed_ns < FOLLOWING_GAP_NS:
+            return
         if self._ran_ns is None or now_ns - self._ran_ns > UNUSED_NS:
             self._paces.append(max(self._best_pace, sibling._paces[-1]))
             self._observed_ns = now_ns

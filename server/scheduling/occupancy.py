@@ -1,7 +1,7 @@
 """The bounds on what may wait."""
 
-from collections import Counter
 from dataclasses import dataclass
+from math import ceil
 
 from duolane.server.scheduling.messages import Request
 
@@ -19,11 +19,12 @@ class Occupancy:
     def __init__(self, limits: QueueLimits) -> None:
         self._limits = limits
         self._total = 0
-        self._by_model: Counter[int] = Counter()
+        self._by_model: dict[int, int] = {}
+        self._unit_bytes = limits.size_bytes / limits.requests
 
     def has_room(self, request: Request, tight: bool, freed: tuple[Request, ...] = ()) -> bool:
         """Relaxed work never fills the queue, so tight requests and other models still get in."""
-        total, held = self._total, self._by_model[request.model]
+        total, held = self._total, self._by_model.get(request.model, 0)
         for other in freed:
             total -= self._weight(other)
             held -= self._weight(other) if other.model == request.model else 0
@@ -35,15 +36,14 @@ class Occupancy:
     def add(self, request: Request) -> None:
         weight = self._weight(request)
         self._total += weight
-        self._by_model[request.model] += weight
+        self._by_model[request.model] = self._by_model.get(request.model, 0) + weight
 
     def remove(self, request: Request) -> None:
         weight = self._weight(request)
         self._total -= weight
-        self._by_model[request.model] -= weight
-        if not self._by_model[request.model]:
-            del self._by_model[request.model]
+        if held := self._by_model.pop(request.model) - weight:
+            self._by_model[request.model] = held
 
     def _weight(self, request: Request) -> int:
         """A large request counts as several, which makes one bound out of the two limits."""
-        return max(1, -(-request.size_bytes * self._limits.requests // self._limits.size_bytes))
+        return ceil(request.size_bytes / self._unit_bytes) or 1

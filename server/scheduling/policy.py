@@ -55,7 +55,7 @@ def is_tight(request: Request) -> bool:
 
 def piece_rows(request: Request, route: Route) -> int:
     """How many of its rows run at a time, or 0 for all."""
-    if request.rows == 1 or not route.is_divisible:
+    if not route.is_divisible:
         return 0
     piece_ns = PIECE_NS if route.worker.pausable else UNPAUSABLE_PIECE_NS
     rows = route.costs.piece_rows(request.rows, piece_ns)
@@ -106,13 +106,10 @@ class Policy:
         has_backlog = behind >= LONG_QUEUE or slack.wait_ns > slack.route.costs.predict_ns(
             request.rows
         )
-        # A long run that cannot be cut into pieces can still be paused.
-        running = timelines[slack.route.worker.device].running
-        is_blocked = slack.wait_ns > PATIENCE_NS and running and running.cost_ns > PATIENCE_NS
         # Many rows would hold the lane that cannot be paused for too long.
         if has_backlog and not tight and request.rows == 1:
             slot = self._best(request, "latency", timelines, now_ns)
-            if slot and (_spill_pays(slack, slot) or (is_blocked and _is_brief(slot))):
+            if slot and (_spill_pays(slack, slot) or _passes_long_run(slack, slot, timelines)):
                 return slot, "spill"
         return slack, "slack"
 
@@ -205,7 +202,7 @@ class Policy:
         demand = self.devices[route.worker.device]
         longest_ns = NEVER if route.worker.pausable else demand.longest_batch_ns(now_ns)
         deadline_ns = request.deadline_ns
-        if piece_rows(request, route):
+        if request.rows > 1 and piece_rows(request, route):
             request = replace(request, alone=True)
 
         if deadline_ns is None:
@@ -252,8 +249,12 @@ def _spill_pays(slack: Slot, spill: Slot) -> bool:
     return _is_cheaper(spill.route, slack.route)
 
 
-def _is_brief(slot: Slot) -> bool:
-    return slot.wait_ns + slot.added_ns < PIECE_NS
+def _passes_long_run(slack: Slot, spill: Slot, timelines: Timelines) -> bool:
+    """A run that cannot be cut into pieces can still be paused for a short one."""
+    if slack.wait_ns <= PATIENCE_NS or spill.wait_ns + spill.added_ns >= PIECE_NS:
+        return False
+    running = timelines[slack.route.worker.device].running
+    return running is not None and running.cost_ns > PATIENCE_NS
 
 
 def _is_cheaper(alone: Route, batched: Route) -> bool:

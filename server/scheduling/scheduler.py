@@ -69,7 +69,7 @@ class Scheduler:
         route, finish_ns = slot.route, slot.finish_ns
         expires = request.deadline_ns is not None and not (request.run_late or is_trial)
         ticket = Ticket(request, slot.due_ns, expires)
-        if rows := piece_rows(request, route):
+        if request.rows > 1 and (rows := piece_rows(request, route)):
             if reason == "late" or not may_reserve(request, slot, now_ns):
                 ticket, slot = self._next_piece(request, route, rows, request.rows, now_ns)
                 finish_ns = slot.finish_ns + route.costs.predict_ns(ticket.later_rows)

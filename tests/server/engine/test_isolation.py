@@ -5,7 +5,6 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 
 from tests.live import assert_error, eventually, running
@@ -115,17 +114,25 @@ def test_a_model_that_fails_on_its_own_sample_is_set_aside_and_comes_back_by_its
     )
     server.upload("steady", steady)
 
-    def crash_while_running():
-        if server.get("/models/steady").json()["state"] == "failed":
-            return True
-        if server.metric("duolane_running_batches"):
-            for worker in server.workers():
-                if "throughput" in worker.cmdline() and worker.status() == psutil.STATUS_RUNNING:
-                    worker.send_signal(signal.SIGSEGV)
-        return False
+    def crash_the_next_run():
+        deaths = server.metric("duolane_worker_deaths_total")
+        eventually(lambda: server.metric("duolane_running_batches") == 1)
+        server.worker("throughput").send_signal(signal.SIGSEGV)
+        eventually(lambda: server.metric("duolane_worker_deaths_total") > deaths)
 
+    def quarantine():
+        return next((each for each in server.workers() if "quarantine" in each.cmdline()), None)
+
+    if running_already := quarantine():
+        running_already.suspend()
     pool.submit(server.predict, "steady", {"start": [1, 2]}, mode="throughput")
-    eventually(crash_while_running)
+    crash_the_next_run()
+    # With the request's retry held back, the next two runs are of the sample.
+    (held := eventually(quarantine)).suspend()
+    for _ in range(2):
+        crash_the_next_run()
+    eventually(lambda: server.get("/models/steady").json()["state"] == "failed")
+    held.resume()
     assert "used to run" in server.get("/models/steady").json()["reason"]
     assert server.metric("duolane_versions_set_aside_total") == 1
     eventually(lambda: server.predict("steady", {"start": [1, 2]}).status_code == 200)
