@@ -36,7 +36,7 @@ test-intel: $(READY) $(INTEL)/intel.icd  ## The engine's tests, on a second Open
 	LD_LIBRARY_PATH=$(INTEL)/lib OCL_ICD_VENDORS=$(INTEL) \
 		$(BIN)/pytest tests/backends/opencl --opencl-driver Intel $(ARGS)
 	LD_LIBRARY_PATH=$(INTEL)/lib OCL_ICD_VENDORS=$(INTEL) \
-		$(BIN)/pytest tests/server/api/test_quantize.py -m slow -k opencl
+		$(BIN)/pytest tests/server/admin/test_quantize.py -m slow -k opencl
 
 # The runtime needs the compiler's libraries, but does not say so.
 $(INTEL)/intel.icd:
@@ -46,7 +46,7 @@ $(INTEL)/intel.icd:
 
 test-fpga: $(READY) fpga-emulator  ## The overlay's tests, and two whole networks, on the emulator.
 	LD_LIBRARY_PATH=$(EMULATOR)/lib OCL_ICD_VENDORS=$(EMULATOR) $(BIN)/pytest -m '' \
-		tests/backends/opencl/overlay tests/server/test_overlay*.py \
+		tests/backends/overlay tests/server/test_overlay*.py \
 		--opencl-driver FPGA --hypothesis-profile emulator $(ARGS)
 
 fpga-emulator: $(EMULATOR)/emulator.icd  ## Install Intel's FPGA emulator for OpenCL: 1 GB.
@@ -93,13 +93,13 @@ gpu: $(READY)  ## Swap ONNX Runtime for its CUDA build, now and after each later
 kserve: $(READY)  ## Install kserve's clients and test them. From then on `make test` does too.
 	$(BIN)/python -m venv build/kserve
 	build/kserve/bin/pip install kserve==0.21.0
-	$(BIN)/pytest tests/server/api/test_kserve.py
+	$(BIN)/pytest tests/server/protocols/oip/test_kserve.py
 
 # Apart from .venv, because it brings PyTorch and needs an older tokenizers than Duolane does.
 sentence-transformers: $(READY)  ## Compare embeddings, scores and pixels with those of the models' libraries.
 	$(BIN)/python -m venv build/$@
 	build/$@/bin/pip install torch==2.13.0 sentence-transformers==6.3.0 transformers==5.27.1 onnx pillow
-	$(BIN)/pytest -s tests/server/api/test_text.py -k minilm
+	$(BIN)/pytest -s tests/server/protocols/native/test_text.py -k minilm
 	$(BIN)/pytest -s -m slow tests/server/cli/test_libraries.py
 
 # Only the tritonserver binary is used from NVIDIA's wheel, so its dependencies are left out.

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from duolane.backends.base import Backend, Compiler, Device, Survey
 from duolane.backends.opencl import devices
-from duolane.backends.opencl.overlay.design import OverlaySetup as OverlaySetup
-from duolane.backends.opencl.overlay.survey import BACKEND, choose_overlay
+from duolane.backends.overlay.design import OverlaySetup as OverlaySetup
+from duolane.backends.overlay.survey import BACKEND, choose_overlay
 
 ONNX_RUNTIME = "onnxruntime"
 OPENCL = devices.BACKEND
@@ -37,7 +37,7 @@ class Catalog:
         from duolane.backends.hybrid import Hybrid, HybridBackend
 
         if device.backend == OVERLAY:
-            from duolane.backends.opencl.overlay.backend import OverlayBackend
+            from duolane.backends.overlay.backend import OverlayBackend
 
             return Hybrid(OverlayBackend(device, self.overlay, self.cache_dir), self.threads)
         return HybridBackend(device, threads=self.threads, cache_dir=self.cache_dir)
@@ -66,7 +66,7 @@ class Catalog:
         return replace(found, fingerprints=fingerprints)
 
     def _check_binary(self, chosen: Sequence[Device]) -> None:
-        from duolane.backends.opencl.overlay.backend import OverlayBackend
+        from duolane.backends.overlay.backend import OverlayBackend
 
         if binary := self.overlay.binary:
             for device in chosen:

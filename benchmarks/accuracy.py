@@ -29,9 +29,9 @@ from duolane.models.processing.images import ImageReader
 from duolane.models.quantize.prepare import prepared
 from duolane.models.quantize.report import Floor
 from duolane.models.spec import Tensors
+from duolane.server.build.jobs.quantize import quantize
+from duolane.server.build.jobs.quantize.samples import Sample
 from duolane.server.config.engine import available_cores
-from duolane.server.jobs.quantize import quantize
-from duolane.server.jobs.quantize.samples import Sample
 
 CLASSES = 1000
 CONFIG = ModelConfig(image=IMAGE_PRESETS["imagenet"])

@@ -21,7 +21,7 @@ from benchmarks.figures import Figures, flags
 from benchmarks.reference import CORES, Reference
 from benchmarks.servers import Server, duolane_serving
 from benchmarks.small_requests import json_body, wrk
-from duolane.server.api.dashboard.history import HEAVY, WATCHED_NS
+from duolane.server.dashboard.history import HEAVY, WATCHED_NS
 
 CONNECTIONS = 32
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]

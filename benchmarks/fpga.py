@@ -17,13 +17,13 @@ from onnx import helper
 
 from benchmarks.workloads import light
 from duolane.backends.opencl.compiler.importer import import_model
-from duolane.backends.opencl.overlay.compiler.division import divide_graph
-from duolane.backends.opencl.overlay.compiler.lowering import lower
-from duolane.backends.opencl.overlay.compiler.pipeline import compile_network
-from duolane.backends.opencl.overlay.design import Board, Design, Schedule
-from duolane.backends.opencl.overlay.estimate import estimate
-from duolane.backends.opencl.overlay.layers import Convolution
-from duolane.backends.opencl.overlay.program import Program
+from duolane.backends.overlay.compiler.division import divide_graph
+from duolane.backends.overlay.compiler.lowering import lower
+from duolane.backends.overlay.compiler.pipeline import compile_network
+from duolane.backends.overlay.design import Board, Design, Schedule
+from duolane.backends.overlay.estimate import estimate
+from duolane.backends.overlay.layers import Convolution
+from duolane.backends.overlay.program import Program
 from duolane.models.quantize.network import Network
 from duolane.models.quantize.prepare import prepared
 from duolane.models.quantize.qdq import qdq_model

@@ -32,7 +32,7 @@ from duolane.backends.opencl.backend import OpenCLBackend
 from duolane.backends.opencl.probe import find_dot
 from duolane.models.processing.compare import difference
 from duolane.models.spec import Tensors
-from duolane.server.jobs.quantize import int8_model
+from duolane.server.build.jobs.quantize import int8_model
 
 OURS = "OpenCL INT8"
 SAMPLES = 8

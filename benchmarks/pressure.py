@@ -7,7 +7,7 @@ from benchmarks.figures import Figures, flags, on_time
 from benchmarks.mixed import CONTENDERS, OURS, Run
 from benchmarks.reference import Reference
 from benchmarks.servers import Server, duolane_serving
-from duolane.server.metrics.pressure import WINDOW_NS
+from duolane.server.telemetry.pressure import WINDOW_NS
 
 
 def main() -> None:

@@ -28,7 +28,7 @@ from websockets.sync.client import connect
 
 from benchmarks.figures import Figures, flags
 from benchmarks.servers import LOOPBACK, Server, free_address, running
-from duolane.server.api.v2_grpc.schema import MESSAGES, SERVICE
+from duolane.server.protocols.oip.grpc.schema import MESSAGES, SERVICE
 
 PATIENCE_S = 600
 PLAIN = {"backends": {"latency": "onnxruntime"}, "batching": False}

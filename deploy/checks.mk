@@ -6,7 +6,7 @@ IMAGES := $(CURDIR)/build/image
 WITH_TOOLS := PATH="$(TOOLS)/conda/bin:$(TOOLS)/debian/usr/bin:$$PATH:/usr/sbin"
 CHECK := $(WITH_TOOLS) $(BIN)/pytest -m 'slow or not slow'
 BUILDAH := buildah --root $(IMAGES)/storage --runroot $(IMAGES)/run --storage-driver vfs
-S3_TESTS := tests/models/store tests/models/test_shared_registry.py tests/server/test_replicas.py
+S3_TESTS := tests/models/registry/store tests/models/registry/test_shared_registry.py tests/server/deployments/versions/test_replicas.py
 TARGET ?= cpu
 
 .PHONY: test-helm test-s3 test-alerts test-image image

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from duolane.models.errors import BadModel, TooLarge
 from duolane.models.formats import other_archive
-from duolane.models.store.staging import StagedFile
+from duolane.models.registry.store.staging import StagedFile
 
 MOST_FILES = 4096
 LARGEST_DIRECTORY = 4 << 20

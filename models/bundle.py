@@ -11,7 +11,7 @@ from duolane.models.file_names import normal_name
 from duolane.models.json_text import parse_json
 from duolane.models.library import Document, Files, Settings, is_librarys_config, read_settings
 from duolane.models.processing.labels import Labels, parse_labels
-from duolane.models.store.staging import StagedFile
+from duolane.models.registry.store.staging import StagedFile
 
 MODEL = "model.onnx"
 TOKENIZER = "tokenizer.json"

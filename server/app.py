@@ -9,36 +9,36 @@ from functools import partial
 from duolane.backends.catalog import Catalog, OverlaySetup
 from duolane.models.errors import DuolaneError
 from duolane.models.importers.repository import Listed, list_repository
-from duolane.server.api.context import Context
-from duolane.server.api.listeners import Listeners
+from duolane.server.background import Background
+from duolane.server.build.builder import Builder
+from duolane.server.build.cache import BuildCache
 from duolane.server.config import Settings
-from duolane.server.data_folder import DataFolder, open_data_folder, open_registry
-from duolane.server.decoders import Decoders
+from duolane.server.config.data_folder import DataFolder, open_data_folder, open_registry
 from duolane.server.demo import serve_demo
-from duolane.server.engine.background import Background
-from duolane.server.engine.build_cache import BuildCache
-from duolane.server.engine.builder import Builder
-from duolane.server.engine.dispatcher import Dispatcher
-from duolane.server.engine.loader import Loader
-from duolane.server.engine.planner import Planner
-from duolane.server.engine.quarantine import Quarantine
-from duolane.server.engine.recovery import Recovery
-from duolane.server.engine.residency import Residency
-from duolane.server.engine.sessions import Sessions
-from duolane.server.engine.supervisor import Supervisor
-from duolane.server.engine.upkeep import Upkeep
-from duolane.server.engine.versions.lifecycle import Lifecycle
-from duolane.server.engine.versions.mounting import ModelRepository, mount, until_warm
-from duolane.server.engine.versions.replication import restore_and_follow
-from duolane.server.engine.versions.variants import Variants
-from duolane.server.engine.watchdog import keep_watch
-from duolane.server.engine.workers.stations import open_stations
-from duolane.server.metrics import Metrics
-from duolane.server.monitoring import monitoring
-from duolane.server.reporting import Reporter
+from duolane.server.deployments.faults.quarantine import Quarantine
+from duolane.server.deployments.faults.recovery import Recovery
+from duolane.server.deployments.faults.supervisor import Supervisor
+from duolane.server.deployments.loader import Loader
+from duolane.server.deployments.maintenance import Upkeep
+from duolane.server.deployments.planner import Planner
+from duolane.server.deployments.residency import Residency
+from duolane.server.deployments.sessions import Sessions
+from duolane.server.deployments.versions.control import Lifecycle
+from duolane.server.deployments.versions.replication import restore_and_follow
+from duolane.server.deployments.versions.repository import ModelRepository, mount, until_warm
+from duolane.server.deployments.versions.variants import Variants
+from duolane.server.execution.dispatcher import Dispatcher
+from duolane.server.execution.pool import open_stations
+from duolane.server.execution.watchdog import keep_watch
+from duolane.server.inference.door import Service
+from duolane.server.inference.model import Submitter
+from duolane.server.inference.preprocessing import Decoders
+from duolane.server.protocols.dependencies import Context
 from duolane.server.scheduling.occupancy import QueueLimits
-from duolane.server.service import Service
-from duolane.server.submission import Submitter
+from duolane.server.telemetry.metrics import Metrics
+from duolane.server.telemetry.recorder import Reporter
+from duolane.server.telemetry.server_metrics import monitoring
+from duolane.server.transport.ports import Listeners
 
 log = logging.getLogger(__name__)
 

@@ -12,13 +12,13 @@ from duolane.models.bundle import Bundle
 from duolane.models.config import ImageConfig, ModelConfig
 from duolane.models.errors import NotFound
 from duolane.models.processing.media import Images
-from duolane.models.store.staging import StagedFile
-from duolane.server.data_folder import DataFolder
-from duolane.server.engine.builder import Builder
-from duolane.server.engine.deployment import Deployment
-from duolane.server.engine.job_messages import BuildDemo, Demo
-from duolane.server.engine.versions.lifecycle import Lifecycle
-from duolane.server.engine.versions.roster import ServedVersion
+from duolane.models.registry.store.staging import StagedFile
+from duolane.server.build.builder import Builder
+from duolane.server.build.messages import BuildDemo, Demo
+from duolane.server.config.data_folder import DataFolder
+from duolane.server.deployments.deployment import Deployment
+from duolane.server.deployments.versions.control import Lifecycle
+from duolane.server.deployments.versions.index import ServedVersion
 from duolane.server.scheduling.policy import TIGHT_RUNS
 
 PHOTO = Path(str(resources.files("duolane.models.zoo") / "cat.jpg"))

@@ -15,7 +15,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from duolane.models.store.base import Entry, StoreUnavailable
+from duolane.models.registry.store.base import Entry, StoreUnavailable
 from tests.live import eventually
 
 KEY, SECRET, BUCKET = "tester", "not-a-secret", "models"
@@ -122,7 +122,7 @@ def _free_ports(count):
 
 
 def open_bucket(url):
-    from duolane.models.store.bucket import BucketStore
+    from duolane.models.registry.store.bucket import BucketStore
 
     return BucketStore(url)
 

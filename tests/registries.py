@@ -3,8 +3,8 @@
 from contextlib import contextmanager
 
 from duolane.models.config import ModelConfig
-from duolane.models.store.staging import StagedFile
-from duolane.models.versions import Contents
+from duolane.models.registry.store.staging import StagedFile
+from duolane.models.registry.versions import Contents
 
 
 @contextmanager

@@ -34,8 +34,8 @@ from duolane.models.importers.triton import (
 from duolane.models.library import SETTINGS_FILES, Settings
 from duolane.models.names import check_name
 from duolane.models.processing.labels import parse_labels
-from duolane.models.store.disk import PIECE_BYTES
-from duolane.models.store.staging import StagedFile
+from duolane.models.registry.store.disk import PIECE_BYTES
+from duolane.models.registry.store.staging import StagedFile
 
 _CLUTTER = ("__MACOSX", "lost+found")
 

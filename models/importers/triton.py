@@ -14,8 +14,8 @@ from duolane.models.bundle import MODEL, Bundle, by_normal_name, check_file_name
 from duolane.models.config import parse_config
 from duolane.models.errors import BadConfig, BadModel
 from duolane.models.processing.labels import parse_labels
+from duolane.models.registry.store.staging import StagedFile
 from duolane.models.spec import VARIABLE
-from duolane.models.store.staging import StagedFile
 
 LARGEST_BATCH = 4096
 TRITON_CONFIG = "config.pbtxt"

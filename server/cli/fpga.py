@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option, Typer
 
-from duolane.backends.opencl.overlay.design import Board, OverlaySetup
+from duolane.backends.overlay.design import Board, OverlaySetup
 from duolane.models.errors import SetupError
 from duolane.server.config import read_settings
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
     from duolane.backends.opencl.compiler.partition import Partition
-    from duolane.backends.opencl.overlay.program import Program
+    from duolane.backends.overlay.program import Program
 
 fpga = Typer(help="Work with the overlay, the fixed INT8 engine for FPGAs.", no_args_is_help=True)
 
@@ -47,8 +47,8 @@ def export(
     force: Annotated[bool, Option("--force", help="Replace files that differ.")] = False,
 ) -> None:
     """Write the engine's OpenCL source, and the vendor's command that builds it."""
-    from duolane.backends.opencl.overlay.export import SOURCE_FILE, build_script
-    from duolane.backends.opencl.overlay.source import engine_source
+    from duolane.backends.overlay.export import SOURCE_FILE, build_script
+    from duolane.backends.overlay.source import engine_source
 
     setup = _setup(array, memory_kib, None)
     files = {
@@ -107,7 +107,7 @@ def estimate(
     host_node: HostNode = None,
 ) -> None:
     """Estimate a model's cycles, latency, images/s and use of the array, layer by layer."""
-    from duolane.backends.opencl.overlay import estimate as cycles
+    from duolane.backends.overlay import estimate as cycles
     from duolane.server.cli import fpga_text as text
 
     for flag, value in (("--clock-mhz", clock_mhz), ("--bandwidth-gbps", bandwidth_gbps)):
@@ -143,7 +143,7 @@ def _build(setup: OverlaySetup, wanted: str) -> bytes:
         survey = Catalog(1, Path(cache), setup).survey(OVERLAY, wanted)
         if not survey.chosen:
             raise SetupError(" ".join(survey.notes))
-        from duolane.backends.opencl.overlay.backend import OverlayBackend
+        from duolane.backends.overlay.backend import OverlayBackend
 
         return OverlayBackend(survey.chosen[0], setup, Path(cache)).compile_engine()
 
@@ -155,8 +155,8 @@ def _compile(
 
     from duolane.backends.opencl.compiler.exporter import pinned_nodes
     from duolane.backends.opencl.compiler.importer import import_model
-    from duolane.backends.opencl.overlay.compiler.division import divide_graph
-    from duolane.backends.opencl.overlay.compiler.pipeline import compile_part
+    from duolane.backends.overlay.compiler.division import divide_graph
+    from duolane.backends.overlay.compiler.pipeline import compile_part
     from duolane.models.onnx_file import describe_model, read_whole_model
     from duolane.models.processing.synthetic import guess_shapes
     from duolane.server.cli.inspect import as_served, parse_shapes

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from rich.console import RenderableType, group
 
 from duolane.backends.opencl.compiler.partition import Partition, summarize
-from duolane.backends.opencl.overlay.design import Design, OverlaySetup, Schedule
-from duolane.backends.opencl.overlay.estimate import Estimate
-from duolane.backends.opencl.overlay.isa import Instruction, Unit, View, prerequisites
-from duolane.backends.opencl.overlay.program import Program
+from duolane.backends.overlay.design import Design, OverlaySetup, Schedule
+from duolane.backends.overlay.estimate import Estimate
+from duolane.backends.overlay.isa import Instruction, Unit, View, prerequisites
+from duolane.backends.overlay.program import Program
 from duolane.server.cli.inspect_text import new_table, plain, size_text
 
 CAVEAT = (

@@ -82,7 +82,7 @@ def as_served(file: Path, scratch: Path) -> Path:
     """As the server's engines would get it."""
     from duolane.models.config import ModelConfig
     from duolane.models.onnx_file import read_model
-    from duolane.server.jobs.adapt import adapt
+    from duolane.server.build.jobs.adapt import adapt
 
     linked = _linked(file, scratch)
     (folder := scratch / "adapted").mkdir()
@@ -92,8 +92,8 @@ def as_served(file: Path, scratch: Path) -> Path:
 def _linked(file: Path, scratch: Path) -> Path:
     """The engines read external data only from a folder that was laid out for them."""
     from duolane.models.importers.local import from_onnx
-    from duolane.server.engine.job_messages import Link
-    from duolane.server.jobs.link import link
+    from duolane.server.build.jobs.link import link
+    from duolane.server.build.messages import Link
 
     companions = {}
     for number, (name, data) in enumerate(from_onnx(file).data.items()):
@@ -113,7 +113,7 @@ def _inputs(
     from duolane.backends.base import load_now
     from duolane.backends.ort.cpu import CpuBackend
     from duolane.models.processing.synthetic import guess_shapes
-    from duolane.server.jobs.sampling import made_up, uploaded
+    from duolane.server.build.jobs.sampling import made_up, uploaded
 
     if shapes and samples:
         raise BadInput("Give --shape or --input, not both: a file has its own shapes.")

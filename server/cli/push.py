@@ -34,7 +34,7 @@ def push(
     # Imported here so that the other commands start fast.
     from duolane.models.importers import hub, local
     from duolane.models.json_text import parse_json
-    from duolane.models.registry import check_name
+    from duolane.models.names import check_name
     from duolane.server.cli.uploader import Uploader
 
     check_name(name)

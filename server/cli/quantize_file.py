@@ -15,11 +15,11 @@ from duolane.models.processing.interpreter import Interpreter
 from duolane.models.processing.text import Tokenizer
 from duolane.models.quantize.report import Order, Report, Speed, wants_another_round
 from duolane.models.spec import Tensors
+from duolane.server.build.jobs.adapt import adapt
+from duolane.server.build.jobs.quantize import quantize
+from duolane.server.build.jobs.quantize.samples import SampleFinder
+from duolane.server.build.messages import Tell
 from duolane.server.config.engine import available_cores
-from duolane.server.engine.job_messages import Tell
-from duolane.server.jobs.adapt import adapt
-from duolane.server.jobs.quantize import quantize
-from duolane.server.jobs.quantize.samples import SampleFinder
 
 # The files are the user's own, so these only catch accidents.
 MAX_PIXELS = 200_000_000

@@ -7,10 +7,10 @@ from pathlib import Path
 from urllib.parse import quote
 
 from duolane.models.errors import BadInput
+from duolane.models.names import check_name
 from duolane.models.quantize.report import Order, Report
-from duolane.models.registry import check_name
+from duolane.server.build.messages import Progress, Tell
 from duolane.server.cli.remote import Remote
-from duolane.server.engine.job_messages import Progress, Tell
 
 POLL_S = 0.25
 

@@ -7,7 +7,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from duolane.models.quantize.report import Report
-from duolane.server.engine.job_messages import Tell
+from duolane.server.build.messages import Tell
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 from typer import Option
 
 from duolane.server.config import Settings, read_settings
-from duolane.server.logs import configure_logs
+from duolane.server.telemetry.logs import configure_logs
 
 log = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
+from duolane.server.scheduling.congestion import Strain
 from duolane.server.scheduling.messages import (
     Action,
     Admitted,
@@ -33,7 +34,6 @@ from duolane.server.scheduling.policy import (
     may_reserve,
     piece_rows,
 )
-from duolane.server.scheduling.strain import Strain
 from duolane.server.scheduling.timeline import NEVER, Batch, Slot, Ticket, Timeline
 
 _Decision = tuple[Choice, Sequence[Request], bool]  # with those it displaces, and if it is a trial

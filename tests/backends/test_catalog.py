@@ -2,7 +2,7 @@ import pytest
 
 from duolane.backends.base import HOST, Device
 from duolane.backends.catalog import choose_opencl
-from duolane.backends.opencl.overlay.survey import choose_overlay
+from duolane.backends.overlay.survey import choose_overlay
 
 POCL = Device("opencl", 0, "pthread", "cpu", "PoCL 3", HOST)
 INTEL = Device("opencl", 1, "Xeon", "cpu", "Intel 2025", HOST)

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from duolane.models.errors import Forbidden
-from duolane.server.api.access.gate import Gate
+from duolane.server.auth.gate import Gate
 from tests.deploy.chart import kserve_pod, settings_of
 from tests.deploy.programs import CHART, DEPLOY, needs, output
 from tests.live import assert_error, running

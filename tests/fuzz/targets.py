@@ -23,18 +23,20 @@ from duolane.models.importers.triton import REPEATED, read_triton_config
 from duolane.models.onnx_file import describe_model, parse_model
 from duolane.models.processing.images import ImageReader
 from duolane.models.processing.labels import parse_labels
+from duolane.models.registry.store.staging import StagedFile
 from duolane.models.spec import ModelSpec, TensorSpec
-from duolane.models.store.staging import StagedFile
-from duolane.server.api.access.key_file import parse_keys
-from duolane.server.api.access.keys import presented_key
-from duolane.server.api.access.origins import Origins
-from duolane.server.api.bodies import native, tf, v2
-from duolane.server.api.bodies.limits import BodyLimits
-from duolane.server.api.front import parse_query
-from duolane.server.api.native import parse_terms
-from duolane.server.api.status import error_reply
-from duolane.server.api.v2_grpc import messages
-from duolane.server.api.v2_grpc.schema import MESSAGES
+from duolane.server.auth.key_file import parse_keys
+from duolane.server.auth.keys import presented_key
+from duolane.server.auth.origins import Origins
+from duolane.server.inference.body_limits import BodyLimits
+from duolane.server.protocols.endpoints import parse_query
+from duolane.server.protocols.native import body as native
+from duolane.server.protocols.native.codec import parse_terms
+from duolane.server.protocols.oip import body as v2
+from duolane.server.protocols.oip.grpc import messages
+from duolane.server.protocols.oip.grpc.schema import MESSAGES
+from duolane.server.protocols.tf import body as tf
+from duolane.server.transport.status import error_reply
 from tests.onnx_models import npy, scale
 from tests.pictures import oriented, saved
 from tests.uploads import with_external_data, zipped

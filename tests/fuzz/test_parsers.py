@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from duolane.models.errors import BadInput, DuolaneError
 from duolane.models.file_names import normal_name
-from duolane.server.api import compression
-from duolane.server.api.bodies.limits import is_deeper
+from duolane.server.inference.body_limits import is_deeper
+from duolane.server.transport import compression
 from tests.fuzz.targets import TARGETS, survives
 from tests.onnx_models import scale
 

@@ -10,7 +10,7 @@ from duolane.models.archive import unzip
 from duolane.models.bundle import gather
 from duolane.models.config import ModelConfig
 from duolane.models.errors import BadConfig, BadInput, BadModel, TooLarge
-from duolane.models.store.staging import StagedFile
+from duolane.models.registry.store.staging import StagedFile
 from tests.uploads import zipped
 
 

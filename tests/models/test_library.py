@@ -15,7 +15,7 @@ from duolane.models.importers import hub
 from duolane.models.importers.local import import_path
 from duolane.models.importers.repository import list_repository
 from duolane.models.processing.labels import parse_labels
-from duolane.models.store.staging import StagedFile
+from duolane.models.registry.store.staging import StagedFile
 from tests.onnx_models import model
 from tests.texts import LEFTOVERS, as_files, modules, tokenizer
 from tests.uploads import write_files

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from duolane.models.zoo.resnet import resnet, untrained_weights
-from tests.backends.opencl.overlay.qdq import small_cnn
+from tests.backends.overlay.qdq import small_cnn
 from tests.live import DUOLANE, assert_error, running
 from tests.quantizing import PICTURES, pictures, tiny_resnet
 

@@ -13,7 +13,7 @@ from tests.live import assert_error, running
 from tests.onnx_models import assert_matches, mlp, normal, reference, scale
 from tests.pictures import saved
 
-RELEASED = Path(__file__).parents[1] / "models/store/4ec7437"
+RELEASED = Path(__file__).parents[1] / "models/registry/store/4ec7437"
 DESCRIBED = json.loads((RELEASED / "described.json").read_text(encoding="utf-8"))
 ONES = {"x": [[1, 1, 1]]}
 

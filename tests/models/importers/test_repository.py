@@ -6,7 +6,7 @@ from duolane.models.errors import DuolaneError, SetupError
 from duolane.models.importers.local import import_path
 from duolane.models.importers.repository import list_repository, version_folders
 from duolane.models.importers.triton import bundle_from_triton
-from duolane.models.store.staging import StagedFile
+from duolane.models.registry.store.staging import StagedFile
 from tests.onnx_models import mlp
 from tests.uploads import with_external_data, write_files
 

@@ -5,11 +5,11 @@ import onnx
 import pytest
 from typer.testing import CliRunner
 
-from duolane.backends.opencl.overlay.design import Design
-from duolane.backends.opencl.overlay.source import engine_source
+from duolane.backends.overlay.design import Design
+from duolane.backends.overlay.source import engine_source
 from duolane.models.errors import DuolaneError
 from duolane.server.cli.main import app
-from tests.backends.opencl.overlay.qdq import small_cnn
+from tests.backends.overlay.qdq import small_cnn
 from tests.quantizing import tiny_resnet
 
 

@@ -1,0 +1,110 @@
+"""The overlay as the server sees it. Building a model runs no kernel and holds no board."""
+
+import hashlib
+from collections.abc import Collection
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from duolane.backends.base import BuildRequest, Device, Loading
+from duolane.backends.opencl import cache, devices
+from duolane.backends.opencl.runtime.driver import Driver, explained
+from duolane.backends.overlay.design import OverlaySetup
+from duolane.backends.overlay.program import Executable
+from duolane.backends.overlay.runtime.engine import Engine, WrongBinary
+from duolane.backends.overlay.runtime.folder import (
+    ENGINE,
+    PROGRAM,
+    read_sealed,
+    write_sealed,
+)
+from duolane.backends.overlay.runtime.resident import Resident
+from duolane.backends.overlay.runtime.runner import OverlayRunner
+from duolane.backends.overlay.source import engine_source, revision
+from duolane.models.errors import SetupError, UnsupportedModel
+
+if TYPE_CHECKING:
+    from duolane.backends.opencl.compiler.graph import Graph
+    from duolane.backends.opencl.compiler.partition import Partition
+    from duolane.backends.overlay.simulator import Simulator
+
+
+class OverlayBackend:
+    def __init__(self, device: Device, setup: OverlaySetup, cache_dir: Path) -> None:
+        self._device, self._setup, self._cache_dir = device, setup, cache_dir
+        self._engine: Engine | None = None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        setup = self._setup
+        identity = (self._device.name, self._device.driver, setup.design, setup.schedule)
+        digest = hashlib.sha256(repr((*identity, revision(), not setup.binary)).encode())
+        for path in sorted(Path(__file__).parents[1].rglob("*.py")):  # the shared passes too
+            digest.update(path.read_bytes())
+        return digest.hexdigest()[:16]
+
+    def divide(self, graph: "Graph", pinned: Collection[int]) -> "Partition":
+        from duolane.backends.overlay.compiler.division import divide_graph
+
+        return divide_graph(graph, self._setup.design, pinned)
+
+    def build_part(self, graph: "Graph", request: BuildRequest, folder: Path) -> tuple[int, int]:
+        from duolane.backends.overlay.compiler.pipeline import compile_part
+
+        # A single image has none to overlap with, and the stem would only slow it down.
+        is_single = graph.shape(graph.inputs[0])[:1] == (1,)
+        schedule = "latency" if is_single else self._setup.schedule
+        executable = compile_part(graph, self._setup.design, schedule)
+        write_sealed(folder / PROGRAM, self.fingerprint, msgspec.msgpack.encode(executable))
+        if not self._setup.binary:
+            write_sealed(folder / ENGINE, self.fingerprint, self.compile_engine())
+        return len(executable.program.stream), executable.program.chip_bytes
+
+    def tracer(self, graph: "Graph", source: Path) -> "Simulator":
+        from duolane.backends.overlay.simulator import Simulator
+
+        return Simulator(graph, self._setup.design)
+
+    def compile_engine(self) -> bytes:
+        """The same for every model, so after the first time it comes from the cache."""
+        return self._driver.compile(engine_source(self._setup.design))
+
+    def load_binary(self, path: Path) -> None:
+        """Raises SetupError unless it is the engine that the setup describes."""
+        try:
+            self._engine = Engine(self._driver, path.read_bytes(), self._setup.design)
+        except OSError as error:
+            raise SetupError(
+                f"The overlay binary {path} cannot be read: {error.strerror}."
+            ) from error
+        except WrongBinary as error:
+            raise SetupError(f"The overlay binary {path} {error}.") from error
+
+    def load(self, source: Path) -> Loading:
+        content = yield from read_sealed(source / PROGRAM, self.fingerprint)
+        executable = msgspec.msgpack.decode(content, type=Executable)
+        with explained("load the model"), ExitStack() as unfinished:
+            if not self._engine and self._setup.binary:
+                self.load_binary(self._setup.binary)
+            if not self._engine:
+                self._engine = self._start(
+                    (yield from read_sealed(source / ENGINE, self.fingerprint))
+                )
+            resident = Resident(self._engine, executable.program)
+            unfinished.callback(resident.close)
+            yield from resident.fill(executable.program.weights)
+            unfinished.pop_all()
+        return OverlayRunner(resident, executable.inputs, executable.outputs)
+
+    def _start(self, binary: bytes) -> Engine:
+        try:
+            return Engine(self._driver, binary, self._setup.design)
+        except WrongBinary as error:
+            raise UnsupportedModel(f"The overlay's cached binary {error}.") from error
+
+    @cached_property
+    def _driver(self) -> Driver:
+        return Driver(devices.find(self._device), self._cache_dir / cache.PROGRAMS)

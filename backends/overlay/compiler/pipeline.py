@@ -1,0 +1,78 @@
+"""From a part of a model, or a network, to a program."""
+
+from collections.abc import Sequence
+from math import prod
+
+from msgspec import structs
+
+from duolane.backends.opencl.compiler.graph import Graph
+from duolane.backends.overlay.compiler.emitter import Emitter
+from duolane.backends.overlay.compiler.flags import with_flags
+from duolane.backends.overlay.compiler.lowering import lower
+from duolane.backends.overlay.compiler.memory import plan_chip
+from duolane.backends.overlay.compiler.tasks import plan_work
+from duolane.backends.overlay.design import Design, Schedule
+from duolane.backends.overlay.isa import Instruction, Unit
+from duolane.backends.overlay.layers import Convolution, Network
+from duolane.backends.overlay.program import Executable, Program
+from duolane.models.errors import UnsupportedModel
+
+_ADDRESSES = 1 << 31
+
+
+def compile_part(part: Graph, design: Design, schedule: Schedule) -> Executable:
+    """`part` is one that `divide_graph` gave to the device."""
+    lowered = lower(part, design)
+    if missing := set(part.outputs) - {edge.tensor for edge in lowered.outputs}:
+        raise UnsupportedModel(f"No layer on the overlay computes the output {min(missing)!r}.")
+    program = compile_network(lowered.network, design, schedule, lowered.images)
+    return Executable(program, lowered.inputs, lowered.outputs)
+
+
+def compile_network(network: Network, design: Design, schedule: Schedule, images: int) -> Program:
+    on_stem = _for_stem(network, design) if schedule == "rate" else None
+    work = plan_work(network, design.main, on_stem)
+    plan = plan_chip(work, design.memory_bytes)
+    emitter = Emitter(work, plan, design, images)
+    emitter.emit()
+    if max(images * emitter.frame_bytes, len(emitter.weights)) >= _ADDRESSES:
+        raise UnsupportedModel("The overlay addresses 2 GiB of weights, and as much of images.")
+    return Program(
+        design=design,
+        images=images,
+        stream=repeated(emitter.stream, emitter.frame_bytes, images),
+        steps=tuple(emitter.steps),
+        inputs=emitter.inputs,
+        outputs=emitter.outputs,
+        frame_bytes=emitter.frame_bytes,
+        chip_bytes=plan.size_bytes,
+        weights=bytes(emitter.weights),
+    )
+
+
+def repeated(
+    first: Sequence[Instruction], frame_bytes: int, images: int
+) -> tuple[Instruction, ...]:
+    """One image's instructions after another's. They overlap as far as their wait flags allow."""
+    return with_flags([_in_frame(each, i * frame_bytes) for i in range(images) for each in first])
+
+
+def _for_stem(network: Network, design: Design) -> Convolution | None:
+    """The first convolution of an input that is thin enough."""
+    for layer in network.layers:
+        if (
+            isinstance(layer, Convolution)
+            and layer.sources[0] in network.inputs
+            and layer.weights.shape[1] == network.shapes[layer.sources[0]][2] <= design.stem.rows
+            and prod(layer.weights.shape[2:]) <= design.stem.depth
+        ):
+            return layer
+    return None
+
+
+def _in_frame(instruction: Instruction, frame: int) -> Instruction:
+    if instruction.unit == Unit.DOWNLOAD:
+        return structs.replace(instruction, source=instruction.source.moved(frame))
+    if instruction.unit == Unit.UPLOAD:
+        return structs.replace(instruction, target=instruction.target.moved(frame))
+    return instruction

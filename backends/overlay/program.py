@@ -1,0 +1,51 @@
+"""What the compiler hands to the runtime and to the cycle model."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct, structs
+
+from duolane.backends.overlay.design import Design
+from duolane.backends.overlay.isa import Instruction, View
+from duolane.models.spec import Shape
+
+
+class Step(Struct, frozen=True):
+    """What an instruction is part of."""
+
+    layer: str
+    products: int = 0  # the multiply-adds that the layer asks of it, without those of idle cells
+
+
+class Program(Struct, frozen=True):
+    """Each image has a frame of the card's memory: its inputs, outputs, and what does not fit."""
+
+    design: Design
+    images: int
+    stream: tuple[Instruction, ...]  # one image's after another's
+    steps: tuple[Step, ...]  # for each of one image's instructions
+    inputs: dict[str, View]  # in the first frame
+    outputs: dict[str, View]
+    frame_bytes: int
+    chip_bytes: int  # how much of the on-chip memory it uses
+    weights: bytes
+
+    def relabelled(self, names: Mapping[str, str]) -> "Program":
+        steps = (Step(names.get(step.layer, step.layer), step.products) for step in self.steps)
+        return structs.replace(self, steps=tuple(steps))
+
+
+class Edge(Struct, frozen=True):
+    """One of the model's tensors, channels first, and the feature map that stands for it."""
+
+    tensor: str
+    feature_map: str
+    dtype: str  # float32, uint8 or int8
+    shape: Shape
+    scale: float  # of a float32 tensor, which the host converts
+    zero: int
+
+
+class Executable(Struct, frozen=True):
+    program: Program
+    inputs: tuple[Edge, ...]
+    outputs: tuple[Edge, ...]

@@ -1,0 +1,1 @@
+"""Model names and their immutable versions, and the stores that keep them."""

@@ -1,0 +1,1 @@
+"""The routes that manage models: uploads, versions, aliases and quantizing."""

@@ -1,0 +1,86 @@
+"""Aliases: names for a version, or for a weighted choice among several."""
+
+from typing import Self
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
+
+from duolane.models.errors import BadInput, NotFound
+from duolane.models.json_text import parse_json
+from duolane.models.registry.routing import Weights
+from duolane.server.protocols import openapi
+from duolane.server.protocols.dependencies import Server
+from duolane.server.transport.upload_body import receive_text
+
+router = APIRouter(tags=["Models"])
+
+ONE_ALIAS = "/models/{name}/aliases/{alias}"
+
+
+class Alias(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    version: int | None = None
+    weights: Weights | None = None
+
+    @classmethod
+    def of(cls, weights: Weights) -> Self:
+        return cls(version=next(iter(weights))) if len(weights) == 1 else cls(weights=weights)
+
+    @field_validator("version", mode="before")
+    @classmethod
+    def _refuse_a_flag(cls, value: object) -> object:
+        if isinstance(value, bool):  # which would be read as 1
+            raise ValueError("expected a number")
+        return value
+
+    @model_validator(mode="after")
+    def _check_one_is_given(self) -> Self:
+        if (self.version is None) == (self.weights is None):
+            raise ValueError("expected either `version` or `weights`")
+        if self.weights is not None and not any(self.weights.values()):
+            raise ValueError("expected a weight above 0")
+        return self
+
+
+@router.put(ONE_ALIAS, response_model_exclude_none=True, openapi_extra=openapi.ALIAS)
+async def set_an_alias(name: str, alias: str, request: Request, server: Server) -> Alias:
+    """The alias `default` steers the requests that name no version, so setting it rolls back."""
+    wanted = _parse(await receive_text(request, "alias"))
+    weights = wanted.weights or {wanted.version or 0: 1}
+    await server.lifecycle.set_alias(name, alias, weights)
+    return Alias.of(weights)
+
+
+@router.get("/models/{name}/aliases", response_model_exclude_none=True)
+async def list_aliases(name: str, server: Server) -> dict[str, Alias]:
+    return {alias: Alias.of(weights) for alias, weights in server.lifecycle.aliases(name).items()}
+
+
+@router.get(ONE_ALIAS, response_model_exclude_none=True)
+async def describe_an_alias(name: str, alias: str, server: Server) -> Alias:
+    aliases = server.lifecycle.aliases(name)
+    if alias not in aliases:
+        raise NotFound(f"Model {name!r} has no alias {alias!r:.150}, only {list(aliases)}.")
+    return Alias.of(aliases[alias])
+
+
+@router.delete(ONE_ALIAS, response_model_exclude_none=True)
+async def delete_an_alias(name: str, alias: str, server: Server) -> Alias:
+    """Answers with what it was."""
+    old = await describe_an_alias(name, alias, server)
+    await server.lifecycle.set_alias(name, alias, None)
+    return old
+
+
+def _parse(body: bytes) -> Alias:
+    """Read here, since `curl -d` does not call its body JSON."""
+    try:
+        return Alias.model_validate(parse_json(body))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"])) or "The body"
+        raise BadInput(
+            f"{place:.80}: {problem['msg'].removeprefix('Value error, ')}, got "
+            f'{problem["input"]!r:.80}. Send {{"version": 3}} or {{"weights": {{"3": 9, "4": 1}}}}.'
+        ) from error

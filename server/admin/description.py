@@ -1,0 +1,190 @@
+"""How a version is described to callers."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from duolane.models.quantize.report import Report
+from duolane.models.registry.routing import Routing
+from duolane.models.spec import VARIABLE, TensorSpec
+from duolane.server.deployments.deployment import Deployment
+from duolane.server.deployments.instance import Instance, Signature, powers_of_two_to
+from duolane.server.deployments.loaded_model import LoadedModel
+from duolane.server.deployments.versions.index import Roster, ServedVersion, State
+from duolane.server.execution.pool import Stations
+
+
+class TensorDescription(BaseModel):
+    name: str
+    datatype: str
+    shape: list[int] = Field(description="-1 is any size.")
+
+    @classmethod
+    def of(cls, tensor: TensorSpec) -> "TensorDescription":
+        shape = [VARIABLE] if tensor.shape is None else list(tensor.shape)
+        return cls(name=tensor.name, datatype=tensor.datatype, shape=shape)
+
+
+class BatchingDescription(BaseModel):
+    enabled: bool
+    reason: str
+    pads: bool = Field(description="Whether sequences of different lengths share batches.")
+
+
+class Lane(BaseModel):
+    backend: str
+    device: str
+    hardware: str = Field(description="Lanes with the same value take turns on it.")
+    workers: int
+    reason: str | None = Field(None, description="Why this is not the lane's first choice.")
+
+
+class LatencyLane(Lane):
+    ms: float | None
+    nodes_on_device: int
+    nodes_on_host: int
+    host_reasons: list[str] | None = None
+    tuned: bool | None = None
+    activation_mib: float | None = None
+    compiled_shapes: list[dict[str, list[int]]] = []
+
+
+class ThroughputLane(Lane):
+    ms_by_batch: dict[int, float]
+
+
+class Lanes(BaseModel):
+    latency: LatencyLane
+    throughput: ThroughputLane
+
+
+class VariantProgress(BaseModel):
+    step: str
+    share: float = Field(description="From 0 to 1.")
+
+
+class VariantDescription(BaseModel):
+    name: str
+    version: int
+    precision: str
+    state: State | Literal["quantizing"] = Field(description="Of the latest attempt to make it.")
+    reason: str | None = Field(default=None, description="Why that failed.")
+    progress: VariantProgress | None = None
+    serves: bool = Field(description="An older one serves while it is replaced, or if that fails.")
+    used_by_auto: bool
+    warnings: list[str] = []
+    sha256: str | None = None
+    report: Report | None = None
+    lanes: Lanes | None = None
+
+
+class Description(BaseModel):
+    name: str
+    version: int
+    versions: list[int]
+    state: State
+    reason: str | None = Field(None, description="Why it failed.")
+    progress: str | None = Field(None, description="The step that its loading has reached.")
+    in_memory: bool | None = Field(
+        default=None, description="Of a ready version. If not, the next request brings it back."
+    )
+    staged: bool = Field(description="Whether it serves only when it is named, or an alias is.")
+    aliases: list[str] = Field(description="Those that name this version.")
+    created: datetime
+    sha256: str
+    files: dict[str, str] = Field(description="The SHA-256 of each file beside the model.")
+    config: dict[str, Any]
+    inputs: list[TensorDescription] = []
+    optional_inputs: list[TensorDescription] | None = Field(
+        default=None, description="Those with a default value, unless there are over 8."
+    )
+    outputs: list[TensorDescription] = []
+    batching: BatchingDescription | None = None
+    lanes: Lanes | None = Field(
+        default=None, description="Left out for a version not yet loaded since the server started."
+    )
+    variants: dict[str, VariantDescription] = {}
+
+
+def describe(served: ServedVersion, roster: Roster, stations: Stations) -> Description:
+    version, deployment = served.version, served.deployment
+    description = Description(
+        name=version.name,
+        version=version.number,
+        versions=list(roster.models.get(version.name, ())),
+        state=served.state,
+        reason=served.failure,
+        progress=served.progress if served.state == "loading" else None,
+        staged=served.is_staged,
+        aliases=roster.routings.get(version.name, Routing()).aliases_of(version.number),
+        created=version.created,
+        sha256=version.contents.file,
+        files=version.contents.companions,
+        config=version.contents.config.as_json(),
+    )
+    if served.state == "ready":
+        description.in_memory = served.is_warm
+    if deployment:
+        batching = deployment.model.findings.batching
+        description.inputs = [TensorDescription.of(tensor) for tensor in deployment.spec.inputs]
+        optional = deployment.spec.listed_optional_inputs
+        description.optional_inputs = list(map(TensorDescription.of, optional)) or None
+        description.outputs = [TensorDescription.of(tensor) for tensor in deployment.spec.outputs]
+        description.batching = BatchingDescription(
+            enabled=batching.enabled, reason=batching.reason, pads=batching.padding is not None
+        )
+        if not deployment.model.is_cold:
+            description.lanes = describe_lanes(deployment, stations)
+    return description
+
+
+def describe_lanes(deployment: Deployment, stations: Stations) -> Lanes:
+    model = deployment.model
+    signature = next(iter(model.samples), None)
+    return Lanes(
+        latency=_latency_lane(model, signature),
+        throughput=_throughput_lane(deployment, signature, stations),
+    )
+
+
+def _latency_lane(model: LoadedModel, signature: Signature | None) -> LatencyLane:
+    plan = None if signature is None else model.plans.get(signature)
+    instances = plan.instances if plan else model.stand_ins
+    first, report = instances[0], instances[0].report
+    names = [tensor.name for tensor in model.spec.inputs]
+    return LatencyLane(
+        backend=first.device.backend,
+        device=first.device.name,
+        hardware=first.station.worker.device,
+        workers=len(instances),
+        reason=None if plan else model.why_no_plan(signature or ()),
+        ms=None if signature is None else _ms(first, signature, rows=1),
+        nodes_on_device=report.nodes_on_device if report else 0,
+        nodes_on_host=report.nodes_on_host if report else model.spec.nodes,
+        host_reasons=list(report.host_reasons) if report else None,
+        tuned=first.is_tuned if report else None,
+        activation_mib=round(report.activation_bytes / 2**20, 2) if report else None,
+        compiled_shapes=[dict(zip(names, map(list, s), strict=True)) for s in model.plans],
+    )
+
+
+def _throughput_lane(
+    deployment: Deployment, signature: Signature | None, stations: Stations
+) -> ThroughputLane:
+    first = deployment.model.throughput[0]
+    max_rows, _ = first.batch_sizes(deployment.config.max_batch)
+    return ThroughputLane(
+        backend=first.device.backend,
+        device=first.device.name,
+        hardware=first.station.worker.device,
+        workers=len(deployment.model.throughput),
+        reason=" ".join(stations.onnx_runtime.notes) or None,
+        ms_by_batch={}
+        if signature is None
+        else {rows: _ms(first, signature, rows) for rows in powers_of_two_to(max_rows)},
+    )
+
+
+def _ms(instance: Instance, signature: Signature, rows: int) -> float:
+    return round(instance.costs(signature).profiled_ns(rows) / 1e6, 3)

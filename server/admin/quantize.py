@@ -1,0 +1,136 @@
+"""Making, following and removing a version's INT8 or FP16 variant."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel, ConfigDict
+
+from duolane.models.errors import BadInput
+from duolane.models.quantize.report import Floor, Order, Precision
+from duolane.models.registry.store.disk import reporting_a_full_disk
+from duolane.models.registry.store.staging import StagedFile
+from duolane.server.admin.description import VariantDescription
+from duolane.server.deployments.versions.index import ServedVersion
+from duolane.server.deployments.versions.variants import no_variant
+from duolane.server.protocols import openapi
+from duolane.server.protocols.dependencies import Server
+from duolane.server.transport.multipart import MultipartReader, Write, boundary_of
+from duolane.server.transport.status import ACCEPTED
+from duolane.server.transport.upload_body import closed_in_a_thread, receive_body
+
+router = APIRouter(tags=["Models"])
+
+DEFAULT_VERSION = "/models/{name}/quantize"
+ONE_VERSION = "/models/{name}/versions/{version}/quantize"
+FIELD = "samples"
+
+
+class Which(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    precision: Precision = "int8"
+
+
+class Options(Which, Floor):
+    wait: Literal["none", "ready"] = "ready"
+
+
+class Removed(BaseModel):
+    name: str
+    version: int
+    precision: Precision
+
+
+@router.post(DEFAULT_VERSION, openapi_extra=openapi.SAMPLES)
+@router.post(ONE_VERSION, openapi_extra=openapi.SAMPLES | openapi.VERSION)
+async def quantize_a_model(
+    name: str,
+    options: Annotated[Options, Query()],
+    request: Request,
+    response: Response,
+    server: Server,
+) -> VariantDescription:
+    """Adds a variant to the version, and answers with its report once it serves.
+
+    Layers stay in float until `min_agreement` and `max_error` are met. With `wait=none` the answer
+    is 202, and its `Location` tells the progress.
+    """
+    served, precision = _version(server, name, request), options.precision
+    await server.lifecycle.warm(served)
+    server.variants.check(served, precision)
+    async with closed_in_a_thread() as files:
+        with reporting_a_full_disk():
+            folder = Path(files.enter_context(tempfile.TemporaryDirectory(dir=server.staging)))
+        samples = await _receive(request, folder, server.settings.max_upload_mib << 20)
+        floor = Floor(min_agreement=options.min_agreement, max_error=options.max_error)
+        server.variants.start(served, Order(precision, floor, folder, samples), files)
+    path = ONE_VERSION.format(name=name, version=served.version.number)
+    response.headers["location"] = f"{path}?precision={precision}"
+    if options.wait == "none":
+        response.status_code = ACCEPTED
+    else:
+        await server.variants.finish(served, precision)
+    return _describe(server, served, precision)
+
+
+@router.get(DEFAULT_VERSION)
+@router.get(ONE_VERSION, openapi_extra=openapi.VERSION)
+async def describe_a_variant(
+    name: str, which: Annotated[Which, Query()], request: Request, server: Server
+) -> VariantDescription:
+    """The progress of its job, or its report."""
+    return _describe(server, _version(server, name, request), which.precision)
+
+
+@router.delete(DEFAULT_VERSION)
+@router.delete(ONE_VERSION, openapi_extra=openapi.VERSION)
+async def remove_a_variant(
+    name: str, which: Annotated[Which, Query()], request: Request, server: Server
+) -> Removed:
+    """Cancels the job if one is running. Otherwise removes the variant."""
+    served = _version(server, name, request)
+    await server.variants.remove(served, which.precision)
+    return Removed(name=name, version=served.version.number, precision=which.precision)
+
+
+def _version(server: Server, name: str, request: Request) -> ServedVersion:
+    return server.lifecycle.find(name, request.path_params.get("version"))
+
+
+def _describe(server: Server, served: ServedVersion, precision: str) -> VariantDescription:
+    if described := server.describe(served).variants.get(precision):
+        return described
+    raise no_variant(served, precision)
+
+
+async def _receive(request: Request, folder: Path, max_bytes: int) -> list[tuple[str, Path]]:
+    """The files in the field `samples`, with their names. Any other body is one such file."""
+    files: list[tuple[str, StagedFile]] = []
+
+    def open_part(field: str) -> Write:
+        if field != FIELD:
+            raise BadInput(
+                f"The field {field!r:.40} is unknown. Send `{FIELD}`, and options in the query."
+            )
+        if files:
+            files[-1][1].close()
+        files.append((reader.filename if reader else "", StagedFile(folder)))
+        return files[-1][1].write
+
+    boundary = boundary_of(request.headers.get("content-type", "").encode("latin-1"))
+    reader = MultipartReader(boundary, open_part) if boundary else None
+    try:
+        write = reader.write if reader else open_part(FIELD)
+        await receive_body(request, write, max_bytes)
+    finally:
+        if files:
+            files[-1][1].close()
+    if not any(file.size for _, file in files):
+        raise BadInput(
+            "No samples came. Send a zip of images or a .npz, as in -F samples=@photos.zip."
+        )
+    if reader:
+        reader.finish()
+    return [(name or FIELD, file.path) for name, file in files]

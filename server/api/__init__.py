@@ -1,1 +1,0 @@
-"""The wire protocols. Each decodes a request, calls the service and encodes the answer."""

@@ -1,1 +1,0 @@
-"""Who may do what: API keys, the rules for a server without them, and TLS."""

@@ -1,0 +1,1 @@
+"""The builder process, its jobs, and the cache of what they produce."""

@@ -1,0 +1,114 @@
+"""Checks an upload: that it loads, what it takes, and whether it can be batched."""
+
+import time
+from pathlib import Path
+
+from duolane.backends.base import Runner
+from duolane.backends.catalog import Catalog
+from duolane.backends.ort.cpu import SessionRunner
+from duolane.backends.ort.impatient import ImpatientRunner
+from duolane.backends.ort.session import open_session
+from duolane.models.config import ModelConfig
+from duolane.models.errors import BadConfig, BadInput, BadModel
+from duolane.models.onnx_file import all_nodes, describe_model, read_model
+from duolane.models.processing.images import ImageReader
+from duolane.models.processing.synthetic import guess_shapes
+from duolane.models.processing.tensor_files import save_tensors
+from duolane.models.processing.text import TextReader, Tokenizer
+from duolane.models.spec import ModelSpec, Shape, Tensors
+from duolane.server.build.jobs.adapt import adapt
+from duolane.server.build.jobs.batch_proof import prove_batching
+from duolane.server.build.jobs.sampling import Sampler, made_up, uploaded
+from duolane.server.build.messages import Examine, Findings
+from duolane.server.execution.batching import Batching
+
+NO_KERNEL = "Could not find an implementation"  # in ONNX Runtime's words
+LONGEST_PROBE = 1024  # tokens: past the usual limit on positions, yet quick to run
+
+
+def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
+    config = ModelConfig.model_validate_json(job.config)
+    given = Path(job.model)
+    file, spec, has_loop = _read(given, config, folder)
+    try:
+        session = open_session(file, catalog.threads)
+    except BadModel as error:
+        if NO_KERNEL not in str(error):
+            raise
+        file, spec, has_loop = _read(given, config, folder, lacks_kernel=True)
+        session = open_session(file, catalog.threads)
+    adapted = None if file == given else file.name
+    runner = ImpatientRunner(session, job.run_timeout_s) if has_loop else SessionRunner(session)
+    if job.tokenizer:
+        _try_tokenizer(Tokenizer(Path(job.tokenizer)), spec, runner, config)
+
+    samplers = [uploaded(spec, runner, Path(job.samples))] if job.samples else []
+    samplers += _for_listed_shapes(spec, runner, config)
+    if not samplers:
+        try:
+            samplers.append(made_up(spec, runner, guess_shapes(spec, {})))
+        except BadInput as error:
+            reason = "no input could be made up to prove it with; upload `samples`"
+            return Findings(spec, Batching(False, reason), (), str(error), adapted=adapted)
+
+    batching = Batching(False, "the config turns it off")
+    if config.batching:
+        batching = prove_batching(spec, runner, samplers[0])
+
+    samples: dict[tuple[Shape, ...], Tensors] = {}
+    for sampler in samplers:
+        sample = sampler(0)
+        if batching.enabled:
+            sample = {name: tensor[:1] for name, tensor in sample.items()}
+        samples.setdefault(tuple(tensor.shape for tensor in sample.values()), sample)
+    runs_ns = []
+    for i, sample in enumerate(samples.values()):
+        save_tensors(folder / f"sample-{i}.npz", sample)
+        started_ns = time.process_time_ns()  # the wall clock would count pauses
+        runner.run(sample)
+        runs_ns.append((time.process_time_ns() - started_ns) // catalog.threads + 1)
+    return Findings(spec, batching, tuple(runs_ns), adapted=adapted)
+
+
+def _read(
+    given: Path, config: ModelConfig, folder: Path, lacks_kernel: bool = False
+) -> tuple[Path, ModelSpec, bool]:
+    """The file for the engines, what it takes and gives, and whether it may loop for ever."""
+    model = read_model(given)
+    known = {name for node in model.graph.node for name in (node.name, *node.output)}
+    if unknown := set(config.host_nodes) - known:
+        raise BadConfig(f"host_nodes names {sorted(unknown)}, but the model has no such node.")
+    file = adapt(model, given, config, folder, lacks_kernel)
+    return file, describe_model(model), any(node.op_type == "Loop" for node in all_nodes(model))
+
+
+def _try_tokenizer(
+    tokenizer: Tokenizer, spec: ModelSpec, runner: Runner, config: ModelConfig
+) -> None:
+    """Here, where a file that crashes, hangs or fills the memory costs only this process."""
+    tokenizer.encode("Some text, 123 and ünïcödé. " * 100, LONGEST_PROBE)
+    if config.text:
+        texts = TextReader(config.text, spec, tokenizer)
+        highest = max(tokenizer.compiled.get_vocab().values(), default=0)
+        count = min(texts.max_tokens, LONGEST_PROBE)
+        try:
+            runner.run(texts.tensors([highest] * count, [0] * count))
+        except BadInput as error:
+            raise BadConfig(
+                f"The model cannot run {count} tokens with ids up to {highest}. Lower "
+                f"text.max_tokens, or upload the model's own tokenizer. {error}"
+            ) from error
+
+
+def _for_listed_shapes(spec: ModelSpec, runner: Runner, config: ModelConfig) -> list[Sampler]:
+    listed = config.listed_shapes(spec)
+    if config.image:
+        images = ImageReader(config.image, spec, max_pixels=0)
+        listed.insert(0, {images.input.name: images.shape})
+    samplers = []
+    for shapes in listed:
+        try:
+            samplers.append(made_up(spec, runner, guess_shapes(spec, shapes)))
+        except BadInput as error:
+            raise BadConfig(f"The config asks for the shapes {shapes}. {error}") from error
+    return samplers

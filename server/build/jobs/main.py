@@ -1,0 +1,74 @@
+"""The builder process: does the one job that is in its folder."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from duolane.backends.catalog import Catalog
+from duolane.models.registry.store.disk import reporting_a_full_disk
+from duolane.server.build.messages import (
+    FAILURE_FILE,
+    JOB_FILE,
+    RESULT_FILE,
+    BuildDemo,
+    Compile,
+    Examine,
+    Job,
+    Link,
+    Outline,
+    Quantize,
+)
+from duolane.server.execution.integrity import verify
+from duolane.server.execution.workers.child import Failure, enter_child, from_argument
+
+
+def do(job: Job, folder: Path, catalog: Catalog) -> msgspec.Struct:
+    if not isinstance(job, BuildDemo):
+        list(verify(Path(job.model)))  # or a plan would be both made from damage and checked by it
+    # Imported here because a job's time is mostly its imports.
+    match job:
+        case Link():
+            from duolane.server.build.jobs.link import link
+
+            return link(job, folder)
+        case Examine():
+            from duolane.server.build.jobs.examine import examine
+
+            return examine(job, folder, catalog)
+        case Compile():
+            from duolane.server.build.jobs.compile import compile_plan
+
+            return compile_plan(job, folder, catalog)
+        case Outline():
+            from duolane.server.build.jobs.outline import outline
+
+            return outline(job, folder, catalog)
+        case Quantize():
+            from duolane.server.build.jobs.quantize import make_variant
+
+            return make_variant(job, folder, catalog)
+        case BuildDemo():
+            from duolane.server.build.jobs.demo import build_demo
+
+            return build_demo(job, folder)
+
+
+def main() -> None:
+    work, described, niceness = enter_child()
+    os.nice(int(niceness))
+    folder, catalog = Path(work), from_argument(described, Catalog)
+    job: Job = msgspec.json.decode((folder / JOB_FILE).read_bytes(), type=Job)
+    try:
+        with reporting_a_full_disk():
+            result = do(job, folder, catalog)
+            (folder / RESULT_FILE).write_bytes(msgspec.json.encode(result))
+    except Exception as error:
+        failure = Failure.of(error, catalog.cache_dir)
+        with suppress(OSError):  # on a full disk, which the server then finds for itself
+            (folder / FAILURE_FILE).write_bytes(msgspec.json.encode(failure))
+
+
+if __name__ == "__main__":
+    main()

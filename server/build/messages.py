@@ -1,0 +1,120 @@
+"""Jobs for the builder process, and what they report. Each writes into a folder of its own."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from duolane.backends.base import BuildReport, Device
+from duolane.models.quantize.report import Precision
+from duolane.models.spec import ModelSpec, Shape
+from duolane.server.execution.batching import Batching
+
+JOB_FILE = "job.json"
+RESULT_FILE = "result.json"
+FAILURE_FILE = "failure.json"
+PROGRESS_FILE = "progress.json"
+SAMPLE_FILE = "sample.npz"
+VARIANT_FILE = "variant.onnx"
+
+
+class _Job(Struct, tag=True, frozen=True):
+    pass
+
+
+class Link(_Job, frozen=True):
+    """Leaves the model under the name `digest`, with its external data beside it."""
+
+    model: str
+    companions: dict[str, str]
+    digest: str  # of all these files
+
+
+class Linked(Struct, frozen=True):
+    pass
+
+
+class Examine(_Job, frozen=True):
+    """Check an upload. Leaves `sample-<i>.npz`: inputs that run, one for each shape to prepare."""
+
+    model: str
+    config: str  # as JSON
+    samples: str | None
+    tokenizer: str | None = None
+    revision: int = 3  # raise it when old findings are no longer good enough
+    run_timeout_s: float = 20  # for a model with a Loop, which may never end
+
+
+class Findings(Struct, frozen=True):
+    spec: ModelSpec
+    batching: Batching
+    sample_run_ns: tuple[int, ...]  # rough; empty if no input could be made up
+    sample_failure: str | None = None
+    adapted: str | None = None  # a file in the folder, which engines open in place of the model
+
+
+class Compile(_Job, frozen=True):
+    """Leaves `plan/`, `inputs.npz` to time it with, and the trials that `check_plan` reads."""
+
+    model: str
+    device: Device
+    compiler: str
+    shapes: dict[str, Shape]
+    sample: str | None
+    host_nodes: tuple[str, ...]
+    memory_budget_bytes: int | None
+    tune_s: float = 0
+    revision: int = 2  # raise it when old folders are no longer good enough
+
+
+class Compiled(Struct, frozen=True):
+    report: BuildReport
+    run_ns: int  # rough; 0 if it was not run
+
+
+class Outline(_Job, frozen=True):
+    """Reports the model's graph as it runs on `device`, or without one on ONNX Runtime."""
+
+    model: str
+    device: Device | None
+    sample: str | None
+    host_nodes: tuple[str, ...]
+    memory_budget_bytes: int | None
+
+
+class Quantize(_Job, frozen=True):
+    """Leaves VARIANT_FILE and one SAMPLE_FILE. PROGRESS_FILE holds a `Progress` meanwhile."""
+
+    model: str
+    config: str  # as JSON
+    tokenizer: str | None
+    samples: tuple[tuple[str, str], ...]  # each file's name as it was sent, and its path
+    precision: Precision
+    floor: str  # as JSON
+    max_pixels: int
+    max_bytes: int  # that the zips may expand to
+
+
+class Progress(Struct, frozen=True):
+    step: str
+    share: float  # of the whole job
+
+
+Tell: TypeAlias = Callable[[Progress], None]
+
+
+class Quantized(Struct, frozen=True):
+    report: str  # as JSON, without speeds
+
+
+class BuildDemo(_Job, frozen=True):
+    """Leaves `model.onnx`."""
+
+    trained: bool
+
+
+class Demo(Struct, frozen=True):
+    labels: tuple[str, ...]
+
+
+Job: TypeAlias = Link | Examine | Compile | Outline | Quantize | BuildDemo

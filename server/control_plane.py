@@ -1,0 +1,111 @@
+"""The FastAPI application: every route but inference, the schema, and /docs."""
+
+import re
+from typing import Any
+from urllib.parse import unquote
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+
+from duolane.models.errors import BadInput, DuolaneError, NotFound
+from duolane.models.names import check_name
+from duolane.server.admin import aliases, operations, quantize
+from duolane.server.admin import models as admin
+from duolane.server.auth.gate import Gate
+from duolane.server.dashboard import routes as dashboard
+from duolane.server.inference.body_reader import Intake
+from duolane.server.protocols import openapi, permissions
+from duolane.server.protocols.common import ID
+from duolane.server.protocols.dependencies import Context
+from duolane.server.protocols.endpoints import ROUTES
+from duolane.server.protocols.native import stream
+from duolane.server.protocols.oip import metadata as v2_metadata
+from duolane.server.protocols.oip import repository as v2_repository
+from duolane.server.protocols.oip import statistics as v2_statistics
+from duolane.server.protocols.tf import metadata as tf_metadata
+from duolane.server.transport.status import (
+    HTTP_STATUS,
+    MethodNotAllowed,
+    error_reply,
+    for_the_caller,
+)
+
+_SUMMARY = "Upload an ONNX model, then send it requests that say when the answer is needed."
+
+# A name with a slash in it matches no route, yet deserves better than a 404.
+_MODEL_PATH = re.compile(r"(?:/v2|/v2/repository)?/models/((?:\.\./)*[^/]+)")
+
+
+def make_control_plane(context: Context, gate: Gate, intake: Intake) -> FastAPI:
+    app = FastAPIOffline(
+        title="Duolane",
+        summary=_SUMMARY,
+        version=v2_metadata.VERSION,
+        redoc_url=None,
+        dependencies=[Depends(permissions.authorize)],
+        responses=openapi.ERRORS,
+        # Left alone, the page would send the schema's address to swagger.io.
+        swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.state.context, app.state.gate, app.state.intake = context, gate, intake
+    for route in app.routes:  # so far, only those of /docs
+        if isinstance(route, APIRoute):
+            permissions.needs("public")(route.endpoint)
+    # Statistics come before metadata, which would take /v2/models/stats for a model.
+    for module in (
+        admin,
+        aliases,
+        quantize,
+        v2_statistics,
+        v2_metadata,
+        v2_repository,
+        tf_metadata,
+        stream,
+        operations,
+        permissions,
+    ):
+        app.include_router(module.router)
+    dashboard.mount(app, context)
+    for kind in (DuolaneError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _answer_error)
+
+    inferred = app.openapi
+
+    def schema() -> dict[str, Any]:
+        document = inferred()
+        document = document | {"paths": openapi.inference_paths() | document["paths"]}
+        return openapi.with_keys(document) if gate.keys else document
+
+    app.openapi = schema  # type: ignore[method-assign]  # FastAPI's documented way to extend it
+    return app
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        problem = error.errors()[0]
+        name = problem["loc"][-1]
+        error = BadInput(f"Parameter {name!r:.40}: {problem['msg']}, got {problem['input']!r:.40}.")
+    elif isinstance(error, HTTPException):
+        error = _no_route(request, error)
+    counts = request.app.state.context.metrics.api_errors
+    reply = error_reply(for_the_caller(error, counts, request.scope[ID]))
+    return Response(reply.body, reply.status, {k.decode(): v.decode() for k, v in reply.headers})
+
+
+def _no_route(request: Request, error: HTTPException) -> DuolaneError:
+    path = request.scope["path"]
+    if found := _MODEL_PATH.match(request.scope["raw_path"].decode("latin-1")):
+        try:
+            check_name(unquote(found[1]))
+        except BadInput as bad_name:
+            return bad_name
+    if path.startswith("/v1/") and path.endswith((":classify", ":regress", ":explain")):
+        return NotFound(f":{path.rpartition(':')[2]} is not supported. Use :predict.")
+    is_inference = any(pattern.fullmatch(path) for pattern, _ in ROUTES)
+    if is_inference or error.status_code == HTTP_STATUS[MethodNotAllowed.code]:
+        return MethodNotAllowed(f"{path!r:.200} does not take {request.method}. See /docs.")
+    return NotFound(f"There is no route {path!r:.200}. See /docs.")

@@ -1,0 +1,117 @@
+"""A few seconds of mixed traffic, sized to the model, that shows the lanes at work.
+
+It is made here because a browser opens only six connections, too few to form a queue.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from itertools import cycle
+from random import getrandbits
+from time import monotonic, monotonic_ns
+
+from msgspec import Struct
+
+from duolane.models.errors import Conflict, DuolaneError
+from duolane.models.processing.tensor_files import load_tensors
+from duolane.models.spec import Tensors
+from duolane.server.dashboard.offer import Costs, offer_of
+from duolane.server.deployments.deployment import Deployment
+from duolane.server.inference.call import Sla
+from duolane.server.inference.door import Service
+from duolane.server.loadgen.arrivals import poisson
+from duolane.server.scheduling.messages import Mode
+
+SECONDS = 8
+MOST_OF_A_KIND = 200
+
+# Shares of the device's time. Relaxed requests come in groups, so that batches form.
+TIGHT_LOAD = 0.15
+RELAXED_LOAD = 0.45
+GROUP = 6
+
+RELAXED_RUNS = 40
+TIGHT_RUNS_AT_LEAST = 3
+JITTER_MS = 5
+LONGEST_DEADLINE_MS = 10_000  # so that a slow model refuses the burst rather than prolong it
+
+
+class Outcome(Struct, frozen=True):
+    sent: int
+    on_time: dict[str, int]  # by lane
+    late: int
+    errors: dict[str, int]  # by code
+
+
+def plan(costs: Costs) -> list[tuple[float, Sla]]:
+    """When each request is sent, in seconds from the start, and what it asks for."""
+    relaxed_ms = costs.run_ms["throughput"]
+    alone_ms = costs.run_ms.get("latency", relaxed_ms)
+
+    def times(load: float, cost_ms: float, most: int) -> list[float]:
+        affordable = int(load * SECONDS * 1000 / max(cost_ms, 0.001))
+        return poisson(min(max(affordable, 1), most) / SECONDS, SECONDS, seed=getrandbits(32))
+
+    def within(deadline_ms: float, mode: Mode | None = None) -> Sla:
+        return Sla(deadline_ms=min(max(deadline_ms, 0.001), LONGEST_DEADLINE_MS), mode=mode)
+
+    tight = within(tight_ms := 0.95 * (costs.tight_below_ms or 0))
+    if (feasible_ms := TIGHT_RUNS_AT_LEAST * alone_ms + JITTER_MS) > tight_ms:
+        # For a model this quick, every deadline that can be kept counts as loose.
+        tight = within(feasible_ms, "latency" if "latency" in costs.run_ms else None)
+    # Every other group is pinned: where the latency lane is cheaper, the rest spill into it.
+    loose_ms = RELAXED_RUNS * (relaxed_ms + JITTER_MS)
+    relaxed = cycle([within(loose_ms, "throughput"), within(loose_ms)])
+    impossible = within(costs.fastest_ms / 4)
+    groups = times(RELAXED_LOAD, GROUP * relaxed_ms, MOST_OF_A_KIND // GROUP)
+    arrivals = [
+        *((at_s, tight) for at_s in times(TIGHT_LOAD, alone_ms, MOST_OF_A_KIND)),
+        *((at_s, sla) for at_s, sla in zip(groups, relaxed, strict=False) for _ in range(GROUP)),
+        (SECONDS / 2, impossible),
+    ]
+    return sorted(arrivals, key=lambda arrival: arrival[0])
+
+
+class Bursts:
+    """One at a time. Its requests are real ones, and rank below any that state a priority."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._turn = asyncio.Lock()
+
+    async def send(
+        self, name: str, version: str, deployment: Deployment, spend: Callable[[], None]
+    ) -> Outcome:
+        """`spend` charges one request to the caller, or raises."""
+        if self._turn.locked():
+            raise Conflict(f"A burst is under way. It lasts {SECONDS} s.")
+        if not (costs := offer_of(deployment).costs):
+            raise Conflict("No input could be made up for this model. Upload it with `samples`.")
+        on_time: Counter[str] = Counter()
+        errors: Counter[str] = Counter()
+
+        async def request(number: int, sla: Sla) -> None:
+            try:
+                spend()
+                call = await self._service.begin(f"burst-{number}", monotonic_ns(), name, version)
+                _, served = await self._service.infer(call, sla, inputs, _discard)
+            except DuolaneError as error:
+                errors[error.code] += 1
+            else:
+                on_time[served["mode"]] += served["deadline_met"]
+
+        async with self._turn, asyncio.TaskGroup() as requests:
+            inputs = await asyncio.to_thread(
+                load_tensors, next(iter(deployment.model.samples.values()))
+            )
+            arrivals, started_s = plan(costs), monotonic()
+            for number, (at_s, sla) in enumerate(arrivals, 1):
+                if (wait_s := started_s + at_s - monotonic()) > 0:
+                    await asyncio.sleep(wait_s)
+                requests.create_task(request(number, sla))
+        late = len(arrivals) - on_time.total() - errors.total()
+        return Outcome(len(arrivals), on_time, late, errors)
+
+
+async def _discard(outputs: Tensors) -> None:
+    pass

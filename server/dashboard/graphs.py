@@ -1,0 +1,58 @@
+"""Has the builder outline a version's graph, and keeps the last few."""
+
+import asyncio
+import tempfile
+from pathlib import Path
+
+from duolane.models.errors import NotReady
+from duolane.server.build.builder import Urgency
+from duolane.server.build.messages import Outline
+from duolane.server.build.outline import Outlined
+from duolane.server.deployments.deployment import Deployment
+from duolane.server.protocols.dependencies import Context
+
+KEPT_GRAPHS = 8
+
+Key = tuple[int, bool]  # a deployment, and whether it is tuned
+
+
+class Graphs:
+    def __init__(self, server: Context) -> None:
+        self._server = server
+        self._kept: dict[Key, Outlined] = {}
+        self._making: dict[Key, asyncio.Task[None]] = {}
+
+    async def get(self, deployment: Deployment, again: bool) -> Outlined:
+        """Callers that come while it is being made share the one job."""
+        key = deployment.id, any(instance.is_tuned for instance in deployment.model.instances)
+        if again or key not in self._kept:
+            if key not in self._making:
+                # Not the request's own task: this must end when the version is unloaded.
+                self._making[key] = deployment.background.start(self._make(deployment, key))
+                self._making[key].add_done_callback(lambda _: self._making.pop(key))
+            await asyncio.wait([task := self._making[key]])
+            if task.cancelled():
+                raise NotReady("The version was unloaded while its layers were being timed.")
+            task.result()
+        return self._kept[key]
+
+    async def _make(self, deployment: Deployment, key: Key) -> None:
+        signature, sample = next(iter(deployment.model.samples.items()), ((), None))
+        plan, budget_mib = (
+            deployment.model.plans.get(signature),
+            self._server.settings.activation_mib,
+        )
+        job = Outline(
+            model=str(deployment.model.file),
+            device=plan.instances[0].device if plan else None,
+            sample=str(sample) if sample else None,
+            host_nodes=deployment.config.host_nodes,
+            memory_budget_bytes=budget_mib << 20 if budget_mib else None,
+        )
+        with tempfile.TemporaryDirectory(dir=self._server.staging) as scratch:
+            graph = await self._server.builder.run(
+                job, Path(scratch, "job"), Outlined, Urgency.SHAPE
+            )
+        self._kept[key] = graph
+        if len(self._kept) > KEPT_GRAPHS:
+            del self._kept[next(iter(self._kept))]

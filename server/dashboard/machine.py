@@ -1,0 +1,94 @@
+"""The hardware under the lanes, and how much of its memory is in use."""
+
+import asyncio
+import csv
+import shutil
+import subprocess
+from contextlib import suppress
+from time import monotonic
+
+import psutil
+from msgspec import Struct
+
+from duolane.backends.base import HOST
+from duolane.backends.catalog import OVERLAY
+from duolane.server.config.engine import available_mib
+from duolane.server.execution.pool import QUARANTINES, Station, Stations
+from duolane.server.scheduling.messages import Mode
+
+FRESH_S = 5
+
+
+class Memory(Struct, frozen=True):
+    used_bytes: int
+    total_bytes: int
+
+
+class Worker(Struct, frozen=True):
+    id: int
+    mode: Mode
+
+
+class Hardware(Struct, frozen=True):
+    name: str
+    kind: str
+    workers: list[Worker]
+    memory: Memory | None  # None if the device does not tell
+
+
+class Machine:
+    """Measures only when it is asked, and then at most every FRESH_S."""
+
+    def __init__(self, stations: Stations) -> None:
+        self._stations = stations.with_quarantine
+        self._measuring: asyncio.Task[list[Hardware]] | None = None
+        self._measured_s = 0.0
+
+    async def hardware(self) -> list[Hardware]:
+        if self._measuring is None or monotonic() - self._measured_s > FRESH_S:
+            self._measured_s = monotonic()
+            self._measuring = asyncio.create_task(asyncio.to_thread(self._measure))
+        return await asyncio.shield(self._measuring)
+
+    def _measure(self) -> list[Hardware]:
+        places: dict[str, list[Station]] = {}
+        for station in self._stations:
+            if station.worker.device not in QUARANTINES or station.process.pid:
+                places.setdefault(station.worker.device, []).append(station)
+        memory = nvidia_memory() if any(place.startswith("pci:") for place in places) else {}
+        memory[HOST] = self._host_memory()
+        found = []
+        for place, stations in places.items():
+            device = stations[-1].onnx_runtime or stations[-1].opencl
+            assert device
+            kind = OVERLAY if device.backend == OVERLAY else device.kind
+            name = f"{place.capitalize()} worker" if place in QUARANTINES else device.name
+            workers = [Worker(station.worker.id, station.worker.mode) for station in stations]
+            found.append(Hardware(name, kind, workers, memory.get(place)))
+        return found
+
+    def _host_memory(self) -> Memory:
+        """What the server and its workers hold, of what the machine or the container allows."""
+        used = psutil.Process().memory_info().rss
+        for pid in filter(None, (station.process.pid for station in self._stations)):
+            with suppress(psutil.Error):  # it has just been replaced
+                used += psutil.Process(pid).memory_info().rss
+        return Memory(used, available_mib() << 20)
+
+
+def nvidia_memory() -> dict[str, Memory]:
+    """By hardware. From the driver's own program, so that the server loads no driver."""
+    if not (program := shutil.which("nvidia-smi")):
+        return {}
+    query = ("--query-gpu=pci.bus_id,memory.used,memory.total", "--format=csv,noheader,nounits")
+    try:
+        printed = subprocess.run([program, *query], capture_output=True, text=True, timeout=2)
+    except (OSError, subprocess.TimeoutExpired):
+        return {}
+    found = {}
+    for row in csv.reader(printed.stdout.splitlines()):
+        with suppress(ValueError):  # some devices say "[N/A]"
+            bus, used_mib, total_mib = row
+            domain, _, slot = bus.lower().rpartition(".")[0].partition(":")
+            found[f"pci:{domain[-4:]}:{slot}"] = Memory(int(used_mib) << 20, int(total_mib) << 20)
+    return found

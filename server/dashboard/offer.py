@@ -1,0 +1,51 @@
+"""What a loaded version can promise, by the costs that the scheduler itself uses."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from duolane.server.dashboard.clock import ms
+from duolane.server.deployments.deployment import Deployment
+from duolane.server.scheduling.messages import Mode, Route
+from duolane.server.scheduling.policy import TIGHT_RUNS
+
+
+class Costs(Struct, frozen=True):
+    """Of one request, on an idle server."""
+
+    run_ms: dict[Mode, float]
+    fastest_ms: float  # a shorter deadline is refused, and decoding comes on top
+    tight_below_ms: float | None  # a shorter one asks for the latency lane
+
+
+class Offer(Struct, frozen=True):
+    takes_pictures: bool
+    takes_text: bool
+    shapes: dict[str, tuple[int, ...]]  # those that `costs` are for
+    costs: Costs | None  # None if no input could be made up to time it with
+
+
+def costs_of(routes: Sequence[Route], rows: int = 1) -> Costs:
+    run_ms: dict[Mode, float] = {}
+    for route in routes:
+        run_ms.setdefault(route.worker.mode, ms(route.costs.profiled_ns(rows)))
+    return Costs(
+        run_ms,
+        ms(min(route.costs.fastest_ns(rows) for route in routes)),
+        TIGHT_RUNS * run_ms["throughput"] if "throughput" in run_ms else None,
+    )
+
+
+def offer_of(deployment: Deployment) -> Offer:
+    interpreter, signature = deployment.interpreter, next(iter(deployment.model.samples), None)
+    names = [tensor.name for tensor in deployment.spec.inputs]
+    return Offer(
+        takes_pictures=interpreter.images is not None,
+        takes_text=interpreter.texts is not None,
+        shapes=dict(zip(names, signature or (), strict=False)),
+        costs=None
+        if signature is None
+        else costs_of(
+            deployment.model.routes(signature, False, deployment.config.max_batch).targets
+        ),
+    )

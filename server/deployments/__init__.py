@@ -1,0 +1,1 @@
+"""Which versions are loaded, and everything that keeps them loaded and timed."""

@@ -1,0 +1,1 @@
+"""What happens to requests and models when a worker dies or hangs."""

@@ -1,0 +1,256 @@
+"""Runs the requests that may kill a worker in workers that no other caller depends on."""
+
+import asyncio
+import hashlib
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from math import ceil
+from time import monotonic_ns
+
+import msgspec
+from msgspec import structs
+
+from duolane.models.errors import DeadlineTooTight, Overloaded, RateLimited, WorkerFailed
+from duolane.models.spec import Tensors
+from duolane.server.config import Settings
+from duolane.server.deployments.instance import Instance
+from duolane.server.deployments.loaded_model import LoadedModel
+from duolane.server.deployments.residency import Residency
+from duolane.server.execution.dispatcher import Completion, Dispatcher, Target, request_ids
+from duolane.server.execution.pool import Station, Stations
+from duolane.server.execution.refusals import as_ms
+from duolane.server.execution.watchdog import is_overlong
+from duolane.server.execution.workers.faults import Death, Interrupted, Unavailable
+from duolane.server.scheduling.messages import Request
+from duolane.server.scheduling.occupancy import Occupancy, QueueLimits
+
+FALLBACK = (
+    "A request from this caller to this model has lately crashed or held up a worker, so its "
+    "requests run on ONNX Runtime, in a worker of their own."
+)
+
+IDLE_NS = 60_000_000_000  # after which a model leaves the worker, and an empty worker ends
+RETRY_AFTER_MS = 1000
+POLL_S = 0.02
+
+
+@dataclass(slots=True)
+class _Session:
+    loading: asyncio.Task[Instance]
+    users: int = 0
+    used_ns: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class _Case:
+    model: LoadedModel
+    request: Request
+    inputs: Tensors
+    arrived_ns: int
+    digest: bytes  # of the inputs
+
+
+class _Overran(WorkerFailed):
+    pass
+
+
+class Quarantine:
+    """A run that holds up the first of its two workers moves to the second, and takes its turn.
+
+    So an input that never ends does not hold up even those of its own caller that do.
+    """
+
+    def __init__(
+        self,
+        stations: Stations,
+        dispatcher: Dispatcher,
+        residency: Residency,
+        limits: QueueLimits,
+        settings: Settings,
+    ) -> None:
+        self._first, self._second = stations.quarantine, stations.long_quarantine
+        self._dispatcher = dispatcher
+        self._residency = residency
+        self._settings = settings
+        self._waiting = Occupancy(limits)
+        self._sessions: dict[tuple[Station, LoadedModel], _Session] = {}
+        self.requests = 0
+
+    async def run(
+        self, model: LoadedModel, request: Request, inputs: Tensors, arrived_ns: int
+    ) -> Completion:
+        """As `Dispatcher.run`, for a caller who is among the model's suspects."""
+        try:
+            return await self._run(model, request, inputs, arrived_ns, is_long=False)
+        except (TimeoutError, DeadlineTooTight, Overloaded):
+            with suppress(Overloaded):
+                self._dispatcher.screen(request, arrived_ns)  # a 422 only if the lanes give it
+            raise Overloaded(
+                f"{FALLBACK} That one is busy, or cannot answer in time. Retry later.",
+                predicted_ms=as_ms(monotonic_ns() - arrived_ns) + RETRY_AFTER_MS,
+                retry_after_ms=RETRY_AFTER_MS,
+            ) from None
+
+    async def retry(
+        self, model: LoadedModel, request: Request, inputs: Tensors, arrived_ns: int, death: Death
+    ) -> Completion:
+        """For a request that `death` cut short.
+
+        It runs even if its deadline passes or its caller leaves, to show if it was the cause.
+        """
+
+        async def run() -> Completion:
+            late = structs.replace(request, run_late=True)
+            # One that may have shared its batch has yet to show that it was the cause.
+            is_long = death.cause == "overran" and not request.routes[0].is_divisible
+            done = await self._run(model, late, inputs, arrived_ns, is_long)
+            model.suspects.acquit(request.caller, monotonic_ns())
+            return done
+
+        running = model.background.start(run())
+        await asyncio.wait([running], timeout=seconds_left(request))
+        if not running.done() or running.cancelled():
+            raise WorkerFailed(f"{Interrupted(death)} The request could not be run again in time.")
+        return running.result()
+
+    def release_idle(self) -> None:
+        for (station, model), session in list(self._sessions.items()):
+            is_idle = model.closed_for or monotonic_ns() - session.used_ns > IDLE_NS
+            is_running = self._dispatcher.current_run(station.worker)
+            if is_idle and session.loading.done() and not (session.users or is_running):
+                del self._sessions[station, model]
+                if not _has_failed(session.loading):
+                    session.loading.result().unload()
+        for station in {self._first, self._second} - {station for station, _ in self._sessions}:
+            station.process.stop_if_empty()
+
+    async def _run(
+        self, model: LoadedModel, request: Request, inputs: Tensors, arrived_ns: int, is_long: bool
+    ) -> Completion:
+        if not self._waiting.has_room(request, tight=False):
+            raise Overloaded("The queue is full.", retry_after_ms=RETRY_AFTER_MS)
+        self.requests += 1
+        self._waiting.add(request)
+        try:
+            case = _Case(
+                model, request, inputs, arrived_ns, await asyncio.to_thread(_digest, inputs)
+            )
+            if not is_long:
+                with suppress(_Overran):
+                    return await self._run_in(self._first, case)
+            return await self._run_in(self._second, case)
+        finally:
+            self._waiting.remove(request)
+
+    async def _run_in(self, station: Station, case: _Case) -> Completion:
+        session = self._sessions.get(key := (station, case.model))
+        if session is None or _has_failed(session.loading):
+            session = self._sessions[key] = _Session(case.model.background.start(self._load(*key)))
+        session.users += 1
+        try:
+            while True:
+                try:
+                    async with asyncio.timeout(seconds_left(case.request)):
+                        await self._wait_out_pause(case)
+                        instance = await self._wait_for_worker(station, session, case.model)
+                    return await self._run_on(instance, case)
+                except Interrupted as trouble:  # while it waited for the model to load
+                    if trouble.death.running is None or _has_failed(session.loading):
+                        raise WorkerFailed(str(trouble)) from None
+                except Unavailable:
+                    continue
+        finally:
+            session.users -= 1
+            session.used_ns = monotonic_ns()
+
+    async def _wait_out_pause(self, case: _Case) -> None:
+        suspects, caller = case.model.suspects, case.request.caller
+        while True:
+            ban_ns = suspects.ban_ns(caller, case.digest, now_ns := monotonic_ns())
+            pause_ns, left_s = suspects.pause_ns(caller, now_ns), seconds_left(case.request)
+            if ban_ns or (left_s is not None and 0 < pause_ns / 1e9 > left_s):
+                what = "These inputs, among others," if ban_ns else "Several requests"
+                raise RateLimited(
+                    f"{what} from this caller have crashed or hung a worker of this model, so the "
+                    "caller is slowed down. Do not send such inputs again.",
+                    retry_after_ms=ceil((ban_ns or pause_ns) / 1e6),
+                )
+            if not pause_ns:
+                return
+            await asyncio.sleep(pause_ns / 1e9)
+
+    async def _wait_for_worker(
+        self, station: Station, session: _Session, model: LoadedModel
+    ) -> Instance:
+        process = station.process
+        while not (session.loading.done() and process.unstuck.is_set()):
+            process.is_missed = not process.unstuck.is_set()
+            await asyncio.sleep(POLL_S)
+        if model.closed_for:
+            raise WorkerFailed(f"{model.label} cannot run. {model.closed_for}")
+        instance = session.loading.result()
+        await process.until_ready(instance.runner)
+        return instance
+
+    async def _run_on(self, instance: Instance, case: _Case) -> Completion:
+        model, request, worker = case.model, case.request, instance.station.worker
+        routes, _ = model.route(case.inputs, model.max_batch)
+        usual = routes.targets[0]
+        target: Target = replace(
+            model.target(instance, routes.signature, usual.is_divisible, fallback=FALLBACK),
+            worker=structs.replace(worker, mode=request.mode or "throughput"),
+            max_rows=1,
+        )
+        alone = structs.replace(request, id=next(request_ids), routes=[target], alone=True)
+
+        async def run() -> Completion:
+            try:
+                return await self._dispatcher.run(alone, case.inputs, case.arrived_ns)
+            except Interrupted as trouble:
+                if trouble.death.cause == "overran":
+                    raise _Overran(str(trouble)) from None
+                model.suspects.convict(request.caller, case.digest, monotonic_ns())
+                raise WorkerFailed(f"{trouble} It ran only this request.") from None
+
+        running = model.background.start(run())
+        try:
+            done = await asyncio.shield(running)
+        except asyncio.CancelledError:
+            # Leaving does not spare a caller the verdict on a run that has begun.
+            current = self._dispatcher.current_run(worker)
+            if not (current and current.tickets[0].request == alone):
+                running.cancel()
+            raise
+        if is_overlong(done.run_ns, usual.costs.profiled_ns(request.rows), self._settings):
+            model.suspects.note_long_run(request.caller, done.ended_ns)
+        return done
+
+    async def _load(self, station: Station, model: LoadedModel) -> Instance:
+        assert station.onnx_runtime
+        await self._residency.make_room(model.file.stat().st_size)
+        runner = await station.process.load(station.onnx_runtime, model.file)
+        instance = Instance(station, station.onnx_runtime, runner)
+        instance.take_costs_of(model.throughput[0])
+        return instance
+
+
+def _has_failed(task: asyncio.Task[Instance]) -> bool:
+    return task.done() and (task.cancelled() or task.exception() is not None)
+
+
+def seconds_left(request: Request) -> float | None:
+    if request.deadline_ns is None or request.run_late:
+        return None
+    return (request.deadline_ns - monotonic_ns()) / 1e9
+
+
+def _digest(inputs: Tensors) -> bytes:
+    digest = hashlib.sha256()
+    for name, tensor in sorted(inputs.items()):
+        digest.update(msgspec.msgpack.encode((name, tensor.shape)))
+        if tensor.dtype.hasobject:
+            for text in tensor.flat:
+                digest.update(msgspec.msgpack.encode(text))
+        else:
+            digest.update(tensor.ravel().data)
+    return digest.digest()

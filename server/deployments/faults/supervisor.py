@@ -1,0 +1,106 @@
+"""What follows a worker's death: its models return, and whatever may have caused it is tested."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from time import monotonic_ns
+
+from duolane.models.errors import BadInput, DuolaneError
+from duolane.models.processing.tensor_files import load_tensors
+from duolane.server.background import Background
+from duolane.server.deployments.instance import Instance
+from duolane.server.deployments.loaded_model import LoadedModel
+from duolane.server.deployments.profiling import Profiler
+from duolane.server.deployments.residency import Residency
+from duolane.server.deployments.versions.reconciler import Keeper
+from duolane.server.execution.dispatcher import Dispatcher
+from duolane.server.execution.pool import Station, Stations
+from duolane.server.execution.workers.faults import Cause, Death, Interrupted
+from duolane.server.execution.workers.process import WorkerProcess
+from duolane.server.scheduling.messages import Mode
+
+log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(
+        self, stations: Stations, dispatcher: Dispatcher, residency: Residency, keeper: Keeper
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._residency = residency
+        self._keeper = keeper
+        self._testing: set[int] = set()  # runners
+        self.background = Background()
+        self.deaths: Counter[tuple[Mode, Cause]] = Counter()
+        self.set_aside = 0
+        residency.on_broken = self._on_broken
+        for station in stations.with_quarantine:
+            station.process.on_death.append(partial(self._on_death, station))
+
+    def _on_death(self, station: Station, death: Death) -> None:
+        worker, why = station.worker, f"A worker process {death.how}."
+        self.deaths[worker.mode, death.cause] += 1
+        self._dispatcher.withdraw(lambda route: route.worker.id == worker.id, why)
+        self.background.start(
+            self._refill(station.process, self._residency.held_by(station.process))
+        )
+        run = self._dispatcher.current_run(worker)
+        model = None if death.running is None else self._residency.owner(death.running)
+        if not (run and model) or death.cause == "killed":
+            return
+        if callers := [t.request.caller for t in run.tickets if not t.request.is_probe]:
+            model.suspects.accuse(callers, death, monotonic_ns())
+            self._dispatcher.withdraw_like(run, why)  # before they kill another worker
+        instance = next(each for each in model.instances if each.runner == death.running)
+        if death.cause != "overran" and instance.runner not in self._testing:
+            self._testing.add(instance.runner)
+            testing = model.background.start(self._test(model, instance))
+            testing.add_done_callback(lambda _: self._testing.remove(instance.runner))
+
+    async def _test(self, model: LoadedModel, instance: Instance) -> None:
+        """Set the model aside if it now fails on an input that it ran when it was loaded."""
+        plans = {key: plan for key, plan in model.plans.items() if instance in plan.instances}
+        known = (
+            {key: plan.inputs for key, plan in plans.items()} if instance.report else model.samples
+        )
+        if not known:
+            return
+        signature, path = next(iter(known.items()))
+        sample = await asyncio.to_thread(load_tensors, path)
+        guess_ns = instance.costs(signature).usual_ns(1)
+        try:
+            with model.pinned():
+                await Profiler(self._dispatcher, model.id, instance, sample, guess_ns).run()
+        except Interrupted as error:
+            if error.death.running == instance.runner:
+                self._set_aside(model, error)
+        except BadInput as error:
+            self._set_aside(model, error)
+
+    def _set_aside(self, model: LoadedModel, error: DuolaneError) -> None:
+        if not model.closed_for:
+            reason = f"It was set aside, since it fails on an input that it used to run. {error}"
+            self.set_aside += 1
+            self._close_routes(model, reason)
+            self._keeper.set_aside(model, reason)
+
+    def _on_broken(self, model: LoadedModel, error: DuolaneError) -> None:
+        if not model.closed_for:
+            log.error("%s did not come back into memory: %s", model.label, error)
+            self._close_routes(model, f"It is being prepared afresh, as it did not load: {error}")
+            self._keeper.rebuild(model)
+
+    def _close_routes(self, model: LoadedModel, reason: str) -> None:
+        model.closed_for = reason
+        runners = {instance.runner for instance in model.instances}
+        for instance in model.instances:
+            instance.process.hold_off(instance.runner)
+        self._dispatcher.withdraw(lambda route: route.runner in runners, reason)
+
+    async def _refill(self, process: WorkerProcess, models: Sequence[LoadedModel]) -> None:
+        """One at a time, so that a model which a request waits for is never far down the queue."""
+        for model in models:
+            if task := self._residency.wake(model).get(process):
+                await asyncio.wait([task])

@@ -1,0 +1,124 @@
+"""A model loaded in one worker, and what it costs there for any shape."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import log2, prod
+from typing import TypeAlias
+
+from duolane.backends.base import BuildReport, Device
+from duolane.models.spec import Shape
+from duolane.server.execution.pool import Station
+from duolane.server.execution.workers.process import WorkerProcess
+from duolane.server.scheduling.estimator import Estimator
+
+# The shape of each input in the model's order: of one row, if the model can be batched.
+Signature: TypeAlias = tuple[Shape, ...]
+
+BUCKETS_PER_OCTAVE = 4
+DEFAULT_MAX_BATCH = 32
+
+# How many times too high a cost may be that was timed on a busy machine, or guessed.
+MOST_DOUBT = 16
+
+# A run this short says nothing about what a far larger input costs.
+MOSTLY_OVERHEAD_NS = 1_000_000
+
+
+def count_elements(signature: Signature) -> int:
+    return max(1, sum(map(prod, signature)))
+
+
+def powers_of_two_to(rows: int) -> list[int]:
+    """And `rows` itself."""
+    return sorted({*(1 << i for i in range(rows.bit_length())), rows})
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    run_ns_by_rows: Mapping[int, int]
+    trip_ns: int
+    doubt: float = 1  # see Estimator
+
+    def scaled(self, factor: float) -> dict[int, int]:
+        """A guess for rows of `factor` times the size: they cost what that many more rows do."""
+        curve = Estimator(self.run_ns_by_rows)
+        return {
+            rows: curve.profiled_ns(round(rows * factor))
+            if rows * factor >= 1
+            else int(curve.profiled_ns(1) * rows * factor)
+            for rows in self.run_ns_by_rows
+        }
+
+    def with_better_of(self, earlier: "Profile") -> "Profile":
+        """Whatever disturbs a run only makes it longer."""
+        known_ns = earlier.run_ns_by_rows
+        return Profile(
+            {rows: min(ns, known_ns.get(rows, ns)) for rows, ns in self.run_ns_by_rows.items()},
+            min(self.trip_ns, earlier.trip_ns),
+            min(self.doubt, earlier.doubt),
+        )
+
+
+# For a model that could not be timed. Its live runs correct this.
+UNMEASURED_NS = 100_000
+
+
+@dataclass(slots=True, eq=False)
+class Instance:
+    station: Station
+    device: Device
+    runner: int
+    report: BuildReport | None = None
+    is_tuned: bool = False
+    relative_cost: float | None = None  # see Route
+    max_batch: int | None = None  # the config's, for which the next two were chosen
+    max_rows: int = 1  # in a batch that requests share
+    sizes: tuple[int, ...] = (1,)  # see `run_in_sizes`
+    profiles: dict[int, Profile] = field(default_factory=dict)  # by a row's elements
+    _costs: dict[int, Estimator] = field(default_factory=dict)
+
+    @property
+    def process(self) -> WorkerProcess:
+        return self.station.process
+
+    def batch_sizes(self, max_batch: int | None) -> tuple[int, tuple[int, ...]]:
+        """`max_rows` and `sizes`, for a version whose config may have another `max_batch`."""
+        if self.report or max_batch == self.max_batch:  # a plan runs one row at a time
+            return self.max_rows, self.sizes
+        was_capped = self.max_rows == self.max_batch
+        rows = max_batch or (
+            DEFAULT_MAX_BATCH if was_capped else min(self.max_rows, DEFAULT_MAX_BATCH)
+        )
+        return rows, tuple(powers_of_two_to(rows)) if self.device.kind == "gpu" else (rows,)
+
+    def set_profile(self, elements: int, profile: Profile) -> None:
+        earlier = self.profiles.get(elements)
+        self.profiles[elements] = profile.with_better_of(earlier) if earlier else profile
+        self._costs.clear()
+
+    def take_costs_of(self, twin: "Instance") -> None:
+        """Of the same engine on the same hardware, in another worker."""
+        self.max_batch, self.max_rows, self.sizes = twin.max_batch, twin.max_rows, twin.sizes
+        self.profiles = dict(twin.profiles)
+        self._costs.clear()
+
+    def unload(self) -> None:
+        self.process.unload(self.runner)
+
+    def costs(self, signature: Signature) -> Estimator:
+        elements = count_elements(signature)
+        bucket = round(log2(elements) * BUCKETS_PER_OCTAVE)
+        if bucket not in self._costs:
+            self._costs[bucket] = self._estimate(elements)
+        return self._costs[bucket]
+
+    def _estimate(self, elements: int) -> Estimator:
+        if not self.profiles:
+            return Estimator({1: UNMEASURED_NS})
+        nearest = min(self.profiles, key=lambda known: abs(log2(known / elements)))
+        profile, factor = self.profiles[nearest], elements / nearest
+        # A larger input costs no less than the one that was timed, but need not cost more.
+        doubt = min(profile.doubt * max(factor, 1 / factor), MOST_DOUBT)
+        if profile.run_ns_by_rows[1] < MOSTLY_OVERHEAD_NS:
+            doubt = max(doubt, factor)
+        return Estimator(profile.scaled(factor), profile.trip_ns, doubt)

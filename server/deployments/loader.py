@@ -1,0 +1,280 @@
+"""From a stored file to a deployment that is warm in both lanes, and back."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic_ns
+from typing import TypeAlias
+from weakref import WeakValueDictionary
+
+from duolane.backends.catalog import ONNX_RUNTIME, OPENCL, OVERLAY
+from duolane.models.bundle import TOKENIZER
+from duolane.models.config import ModelConfig
+from duolane.models.errors import BadConfig, DuolaneError, NotReady, UnsupportedModel
+from duolane.models.processing.interpreter import Interpreter
+from duolane.models.processing.tensor_files import load_tensors
+from duolane.models.processing.text import Tokenizer
+from duolane.models.registry.registry import Contents, Registry
+from duolane.models.spec import ModelSpec
+from duolane.server.background import may_pass
+from duolane.server.build.builder import Builder, Urgency
+from duolane.server.build.cache import BuildCache, Folders
+from duolane.server.build.messages import Examine, Findings, Link, Linked
+from duolane.server.config import Settings
+from duolane.server.deployments.deployment import Deployment
+from duolane.server.deployments.instance import DEFAULT_MAX_BATCH, Signature
+from duolane.server.deployments.loaded_model import LoadedModel, drain
+from duolane.server.deployments.planner import Planner
+from duolane.server.deployments.residency import Residency
+from duolane.server.deployments.sessions import Sessions, has_variable_shapes
+from duolane.server.execution.dispatcher import Dispatcher
+from duolane.server.execution.pool import Station, Stations
+
+# The parts of a config that change what examining finds, and those that change what is loaded.
+_EXAMINED = {"batching", "shapes", "image", "text", "host_nodes", "reshape", "outputs"}
+_LOADED = _EXAMINED - {"image", "text"} | {"backends"}
+
+LANES = 2  # each has its own copy of the weights
+
+Report: TypeAlias = Callable[[str], None]  # is told each step as it begins
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True, eq=False)
+class _Shared:
+    """A loaded model, and what decides whether another version can have it too."""
+
+    model: LoadedModel
+    key: tuple[str | None, ...]
+    tried_tokens: int  # the longest text that examining has run
+    filling: asyncio.Task[None] | None = None
+
+
+class Loader:
+    def __init__(
+        self,
+        registry: Registry,
+        stations: Stations,
+        dispatcher: Dispatcher,
+        builder: Builder,
+        cache: BuildCache,
+        sessions: Sessions,
+        planner: Planner,
+        residency: Residency,
+        settings: Settings,
+    ) -> None:
+        self._registry = registry
+        self._stations = stations
+        self._dispatcher = dispatcher
+        self._builder = builder
+        self._cache = cache
+        self._sessions = sessions
+        self._planner = planner
+        self._residency = residency
+        self._settings = settings
+        self._shared: dict[LoadedModel, _Shared] = {}
+        self._tokenizers: WeakValueDictionary[str, Tokenizer] = WeakValueDictionary()
+
+    async def open(self, name: str, label: str, contents: Contents, report: Report) -> Deployment:
+        """Check that the config suits the model, whose files must be held. It may be left cold."""
+        config = contents.config
+        if config.backends.throughput == "opencl":
+            raise BadConfig(
+                "OpenCL runs one row at a time, so it cannot serve the throughput lane. "
+                "Set backends.throughput to auto or onnxruntime."
+            )
+        key = (name, contents.digest, contents.samples, config.model_dump_json(include=_LOADED))
+        tokenizer = self._tokenizers.get(contents.companions.get(TOKENIZER, ""))
+        shared = self._find_shared(key, config, tokenizer)
+        if shared is None or not self._is_text_tried(shared, config, tokenizer):
+            with closing(Folders(self._cache)) as folders:
+                fresh = await self._examine(label, contents, folders, report)
+                tokenizer = await self._tokenizer(contents)
+                tokens = _tokens(config, self._interpreter(config, fresh.spec, tokenizer))
+                if (shared := self._find_shared(key, config, tokenizer)) is None:
+                    shared = self._shared[fresh] = _Shared(fresh, key, tokens)
+                    for folder in folders.held:
+                        fresh.hold(folder)
+            shared.tried_tokens = max(shared.tried_tokens, tokens)
+        model = shared.model
+        deployment = Deployment(
+            label, model, config, self._interpreter(config, model.spec, tokenizer)
+        )
+        model.deployments.add(deployment)
+        return deployment
+
+    async def warm(self, deployment: Deployment, report: Report) -> None:
+        """Until it is in memory in both lanes."""
+        model, shared = deployment.model, self._shared[deployment.model]
+        model.used_ns = monotonic_ns()
+        max_batch = deployment.config.max_batch
+        if (max_batch or DEFAULT_MAX_BATCH) > (model.max_batch or DEFAULT_MAX_BATCH):
+            model.max_batch = max_batch
+            model.is_in_doubt = not model.is_cold  # its larger batches are yet to be timed
+        if model.is_cold:
+            shared.filling = shared.filling or model.background.start(self._fill(model, report))
+            await asyncio.wait([shared.filling])  # other versions may wait for it too
+            if not shared.filling.cancelled():
+                shared.filling.result()
+        await self._residency.bring_back(model)
+        if model.closed_for:
+            raise NotReady(f"{deployment.label} cannot run. {model.closed_for}")
+
+    async def unload(self, deployment: Deployment) -> None:
+        """With its variants. Requests under way finish first."""
+        await drain(deployment)
+        await deployment.background.stop()
+        while deployment.variants:
+            await self.unload(deployment.variants.popitem()[1])
+        self._dispatcher.forget(deployment.id)
+        model = deployment.model
+        model.deployments.discard(deployment)
+        if not model.deployments and model in self._shared:
+            del self._shared[model]
+            self._residency.forget(model)
+            await model.close()
+            self._dispatcher.forget(model.id)
+
+    async def close(self) -> None:
+        for model in list(self._shared):
+            await model.background.stop()
+
+    def _find_shared(
+        self, key: tuple[str | None, ...], config: ModelConfig, tokenizer: Tokenizer | None
+    ) -> _Shared | None:
+        """A model that is loaded already, with the size of picture that the config makes."""
+        for shared in self._shared.values():
+            model = shared.model
+            if shared.key == key and not model.closed_for:
+                images = self._interpreter(config, model.spec, tokenizer).images
+                blank = images.blank() if images else None
+                if not blank or tuple(x.shape for x in blank.values()) in model.samples:
+                    return shared
+        return None
+
+    def _is_text_tried(
+        self, shared: _Shared, config: ModelConfig, tokenizer: Tokenizer | None
+    ) -> bool:
+        interpreter = self._interpreter(config, shared.model.spec, tokenizer)
+        return _tokens(config, interpreter) <= shared.tried_tokens
+
+    def _interpreter(
+        self, config: ModelConfig, spec: ModelSpec, tokenizer: Tokenizer | None
+    ) -> Interpreter:
+        return Interpreter(config, spec, self._settings.max_megapixels * 10**6, tokenizer)
+
+    async def _tokenizer(self, contents: Contents) -> Tokenizer | None:
+        if (blob := contents.companions.get(TOKENIZER)) is None:
+            return None
+        tokenizer = self._tokenizers.get(blob)
+        tokenizer = tokenizer or await asyncio.to_thread(Tokenizer, self._registry.path(blob))
+        return self._tokenizers.setdefault(blob, tokenizer)
+
+    async def _examine(
+        self, label: str, contents: Contents, folders: Folders, report: Report
+    ) -> LoadedModel:
+        report("reading its files")
+        for blob in contents.blobs:
+            await asyncio.to_thread(self._registry.blobs.fetch, blob)
+        report("checking the model")
+        config, path = contents.config, self._registry.path
+        file = await self._model_file(contents, folders)
+        vocabulary = contents.companions.get(TOKENIZER)
+        job = Examine(
+            str(file),
+            config.model_dump_json(include=_EXAMINED, exclude_defaults=True),
+            str(path(contents.samples)) if contents.samples else None,
+            str(path(vocabulary)) if vocabulary else None,
+            run_timeout_s=self._settings.run_timeout_s,
+        )
+        folder = folders.hold(job)
+        findings = await self._builder.run(job, folder, Findings)
+        file = folder / findings.adapted if findings.adapted else file
+        samples = await asyncio.to_thread(_read_signatures, folder, findings)
+        most_output_bytes = self._settings.max_output_mib << 20
+        return LoadedModel(label, file, config, findings, samples, self._cache, most_output_bytes)
+
+    async def _model_file(self, contents: Contents, folders: Folders) -> Path:
+        """What the engines open. Its name is a hash of all the files, and so keys every build."""
+        file = self._registry.path(contents.file)
+        if not contents.companions:
+            return file
+        companions = {key: str(self._registry.path(b)) for key, b in contents.companions.items()}
+        job = Link(str(file), companions, contents.digest)
+        folder = folders.hold(job)
+        await self._builder.run(job, folder, Linked)
+        return folder / job.digest
+
+    async def _fill(self, model: LoadedModel, report: Report) -> None:
+        try:
+            await self._residency.make_room(LANES * model.file.stat().st_size)
+            report("warming the throughput lane")
+            await self._sessions.fill_throughput_lane(model)
+            report("preparing the latency lane")
+            problem = await self._prepare_plans(model)
+            if problem and model.backends.latency in (OPENCL, OVERLAY):
+                if may_pass(problem):
+                    raise problem
+                raise UnsupportedModel(f"{problem} Set backends.latency to auto or onnxruntime.")
+            if problem or has_variable_shapes(model) or model.spec.optional_inputs:
+                await self._sessions.fill_latency_lane(model)
+            await self._residency.admit(model)
+        except Exception as error:
+            model.closed_for = str(error)  # so that no later version shares it
+            raise
+        model.is_cold, model.used_ns = False, monotonic_ns()
+
+    async def _prepare_plans(self, model: LoadedModel) -> DuolaneError | None:
+        """With the first compiler that takes the model. Returns why a shape has no plan."""
+        problems = []
+        for stations in self._compilers(model):
+            model.compilers = stations
+            problems = [
+                await self._planner.prepare(model, signature, Urgency.UPLOAD)
+                for signature in model.samples
+            ]
+            if model.plans:
+                break
+        if not model.compilers:
+            model.no_plans = self._why_no_plans(model)
+            return UnsupportedModel(model.no_plans)
+        return next(filter(None, problems), None)
+
+    def _compilers(self, model: LoadedModel) -> list[Sequence[Station]]:
+        stations, wanted = self._stations, model.backends.latency
+        kernels = [station for station in stations.latency if station.opencl]
+        boards = [each for each in stations.overlays if each.opencl in stations.overlay.preferred]
+        choices: dict[str, list[Sequence[Station]]] = {
+            "auto": [boards, kernels] if model.spec.precision == "int8" else [kernels],
+            OPENCL: [kernels],
+            OVERLAY: [stations.overlays],
+        }
+        return [each for each in choices.get(wanted, ()) if each and model.samples]
+
+    def _why_no_plans(self, model: LoadedModel) -> str:
+        wanted = model.backends.latency
+        survey = self._stations.overlay if wanted == OVERLAY else self._stations.opencl
+        if wanted == ONNX_RUNTIME:
+            return "The config sets backends.latency to onnxruntime."
+        if not survey.chosen:
+            return " ".join(survey.notes)
+        return (
+            "No input could be made up to check a plan with, so upload `samples`. "
+            f"{model.findings.sample_failure}"
+        )
+
+
+def _tokens(config: ModelConfig, interpreter: Interpreter) -> int:
+    return interpreter.texts.max_tokens if config.text and interpreter.texts else 0
+
+
+def _read_signatures(folder: Path, findings: Findings) -> dict[Signature, Path]:
+    signatures = {}
+    for number in range(len(findings.sample_run_ns)):
+        sample = load_tensors(path := folder / f"sample-{number}.npz")
+        signatures[tuple(sample[tensor.name].shape for tensor in findings.spec.inputs)] = path
+    return signatures

@@ -1,0 +1,174 @@
+"""Chores for loaded models: idle versions leave memory, and timings are made again in quiet."""
+
+import asyncio
+import logging
+import os
+from dataclasses import dataclass, field
+from time import monotonic
+from weakref import WeakKeyDictionary
+
+import psutil
+
+from duolane.models.errors import DuolaneError
+from duolane.server.background import Backoff
+from duolane.server.build.builder import Builder, Urgency
+from duolane.server.build.cache import BuildCache
+from duolane.server.config import Settings
+from duolane.server.deployments.faults.quarantine import Quarantine
+from duolane.server.deployments.loaded_model import LoadedModel
+from duolane.server.deployments.planner import Planner
+from duolane.server.deployments.residency import Residency
+from duolane.server.deployments.sessions import Sessions
+from duolane.server.deployments.versions.index import Roster
+from duolane.server.execution.dispatcher import Dispatcher
+
+TICK_S = 0.5
+SWEEP_S = 600
+
+# A disturbance from outside the machine does not show, so every model is timed a second time.
+# Tuning follows. It takes much time and memory, which a short-lived version is not worth.
+SETTLED_S = 60
+
+# The machine is quiet when this part of the cores that a lane uses stands idle.
+QUIET_SHARE = 0.7
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Schedule:
+    settled_s: float = field(default_factory=lambda: monotonic() + SETTLED_S)
+    had_second_look: bool = False
+    review: Backoff = field(default_factory=lambda: Backoff(2, 600))
+    tuning: asyncio.Task[None] | None = None
+    is_tuned: bool = False
+
+    def end_tuning(self, task: asyncio.Task[None]) -> None:
+        if self.tuning is task:  # a cancelled one's traceback would keep the model in memory
+            self.tuning = None
+
+
+class Upkeep:
+    def __init__(
+        self,
+        roster: Roster,
+        dispatcher: Dispatcher,
+        builder: Builder,
+        cache: BuildCache,
+        sessions: Sessions,
+        planner: Planner,
+        residency: Residency,
+        quarantine: Quarantine,
+        settings: Settings,
+    ) -> None:
+        self._roster = roster
+        self._dispatcher = dispatcher
+        self._builder = builder
+        self._cache = cache
+        self._sessions = sessions
+        self._planner = planner
+        self._residency = residency
+        self._quarantine = quarantine
+        self._settings = settings
+        self._schedules: WeakKeyDictionary[LoadedModel, _Schedule] = WeakKeyDictionary()
+        self._reviewing: asyncio.Task[None] | None = None
+        self.reviews = 0
+
+    async def run(self) -> None:
+        """From when the stored versions are listed."""
+        swept_s = None
+        while True:
+            if swept_s is None or monotonic() - swept_s > SWEEP_S:
+                swept_s = monotonic()
+                await self._cache.sweep(spared=self._roster.files_of_dormant_versions())
+            is_quiet = await self._watch_machine()
+            if self._reviewing and self._dispatcher.waiting > 1:
+                self._reviewing.cancel()  # requests need the time more
+            self._quarantine.release_idle()
+            await self._evict_idle_versions()
+            models = [model for model in self._residency.in_memory if model.is_in_memory]
+            for model in sorted(models, key=lambda model: -model.used_ns):
+                self._attend_to(model, is_quiet)
+
+    async def tune_now(self, model: LoadedModel) -> None:
+        await asyncio.wait([self._tune(model, Urgency.SHAPE)])
+
+    async def _watch_machine(self) -> bool:
+        """For one tick. Returns whether it was quiet."""
+        idle_before_s, started_s = _idle_s(), monotonic()
+        await asyncio.sleep(TICK_S)
+        if self._dispatcher.waiting or self._builder.is_busy:
+            return False
+        if idle_before_s is None or (idle_s := _idle_s()) is None:
+            return not self._dispatcher.running
+        cores = min(self._settings.threads, len(os.sched_getaffinity(0)))
+        return idle_s - idle_before_s > QUIET_SHARE * cores * (monotonic() - started_s)
+
+    async def _evict_idle_versions(self) -> None:
+        if not (idle_ns := int(self._settings.idle_version_s * 1e9)):
+            return
+        needed = self._roster.models_with_traffic()
+        for model in self._residency.in_memory:
+            if model not in needed:
+                await self._residency.evict_if_idle(model, idle_ns)
+
+    def _attend_to(self, model: LoadedModel, is_quiet: bool) -> None:
+        for signature, declined in model.declined.items():
+            if declined.retry and signature in model.samples:
+                self._planner.want(model, signature)
+                break
+        schedule = self._schedule(model)
+        is_settled = monotonic() > schedule.settled_s
+        is_second_look = is_settled and not schedule.had_second_look
+        is_due = (is_second_look or model.is_in_doubt) and schedule.review.is_over
+        if is_due and is_quiet and not self._reviewing:
+            self._reviewing = model.background.start(self._review(model, is_second_look))
+            self._reviewing.add_done_callback(self._end_review)
+        elif is_settled and not (schedule.is_tuned or self._reviewing):
+            self._tune(model, Urgency.IDLE)
+
+    def _end_review(self, _: object) -> None:
+        self._reviewing = None
+
+    async def _review(self, model: LoadedModel, is_second_look: bool) -> None:
+        schedule, model.is_in_doubt = self._schedule(model), False
+        try:
+            with model.pinned():
+                await self._sessions.time_again(model)
+                await self._planner.review(model, builds_too=is_second_look)
+        except asyncio.CancelledError:
+            model.is_in_doubt = True
+            raise
+        except DuolaneError as error:
+            log.warning("%s could not be timed again: %s", model.label, error)
+            model.is_in_doubt = True
+        finally:
+            model.forget_routes()
+            schedule.review.begin()
+        self.reviews += 1
+        schedule.had_second_look |= is_second_look
+
+    def _tune(self, model: LoadedModel, urgency: Urgency) -> asyncio.Task[None]:
+        schedule = self._schedule(model)
+        if schedule.tuning:
+            schedule.tuning.cancel()
+        task = model.background.start(self._planner.tune(model, urgency))
+        schedule.tuning, schedule.is_tuned = task, True
+        task.add_done_callback(schedule.end_tuning)
+        return task
+
+    def _schedule(self, model: LoadedModel) -> _Schedule:
+        if model not in self._schedules:
+            self._schedules[model] = _Schedule()
+        return self._schedules[model]
+
+
+def _idle_s() -> float | None:
+    """Of the cores that the server may use. None on Android, which does not tell."""
+    try:
+        times = psutil.cpu_times(percpu=True)
+    except PermissionError:
+        return None
+    # In a container that renumbers the cores, all that it lists are ours.
+    ours = [times[core] for core in os.sched_getaffinity(0) if core < len(times)] or times
+    return sum(core.idle + core.iowait for core in ours)

@@ -1,0 +1,257 @@
+"""The latency lane's plans: compiled, checked against ONNX Runtime, raced, tuned and evicted."""
+
+import asyncio
+import logging
+from functools import partial
+from pathlib import Path
+from time import monotonic_ns
+
+from duolane.models.errors import DuolaneError, UnsupportedModel, WorkerFailed
+from duolane.models.processing.tensor_files import load_tensors
+from duolane.server.background import Backoff, is_hopeless, may_pass
+from duolane.server.build.builder import Builder, Urgency, read_result
+from duolane.server.build.cache import BuildCache
+from duolane.server.build.messages import Compile, Compiled
+from duolane.server.build.plan_check import check_plan
+from duolane.server.config import Settings
+from duolane.server.deployments.comparison import Race, race
+from duolane.server.deployments.instance import Instance, Signature
+from duolane.server.deployments.loaded_model import LoadedModel, NoPlan, Plan
+from duolane.server.deployments.profiling import Profiler
+from duolane.server.deployments.sessions import Sessions
+from duolane.server.execution.dispatcher import Dispatcher
+from duolane.server.execution.pool import Station
+
+# Tuning cannot save a plan that is slower than this, and has nothing to gain on a shorter one.
+HOPELESS = 2.0
+WORTH_TUNING_NS = 500_000
+
+# A plan in use more recently than this is not given up for another, or they would take turns.
+IDLE_PLAN_NS = 60_000_000_000
+
+# For a plan that the builder has not run. An emulated FPGA can take this long.
+UNTIMED_NS = 10_000_000_000
+
+FIRST_RETRY_S, LONGEST_RETRY_S = 1, 300
+
+log = logging.getLogger(__name__)
+
+
+class _TooSlow(UnsupportedModel):
+    def __init__(self, lost: Race) -> None:
+        super().__init__(lost.verdict)
+        self.relative_cost = lost.relative_cost
+
+
+class Planner:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        builder: Builder,
+        cache: BuildCache,
+        sessions: Sessions,
+        settings: Settings,
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._builder = builder
+        self._cache = cache
+        self._sessions = sessions
+        self._settings = settings
+
+    async def prepare(
+        self, model: LoadedModel, signature: Signature, urgency: Urgency
+    ) -> DuolaneError | None:
+        """Give the shape a plan on each of its devices, or record and return why it has none."""
+        try:
+            plan = await self._best_plan(model, signature, urgency)
+        except DuolaneError as error:
+            self._decline(model, signature, error)
+            return error
+        model.set_plan(signature, plan)
+        return None
+
+    def want(self, model: LoadedModel, signature: Signature) -> None:
+        """Compile a shape in the background, if there is room for its plan."""
+        declined = model.declined.get(signature)
+        if signature in model.compiling or (
+            declined and not (declined.retry and declined.retry.is_over)
+        ):
+            return
+        is_full = len(model.plans) + len(model.compiling) >= self._settings.max_plans
+        if is_full and signature not in model.samples:
+            idle = model.idlest_plan(unused_since_ns=monotonic_ns() - IDLE_PLAN_NS)
+            if idle is None:
+                return
+            model.set_plan(idle, None)
+        model.compiling.add(signature)
+        task = model.background.start(self.prepare(model, signature, Urgency.SHAPE))
+        task.add_done_callback(lambda _: model.compiling.discard(signature))
+
+    async def review(self, model: LoadedModel, builds_too: bool) -> None:
+        """Time its plans again, also those that were too slow. Failed builds may be tried too."""
+        for signature in [*model.plans, *model.declined]:
+            if signature in model.compiling:
+                continue
+            if plan := model.plans.get(signature):
+                await self._review_plan(model, signature, plan)
+                continue
+            declined = model.declined.get(signature)
+            if not declined or declined.is_given_up or not (builds_too or declined.relative_cost):
+                continue
+            if signature in model.samples:
+                await self.prepare(model, signature, Urgency.SHAPE)
+            else:
+                model.set_plan(signature, None)  # the next request for it has it compiled
+
+    async def tune(self, model: LoadedModel, urgency: Urgency) -> None:
+        """Replace the plans for the shapes prepared at load with tuned ones."""
+        for signature in model.samples if self._settings.tune_s else ():
+            if self._is_worth_tuning(model, signature):
+                try:
+                    plan = await self._plan(model, signature, urgency, tune=True)
+                except DuolaneError as error:
+                    log.warning("Tuning changes nothing for %s: %s", model.label, error)
+                else:
+                    model.set_plan(signature, plan)
+                    log.info("%s is tuned.", model.label)
+
+    def _decline(self, model: LoadedModel, signature: Signature, error: DuolaneError) -> None:
+        log.warning("%s has no plan for the latency lane: %s", model.label, error)
+        retry, earlier = None, model.declined.get(signature)
+        if may_pass(error):
+            retry = (earlier and earlier.retry) or Backoff(FIRST_RETRY_S, LONGEST_RETRY_S)
+            retry.begin()
+        is_given_up = retry is not None and is_hopeless(error, retry)
+        relative_cost = error.relative_cost if isinstance(error, _TooSlow) else None
+        no_plan = NoPlan(str(error), None if is_given_up else retry, is_given_up, relative_cost)
+        model.set_plan(signature, no_plan)
+
+    async def _review_plan(self, model: LoadedModel, signature: Signature, plan: Plan) -> None:
+        plan.users += 1
+        try:
+            for instance in plan.instances:
+                await self._time(
+                    model, instance, plan.inputs, instance.costs(signature).usual_ns(1)
+                )
+        except _TooSlow as error:
+            await self._sessions.fill_latency_lane(model)
+            if model.plans.get(signature) is plan:
+                self._decline(model, signature, error)
+        finally:
+            plan.users -= 1
+
+    def _is_worth_tuning(self, model: LoadedModel, signature: Signature) -> bool:
+        declined = model.declined.get(signature)
+        if declined and (declined.relative_cost or HOPELESS) >= HOPELESS:
+            return False
+        for station in model.compilers:
+            tuned, plain = (self._cached(model, signature, station, tune) for tune in (True, False))
+            if plain and not tuned and plain.run_ns > WORTH_TUNING_NS:
+                return True
+        return False
+
+    async def _best_plan(self, model: LoadedModel, signature: Signature, urgency: Urgency) -> Plan:
+        """The tuned one, if an earlier tuning left one that serves."""
+        if all(self._cached(model, signature, station, tune=True) for station in model.compilers):
+            try:
+                return await self._plan(model, signature, urgency, tune=True, may_build=False)
+            except UnsupportedModel as error:
+                log.info("%s does without its tuned plan: %s", model.label, error)
+        return await self._plan(model, signature, urgency, tune=False)
+
+    async def _plan(
+        self,
+        model: LoadedModel,
+        signature: Signature,
+        urgency: Urgency,
+        tune: bool,
+        may_build: bool = True,
+    ) -> Plan:
+        instances: list[Instance] = []
+        try:
+            for station in model.compilers:
+                job = self._job(model, signature, station, tune)
+                model.hold(folder := self._cache.folder(job), signature)
+                if not may_build and not await self._builder.is_whole(folder):
+                    raise UnsupportedModel("It is damaged.")
+                instances.append(await self._instance(model, station, job, urgency, may_build))
+        except BaseException:
+            for instance in instances:
+                instance.unload()
+            raise
+        return Plan(instances, folder / "inputs.npz")
+
+    def _cached(
+        self, model: LoadedModel, signature: Signature, station: Station, tune: bool
+    ) -> Compiled | None:
+        return read_result(self._cache.folder(self._job(model, signature, station, tune)), Compiled)
+
+    def _job(
+        self, model: LoadedModel, signature: Signature, station: Station, tune: bool
+    ) -> Compile:
+        assert station.opencl
+        sample, budget_mib = model.samples.get(signature), self._settings.activation_mib
+        return Compile(
+            model=str(model.file),
+            device=station.opencl,
+            compiler=station.compiler,
+            shapes={t.name: s for t, s in zip(model.spec.inputs, signature, strict=True)},
+            sample=str(sample) if sample else None,
+            host_nodes=model.host_nodes,
+            memory_budget_bytes=budget_mib << 20 if budget_mib else None,
+            tune_s=(self._settings.tune_s or 1) if tune else 0,
+        )
+
+    async def _instance(
+        self, model: LoadedModel, station: Station, job: Compile, urgency: Urgency, may_build: bool
+    ) -> Instance:
+        folder = self._cache.folder(job)
+        was_cached = read_result(folder, Compiled) is not None
+        compiled = await self._builder.run(job, folder, Compiled, urgency)
+        try:
+            with model.pinned():
+                return await self._bind(model, station, job, compiled)
+        except (WorkerFailed, _TooSlow):
+            raise  # no fault of the folder's, which another model may be using
+        except DuolaneError as error:
+            self._cache.discard(folder)
+            if not was_cached:
+                raise
+            if not may_build:
+                raise UnsupportedModel(str(error)) from error
+            log.warning("Compiling %s again: its cached plan failed: %s", model.label, error)
+            return await self._instance(model, station, job, urgency, may_build)
+
+    async def _bind(
+        self, model: LoadedModel, station: Station, job: Compile, compiled: Compiled
+    ) -> Instance:
+        folder, guess_ns = self._cache.folder(job), compiled.run_ns or UNTIMED_NS
+        runner = await station.process.load(job.device, folder / "plan")
+        instance = Instance(station, job.device, runner, compiled.report, is_tuned=job.tune_s > 0)
+        try:
+            profiler = partial(Profiler, self._dispatcher, model.id, instance)
+            await check_plan(folder, lambda trial: profiler(trial, guess_ns).run())
+            await self._time(model, instance, folder / "inputs.npz", guess_ns)
+        except BaseException:
+            instance.unload()
+            raise
+        return instance
+
+    async def _time(
+        self, model: LoadedModel, instance: Instance, sample: Path, guess_ns: int
+    ) -> None:
+        """Raises _TooSlow if `auto` had better take ONNX Runtime on the same hardware."""
+        inputs = await asyncio.to_thread(load_tensors, sample)
+        profiler = partial(Profiler, self._dispatcher, model.id, sample=inputs)
+        rivals = [each for each in model.throughput if each.device == instance.station.onnx_runtime]
+        if rivals:
+            rival_ns = rivals[0].costs(tuple(x.shape for x in inputs.values())).usual_ns(1)
+            result = await race(
+                profiler(instance, guess_ns=guess_ns), profiler(rivals[0], guess_ns=rival_ns)
+            )
+            model.is_in_doubt |= result.is_disturbed
+            if result.is_lost and model.backends.latency == "auto":
+                raise _TooSlow(result)
+            instance.relative_cost = result.relative_cost
+        if await profiler(instance, guess_ns=guess_ns).profile([1]):
+            model.is_in_doubt = True

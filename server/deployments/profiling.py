@@ -1,0 +1,195 @@
+"""Warming and timing an instance. The runs go through the scheduler, so they break no promise."""
+
+import asyncio
+from itertools import pairwise
+from time import monotonic_ns
+from typing import NamedTuple
+
+import numpy as np
+
+from duolane.models.errors import BadInput, Overloaded, TooLarge
+from duolane.models.spec import Tensors
+from duolane.server.deployments.instance import DEFAULT_MAX_BATCH, Instance, Profile, count_elements
+from duolane.server.execution.batching import size_of
+from duolane.server.execution.dispatcher import (
+    Completion,
+    Dispatcher,
+    Target,
+    request_ids,
+    was_disturbed,
+)
+from duolane.server.execution.workers.faults import Interrupted, Unavailable
+from duolane.server.scheduling.estimator import Estimator
+from duolane.server.scheduling.messages import Request
+
+# Batches double while they are small or short, and then only while that makes a row cheaper.
+SMALL_ROWS = 4
+SHORT_NS = 50_000_000
+LONG_NS = 250_000_000
+WORTHWHILE_GAIN = 0.05
+
+# A request with more rows than a batch runs in pieces. Pieces this quick are made much larger.
+TRIVIAL_NS = 1_000_000
+BULK_FACTOR = 32
+
+FEWEST_ROUNDS = 3
+MOST_ROUNDS = 9
+TIMING_BUDGET_NS = 200_000_000
+LONGEST_TIMING_NS = 10_000_000_000
+
+
+# Of several runs this short, some pass between the other processes' turns.
+WORTH_WATCHING_NS = 1_000_000
+
+# Other processes slow a run by more than its waits for a processor, and by up to this many times.
+CROWDED_CACHES = 1.5
+
+MOST_INTERRUPTED_LOADS = 5
+
+
+class Timing(NamedTuple):
+    run_ns: int
+    delay_ns: int  # see `Ran`
+
+    @property
+    def is_disturbed(self) -> bool:
+        return was_disturbed(self.run_ns, self.delay_ns)
+
+
+class Profiler:
+    """Times one instance on one sample."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, model: int, instance: Instance, sample: Tensors, guess_ns: int
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._model = model
+        self._instance = instance
+        self._sample = sample
+        self._guess_ns = guess_ns
+        self._trips_ns: list[int] = []
+        self.timings: dict[int, list[Timing]] = {}  # by rows
+
+    async def run(self, rows: int = 1, must_watch: bool = False) -> Tensors:
+        """Run the sample, repeated to so many rows."""
+        instance, inputs = self._instance, self._sample
+        if rows > 1:
+            inputs = await asyncio.to_thread(_repeated, inputs, rows)
+        known_ns = {size: self._best_ns(size) for size in self.timings}
+        expected_ns = Estimator(known_ns or {1: self._guess_ns}).profiled_ns(rows)
+        costs = Estimator({1: expected_ns})
+        target = Target(instance.station.worker, instance.runner, costs, device=instance.device)
+        is_watched = must_watch or not known_ns or expected_ns > WORTH_WATCHING_NS
+        done = await probe(self._dispatcher, self._model, target, inputs, is_watched=is_watched)
+        # A pause that began before the run or ended after it is not part of `run_ns`.
+        run_ns = (
+            max(done.run_ns, done.ended_ns - done.started_ns) if done.paused_ns else done.run_ns
+        )
+        timing = Timing(max(1, run_ns - done.paused_ns), (done.delay_ns or 0) + done.paused_ns)
+        self.timings.setdefault(rows, []).append(timing)
+        self._trips_ns.append(done.ended_ns - done.started_ns - done.run_ns)
+        return done.outputs
+
+    async def find_sizes(self, max_batch: int | None) -> list[int]:
+        """Give the instance the batch sizes that are worth having, and return those to time."""
+        instance, rows, limit = self._instance, 1, max_batch or DEFAULT_MAX_BATCH
+        await self.run()
+        await self.run()
+        while rows < limit and (max_batch or self._should_grow(rows)):
+            try:
+                await self.run(min(2 * rows, limit))
+            except (BadInput, TooLarge):
+                break  # as when the device's memory is full
+            rows = min(2 * rows, limit)
+            if self._best_ns(rows) > SHORT_NS:
+                await self.run(rows)  # the first run of a size is slow, and this one decides
+        instance.max_batch, instance.max_rows = max_batch, rows
+        sizes = list(self.timings)
+        if instance.device.kind == "gpu":
+            instance.sizes = tuple(sizes)  # a GPU is slow on a size that it has not seen
+            return sizes
+        if not max_batch and self._best_ns(rows) < TRIVIAL_NS:
+            sizes.append(rows * BULK_FACTOR)
+        instance.sizes = (sizes[-1],)
+        return sizes
+
+    async def profile(self, sizes: list[int]) -> bool:
+        """Give the instance its costs, and return whether some size never ran undisturbed.
+
+        The sizes take turns, so that a disturbance does not pass for a gain or a loss.
+        """
+        for rounds in range(1, MOST_ROUNDS + 1):
+            for rows in sizes:
+                if len(self.timings.get(rows, ())) < rounds:
+                    await self.run(rows)
+            spent_ns = rounds * sum(map(self._best_ns, sizes))
+            if spent_ns > (TIMING_BUDGET_NS if rounds >= FEWEST_ROUNDS else LONGEST_TIMING_NS):
+                break
+        # The lower quartile: a passing disturbance must not become the model's cost for good.
+        typical = {rows: sorted(each)[len(each) // 4] for rows, each in self.timings.items()}
+        runs_ns = {rows: timing.run_ns for rows, timing in typical.items()}
+        for smaller, size in pairwise(sizes):
+            # Noise must not rule a size out: one that is never run is never corrected.
+            runs_ns[size] = min(runs_ns[size], runs_ns[smaller] * size // smaller)
+        for smaller, size in pairwise(self._instance.sizes):
+            runs_ns[smaller + 1] = runs_ns[size]  # it is filled up to that size
+        elements = count_elements(tuple(tensor.shape for tensor in self._sample.values()))
+        doubt = 1.0
+        if typical[1].is_disturbed:
+            best = min(self.timings[1])
+            doubt = CROWDED_CACHES * typical[1].run_ns / max(1, best.run_ns - best.delay_ns)
+        profile = Profile(runs_ns, min(self._trips_ns), doubt)
+        self._instance.set_profile(elements, profile)
+        return any(timing.is_disturbed for timing in typical.values())
+
+    def _best_ns(self, rows: int) -> int:
+        return min(self.timings[rows]).run_ns
+
+    def _should_grow(self, rows: int) -> bool:
+        run_ns = self._best_ns(rows)
+        if rows < SMALL_ROWS or run_ns < SHORT_NS:
+            return run_ns < LONG_NS
+        row_before_ns = min(self._best_ns(size) / size for size in self.timings if size < rows)
+        return run_ns < LONG_NS and run_ns / rows < row_before_ns * (1 - WORTHWHILE_GAIN)
+
+
+def _repeated(inputs: Tensors, rows: int) -> Tensors:
+    return {name: np.repeat(tensor, rows, axis=0) for name, tensor in inputs.items()}
+
+
+async def probe(
+    dispatcher: Dispatcher,
+    model: int,
+    target: Target,
+    inputs: Tensors,
+    rows: int = 1,
+    is_watched: bool = False,
+) -> Completion:
+    """One run of the server's own, which waits its turn however long the queue is.
+
+    Raises Interrupted if the worker dies of it twice, since the first may have had another cause.
+    """
+    process, deaths, own_deaths = dispatcher.process(target), 0, 0
+    while True:
+        request = Request(
+            id=next(request_ids),
+            model=model,
+            routes=[target],
+            rows=rows,
+            size_bytes=size_of(inputs),
+            mode=target.worker.mode,
+            alone=True,
+            is_probe=True,
+        )
+        try:
+            await process.until_ready(target.runner)
+            return await dispatcher.run(request, inputs, monotonic_ns(), is_watched)
+        except Overloaded as refusal:
+            await asyncio.sleep(refusal.details["retry_after_ms"] / 1000)
+        except Interrupted as trouble:
+            deaths += 1
+            own_deaths += trouble.death.running == target.runner
+            if own_deaths > 1 or deaths > MOST_INTERRUPTED_LOADS:
+                raise
+        except Unavailable:
+            continue

@@ -1,0 +1,180 @@
+"""Which models are in the workers' memory: eviction to keep the budget, and the way back."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from time import monotonic_ns
+from typing import TypeAlias
+from weakref import WeakKeyDictionary, WeakSet
+
+from duolane.models.errors import DuolaneError
+from duolane.server.deployments.loaded_model import LoadedModel
+from duolane.server.execution.dispatcher import Dispatcher
+from duolane.server.execution.pool import Stations
+from duolane.server.execution.workers.faults import Interrupted, Unavailable
+from duolane.server.execution.workers.messages import Done
+from duolane.server.execution.workers.process import WorkerProcess
+
+Wakes: TypeAlias = dict[WorkerProcess, asyncio.Task[None]]
+
+POLL_S = 0.005
+GRACE_S = 0.05  # for those who waited for a model to be admitted, before it may leave again
+CHECK_S = 1  # runs and new plans add to a model's memory, too
+MOST_DEATHS = 5  # of workers while they load one model
+
+log = logging.getLogger(__name__)
+
+
+class Residency:
+    """An evicted model keeps its costs and its compiled plans. Only its runners go."""
+
+    def __init__(self, stations: Stations, dispatcher: Dispatcher, budget_bytes: int) -> None:
+        self._processes = [station.process for station in stations.with_quarantine]
+        self._dispatcher = dispatcher
+        self._models: set[LoadedModel] = set()
+        self._evicted: WeakSet[LoadedModel] = WeakSet()
+        self._arriving: list[LoadedModel] = []
+        self._waking: WeakKeyDictionary[LoadedModel, Wakes] = WeakKeyDictionary()
+        self._turn = asyncio.Lock()  # room is made, and taken, in the order of asking
+        self.budget_bytes = budget_bytes
+        self.evictions = 0
+        self.wakes = 0
+        self.on_broken: Callable[[LoadedModel, DuolaneError], None] = lambda *_: None
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(process.held_bytes for process in self._processes)
+
+    @property
+    def in_memory(self) -> list[LoadedModel]:
+        """Those that some worker holds."""
+        return [model for model in self._models if _is_held(model)]
+
+    def forget(self, model: LoadedModel) -> None:
+        self._models.discard(model)
+        self._waking.pop(model, None)
+
+    def owner(self, runner: int) -> LoadedModel | None:
+        owners = (m for m in self._models if any(i.runner == runner for i in m.instances))
+        return next(owners, None)
+
+    def held_by(self, process: WorkerProcess) -> list[LoadedModel]:
+        """The most recently used first."""
+        held = [m for m in self._models if any(process.holds(i.runner) for i in m.instances)]
+        return sorted(held, key=lambda model: -model.used_ns)
+
+    async def make_room(self, size_bytes: int = 0) -> None:
+        async with self._turn:
+            await self._make_room(size_bytes, None)
+
+    async def admit(self, model: LoadedModel) -> None:
+        """Take charge of one that has just been loaded."""
+        async with self._turn:
+            await self._make_room(0, model)
+            self._models.add(model)
+
+    async def keep_budget(self) -> None:
+        while True:
+            await asyncio.sleep(CHECK_S)
+            if self.held_bytes > self.budget_bytes:
+                async with self._turn:
+                    latest = max(self._models, key=lambda m: m.used_ns, default=None)
+                    await self._make_room(0, latest)
+
+    def wake(self, model: LoadedModel) -> Wakes:
+        """A task for each worker that cannot run it. It ends once it can, or the model is broken.
+
+        Others may wait for the same tasks: do not cancel them.
+        """
+        if model.closed_for:
+            return {}
+        waking = self._waking.setdefault(model, {})
+        for process in [process for process, task in waking.items() if task.done()]:
+            del waking[process]
+        for process in {instance.process for instance in model.instances} - waking.keys():
+            if _missing(model, process):
+                waking[process] = model.background.start(self._wake(model, process))
+        return waking
+
+    async def bring_back(self, model: LoadedModel) -> None:
+        """Until its workers can run it, or it is broken. One that is stuck is not waited for."""
+        if tasks := [
+            task for process, task in self.wake(model).items() if process.unstuck.is_set()
+        ]:
+            await asyncio.wait(tasks)
+
+    async def evict_if_idle(self, model: LoadedModel, idle_ns: int) -> None:
+        async with self._turn:
+            is_idle = not model.is_in_use and monotonic_ns() - model.used_ns > idle_ns
+            if is_idle and model in self._models and _is_held(model):
+                await self._evict(model)
+
+    def wait_ns(self, model: LoadedModel, process: WorkerProcess) -> int:
+        """How long that worker's task should take."""
+        return process.wait_ns(_missing(model, process))
+
+    async def _wake(self, model: LoadedModel, process: WorkerProcess) -> None:
+        deaths = set()
+        while not model.closed_for and _missing(model, process):
+            await process.unstuck.wait()
+            for answer in await self._load(model, process):
+                if isinstance(answer, Interrupted):
+                    deaths.add(answer.death)
+                may_pass = isinstance(answer, Unavailable) and len(deaths) < MOST_DEATHS
+                if isinstance(answer, DuolaneError) and not may_pass:
+                    self.on_broken(model, answer)
+                    return
+
+    async def _load(self, model: LoadedModel, process: WorkerProcess) -> list[Done | DuolaneError]:
+        async with self._turn:
+            absent = [r for r in _missing(model, process) if not process.holds(r)]
+            await self._make_room(process.size_bytes(absent), model)
+            if model.closed_for or not process.unstuck.is_set():
+                return []
+            loads = [process.warm(runner) for runner in _missing(model, process)]
+            self._arriving.append(model)
+        if model in self._evicted:
+            self._evicted.remove(model)
+            self.wakes += 1
+        try:
+            return [await asyncio.shield(load) for load in loads]
+        finally:
+            asyncio.get_running_loop().call_later(GRACE_S, self._arriving.remove, model)
+
+    async def _make_room(self, size_bytes: int, spared: LoadedModel | None) -> None:
+        """A model that is larger than the whole budget gets the memory to itself."""
+        while self.held_bytes + size_bytes > self.budget_bytes:
+            held = [m for m in self._models if m is not spared and _is_held(m)]
+            held = [model for model in held if not model.is_pinned]
+            if not held:
+                return
+            if settled := [m for m in held if m not in self._arriving]:
+                await self._evict(min(settled, key=lambda m: (m.is_in_use, m.used_ns)))
+            else:
+                await asyncio.sleep(POLL_S)
+
+    async def _evict(self, model: LoadedModel) -> None:
+        """Requests that were admitted run first. Later ones wait for it to come back."""
+        instances = model.instances
+        try:
+            for instance in instances:
+                instance.process.hold_off(instance.runner)
+            while self._dispatcher.queued_runners() & {i.runner for i in instances}:
+                await asyncio.sleep(POLL_S)
+        finally:
+            runners = {instance.runner for instance in instances}
+            self._dispatcher.withdraw(lambda route: route.runner in runners, "It was evicted.")
+            for instance in instances:
+                instance.process.cool(instance.runner)
+        self.evictions += 1
+        self._evicted.add(model)
+        log.debug("%s left memory.", model.label)
+
+
+def _is_held(model: LoadedModel) -> bool:
+    return any(instance.process.holds(instance.runner) for instance in model.instances)
+
+
+def _missing(model: LoadedModel, process: WorkerProcess) -> list[int]:
+    runners = [instance.runner for instance in model.instances if instance.process is process]
+    return [runner for runner in runners if not process.can_run(runner)]

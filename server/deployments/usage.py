@@ -1,0 +1,48 @@
+"""What one version has served since it was loaded."""
+
+from dataclasses import dataclass, field
+
+from duolane.server.execution.dispatcher import Completion
+
+
+@dataclass(slots=True)
+class Tally:
+    count: int = 0
+    ns: int = 0
+
+
+@dataclass(slots=True)
+class Usage:
+    """Times are summed over requests, except in `batches`."""
+
+    answers: int = 0
+    rows: int = 0
+    input_ns: int = 0
+    queue_ns: int = 0
+    run_ns: int = 0
+    output_ns: int = 0
+    failures: Tally = field(default_factory=Tally)
+    batches: dict[int, Tally] = field(default_factory=dict)  # by their rows
+    last_run_ns: int = 0
+
+    def count_answer(
+        self, done: Completion, rows: int, arrived_ns: int, ready_ns: int, now_ns: int
+    ) -> None:
+        started_ns, ended_ns = done.started_ns, done.ended_ns
+        self.answers += 1
+        self.rows += rows
+        self.input_ns += ready_ns - arrived_ns
+        self.queue_ns += started_ns - ready_ns
+        self.run_ns += ended_ns - started_ns
+        self.output_ns += now_ns - ended_ns
+        if ended_ns != self.last_run_ns:  # the members of a batch are answered one after another
+            self.last_run_ns = ended_ns
+            batch = self.batches.get(done.batch_rows)
+            if batch is None:
+                batch = self.batches[done.batch_rows] = Tally()
+            batch.count += 1
+            batch.ns += ended_ns - started_ns
+
+    def count_failure(self, total_ns: int) -> None:
+        self.failures.count += 1
+        self.failures.ns += total_ns

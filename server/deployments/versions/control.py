@@ -1,0 +1,388 @@
+"""The changes that callers make: uploading, steering, unloading and deleting versions."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from typing import Any, TypeAlias
+
+from duolane.models.bundle import Bundle
+from duolane.models.config import ModelConfig
+from duolane.models.errors import BadModel, Conflict, DuolaneError, NotFound
+from duolane.models.names import check_alias, check_name
+from duolane.models.registry.registry import Check, Registry
+from duolane.models.registry.routing import DEFAULT_ALIAS, Routing, Weights
+from duolane.models.registry.store.base import StoreUnavailable
+from duolane.models.registry.store.staging import StagedFile
+from duolane.models.registry.versions import Contents, StoredModel, Variant, Version
+from duolane.server.deployments.deployment import Deployment
+from duolane.server.deployments.loader import Loader
+from duolane.server.deployments.versions.index import ServedVersion
+from duolane.server.deployments.versions.reconciler import Keeper
+from duolane.server.deployments.versions.warming import Warmer
+from duolane.server.telemetry.metrics import Metrics
+
+# Makes a variant's report, given the version and the variant, both warm.
+Assess: TypeAlias = Callable[[Deployment, Deployment], Awaitable[dict[str, Any]]]
+
+
+class Lifecycle(Keeper):
+    """Routing has a lock apart from the models', so that a rollback never waits for an upload."""
+
+    def __init__(self, registry: Registry, loader: Loader, metrics: Metrics) -> None:
+        super().__init__(registry, Warmer(registry.blobs, loader), metrics)
+        self.holding, self.file = self._warmer.holding, self._warmer.file
+        self._routing_lock = asyncio.Lock()
+        self.reread: Callable[[str], Awaitable[None]] | None = None  # a model in the repository
+
+    async def upload(
+        self, name: str, bundle: Bundle, activate: bool = True, waits: bool = True
+    ) -> tuple[ServedVersion, bool]:
+        """The version with these contents, and whether it is new.
+
+        If it `waits`, a failure changes nothing. If not, the version is stored at once, and its
+        state tells how it fares.
+        """
+        check_name(name)
+        async with self._changing(name, locks=waits), self.holding() as hold:
+            file = await hold(bundle.model)
+            companions = {key: await hold(each) for key, each in sorted(bundle.companions.items())}
+            samples = await hold(bundle.samples) if bundle.samples else None
+
+            def derive(old: Contents) -> Contents:
+                return Contents(
+                    file=file,
+                    companions=companions,
+                    config=bundle.config_after(old.config),
+                    samples=samples or (old.samples if file == old.file else None),
+                )
+
+            newest = self.newest(name)
+            old = newest.version.contents if newest else Contents(file=file, config=ModelConfig())
+            check = self._against_lost_updates(name, derive)
+            if old.samples:
+                await hold(old.samples)
+            return await self._add(name, derive(old), check, activate, waits)
+
+    async def reconfigure(
+        self, name: str, change: Callable[[ModelConfig], ModelConfig]
+    ) -> tuple[ServedVersion, bool]:
+        """As `upload`, with the newest version's files. If that is staged, so is this."""
+
+        def derive(old: Contents) -> Contents:
+            return old.model_copy(update={"config": change(old.config)})
+
+        async with self._changing(name):
+            base = self.newest(name) or self.find(name)
+            if base.version.fault:
+                raise base.not_ready()
+            contents = derive(base.version.contents)
+            check = self._against_lost_updates(name, derive)
+            return await self._add(name, contents, check, activate=not base.is_staged, waits=True)
+
+    async def mount(self, version: Version) -> ServedVersion:
+        """List a version of the model repository, for `restore` to load. Its files are held."""
+        async with self._lock(version.name):
+            await asyncio.to_thread(self._registry.mount, version)
+            hidden = self.models.get(version.name, {}).pop(version.number, None)
+            self._enrol_stored(version.name, is_arriving=False)
+            if hidden and hidden.deployment:
+                await self._warmer.unload(hidden.deployment)
+            return self.models[version.name][version.number]
+
+    async def remount(self, name: str, found: Sequence[Version]) -> None:
+        """Make these a model's versions from the repository. Their files are held.
+
+        What is new is warm before anything is replaced, so a failure changes nothing.
+        """
+        async with self._changing(name), AsyncExitStack() as afterwards:
+            listed = [served.version for served in self.models.get(name, {}).values()]
+            old = {each.number: (each.contents, each.fault) for each in listed if each.mounted}
+            new = [each for each in found if old.get(each.number) != (each.contents, each.fault)]
+            numbers = {each.number for each in found}
+            gone = [each for each in listed if each.mounted and each.number not in numbers]
+            if not (new or gone):
+                return
+            if new and listed and DEFAULT_ALIAS not in self.routings[name].aliases:
+                serving = self.find(name).version
+                if not serving.mounted and serving.number > max(numbers):
+                    raise Conflict(
+                        f"The repository's {name!r} has changed, but version {serving.number}, "
+                        "which was stored by an upload or a config, would keep its traffic. "
+                        "Delete that version, or give the repository's a higher number."
+                    )
+            async with AsyncExitStack() as warming:
+                warm = {}
+                for version in new:
+                    if version.fault:
+                        raise BadModel(f"Version {version.number} of {name!r}: {version.fault}")
+                    warm[version.number] = await self._warmer.load(name, name, version.contents)
+                    unloading = self._warmer.unloading_on_error(warm[version.number])
+                    await warming.enter_async_context(unloading)
+                if gone:
+                    await self._warm_traffic(name, without=[each.number for each in gone])
+                await warming.enter_async_context(self._routing_lock)
+                for version in gone:
+                    self._leaving(name, str(version.number))  # raises if an alias needs it
+                for version in new:
+                    await asyncio.to_thread(self._registry.mount, version)
+                for version in gone:
+                    await asyncio.to_thread(self._registry.unmount, version)
+            # In one step, so that a request finds either all that was or all that is now.
+            for version in (*new, *gone):
+                replaced = self.models.get(name, {}).pop(version.number, None)
+                if replaced and replaced.deployment:
+                    afterwards.push_async_callback(self._warmer.unload, replaced.deployment)
+                    replaced.deployment = None
+            self._enrol_stored(name, is_arriving=True)
+            for number, deployment in warm.items():
+                self._serve(self.models[name][number], deployment)
+            self._match(name, afterwards)  # one that was unloaded stays so
+        await asyncio.to_thread(self._registry.sweep)
+
+    async def attach(
+        self,
+        served: ServedVersion,
+        precision: str,
+        file: StagedFile,
+        report: dict[str, Any] | Assess,
+    ) -> Variant:
+        """Give a loaded version a variant, in place of any other. A failure changes nothing."""
+        version = served.version
+        async with self._changing(version.name), self.holding() as hold:
+            if (base := served.deployment) is None:
+                raise Conflict(
+                    f"Version {version.number} of {version.name!r} is no longer loaded, "
+                    "so it was given no variant."
+                )
+            variant = Variant(file=await hold(file), report={}, of=version.contents.digest)
+            label = f"{base.label} in {precision}"
+            warm = await self._warmer.load(version.name, label, variant.contents(version.contents))
+            async with self._warmer.unloading_on_error(warm):
+                report = await report(base, warm) if callable(report) else report
+                # As it will be read back, or it would later be taken for a newer one.
+                text = variant.model_copy(update={"report": report}).model_dump_json()
+                variant = Variant.model_validate_json(text)
+                self.on_variant(base, warm, variant)
+                await asyncio.to_thread(self._registry.attach, version, precision, variant)
+            self._enrol_stored(version.name, is_arriving=True)
+            await self._swap_variant(served, base, precision, variant, warm)
+        await asyncio.to_thread(self._registry.sweep)
+        return variant
+
+    async def detach(self, served: ServedVersion, precision: str) -> None:
+        async with self._changing(served.version.name):
+            await asyncio.to_thread(self._registry.detach, served.version, precision)
+            self._enrol_stored(served.version.name, is_arriving=True)
+            if not served.is_dormant:
+                await self._follow_variants(served)
+        await asyncio.to_thread(self._registry.sweep)
+
+    async def set_alias(self, name: str, alias: str, weights: Weights | None) -> None:
+        """Point it at versions that are ready or, with None, remove it."""
+
+        def change(routing: Routing) -> Routing:
+            aliases = {key: each for key, each in routing.aliases.items() if key != alias}
+            if gone := set(weights or ()) - self._registry.stored(name).versions.keys():
+                raise NotFound(f"Version {min(gone)} of {name!r} has been deleted.")
+            if down := set(weights or ()) & self._registry.stored(name).routing.unloaded:
+                raise Conflict(f"Version {min(down)} of {name!r} has been unloaded.")
+            return routing.changed(aliases=aliases | ({alias: weights} if weights else {}))
+
+        check_alias(alias)
+        async with self._changing(name, locks=False):
+            if weights is None and alias not in (known := self._stored_aliases(name)):
+                raise NotFound(f"Model {name!r} has no alias {alias!r}, only {known}.")
+            for number in weights or ():
+                await self._catch_up_with(self.find(name, str(number)))
+            # What is to take traffic is warm before it gets any.
+            if weights is None:
+                await self._warm_traffic(name, change(self.routings[name]))
+            for number in [number for number, weight in (weights or {}).items() if weight]:
+                await self.warm(self.find(name, str(number)))
+            async with self._routing_lock:
+                for number in weights or ():
+                    if (served := self.find(name, str(number))).state != "ready":
+                        why = served.not_ready()
+                        raise Conflict(f"An alias can name only ready versions. {why}")
+                await self._route(name, change)
+
+    async def load(self, name: str, version: str | None = None) -> None:
+        """Load one stored version or all again. Raises if none of them is ready afterwards."""
+        if self.reread:
+            await self.reread(name)
+        async with self._changing(name):
+            chosen = self._chosen(name, version)
+            failures = []
+            for served in reversed(chosen):
+                try:
+                    is_asleep = served.state == "ready" and not served.is_warm
+                    if version is not None or not is_asleep or self.routings[name].fault:
+                        await self._revive(served)
+                except DuolaneError as error:
+                    failures.append(error)
+            if len(failures) == len(chosen):
+                raise failures[0]
+            await self._warm_traffic(name)
+
+    async def unload(self, name: str, version: str | None = None) -> None:
+        """Free the memory of one version or all, and keep them. Requests under way finish first."""
+        async with self._withdrawing(name, version) as leaving:
+            numbers = {served.version.number for served in leaving}
+
+            def change(old: Routing) -> Routing:
+                self._refuse_if_aliased(name, version)
+                return old.changed(unloaded=old.unloaded | numbers)
+
+            await self._route(name, change)
+
+    async def delete(self, name: str, version: str | None = None) -> list[int]:
+        """Remove one version or all. Requests under way finish first."""
+        async with self._withdrawing(name, version) as leaving:
+            doomed = [served.version for served in leaving]
+            if mounted := [each.number for each in doomed if each.mounted]:
+                raise Conflict(
+                    f"Version {mounted[0]} of {name!r} comes from --model-repository, and would "
+                    "be back at the next start. Remove it there, or unload it."
+                )
+            # What takes traffic goes last, in case this is cut short.
+            default, routing = self.find(name).version, self._registry.stored(name).routing
+            doomed.sort(key=lambda each: (each is default, bool(routing.aliases_of(each.number))))
+            await asyncio.to_thread(
+                self._registry.remove, *doomed, check=lambda: self._refuse_if_aliased(name, version)
+            )
+        await asyncio.to_thread(self._registry.sweep)
+        return sorted(each.number for each in doomed)
+
+    @asynccontextmanager
+    async def _withdrawing(
+        self, name: str, version: str | None
+    ) -> AsyncIterator[list[ServedVersion]]:
+        """The block stores that these versions go, and then they are withdrawn and drained."""
+        async with self._changing(name):
+            if version is not None:
+                await self._warm_successors(name, version)
+            async with AsyncExitStack() as afterwards, self._routing_lock:
+                leaving = self._leaving(name, version)
+                try:
+                    yield leaving
+                finally:
+                    self._match(name, afterwards)
+
+    async def _warm_successors(self, name: str, version: str) -> None:
+        """With a bucket, the caller may have seen them ready on another replica."""
+        [leaving] = self._leaving(name, version)
+        while self._registry.shared and (due := self._next_due(name, but=leaving)):
+            if not await self._load_if_due(due):
+                raise StoreUnavailable("cannot be reached")
+            await self.refresh()
+        if leaving in self.with_traffic(name):
+            await self._warm_traffic(name, without=[leaving.version.number])
+
+    def _leaving(self, name: str, version: str | None) -> list[ServedVersion]:
+        """Those chosen, if no stored alias would be left pointing at nothing."""
+        chosen = self._chosen(name, version)
+        self._refuse_if_aliased(name, version)
+        return chosen
+
+    def _refuse_if_aliased(self, name: str, version: str | None) -> None:
+        """The registry asks again as it stores the change, since another replica may set one."""
+        routing = self._registry.stored(name).routing
+        if version is not None and (aliases := routing.aliases_of(number := int(version))):
+            raise Conflict(
+                f"Version {number} of {name!r} is named by the alias {', '.join(aliases)}. "
+                "Point that elsewhere or delete it first."
+            )
+
+    async def _add(
+        self, name: str, contents: Contents, check: Check, activate: bool, waits: bool
+    ) -> tuple[ServedVersion, bool]:
+        newest = self.newest(name)
+        if newest and self._is_same(newest, contents) and (waits or not _is_down(newest)):
+            number = newest.version.number
+            await asyncio.to_thread(self._registry.repair, newest.version)
+            if waits:
+                await self._revive(newest)
+            if activate and newest.is_staged:
+                async with self._routing_lock:
+                    await self._route(name, lambda r: r.changed(activated=r.activated | {number}))
+            return newest, False
+        # Warm first, stored second: a failed upload leaves nothing behind.
+        deployment = await self._warmer.load(name, name, contents) if waits else None
+        async with self._warmer.unloading_on_error(deployment):
+            version = await asyncio.to_thread(
+                self._registry.add, name, contents, check, staged=not activate, unchecked=not waits
+            )
+        # A refresh may have listed it already.
+        served = self.models.get(name, {}).get(version.number) or self._enrol(
+            ServedVersion(version, is_arriving=True), self._registry.stored(name).routing
+        )
+        if deployment:
+            self._serve(served, deployment)
+        else:
+            self.background.start(self._settle(name))
+        return served, True
+
+    def _against_lost_updates(self, name: str, derive: Callable[[Contents], Contents]) -> Check:
+        """Refuses contents that `derive` would not make from a version stored from now on."""
+        known = set(self.models.get(name, ()))
+
+        def check(stored: StoredModel, contents: Contents) -> None:
+            since = [v for v in stored.versions.values() if v.number not in known and not v.fault]
+            if since and derive(since[-1].contents) != contents:
+                raise Conflict(
+                    f"Version {since[-1].number} of {name!r} was stored meanwhile, and this change "
+                    "would undo it. Send it again to build on that version."
+                )
+
+        return check
+
+    def _stored_aliases(self, name: str) -> list[str]:
+        self._versions(name)
+        return list(self._registry.stored(name).routing.aliases)
+
+    def _is_same(self, served: ServedVersion, contents: Contents) -> bool:
+        version = served.version
+        is_stored = version.number in self._registry.stored(version.name).versions
+        return is_stored and version.contents == contents
+
+    async def _revive(self, served: ServedVersion) -> None:
+        """Load a stored version and its variants, unless they are loaded."""
+        name, number = served.version.name, served.version.number
+        if served.is_unloaded or self.routings[name].fault:
+            async with self._routing_lock:
+                await self._route(name, lambda old: old.changed(unloaded=old.unloaded - {number}))
+        await self.warm(served)
+        if _is_down(served):
+            served.queue()
+        if not served.deployment:
+            await self._load(served)
+        await self._follow_variants(served, failed_too=True)
+
+    async def _catch_up_with(self, served: ServedVersion) -> None:
+        """Behind a load balancer, a caller may know that it is ready before it is so here."""
+        while self._registry.shared and not served.version.unchecked and served.state == "loading":
+            if self._registry.outage or not self._is_enrolled(served):
+                return
+            await asyncio.sleep(0.05)
+
+    async def _route(self, name: str, change: Callable[[Routing], Routing]) -> None:
+        """Call it under the routing lock."""
+        self._versions(name)
+        await asyncio.to_thread(self._registry.change_routing, name, change)
+        stored = self._registry.stored(name)
+        # This change holds at once, even if another replica's must wait for a version to be warm.
+        must_wait = self._must_wait(name, stored)
+        self._steer(name, change(self.routings[name]) if must_wait else stored.routing)
+
+    @asynccontextmanager
+    async def _changing(self, name: str, locks: bool = True) -> AsyncIterator[None]:
+        """A change starts from what the store holds now."""
+        if self._registry.outage:  # rather than have every caller wait for a time-out in turn
+            raise StoreUnavailable(self._registry.outage)
+        async with self._lock(name) if locks else nullcontext():
+            await self.refresh()
+            yield
+
+
+def _is_down(served: ServedVersion) -> bool:
+    return served.state in ("unloaded", "failed")

@@ -1,0 +1,100 @@
+"""Loads stored contents, and keeps their files on this machine for as long as they are loaded."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import TypeAlias
+
+from duolane.models.errors import DuolaneError
+from duolane.models.registry.store.blobs import Blobs
+from duolane.models.registry.store.staging import StagedFile
+from duolane.models.registry.versions import Contents
+from duolane.server.deployments.deployment import Deployment
+from duolane.server.deployments.loader import Loader, Report
+
+# Keeps a file, new or stored, until the block ends, and gives its hash.
+Hold: TypeAlias = Callable[[StagedFile | str], Awaitable[str]]
+
+log = logging.getLogger(__name__)
+
+
+class Warmer:
+    def __init__(self, blobs: Blobs, loader: Loader) -> None:
+        self._blobs = blobs
+        self._loader = loader
+        self._held: dict[Deployment, list[str]] = {}
+
+    async def load(
+        self, name: str, label: str, contents: Contents, report: Report = lambda step: None
+    ) -> Deployment:
+        """`open`, then `warm`. All three raise only errors that a caller may be told."""
+        deployment = await self.open(name, label, contents, report)
+        async with self.unloading_on_error(deployment):
+            await self.warm(deployment, report)
+        return deployment
+
+    async def open(
+        self, name: str, label: str, contents: Contents, report: Report = lambda step: None
+    ) -> Deployment:
+        """It is cold, unless it shares the model of another of the name's versions."""
+        async with self.holding() as hold:
+            with _hiding_bugs(label):
+                for blob in contents.blobs:
+                    await hold(blob)
+                deployment = await self._loader.open(name, label, contents, report)
+            self._held[deployment] = await asyncio.to_thread(
+                lambda: [self._blobs.hold(blob) for blob in contents.blobs]
+            )
+        return deployment
+
+    async def warm(self, deployment: Deployment, report: Report = lambda step: None) -> None:
+        with _hiding_bugs(deployment.label):
+            await self._loader.warm(deployment, report)
+
+    async def unload(self, deployment: Deployment) -> None:
+        """With its variants. Requests under way finish first."""
+        leaving = deployment.with_variants
+        await self._loader.unload(deployment)
+        for each in leaving:
+            for blob in self._held.pop(each, ()):
+                await asyncio.to_thread(self._blobs.release, blob)
+
+    @asynccontextmanager
+    async def unloading_on_error(self, deployment: Deployment | None) -> AsyncIterator[None]:
+        try:
+            yield
+        except BaseException:
+            if deployment:
+                await self.unload(deployment)
+            raise
+
+    async def file(self, blob: str) -> Path:
+        """A stored file, on this machine and checked against its hash."""
+        return await asyncio.to_thread(self._blobs.fetch, blob)
+
+    @asynccontextmanager
+    async def holding(self) -> AsyncIterator[Hold]:
+        held: list[str] = []
+
+        async def hold(file: StagedFile | str) -> str:
+            held.append(await asyncio.to_thread(self._blobs.hold, file))
+            return held[-1]
+
+        try:
+            yield hold
+        finally:
+            for blob in held:
+                await asyncio.to_thread(self._blobs.release, blob)
+
+
+@contextmanager
+def _hiding_bugs(label: str) -> Iterator[None]:
+    try:
+        yield
+    except DuolaneError:
+        raise
+    except Exception as error:
+        log.exception("Loading %s failed unexpectedly.", label)
+        raise DuolaneError("The server failed unexpectedly. Its log has the details.") from error

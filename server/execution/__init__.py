@@ -1,0 +1,1 @@
+"""Running batches: the dispatcher, and the worker processes that it drives."""

@@ -1,0 +1,154 @@
+"""Which workers there are: one for each lane and piece of hardware."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, closing
+from dataclasses import dataclass
+
+from duolane.backends.base import HOST, Device, Survey
+from duolane.backends.catalog import NO_DEVICE, ONNX_RUNTIME, OPENCL, OVERLAY, Catalog
+from duolane.models.errors import SetupError, WorkerFailed
+from duolane.server.config import Settings
+from duolane.server.execution.workers.child import BACKGROUND_NICENESS
+from duolane.server.execution.workers.process import WorkerProcess
+from duolane.server.scheduling.messages import Worker
+
+QUARANTINE, LONG_QUARANTINE = QUARANTINES = "quarantine", "long-quarantine"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Station:
+    """A worker as the scheduler knows it, its process, and the engines on its hardware."""
+
+    worker: Worker
+    process: WorkerProcess
+    onnx_runtime: Device | None
+    opencl: Device | None = None  # what plans are compiled for: our kernels, or the overlay
+    compiler: str = ""  # that compiler's fingerprint
+
+
+@dataclass(frozen=True, slots=True)
+class Stations:
+    latency: tuple[Station, ...]
+    throughput: tuple[Station, ...]
+    overlays: tuple[Station, ...]  # latency workers too, for the models that are sent there
+    # For the requests that may kill a worker, and for those of them that have run far too long.
+    # Each starts when it is needed.
+    quarantine: Station
+    long_quarantine: Station
+    onnx_runtime: Survey
+    opencl: Survey
+    overlay: Survey
+
+    @property
+    def all(self) -> tuple[Station, ...]:
+        return *self.latency, *self.throughput, *self.overlays
+
+    @property
+    def with_quarantine(self) -> tuple[Station, ...]:
+        return *self.all, self.quarantine, self.long_quarantine
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [station.worker for station in self.with_quarantine]
+
+
+@asynccontextmanager
+async def open_stations(catalog: Catalog, settings: Settings) -> AsyncIterator[Stations]:
+    with ExitStack() as stack:
+
+        def spawn(role: str, niceness: int = 0) -> WorkerProcess:
+            process = WorkerProcess(catalog, settings.run_memory_mib, role, niceness)
+            return stack.enter_context(closing(process))
+
+        # Each role's first worker looks for devices, so that no driver is loaded in the server.
+        first = {role: spawn(role) for role in ("latency", "throughput", OVERLAY)}
+        opencl, onnx_runtime = await asyncio.gather(
+            _survey(first["latency"], OPENCL, settings.opencl_device),
+            first["throughput"].survey(ONNX_RUNTIME),
+        )
+        overlay = await _survey_overlay(first[OVERLAY], first["latency"], settings)
+        for note in (*onnx_runtime.notes, *opencl.notes):
+            log.warning("%s", note)
+
+        def take(role: str) -> WorkerProcess:
+            return first.pop(role) if role in first else spawn(role)
+
+        ids = itertools.count()
+        sessions = {device.hardware: device for device in onnx_runtime.chosen}
+        compilers = _by_hardware(opencl)
+        latency = tuple(
+            Station(
+                Worker(next(ids), "latency", hardware),
+                take("latency"),
+                sessions.get(hardware),
+                *compilers.get(hardware, (None, "")),
+            )
+            for hardware in compilers | sessions
+        )
+        throughput = tuple(
+            Station(
+                Worker(next(ids), "throughput", hardware, pausable=hardware == HOST),
+                take("throughput"),
+                device,
+            )
+            for hardware, device in sessions.items()
+        )
+        # An overlay has a timeline of its own even where it is emulated on the lanes' hardware.
+        overlays = tuple(
+            Station(
+                Worker(next(ids), "latency", f"{OVERLAY}:{hardware}"),
+                take(OVERLAY),
+                None,
+                *compiler,
+            )
+            for hardware, compiler in _by_hardware(overlay).items()
+        )
+        # So have these, so that a run which never ends there takes no promised time.
+        cpu = next(device for device in onnx_runtime.found if device.hardware == HOST)
+        quarantine, long_quarantine = (
+            Station(
+                Worker(next(ids), "throughput", name, pausable=True),
+                spawn(name, BACKGROUND_NICENESS),
+                cpu,
+            )
+            for name in QUARANTINES
+        )
+        yield Stations(
+            latency,
+            throughput,
+            overlays,
+            quarantine,
+            long_quarantine,
+            onnx_runtime,
+            opencl,
+            overlay,
+        )
+
+
+async def _survey(process: WorkerProcess, backend: str, wanted: str | None) -> Survey:
+    try:
+        return await process.survey(backend, wanted)
+    except WorkerFailed as error:
+        return Survey(notes=(f"OpenCL failed to start. {error}",))
+
+
+async def _survey_overlay(own: WorkerProcess, spare: WorkerProcess, settings: Settings) -> Survey:
+    wanted = settings.overlay_device
+    if binary := settings.overlay_binary:  # loading it takes the board, which has one owner
+        try:
+            return await own.survey(OVERLAY, wanted)
+        except WorkerFailed as error:
+            raise SetupError(f"The driver could not load {binary}. {error}") from error
+    if wanted is None and settings.opencl_device == NO_DEVICE:
+        wanted = NO_DEVICE
+    return await _survey(spare, OVERLAY, wanted)  # its own starts when a model needs it
+
+
+def _by_hardware(survey: Survey) -> dict[str, tuple[Device, str]]:
+    pairs = zip(survey.chosen, survey.fingerprints, strict=True)
+    return {device.hardware: (device, fingerprint) for device, fingerprint in pairs}

@@ -1,0 +1,61 @@
+"""What the server and a worker say to each other: MessagePack, one message to a packet."""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from duolane.backends.base import Device, Survey
+from duolane.server.execution.workers.arena import Placed
+from duolane.server.execution.workers.child import Failure
+
+LARGEST_PACKET = 1 << 17
+
+
+class _Message(Struct, tag=True, array_like=True, frozen=True):
+    pass
+
+
+class Look(_Message, frozen=True):
+    call: int
+    backend: str
+    wanted: str | None
+
+
+class Load(_Message, frozen=True):
+    call: int  # names the runner from then on
+    device: Device
+    source: str
+
+
+class Unload(_Message, frozen=True):
+    runner: int
+
+
+class Run(_Message, frozen=True):
+    runner: int
+    inputs: list[Placed]
+    sizes: tuple[int, ...]  # see `run_in_sizes`
+    most_bytes: int  # of the outputs; 0 is any
+    is_watched: bool  # `Ran.delay_ns` is wanted
+
+
+class Done(_Message, frozen=True):
+    """Answers a Look or a Load."""
+
+    call: int
+    survey: Survey | None = None
+    failure: Failure | None = None
+    load_ns: int = 0
+    size_bytes: int = 0
+
+
+class Ran(_Message, frozen=True):
+    outputs: list[Placed]
+    run_ns: int
+    grown_bytes: int  # what the runner's memory has gained
+    failure: Failure | None = None
+    delay_ns: int | None = None  # for which the run's threads, summed, waited for a processor
+
+
+Command: TypeAlias = Look | Load | Unload | Run
+Reply: TypeAlias = Done | Ran

@@ -1,0 +1,373 @@
+"""The server's handle on a worker process."""
+
+import asyncio
+import itertools
+import logging
+import socket
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from time import monotonic_ns
+from typing import TypeAlias, TypeVar
+
+from msgspec import Struct
+
+from duolane.backends.base import Device, Survey
+from duolane.backends.catalog import Catalog
+from duolane.models.errors import DuolaneError, WorkerFailed
+from duolane.models.spec import Tensors
+from duolane.server.execution.batching import Padding, merge
+from duolane.server.execution.workers.arena import Arena, Placed
+from duolane.server.execution.workers.channel import Channel
+from duolane.server.execution.workers.child import Child, as_argument
+from duolane.server.execution.workers.faults import Cause, Death, Interrupted, Unavailable
+from duolane.server.execution.workers.messages import (
+    Command,
+    Done,
+    Load,
+    Look,
+    Ran,
+    Reply,
+    Run,
+    Unload,
+)
+
+OnRan: TypeAlias = Callable[[Tensors | DuolaneError, int, int | None], None]  # see `Ran`
+Answer: TypeAlias = asyncio.Future[Done | DuolaneError]
+Copied = TypeVar("Copied")
+
+MAIN = "duolane.server.execution.workers.worker_main"
+EXIT_S = 0.1  # from closing its socket to having an exit status
+
+# Past this, a copy to or from the arena would hold the event loop for milliseconds.
+LARGE_BYTES = 4 << 20
+LARGE_STRINGS_BYTES = 32 << 10
+
+log = logging.getLogger(__name__)
+_calls = itertools.count(1)
+
+
+@dataclass(slots=True)
+class _Seat:
+    """A runner, whether or not the process has it now."""
+
+    load: Load
+    load_ns: int = 0
+    size_bytes: int = 0
+
+
+class Work(Struct):
+    """A batch, as a worker is to run it."""
+
+    runner: int
+    members: Sequence[Tensors]
+    size_bytes: int  # of the members, roughly
+    padding: Padding | None
+    sizes: tuple[int, ...]  # see `run_in_sizes`
+    most_bytes: int  # of the outputs; 0 is any
+    is_watched: bool  # see `Run`
+    on_ran: OnRan
+
+
+class WorkerProcess:
+    """Starts when first needed, and runs one batch at a time. After a death it starts empty."""
+
+    def __init__(
+        self, catalog: Catalog, run_memory_mib: int, title: str, niceness: int = 0
+    ) -> None:
+        """The `title` is for those who read `ps`."""
+        self._arguments = title, as_argument(catalog), run_memory_mib, niceness
+        self._arena = Arena()
+        self._copier = ThreadPoolExecutor(1, "arena")
+        self._answers: dict[int, Answer] = {}  # in the order in which the worker gets to them
+        self._seats: dict[int, _Seat] = {}
+        self._held: set[int] = set()  # loading, ready or about to leave
+        self._ready: set[int] = set()
+        self._running: Work | None = None
+        self._child: Child | None = None
+        self._is_closed = False
+        self._start_up_ns = 0
+        self._stuck_until_ns = 0
+        self.is_missed = False  # it is stuck, and another caller's request has asked for it
+        self.unstuck = asyncio.Event()
+        self.unstuck.set()
+        self.on_death: list[Callable[[Death], None]] = []  # called before the run is ended
+        self._started_ns, self._has_answered = 0, False
+
+    @property
+    def pid(self) -> int | None:
+        return self._child.pid if self._child else None
+
+    @property
+    def is_paused(self) -> bool:
+        return self._child is not None and self._child.is_paused
+
+    @property
+    def stuck_ns(self) -> int:
+        """For how much longer it is expected to be stuck."""
+        return max(0, self._stuck_until_ns - monotonic_ns())
+
+    @property
+    def held_bytes(self) -> int:
+        return self.size_bytes(self._held)
+
+    @property
+    def oldest_call(self) -> int | None:
+        return next(iter(self._answers), None)
+
+    def can_run(self, runner: int) -> bool:
+        return runner in self._ready and not self._stuck_until_ns
+
+    def holds(self, runner: int) -> bool:
+        return runner in self._held
+
+    def size_bytes(self, runners: Collection[int]) -> int:
+        return sum(self._seats[runner].size_bytes for runner in runners)
+
+    def wait_ns(self, runners: Collection[int]) -> int:
+        """How long it should take until all of these can run."""
+        now_ns = monotonic_ns()
+        ahead = {*self._answers, *runners} & self._seats.keys()
+        loads_ns = sum(self._seats[runner].load_ns for runner in ahead - self._ready)
+        if self._stuck_until_ns:
+            return self.stuck_ns + self._start_up_ns + loads_ns
+        if not self._has_answered:
+            return max(0, self._started_ns + self._start_up_ns - now_ns) + loads_ns
+        return loads_ns
+
+    async def survey(self, backend: str, wanted: str | None = None) -> Survey:
+        answer = await self._ask(Look(next(_calls), backend, wanted))
+        if isinstance(answer, DuolaneError):
+            raise answer
+        return answer.survey or Survey()
+
+    async def load(self, device: Device, source: Path) -> int:
+        runner = next(_calls)
+        self._seats[runner] = _Seat(Load(runner, device, str(source)))
+        try:
+            with suppress(Interrupted):  # another model may have been the cause
+                await self.until_ready(runner)
+            await self.until_ready(runner)
+        except BaseException:
+            self.unload(runner)
+            raise
+        return runner
+
+    async def until_ready(self, runner: int) -> None:
+        await self.unstuck.wait()
+        while runner in self._held - self._ready - self._answers.keys():  # about to leave
+            await asyncio.sleep(0.01)
+        if runner not in self._ready:
+            answer = await asyncio.shield(self.warm(runner))
+            if isinstance(answer, DuolaneError):
+                raise answer
+
+    def warm(self, runner: int) -> Answer:
+        """Bring a runner into memory. Others may wait for the same answer: do not cancel it."""
+        if runner not in self._seats:
+            raise WorkerFailed("The model has been unloaded.")
+        self._held.add(runner)
+        return self._answers.get(runner) or self._ask(self._seats[runner].load)
+
+    def hold_off(self, runner: int) -> None:
+        """Let `can_run` deny it, so that its queue drains."""
+        self._ready.discard(runner)
+
+    def cool(self, runner: int) -> None:
+        """Free a runner's memory until `warm`."""
+        self._settle(runner, Unavailable("The model has been unloaded."))
+        self._ready.discard(runner)
+        if runner in self._held:
+            self._held.remove(runner)
+            if self._child:
+                self._channel.send(Unload(runner))
+
+    def unload(self, runner: int) -> None:
+        self.cool(runner)
+        self._seats.pop(runner, None)
+
+    def run(self, work: Work) -> None:
+        """Unless this raises, `on_ran` is called exactly once, later."""
+        if self._child is None:
+            self._start()
+        if work.size_bytes > LARGE_BYTES:
+            self._running = work
+            self._copy_apart(partial(self._write, work), partial(self._send_run, work))
+        else:
+            placed, self._running = self._write(work), work
+            self._send_run(work, placed)
+
+    def set_paused(self, paused: bool) -> None:
+        if self._child:
+            self._child.set_paused(paused)
+
+    def set_stuck(self, until_ns: int) -> None:
+        """It can run nothing else until its run ends, which is expected by then."""
+        self._stuck_until_ns = until_ns
+        self.unstuck.clear()
+
+    def kill(self, cause: Cause, how: str) -> None:
+        self._stop()
+        self._replace(Death(cause, how, self._running_runner))
+
+    def stop_if_empty(self) -> None:
+        """Give back what the process itself takes, until it is needed again."""
+        if not (self._seats or self._running):
+            self._stop()
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._child:
+            self._child.end()
+        self._stop()
+        self._copier.shutdown()
+        self._arena.close()
+
+    @property
+    def _running_runner(self) -> int | None:
+        return self._running.runner if self._running else None
+
+    def _start(self) -> None:
+        if self._is_closed:
+            raise WorkerFailed("The server is stopping.")
+        try:
+            ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            with theirs:
+                descriptors = theirs.fileno(), self._arena.descriptor
+                self._child = Child(MAIN, *descriptors, *self._arguments, descriptors=descriptors)
+        except OSError as error:
+            raise WorkerFailed(f"A worker process could not start: {error.strerror}.") from error
+        self._channel = Channel(ours, self._receive, self._on_end)
+        self._started_ns, self._has_answered = monotonic_ns(), False
+
+    def _stop(self, patience_s: float = 0) -> int | None:
+        if self._child is None:
+            return None
+        self._channel.close()
+        child, self._child = self._child, None
+        return child.abandon(patience_s)
+
+    def _send(self, command: Command) -> None:
+        if self._child is None:
+            self._start()
+        self._channel.send(command)
+
+    def _ask(self, command: Look | Load) -> Answer:
+        answer: Answer = asyncio.get_running_loop().create_future()
+        try:
+            self._send(command)
+            self._answers[command.call] = answer
+        except WorkerFailed as error:
+            self._held.discard(command.call)
+            answer.set_result(error)
+        return answer
+
+    def _receive(self, reply: Reply) -> None:
+        if isinstance(reply, Ran):
+            self._on_ran(reply)
+            return
+        self._start_up_ns = self._start_up_ns or monotonic_ns() - self._started_ns
+        self._has_answered = True
+        if reply.failure:
+            self._settle(reply.call, reply.failure.as_error())
+            self.cool(reply.call)
+            return
+        if reply.call in self._held:
+            seat = self._seats[reply.call]
+            seat.load_ns, seat.size_bytes = reply.load_ns or seat.load_ns, reply.size_bytes
+            if reply.call in self._answers:
+                self._ready.add(reply.call)
+        self._settle(reply.call, reply)
+
+    def _settle(self, call: int, outcome: Done | DuolaneError) -> None:
+        if (answer := self._answers.pop(call, None)) and not answer.done():
+            answer.set_result(outcome)
+
+    def _write(self, work: Work) -> list[Placed]:
+        return self._arena.write(merge(work.members, work.padding))
+
+    def _send_run(self, work: Work, placed: list[Placed] | DuolaneError) -> None:
+        if self._running is not work:
+            return  # the worker died meanwhile
+        if isinstance(placed, DuolaneError):
+            self._fail_run(placed)
+        else:
+            run = Run(work.runner, placed, work.sizes, work.most_bytes, work.is_watched)
+            self._channel.send(run)
+
+    def _on_ran(self, ran: Ran) -> None:
+        if (work := self._running) is None:
+            return
+        if ran.grown_bytes and (seat := self._seats.get(work.runner)):
+            seat.size_bytes += ran.grown_bytes
+        if ran.failure:
+            self._fail_run(ran.failure.as_error())
+            return
+        self._running, outputs = None, ran.outputs
+        end = outputs[-1].end
+        if end > LARGE_STRINGS_BYTES and (
+            end > LARGE_BYTES or any(tensor.datatype == "BYTES" for tensor in outputs)
+        ):
+            self._copy_apart(
+                partial(self._arena.take, outputs),
+                lambda taken: self._end_run(work, taken, ran.run_ns, ran.delay_ns),
+            )
+        else:
+            self._end_run(work, self._arena.take(outputs), ran.run_ns, ran.delay_ns)
+
+    def _fail_run(self, error: DuolaneError) -> None:
+        work, self._running = self._running, None
+        if work:  # it ends only after any copy for it, or the next run's could cross that
+            self._copy_apart(self._arena.release, lambda _: self._end_run(work, error, 0, None))
+
+    def _end_run(
+        self, work: Work, result: Tensors | DuolaneError, run_ns: int, delay_ns: int | None
+    ) -> None:
+        if self._stuck_until_ns:
+            self._stuck_until_ns, self.is_missed = 0, False
+            self.unstuck.set()
+            self.set_paused(False)
+        work.on_ran(result, run_ns, delay_ns)
+
+    def _copy_apart(
+        self, copy: Callable[[], Copied], then: Callable[[Copied | DuolaneError], None]
+    ) -> None:
+        """Use the arena in a thread, and go on in the event loop."""
+
+        def attempt() -> Copied | DuolaneError:
+            try:
+                return copy()
+            except Exception as error:
+                return as_run_error(error)
+
+        def go_on(copying: asyncio.Future[Copied | DuolaneError]) -> None:
+            if not self._is_closed:
+                then(copying.result())
+
+        asyncio.get_running_loop().run_in_executor(self._copier, attempt).add_done_callback(go_on)
+
+    def _on_end(self) -> None:
+        self._replace(Death.of(self._stop(EXIT_S), self._running_runner))
+
+    def _replace(self, death: Death) -> None:
+        log.error("A worker process %s. Starting another.", death.how)
+        for call in list(self._answers):
+            self._settle(call, Interrupted(death))
+        self._ready.clear()
+        for tell in self.on_death:
+            tell(death)
+        self._held.clear()
+        # One that never answered would die again at once, so it waits until it is needed.
+        if self._has_answered:
+            with suppress(WorkerFailed):
+                self._start()
+        self._fail_run(Interrupted(death))
+
+
+def as_run_error(error: BaseException) -> DuolaneError:
+    if isinstance(error, DuolaneError):
+        return error
+    return WorkerFailed(f"The run's tensors could not be copied: {type(error).__name__}.")

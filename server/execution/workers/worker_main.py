@@ -1,0 +1,186 @@
+"""A worker process. It obeys: every decision is the server's."""
+
+import os
+import select
+import socket
+import time
+from collections.abc import Generator
+from pathlib import Path
+from typing import TypeAlias
+
+import msgspec
+
+from duolane.backends.base import Backend, Device, Runner
+from duolane.backends.catalog import Catalog
+from duolane.models.errors import OutOfMemory, TooLarge, WorkerFailed
+from duolane.server.execution.batching import check_output_size, run_in_sizes, size_of
+from duolane.server.execution.integrity import verify
+from duolane.server.execution.workers.arena import Arena
+from duolane.server.execution.workers.child import Failure, enter_child, from_argument
+from duolane.server.execution.workers.footprint import Footprint, return_freed_memory
+from duolane.server.execution.workers.messages import (
+    LARGEST_PACKET,
+    Command,
+    Done,
+    Load,
+    Look,
+    Ran,
+    Reply,
+    Run,
+    Unload,
+)
+from duolane.server.execution.workers.run_queue import total_delay_ns
+
+Steps: TypeAlias = Generator[None, None, Done]
+
+# A quicker run cannot have filled much memory, and asking would show in its time.
+WORTH_MEASURING_NS = 1_000_000
+
+# An engine keeps a run's memory for the next. After a refused run, more than this is taken back.
+KEPT_AFTER_FAILURE = 64 << 20
+
+COPIES_WHILE_LOADING = 4
+
+
+class WorkerLoop:
+    def __init__(
+        self, channel: socket.socket, arena: Arena, catalog: Catalog, footprint: Footprint
+    ) -> None:
+        self._channel = channel
+        self._arena = arena
+        self._catalog = catalog
+        self._footprint = footprint
+        self._backends: dict[Device, Backend] = {}
+        self._runners: dict[int, tuple[Runner, Load]] = {}
+        self._loading: dict[int, Steps] = {}
+
+    def serve(self) -> None:
+        decoder = msgspec.msgpack.Decoder(Command)
+        packet = memoryview(bytearray(LARGEST_PACKET))
+        while True:
+            while self._loading and not select.select([self._channel], [], [], 0)[0]:
+                self._step(next(iter(self._loading)))
+            size = self._channel.recv_into(packet)
+            if not size:
+                return
+            match decoder.decode(packet[:size]):
+                case Run() as run:
+                    self._run(run)
+                case Look() as look:
+                    self._send(self._look(look))
+                case Load(call) as load:
+                    self._loading.setdefault(call, self._load(load))
+                case Unload(runner):
+                    self._unload(runner)
+
+    def _run(self, run: Run) -> None:
+        while run.runner in self._loading:  # only after `_renew`
+            self._step(run.runner)
+        try:
+            self._send(self._attempt(run))
+            return
+        except Exception as error:
+            failure = self._failure(self._explain(error))
+            # ONNX Runtime would go on asking for blocks as large as the one that it did not get.
+            is_spoiled = isinstance(error, OutOfMemory)
+        grown_bytes = self._grown_bytes()
+        self._send(Ran([], 0, grown_bytes, failure))
+        if (is_spoiled or grown_bytes > KEPT_AFTER_FAILURE) and run.runner in self._runners:
+            self._renew(run.runner)
+
+    def _attempt(self, run: Run) -> Ran:
+        if run.runner not in self._runners:
+            raise WorkerFailed("The model is not in memory. Send the request again.")
+        inputs = self._arena.view(run.inputs)
+        delayed_ns = total_delay_ns() if run.is_watched else 0
+        started_ns = time.monotonic_ns()
+        outputs = run_in_sizes(self._runners[run.runner][0], inputs, run.sizes)
+        run_ns = time.monotonic_ns() - started_ns
+        delay_ns = max(0, total_delay_ns() - delayed_ns) if run.is_watched else None
+        check_output_size(size_of(outputs), run.most_bytes)
+        placed = self._arena.write(outputs, after=run.inputs)
+        del outputs
+        grown_bytes = self._grown_bytes() if run_ns > WORTH_MEASURING_NS else 0
+        return Ran(placed, run_ns, grown_bytes, None, delay_ns)
+
+    def _explain(self, error: Exception) -> Exception:
+        if isinstance(error, OutOfMemory | MemoryError) and (mib := self._footprint.run_memory_mib):
+            return TooLarge(f"The run needs more memory than {mib} MiB (--run-memory-mib).")
+        return error
+
+    def _grown_bytes(self) -> int:
+        """What grows while a model is loading is put down to that one."""
+        if self._loading:
+            return 0
+        self._footprint.cap()  # from here, so that the cap is on one run and not on their sum
+        return self._footprint.grown_bytes()
+
+    def _look(self, look: Look) -> Done:
+        try:
+            return Done(look.call, self._catalog.survey(look.backend, look.wanted))
+        except Exception as error:
+            return Done(look.call, failure=self._failure(error))
+
+    def _load(self, load: Load) -> Steps:
+        source, footprint = Path(load.source), self._footprint
+        if load.device.kind != "cpu":
+            footprint.run_memory_mib = None  # a driver may reserve any amount of address space
+        if load.device not in self._backends:
+            footprint.uncap()  # or PoCL would take the cap for the size of its device's memory
+            self._backends[load.device] = self._catalog.open(load.device)
+        started_ns = time.monotonic_ns()
+        yield from verify(source)
+        stored_bytes = _stored_bytes(source)
+        footprint.cap(COPIES_WHILE_LOADING * stored_bytes)
+        footprint.grown_bytes()
+        self._runners[load.call] = (yield from self._backends[load.device].load(source)), load
+        return_freed_memory()
+        # Weights that are mapped from their file, or kept on a device, do not show as growth.
+        size_bytes = max(stored_bytes, footprint.grown_bytes())
+        return Done(load.call, load_ns=time.monotonic_ns() - started_ns, size_bytes=size_bytes)
+
+    def _step(self, runner: int) -> None:
+        try:
+            next(self._loading[runner])
+            return
+        except StopIteration as loaded:
+            self._send(loaded.value)
+        except Exception as error:
+            self._send(Done(runner, failure=self._failure(error)))
+        del self._loading[runner]
+        self._grown_bytes()
+
+    def _renew(self, runner: int) -> None:
+        load = self._runners[runner][1]
+        self._unload(runner)
+        self._loading[runner] = self._load(load)
+
+    def _unload(self, runner: int) -> None:
+        if runner in self._loading:
+            self._loading.pop(runner).close()
+        if runner in self._runners:
+            self._runners.pop(runner)[0].close()
+        return_freed_memory()
+        self._grown_bytes()
+
+    def _failure(self, error: Exception) -> Failure:
+        return Failure.of(error, self._catalog.cache_dir)
+
+    def _send(self, reply: Reply) -> None:
+        self._channel.send(msgspec.msgpack.encode(reply))
+
+
+def _stored_bytes(source: Path) -> int:
+    files = source.rglob("*") if source.is_dir() else [source]
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
+def main() -> None:
+    channel, arena, _, described, run_memory_mib, niceness = enter_child()
+    os.nice(int(niceness))
+    catalog, footprint = from_argument(described, Catalog), Footprint(int(run_memory_mib))
+    WorkerLoop(socket.socket(fileno=int(channel)), Arena(int(arena)), catalog, footprint).serve()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""Reading bodies without stalling other requests."""
+
+import asyncio
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from time import monotonic_ns
+from typing import Any
+
+from duolane.models.processing.media import Media
+from duolane.models.spec import Tensors
+from duolane.server.config import Settings
+from duolane.server.inference.body_limits import BodyLimits
+from duolane.server.inference.body_process import Read, ReadingProcess, Rest
+from duolane.server.inference.call import Call, Sla
+from duolane.server.transport.budget import Budget, overloaded
+
+LARGE_BYTES = 256 << 10  # past this, parsing would hold the event loop for milliseconds
+HUGE_BYTES = 16 << 20  # and past this, it would hold the large bodies behind it for seconds
+QUICK_BYTES = 32 << 10  # up to this, no body takes that long, however it is written
+QUICK_VALUES = 16 << 10
+COPIED_BYTES = 2 << 20  # past this, merely copying it does
+
+
+def is_slow_json(body: bytes, size_bytes: int | None = None) -> bool:
+    """Of a body, or of as much of it as is JSON. Short values, such as zeros, are many."""
+    size_bytes = len(body) if size_bytes is None else size_bytes
+    if size_bytes > LARGE_BYTES:
+        return True
+    return body.count(b",", 0, size_bytes) + 2 * body.count(b"[", 0, size_bytes) > QUICK_VALUES
+
+
+@contextmanager
+def in_use(call: Call) -> Iterator[None]:
+    """Keeps its version loaded across an await."""
+    call.deployment.users += 1
+    try:
+        yield
+    finally:
+        call.deployment.users -= 1
+
+
+class Intake:
+    def __init__(self, settings: Settings) -> None:
+        self.limits = BodyLimits(
+            settings.max_body_mib << 20,
+            (settings.max_tensor_mib or settings.max_body_mib) << 20,
+            settings.max_json_depth,
+            settings.max_json_values,
+        )
+        self.budget = Budget(settings.max_queue_mib << 20)
+        self._large = _Line(ReadingProcess(self.limits, settings.run_timeout_s))
+        self._huge = _Line(ReadingProcess(self.limits, settings.run_timeout_s))
+        self._large.start()  # for a huge body, starting one is a small part of the time
+
+    def read_here(self, call: Call, read: Read[Rest], body: bytes) -> tuple[Rest, Tensors | Media]:
+        rest, inputs = read(call.deployment.spec, body, self.limits)
+        self.limits.check_inputs(inputs)
+        return rest, inputs
+
+    async def read_in_a_thread(
+        self, call: Call, read: Read[Rest], body: bytes
+    ) -> tuple[Rest, Tensors | Media]:
+        """For a body that is only copied, which NumPy does without the GIL."""
+        with in_use(call):
+            return await asyncio.to_thread(self.read_here, call, read, body)
+
+    async def read_apart(
+        self, call: Call, read: Read[Rest], body: bytes, sla: Sla
+    ) -> tuple[Rest, Tensors | Media]:
+        """`sla` is as much of it as is known without the body. Do not await before inferring."""
+        with in_use(call):
+            line = self._huge if len(body) > HUGE_BYTES else self._large
+            return await line.read(call, read, body, sla)
+
+    def close(self) -> None:
+        self._large.close()
+        self._huge.close()
+
+
+class _Line:
+    """The bodies that wait for one reading process."""
+
+    def __init__(self, process: ReadingProcess) -> None:
+        self._process = process
+        self._thread = ThreadPoolExecutor(1, "bodies")
+        # They wait here, since the executor's queue would keep those whose callers have left.
+        self._turn = asyncio.Lock()
+
+    def start(self) -> None:
+        self._thread.submit(self._process.start)
+
+    async def read(
+        self, call: Call, read: Read[Rest], body: bytes, sla: Sla
+    ) -> tuple[Rest, Tensors | Media]:
+        await self._wait_for_a_turn(call, sla)
+        reading = asyncio.get_running_loop().run_in_executor(
+            self._thread, self._process.read, read, call.deployment.spec, body
+        )
+        reading.add_done_callback(self._pass_turn)
+        rest, inputs, took_ns = await asyncio.shield(reading)
+        # Or the wait for a turn, which is a passing condition, would be learnt as a cost.
+        call.deployment.handling.usual_parse_ns(took_ns)
+        return rest, inputs
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._process.close()
+
+    async def _wait_for_a_turn(self, call: Call, sla: Sla) -> None:
+        left_s = None
+        if sla.deadline_ms and not sla.run_late:
+            left_s = sla.deadline_ms / 1000 - (monotonic_ns() - call.arrived_ns) / 1e9
+        with suppress(TimeoutError):
+            async with asyncio.timeout(left_s):
+                await self._turn.acquire()
+                return
+        raise overloaded(
+            "Its deadline passed while other large bodies were being read. Binary tensors do not "
+            "wait for those."
+        )
+
+    def _pass_turn(self, reading: asyncio.Future[Any]) -> None:
+        self._turn.release()
+        if not reading.cancelled():
+            reading.exception()  # its caller may have left, and asyncio would then log it

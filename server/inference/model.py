@@ -1,0 +1,155 @@
+"""From a call's tensors to their outputs: the choice of precision, the request, and its run."""
+
+from math import ceil
+
+from msgspec import structs
+
+from duolane.models.errors import BadInput, DeadlineTooTight
+from duolane.models.spec import Tensors
+from duolane.server.deployments.deployment import Deployment
+from duolane.server.deployments.faults.recovery import Recovery
+from duolane.server.deployments.loaded_model import Routes
+from duolane.server.deployments.planner import Planner
+from duolane.server.execution.dispatcher import Completion, Dispatcher, request_ids
+from duolane.server.execution.workers.faults import Unavailable
+from duolane.server.inference.call import Call, Sla
+from duolane.server.scheduling.messages import Request
+
+NEAR_MISS = 2  # times its deadline
+
+MOST_ACCURATE_FIRST = ("fp16", "int8")
+
+
+class Submitter:
+    def __init__(self, dispatcher: Dispatcher, planner: Planner, recovery: Recovery) -> None:
+        self._dispatcher = dispatcher
+        self._planner = planner
+        self._recovery = recovery
+
+    def choose(
+        self,
+        call: Call,
+        sla: Sla,
+        inputs: Tensors,
+        decode_ns: int,
+        rows: int = 0,
+        still_ns: int = 0,
+    ) -> Deployment:
+        """The version itself, or one of its variants. `rows` is for inputs that are only a part."""
+        found = candidates(call, sla)
+        if len(inputs) > len(call.deployment.spec.inputs):
+            if found[0] is not call.deployment:
+                raise BadInput("A variant's default values are fixed. Leave `precision` out.")
+            return call.deployment
+        chosen = found[0]
+        for deployment in found if len(found) > 1 else ():
+            request, _ = _request(call, sla, deployment, inputs, decode_ns, still_ns)
+            request = structs.replace(request, rows=rows or request.rows)
+            if self._recovery.is_within_reach(deployment.model, request):
+                chosen = deployment
+                if deployment is found[-1] or self._dispatcher.can_afford(request, deployment.id):
+                    break
+        return chosen
+
+    def screen(
+        self, call: Call, sla: Sla, blank: Tensors, rows: int, decode_ns: int, still_ns: int
+    ) -> None:
+        """Raise the refusal that would come, while `still_ns` of decoding are yet to be spent."""
+        deployment = self.choose(call, sla, blank, decode_ns, rows, still_ns)
+        request, _ = _request(call, sla, deployment, blank, decode_ns, still_ns)
+        self._dispatcher.screen(structs.replace(request, rows=rows), call.arrived_ns)
+
+    async def run(
+        self,
+        call: Call,
+        sla: Sla,
+        deployment: Deployment,
+        inputs: Tensors,
+        decode_ns: int,
+        is_first: bool = True,
+    ) -> tuple[Request, Completion]:
+        request, routes = _request(call, sla, deployment, inputs, decode_ns)
+        if not is_first:  # of the call's runs, so it waits behind its own
+            request = structs.replace(request, queue_timeout_ns=0)
+        model, plan, arrived_ns = deployment.model, routes.plan, call.arrived_ns
+        model.used_ns = call.received_ns
+        if plan:
+            plan.users += 1
+        try:
+            if model.suspects.until_ns > arrived_ns:
+                done = await self._recovery.run(model, request, inputs, arrived_ns, None)
+            else:
+                try:
+                    done = await self._dispatcher.run(request, inputs, arrived_ns)
+                except Unavailable as trouble:
+                    trouble.__traceback__ = None  # a cycle, which would keep the tensors
+                    done = await self._recovery.run(model, request, inputs, arrived_ns, trouble)
+        except DeadlineTooTight as refusal:
+            # If its costs are too high after all, refused requests will never show it.
+            if refusal.details["fastest_ms"] * 1e6 < NEAR_MISS * request.allowed_ns:
+                model.is_in_doubt = True
+            raise
+        finally:
+            if plan:
+                plan.users -= 1
+        if done.target.worker.mode == "latency":
+            if plan:
+                plan.used_ns = done.ended_ns
+            elif routes.lacks_plan and done.admitted.reason in ("tight", "pinned"):
+                self._planner.want(model, routes.signature)
+        return request, done
+
+
+def candidates(call: Call, sla: Sla) -> list[Deployment]:
+    """What the call may run on, the most accurate first."""
+    full, precision = call.deployment, sla.precision
+    if precision is None or precision == full.precision:
+        return [full]
+    if precision == "auto":
+        variants = [full.variants.get(each) for each in MOST_ACCURATE_FIRST]
+        cheaper = [v for v in variants if v and v.suits_auto and not v.model.closed_for]
+        return [full, *cheaper] if allowed_ns(call, sla) else [full]
+    if variant := full.variants.get(precision):
+        return [variant]
+    advice = ""
+    if precision in MOST_ACCURATE_FIRST and full.precision == "fp32":
+        query = "" if precision == "int8" else f"?precision={precision}"
+        advice = f" POST /models/{call.version.name}/quantize{query} makes one."
+    raise BadInput(f"This version has no {precision} variant: it runs in {full.precision}.{advice}")
+
+
+def allowed_ns(call: Call, sla: Sla) -> int:
+    """0 without a deadline."""
+    default_ms = call.deployment.config.deadline_ms
+    return ceil(1e6 * (default_ms if sla.deadline_ms is None else sla.deadline_ms))
+
+
+def _request(
+    call: Call, sla: Sla, deployment: Deployment, inputs: Tensors, decode_ns: int, still_ns: int = 0
+) -> tuple[Request, Routes]:
+    routes, rows = deployment.route(inputs)
+    if sla.mode and all(target.worker.mode != sla.mode for target in routes.targets):
+        reason = deployment.model.why_no_plan(routes.signature)
+        raise BadInput(f"The latency lane cannot run these shapes: leave `mode` out. {reason}")
+    size_bytes = 0
+    for tensor in inputs.values():
+        size_bytes += tensor.nbytes
+    whole_ns = allowed_ns(call, sla)
+    answering = call.deployment.handling.answering
+    after_ns = answering.usual_ns(size_bytes, call.received_ns) if whole_ns else 0
+    request = Request(
+        id=next(request_ids),
+        model=call.deployment.id,  # variants take from their version's share of a device
+        routes=routes.targets,
+        rows=rows,
+        size_bytes=size_bytes,
+        deadline_ns=call.arrived_ns + whole_ns - after_ns - still_ns if whole_ns else None,
+        allowed_ns=whole_ns,
+        handling_ns=decode_ns + after_ns,
+        mode=sla.mode,
+        run_late=sla.run_late,
+        priority=sla.priority,
+        caller=call.caller,
+        queue_timeout_ns=0 if sla.run_late else deployment.config.queue_timeout_ns(sla.priority),
+    )
+    return request, routes

@@ -1,5 +1,0 @@
-"""The model as the engines get it, where that differs from the file that was uploaded."""
-
-from duolane.server.jobs.adapt.steps import adapt
-
-__all__ = ["adapt"]

@@ -1,0 +1,1 @@
+"""The wire protocols. They decode requests and encode answers; inference/ does the rest."""

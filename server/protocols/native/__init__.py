@@ -1,0 +1,1 @@
+"""Duolane's own protocol: /models/{name}/predict, and its WebSocket stream."""

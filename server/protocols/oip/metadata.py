@@ -1,0 +1,192 @@
+"""The Open Inference Protocol's health and metadata, and Triton's model config."""
+
+from importlib import metadata
+from typing import Any
+
+from fastapi import APIRouter, Response
+from pydantic import BaseModel, Field
+
+from duolane.models.config import ModelConfig
+from duolane.models.errors import NotReady
+from duolane.models.spec import TensorSpec
+from duolane.server.admin.description import TensorDescription
+from duolane.server.protocols.dependencies import Server
+from duolane.server.protocols.oip.outputs import has_batch_axis
+from duolane.server.protocols.permissions import needs
+from duolane.server.transport.status import HTTP_STATUS, OK
+
+router = APIRouter(tags=["Open Inference Protocol"])
+
+VERSION = metadata.version("duolane")
+PLATFORM = "onnxruntime_onnx"  # Triton's name for any model in ONNX format
+
+
+class Health(BaseModel):
+    live: bool = True
+    ready: bool
+
+
+class ServerMetadata(BaseModel):
+    name: str = "duolane"
+    version: str = VERSION
+    extensions: list[str] = [
+        "binary_tensor_data",
+        "classification",
+        "model_configuration",
+        "model_repository",
+        "parameters",
+        "schedule_policy",
+        "statistics",
+    ]
+
+
+class ModelMetadata(BaseModel):
+    name: str
+    versions: list[str]
+    platform: str = PLATFORM
+    inputs: list[TensorDescription]
+    outputs: list[TensorDescription]
+
+
+class ModelReady(BaseModel):
+    name: str
+    ready: bool
+
+
+class ModelsShape(BaseModel):
+    shape: list[int]
+
+
+class TensorConfig(BaseModel):
+    name: str
+    data_type: str
+    dims: list[int]
+    reshape: ModelsShape | None = None
+
+
+class InputConfig(TensorConfig):
+    format: str
+    optional: bool | None = Field(None, description="It has a default value.")
+
+
+class Parameter(BaseModel):
+    string_value: str
+
+
+class TritonConfig(BaseModel):
+    name: str
+    platform: str = PLATFORM
+    max_batch_size: int
+    input: list[InputConfig]
+    output: list[TensorConfig]
+    parameters: dict[str, Parameter] | None = None
+    dynamic_batching: dict[str, Any] | None = Field(None, description="The queue's timeouts.")
+
+
+@router.get("/v2/health/live")
+@needs("public")
+async def live(server: Server) -> Health:
+    return Health(ready=server.is_ready)
+
+
+@router.get("/v2/health/ready")
+@needs("public")
+async def ready(response: Response, server: Server) -> Health:
+    """Ready once each version that takes traffic is warm or has failed, and until SIGTERM."""
+    response.status_code = _status(server.is_ready)
+    return Health(ready=server.is_ready)
+
+
+@router.get("/v2")
+@router.get("/v2/", include_in_schema=False)
+async def server_metadata() -> ServerMetadata:
+    return ServerMetadata()
+
+
+@router.get("/v2/models/{name}")
+@router.get("/v2/models/{name}/versions/{version}", include_in_schema=False)
+async def model_metadata(name: str, server: Server, version: str | None = None) -> ModelMetadata:
+    _, deployment = await server.lifecycle.ready(name, version)
+    return ModelMetadata(
+        name=name,
+        versions=[str(number) for number in server.lifecycle.models[name]],
+        inputs=[TensorDescription.of(tensor) for tensor in deployment.spec.inputs],
+        outputs=[TensorDescription.of(tensor) for tensor in deployment.spec.outputs],
+    )
+
+
+@router.get("/v2/models/{name}/ready")
+@router.get("/v2/models/{name}/versions/{version}/ready", include_in_schema=False)
+async def model_ready(
+    name: str, response: Response, server: Server, version: str | None = None
+) -> ModelReady:
+    is_ready = server.lifecycle.find(name, version).state == "ready"
+    response.status_code = _status(is_ready)
+    return ModelReady(name=name, ready=is_ready)
+
+
+@router.get("/v2/models/{name}/config", response_model_exclude_none=True)
+@router.get(
+    "/v2/models/{name}/versions/{version}/config",
+    include_in_schema=False,
+    response_model_exclude_none=True,
+)
+async def model_config(name: str, server: Server, version: str | None = None) -> TritonConfig:
+    """As Triton words it. `dims` leave the batch axis out when `max_batch_size` is over 0."""
+    _, deployment = await server.lifecycle.ready(name, version, is_timed=True)
+    max_rows, _ = deployment.model.throughput[0].batch_sizes(deployment.config.max_batch)
+    spec, config = deployment.spec, deployment.config
+    is_batched = has_batch_axis(deployment)
+    layout = config.image.layout if config.image else "auto"
+
+    def described(tensor: TensorSpec) -> TensorConfig:
+        first = 1 if is_batched else 0
+        own = config.reshape[tensor.name].shape if tensor.name in config.reshape else None
+        return TensorConfig(
+            name=tensor.name,
+            data_type="TYPE_STRING" if tensor.datatype == "BYTES" else f"TYPE_{tensor.datatype}",
+            dims=TensorDescription.of(tensor).shape[first:],
+            reshape=None if own is None else ModelsShape(shape=list(own[first:])),
+        )
+
+    inputs = [InputConfig(**dict(described(t)), format=_format(t, layout)) for t in spec.inputs]
+    for tensor in () if is_batched else spec.listed_optional_inputs:  # Triton's have no batch axis
+        inputs.append(InputConfig(**dict(described(tensor)), format="FORMAT_NONE", optional=True))
+
+    return TritonConfig(
+        name=name,
+        max_batch_size=(config.max_batch or max_rows) if is_batched else 0,
+        input=inputs,
+        output=[described(tensor) for tensor in spec.outputs],
+        parameters={k: Parameter(string_value=v) for k, v in config.parameters.items()} or None,
+        dynamic_batching=_queue_policies(config),
+    )
+
+
+def _queue_policies(config: ModelConfig) -> dict[str, Any] | None:
+    """So that a config which is read here, changed and loaded again keeps them."""
+
+    def policy(timeout_ms: float) -> dict[str, int]:
+        return {"default_timeout_microseconds": round(timeout_ms * 1000)}
+
+    by_priority = config.queue_timeout_ms_by_priority
+    if not (config.queue_timeout_ms or by_priority):
+        return None
+    return {
+        "default_queue_policy": policy(config.queue_timeout_ms),
+        "priority_queue_policy": {str(level): policy(ms) for level, ms in by_priority.items()},
+    }
+
+
+def _format(tensor: TensorSpec, layout: str) -> str:
+    """Triton's image clients need it, also from a model that has no `image` config."""
+    match layout, tensor.shape:
+        case ("NCHW", _) | ("auto", (_, 1 | 3, _, _)):
+            return "FORMAT_NCHW"
+        case ("NHWC", _) | ("auto", (_, _, _, 1 | 3)):
+            return "FORMAT_NHWC"
+    return "FORMAT_NONE"
+
+
+def _status(is_ready: bool) -> int:
+    return OK if is_ready else HTTP_STATUS[NotReady.code]

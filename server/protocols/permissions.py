@@ -1,0 +1,86 @@
+"""What each route of the control plane asks of its caller.
+
+Unless a route says otherwise, reading needs `infer` and anything else `admin`. A path parameter
+called `name` is a model, and must be one of the key's.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated, Any, Literal, TypeVar
+
+from fastapi import APIRouter, Depends, Response
+from pydantic import BaseModel, Field
+from starlette.requests import HTTPConnection
+
+from duolane.models.errors import Unauthenticated
+from duolane.server.auth.gate import Gate
+from duolane.server.auth.grant import Grant, Scope
+from duolane.server.protocols.dependencies import Server
+
+Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
+Need = Scope | Literal["public"]
+
+NOTHING = Grant("metrics", models=())
+
+router = APIRouter(tags=["Operations"])
+
+_needs: dict[object, tuple[Need, bool]] = {}
+
+
+def needs(scope: Need, changes: bool = True) -> Callable[[Endpoint], Endpoint]:
+    """Goes under the router's decorator. `changes=False` lets an admin's POST past --read-only."""
+
+    def mark(endpoint: Endpoint) -> Endpoint:
+        _needs[endpoint] = scope, changes
+        return endpoint
+
+    return mark
+
+
+async def authorize(connection: HTTPConnection) -> Grant:
+    """Runs before every route. On a public one, the grant is for nothing."""
+    reads = connection.scope.get("method", "GET") in ("GET", "HEAD")  # a WebSocket has none
+    scope, changes = _needs.get(connection.scope["endpoint"], ("infer" if reads else "admin", True))
+    if scope == "public":
+        return NOTHING
+    changes = changes and scope == "admin" and not reads
+    model = connection.path_params.get("name")
+    return gate_of(connection).admit(dict(connection.headers.raw), scope, model, changes)
+
+
+Caller = Annotated[Grant, Depends(authorize)]
+
+
+def gate_of(connection: HTTPConnection) -> Gate:
+    gate: Gate = connection.app.state.gate
+    return gate
+
+
+class Access(BaseModel):
+    keys: bool = Field(description="Whether the server asks for a key.")
+    scope: Scope | None = Field(description="That of the key sent, if it is valid.")
+    models: list[str] | None = Field(description="Those that the key is for. null is all.")
+    read_only: bool
+
+
+@router.get("/access")
+@needs("public")
+async def what_the_caller_may_do(
+    connection: HTTPConnection, response: Response, server: Server, upload: str | None = None
+) -> Access:
+    """Answers 200 without a valid key too, so that a page can tell when to ask for one.
+
+    With `upload`, the name of a model, it refuses the caller as an upload of that model would.
+    """
+    gate, headers = gate_of(connection), dict(connection.headers.raw)
+    if upload is not None:
+        gate.admit(headers, "admin", upload, changes=True, spends=False)
+    response.headers["cache-control"] = "no-store"
+    access = Access(
+        keys=gate.keys is not None, scope=None, models=[], read_only=server.settings.read_only
+    )
+    with suppress(Unauthenticated):
+        grant = gate.identify(headers)
+        access.scope = grant.scope
+        access.models = None if grant.models is None else list(grant.models)
+    return access

@@ -1,0 +1,55 @@
+"""A request's SLA, from query parameters, headers and v2 parameters."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from duolane.models.errors import BadInput
+from duolane.server.inference.door import Sla
+from duolane.server.protocols.numbers import number_or_nan, whole_number
+
+KEYS = ("deadline_ms", "timeout", "mode", "on_miss", "priority", "precision")
+PRECISIONS = ("auto", "fp32", "fp16", "int8")
+LONGEST_DEADLINE_MS = 1e9
+
+_DEFAULT = Sla()
+
+
+def parse_sla(
+    query: Mapping[str, str], headers: Mapping[bytes, bytes], parameters: Mapping[str, Any]
+) -> Sla:
+    header = headers.get(b"x-deadline-ms")
+    if not query and not parameters and header is None:
+        return _DEFAULT
+    deadlines_ms = [] if header is None else [_amount("X-Deadline-Ms", header.decode("latin-1"))]
+    for source in (query, parameters):
+        if "deadline_ms" in source:
+            deadlines_ms.append(_amount("deadline_ms", source["deadline_ms"]))
+        if "timeout" in source:
+            deadlines_ms.append(_amount("timeout", source["timeout"]) / 1000)
+    # The smallest wins, but 0 means none.
+    deadline_ms = min(filter(None, deadlines_ms), default=0) if deadlines_ms else None
+    given = {**query, **parameters}
+    mode = _choice(given, "mode", ("auto", "latency", "throughput"))
+    return Sla(
+        deadline_ms=deadline_ms and min(deadline_ms, LONGEST_DEADLINE_MS),
+        mode=None if mode == "auto" else mode,
+        run_late=_choice(given, "on_miss", ("reject", "run")) == "run",
+        priority=min(whole_number("priority", given.get("priority", 0)), 1 << 32),
+        precision=_choice(given, "precision", PRECISIONS) if "precision" in given else None,
+    )
+
+
+def _amount(name: str, value: Any) -> float:
+    number = number_or_nan(value)
+    if not 0 <= number < math.inf:
+        unit = "microseconds" if name == "timeout" else "milliseconds"
+        raise BadInput(f"{name} must be a number of {unit}, or 0 for none, not {value!r:.40}.")
+    return number
+
+
+def _choice(given: Mapping[str, Any], name: str, choices: Sequence[str]) -> Any:
+    value = given.get(name, choices[0])
+    if value not in choices:
+        raise BadInput(f"{name} must be one of {', '.join(choices)}, not {value!r:.40}.")
+    return value
