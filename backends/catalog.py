@@ -8,11 +8,62 @@ from duolane.backends.base import Backend, Compiler, Device, Survey
 from duolane.backends.opencl import devices
 from duolane.backends.overlay.design import OverlaySetup as OverlaySetup
 from duolane.backends.overlay.survey import BACKEND, choose_overlay
+from duolane.models.errors import BadConfig, BadInput
 
 ONNX_RUNTIME = "onnxruntime"
 OPENCL = devices.BACKEND
 OVERLAY = BACKEND
 NO_DEVICE = "none"
+
+# The parts that backends play. The server knows them only by these.
+SESSIONS = ONNX_RUNTIME  # runs any model as it is, in either lane
+KERNELS = OPENCL  # compiles plans for the hardware that the lanes share
+BOARDS = OVERLAY  # compiles plans for a device that has a timeline of its own
+
+
+@dataclass(frozen=True, slots=True)
+class Inventory:
+    """The devices that each backend found, and which of them a model's config asks for."""
+
+    sessions: Survey
+    kernels: Survey
+    boards: Survey
+
+    @property
+    def in_use(self) -> tuple[Device, ...]:
+        return *self.kernels.chosen, *self.boards.preferred, *self.sessions.chosen
+
+    def plan_devices(self, latency: str, precision: str) -> list[tuple[Device, ...]]:
+        """For a config's `backends.latency`: each compiler's devices, in the order to try them."""
+        kernels, boards = self.kernels.chosen, self.boards
+        choices = {
+            "auto": [boards.preferred, kernels] if precision == "int8" else [kernels],
+            OPENCL: [kernels],
+            OVERLAY: [boards.chosen],
+        }
+        return [chosen for chosen in choices.get(latency, ()) if chosen]
+
+    def why_no_plan_device(self, latency: str) -> str:
+        if latency == ONNX_RUNTIME:
+            return "The config sets backends.latency to onnxruntime."
+        return " ".join((self.boards if latency == OVERLAY else self.kernels).notes)
+
+    def check_precision(self, precision: str) -> None:
+        used = (*self.kernels.chosen, *self.sessions.chosen)
+        if precision == "fp16" and not any(device.has_fp16 for device in used):
+            names = ", ".join(f"{device.name} ({device.backend})" for device in used)
+            raise BadInput(
+                "FP16 needs a CUDA GPU or an OpenCL device with cl_khr_fp16, and this server uses "
+                f"neither: {names}. Ask for int8 instead."
+            )
+
+
+def check_throughput_backend(backend: str) -> None:
+    if backend == OPENCL:
+        raise BadConfig(
+            "OpenCL runs one row at a time, so it cannot serve the throughput lane. "
+            "Set backends.throughput to auto or onnxruntime."
+        )
 
 
 @dataclass(frozen=True, slots=True)

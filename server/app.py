@@ -1,4 +1,4 @@
-"""Builds every object once, serves, and takes them down again."""
+"""Builds every object once, from the lowest layer up, serves, and takes them down again."""
 
 import asyncio
 import gc
@@ -8,37 +8,60 @@ from functools import partial
 
 from duolane.backends.catalog import Catalog, OverlaySetup
 from duolane.models.errors import DuolaneError
-from duolane.models.importers.repository import Listed, list_repository
+from duolane.models.importers.repository import list_repository
+from duolane.server.admin.description import Describer
 from duolane.server.background import Background
 from duolane.server.build.builder import Builder
 from duolane.server.build.cache import BuildCache
 from duolane.server.config import Settings
-from duolane.server.config.data_folder import DataFolder, open_data_folder, open_registry
+from duolane.server.config.data_folder import open_data_folder, open_registry
+from duolane.server.control_plane import make_control_plane
+from duolane.server.dashboard.burst import Bursts
+from duolane.server.dashboard.graphs import Graphs
+from duolane.server.dashboard.history import History
+from duolane.server.dashboard.machine import Machine
 from duolane.server.demo import serve_demo
 from duolane.server.deployments.faults.quarantine import Quarantine
 from duolane.server.deployments.faults.recovery import Recovery
 from duolane.server.deployments.faults.supervisor import Supervisor
 from duolane.server.deployments.loader import Loader
-from duolane.server.deployments.maintenance import Upkeep
+from duolane.server.deployments.maintenance import Maintenance
 from duolane.server.deployments.planner import Planner
 from duolane.server.deployments.residency import Residency
-from duolane.server.deployments.sessions import Sessions
-from duolane.server.deployments.versions.control import Lifecycle
+from duolane.server.deployments.sessions import SessionLoader
+from duolane.server.deployments.versions.control import ModelControl
+from duolane.server.deployments.versions.index import VersionIndex
+from duolane.server.deployments.versions.reconciler import Reconciler
 from duolane.server.deployments.versions.replication import restore_and_follow
-from duolane.server.deployments.versions.repository import ModelRepository, mount, until_warm
+from duolane.server.deployments.versions.repository import ModelRepository, until_warm
 from duolane.server.deployments.versions.variants import Variants
+from duolane.server.deployments.versions.warming import Warmer
 from duolane.server.execution.dispatcher import Dispatcher
-from duolane.server.execution.pool import open_stations
+from duolane.server.execution.pool import open_pool
 from duolane.server.execution.watchdog import keep_watch
-from duolane.server.inference.door import Service
-from duolane.server.inference.model import Submitter
-from duolane.server.inference.preprocessing import Decoders
-from duolane.server.protocols.dependencies import Context
+from duolane.server.inference.body_reader import BodyReader
+from duolane.server.inference.door import Door
+from duolane.server.inference.grouper import Grouper
+from duolane.server.inference.model import ModelServable
+from duolane.server.inference.preprocessing import Preprocessors
+from duolane.server.inference.responder import Responder
+from duolane.server.inference.submitter import Submitter
+from duolane.server.protocols.endpoints import BODY_MODULES, Endpoints
+from duolane.server.protocols.native.stream import Streams
+from duolane.server.protocols.oip.grpc.control import GrpcControl
+from duolane.server.protocols.oip.grpc.service import GrpcService
+from duolane.server.protocols.oip.repository import RepositoryLoads
 from duolane.server.scheduling.occupancy import QueueLimits
+from duolane.server.telemetry.logs import open_tracing
 from duolane.server.telemetry.metrics import Metrics
-from duolane.server.telemetry.recorder import Reporter
-from duolane.server.telemetry.server_metrics import monitoring
-from duolane.server.transport.ports import Listeners
+from duolane.server.telemetry.readiness import Readiness
+from duolane.server.telemetry.recorder import Recorder
+from duolane.server.telemetry.server_metrics import ServerMetrics
+from duolane.server.transport.budget import Budget
+from duolane.server.transport.http import HttpConnection
+from duolane.server.transport.http2.connection import Http2Connection
+from duolane.server.transport.port import Port
+from duolane.server.transport.server import Endpoint, Listeners
 
 log = logging.getLogger(__name__)
 
@@ -49,86 +72,110 @@ async def serve(settings: Settings) -> None:
         listeners = stack.enter_context(closing(Listeners(settings)))
         folder = stack.enter_context(open_data_folder(settings.data_dir))
         registry = open_registry(folder, settings.store, settings.read_only)
-        repository = settings.model_repository
-        listed = list_repository(repository, settings.model_name) if repository else []
-        catalog = Catalog(settings.threads, folder.cache, _overlay(settings))
-        stations = await stack.enter_async_context(open_stations(catalog, settings))
+        repository, listed = None, []
+        if root := settings.model_repository:
+            repository = ModelRepository(root, settings.model_name, folder.staging)
+            listed = list_repository(root, settings.model_name)
 
+        # Execution and building
+        catalog = Catalog(settings.threads, folder.cache, _overlay(settings))
+        pool = await stack.enter_async_context(open_pool(catalog, settings))
         limits = QueueLimits(settings.max_queue, settings.max_queue_mib << 20)
-        decoders = stack.enter_context(closing(Decoders(settings.threads, limits)))
-        dispatcher = Dispatcher(stations, limits)
-        metrics = Metrics(dispatcher)
+        dispatcher = Dispatcher(pool, limits)
         builder = Builder(catalog, dispatcher, settings, folder.staging)
         cache = BuildCache(folder.cache / "models", folder.staging)
-        sessions = Sessions(stations, dispatcher)
-        planner = Planner(dispatcher, builder, cache, sessions, settings)
-        residency = Residency(stations, dispatcher, settings.memory_budget_mib << 20)
+
+        # Deployments
+        sessions = SessionLoader(pool, dispatcher)
+        planner = Planner(pool, dispatcher, builder, cache, sessions, settings)
+        residency = Residency(pool, dispatcher, settings.memory_budget_mib << 20)
         loader = Loader(
-            registry, stations, dispatcher, builder, cache, sessions, planner, residency, settings
+            registry, dispatcher, builder, cache, sessions, planner, residency, settings
         )
         stack.push_async_callback(loader.close)
-        lifecycle = Lifecycle(registry, loader, metrics)
-        if repository:
-            models = ModelRepository(lifecycle, repository, settings.model_name, folder.staging)
-            lifecycle.reread = models.reread
-        reporter = Reporter(metrics)
-        supervisor = Supervisor(stations, dispatcher, residency, lifecycle)
+        index, warmer = VersionIndex(), Warmer(registry.blobs, loader, pool.inventory)
+        reconciler = Reconciler(index, registry, warmer)
+        control = ModelControl(index, reconciler, registry, warmer, repository)
+        variants = Variants(control, warmer, builder, dispatcher, pool.inventory, settings)
+        supervisor = Supervisor(pool, dispatcher, residency, reconciler)
         stack.push_async_callback(supervisor.background.stop)
-        quarantine = Quarantine(stations, dispatcher, residency, limits, settings)
+        quarantine = Quarantine(pool, dispatcher, residency, limits, settings)
         recovery = Recovery(dispatcher, residency, quarantine, limits)
-        upkeep = Upkeep(
-            lifecycle,
-            dispatcher,
-            builder,
-            cache,
-            sessions,
-            planner,
-            residency,
-            quarantine,
-            settings,
+        maintenance = Maintenance(
+            index, dispatcher, builder, cache, sessions, planner, residency, quarantine, settings
         )
-        service = Service(lifecycle, Submitter(dispatcher, planner, recovery), reporter, decoders)
-        chores = Background()
-        stack.push_async_callback(chores.stop)
-        chores.keep_running(partial(keep_watch, stations, dispatcher, settings))
-        chores.keep_running(residency.keep_budget)
-        context = Context(
-            settings,
-            folder.staging,
-            registry,
-            stations,
-            lifecycle,
-            metrics,
-            service,
-            dispatcher,
-            builder,
-            reporter,
-            residency,
-            supervisor,
-            quarantine,
-            recovery,
-            upkeep,
-            Variants(lifecycle, builder, dispatcher, stations, settings),
-        )
-        stack.enter_context(monitoring(context))
 
-        used = (*stations.opencl.chosen, *stations.overlay.preferred, *stations.onnx_runtime.chosen)
-        for device in used:
+        # Telemetry
+        readiness = Readiness()
+        health = ServerMetrics(
+            readiness, index, registry, supervisor, recovery, quarantine, maintenance, residency
+        )
+        metrics = Metrics(index, dispatcher, pool.workers, health.collect)
+        recorder = Recorder(index, metrics, settings.log_requests)
+        if tracing := open_tracing(settings):
+            recorder.ended.connect(stack.enter_context(closing(tracing)).trace)
+
+        # Inference
+        gate, budget = listeners.gate, Budget(settings.max_queue_mib << 20)
+        reader = stack.enter_context(closing(BodyReader(settings, BODY_MODULES)))
+        preprocessors = stack.enter_context(closing(Preprocessors(settings.threads, limits)))
+        responder = Responder(recorder, metrics.api_errors)
+        submitter = Submitter(dispatcher, planner, recovery)
+        grouper = Grouper(dispatcher, submitter, responder)
+        servable = ModelServable(grouper, submitter, preprocessors, responder)
+        door = Door(gate, budget, index, reconciler, reader, servable, responder)
+
+        # Protocols
+        loads = RepositoryLoads(control, folder.staging, settings.max_upload_mib)
+        control_plane = make_control_plane(
+            *(gate, settings, folder, pool.inventory, readiness, metrics, maintenance),
+            *(index, reconciler, control, warmer, variants, loads),
+            Describer(index, variants, pool.inventory),
+            History(recorder, dispatcher, index),
+            Graphs(builder, folder.staging, settings.activation_mib),
+            Machine(pool),
+            Bursts(door, budget),
+        )
+        http, grpc = (Port(settings, budget, metrics.api_errors, readiness) for _ in range(2))
+        endpoints = Endpoints(gate, door, Streams(gate, door, index), control_plane)
+        service = GrpcService(
+            grpc, gate, door, GrpcControl(readiness, index, reconciler, control, loads)
+        )
+
+        async def load_models() -> None:
+            await control.mount(listed)
+            await restore_and_follow(registry, reconciler, folder.cache)
+            background.repeat(maintenance.run)
+            if settings.demo:
+                try:
+                    url = listeners.url
+                    print(await serve_demo(index, control, builder, folder, url), flush=True)
+                except (DuolaneError, OSError) as error:
+                    log.error("The demo could not be set up: %s", error)
+            if not settings.ready_despite_failures:
+                await until_warm(index)
+            readiness.set_ready()
+            log.info("Ready.")
+
+        for device in pool.inventory.in_use:
             log.info("Using %s on %s (%s).", device.backend, device.name, device.driver)
-        await listeners.open(context, stack)
-        # Requests make few cycles, and at the usual 700 they would be searched often.
-        gc.set_threshold(20_000)
-        # Loading does make some, which would pile up under that threshold.
-        metrics.on_forget.append(lambda _: gc.collect(0))
-        gc.freeze()  # or every full collection would walk the libraries, for tens of milliseconds
-        starting = chores.start(_start(context, chores, folder, listed, listeners.url))
+        _tune_garbage_collection(index)
+        background = Background()
+        stack.push_async_callback(background.stop)
+        background.repeat(partial(keep_watch, pool, dispatcher, settings))
+        background.repeat(residency.keep_budget)
+        await listeners.listen(
+            Endpoint(http, partial(HttpConnection, http, endpoints.handle)),
+            Endpoint(grpc, partial(Http2Connection, grpc, service.serve)),
+        )
+        loading = background.start(load_models())
         try:
-            await listeners.serve()
+            await listeners.serve(readiness)
         finally:
-            cache.is_frozen = True
-            starting.cancel()
-            await asyncio.wait([starting])
-            await lifecycle.close()
+            cache.freeze()
+            loading.cancel()
+            await asyncio.wait([loading])
+            await reconciler.close()
 
 
 def _overlay(settings: Settings) -> OverlaySetup:
@@ -140,18 +187,9 @@ def _overlay(settings: Settings) -> OverlaySetup:
     )
 
 
-async def _start(
-    context: Context, chores: Background, folder: DataFolder, listed: list[Listed], url: str
-) -> None:
-    await mount(context.lifecycle, listed, folder.staging)
-    await restore_and_follow(context.registry, context.lifecycle, folder.cache)
-    chores.keep_running(context.upkeep.run)
-    if context.settings.demo:
-        try:
-            print(await serve_demo(context.lifecycle, context.builder, folder, url), flush=True)
-        except (DuolaneError, OSError) as error:
-            log.error("The demo could not be set up: %s", error)
-    if not context.settings.ready_despite_failures:
-        await until_warm(context.lifecycle)
-    context.is_ready = not context.is_stopping
-    log.info("Ready.")
+def _tune_garbage_collection(index: VersionIndex) -> None:
+    # Requests make few cycles, and at the usual 700 they would be searched often.
+    gc.set_threshold(20_000)
+    # Loading does make some, which would pile up under that threshold.
+    index.model_deleted.connect(lambda _: gc.collect(0))
+    gc.freeze()  # or every full collection would walk the libraries, for tens of milliseconds

@@ -1,14 +1,15 @@
-"""Work that goes on beside requests, and trying it again after a failure."""
+"""Small tools that every layer uses: background tasks, signals, and back-off."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from duolane.models.errors import BadConfig, BadInput, BadModel, BuildFailed, DuolaneError, TooLarge
 
 Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
 
 FORGOTTEN_AFTER_S = 3600
 
@@ -24,22 +25,25 @@ class Background:
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
 
+    def __len__(self) -> int:
+        return len(self._tasks)
+
     def start(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._end)
         return task
 
-    def keep_running(self, chore: Callable[[], Awaitable[None]]) -> None:
-        """For one that the server cannot do without: after a bug, it begins again."""
+    def repeat(self, work: Callable[[], Awaitable[None]], pause_s: float = 1) -> None:
+        """Run `work` again and again, with a pause after each time. An error is only logged."""
 
         async def run() -> None:
             while True:
                 try:
-                    await chore()
+                    await work()
                 except Exception:
                     log.exception("Part of the server has failed, and begins again.")
-                await asyncio.sleep(1)
+                await asyncio.sleep(pause_s)
 
         self.start(run())
 
@@ -53,6 +57,24 @@ class Background:
         error = None if task.cancelled() else task.exception()
         if error and not isinstance(error, DuolaneError):  # those are for whoever awaits it
             log.error("Part of the server has failed.", exc_info=error)
+
+
+class Signal(Generic[Arguments]):
+    """An event that lower layers announce, and higher ones subscribe to."""
+
+    def __init__(self) -> None:
+        self.listeners: tuple[Callable[Arguments, object], ...] = ()
+
+    def connect(self, listener: Callable[Arguments, object]) -> None:
+        if listener not in self.listeners:
+            self.listeners += (listener,)
+
+    def disconnect(self, listener: Callable[Arguments, object]) -> None:
+        self.listeners = tuple(other for other in self.listeners if other != listener)
+
+    def emit(self, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> None:
+        for listener in self.listeners:
+            listener(*arguments, **keywords)
 
 
 class Backoff:

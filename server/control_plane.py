@@ -16,16 +16,14 @@ from duolane.server.admin import aliases, operations, quantize
 from duolane.server.admin import models as admin
 from duolane.server.auth.gate import Gate
 from duolane.server.dashboard import routes as dashboard
-from duolane.server.inference.body_reader import Intake
 from duolane.server.protocols import openapi, permissions
-from duolane.server.protocols.common import ID
-from duolane.server.protocols.dependencies import Context
-from duolane.server.protocols.endpoints import ROUTES
-from duolane.server.protocols.native import stream
+from duolane.server.protocols.endpoints import INFERENCE
 from duolane.server.protocols.oip import metadata as v2_metadata
 from duolane.server.protocols.oip import repository as v2_repository
 from duolane.server.protocols.oip import statistics as v2_statistics
 from duolane.server.protocols.tf import metadata as tf_metadata
+from duolane.server.telemetry.metrics import Metrics
+from duolane.server.transport.asgi import REQUEST_ID
 from duolane.server.transport.status import (
     HTTP_STATUS,
     MethodNotAllowed,
@@ -39,7 +37,8 @@ _SUMMARY = "Upload an ONNX model, then send it requests that say when the answer
 _MODEL_PATH = re.compile(r"(?:/v2|/v2/repository)?/models/((?:\.\./)*[^/]+)")
 
 
-def make_control_plane(context: Context, gate: Gate, intake: Intake) -> FastAPI:
+def make_control_plane(gate: Gate, *others: object) -> FastAPI:
+    """Its routes find these objects by their types: see `dependencies.provided`."""
     app = FastAPIOffline(
         title="Duolane",
         summary=_SUMMARY,
@@ -51,7 +50,7 @@ def make_control_plane(context: Context, gate: Gate, intake: Intake) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.context, app.state.gate, app.state.intake = context, gate, intake
+    app.state.provided = {type(each): each for each in (gate, *others)}
     for route in app.routes:  # so far, only those of /docs
         if isinstance(route, APIRoute):
             permissions.needs("public")(route.endpoint)
@@ -64,12 +63,11 @@ def make_control_plane(context: Context, gate: Gate, intake: Intake) -> FastAPI:
         v2_metadata,
         v2_repository,
         tf_metadata,
-        stream,
         operations,
         permissions,
     ):
         app.include_router(module.router)
-    dashboard.mount(app, context)
+    dashboard.mount(app)
     for kind in (DuolaneError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
 
@@ -91,9 +89,10 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         error = BadInput(f"Parameter {name!r:.40}: {problem['msg']}, got {problem['input']!r:.40}.")
     elif isinstance(error, HTTPException):
         error = _no_route(request, error)
-    counts = request.app.state.context.metrics.api_errors
-    reply = error_reply(for_the_caller(error, counts, request.scope[ID]))
-    return Response(reply.body, reply.status, {k.decode(): v.decode() for k, v in reply.headers})
+    counts = request.app.state.provided[Metrics].api_errors
+    reply = error_reply(for_the_caller(error, counts, request.scope[REQUEST_ID]))
+    headers = dict(line.split(": ") for line in reply.headers.decode().splitlines())
+    return Response(reply.body, reply.status, headers)
 
 
 def _no_route(request: Request, error: HTTPException) -> DuolaneError:
@@ -105,7 +104,7 @@ def _no_route(request: Request, error: HTTPException) -> DuolaneError:
             return bad_name
     if path.startswith("/v1/") and path.endswith((":classify", ":regress", ":explain")):
         return NotFound(f":{path.rpartition(':')[2]} is not supported. Use :predict.")
-    is_inference = any(pattern.fullmatch(path) for pattern, _ in ROUTES)
+    is_inference = any(pattern.fullmatch(path) for pattern, _ in INFERENCE)
     if is_inference or error.status_code == HTTP_STATUS[MethodNotAllowed.code]:
         return MethodNotAllowed(f"{path!r:.200} does not take {request.method}. See /docs.")
     return NotFound(f"There is no route {path!r:.200}. See /docs.")

@@ -16,9 +16,10 @@ from duolane.models.registry.store.staging import StagedFile
 from duolane.server.build.builder import Builder
 from duolane.server.build.messages import BuildDemo, Demo
 from duolane.server.config.data_folder import DataFolder
-from duolane.server.deployments.deployment import Deployment
-from duolane.server.deployments.versions.control import Lifecycle
-from duolane.server.deployments.versions.index import ServedVersion
+from duolane.server.deployments.loaded_model import Deployment
+from duolane.server.deployments.versions.control import ModelControl
+from duolane.server.deployments.versions.index import VersionIndex
+from duolane.server.deployments.versions.states import VersionEntry
 from duolane.server.scheduling.policy import TIGHT_RUNS
 
 PHOTO = Path(str(resources.files("duolane.models.zoo") / "cat.jpg"))
@@ -36,7 +37,9 @@ IMAGE = ImageConfig(
 log = logging.getLogger(__name__)
 
 
-async def serve_demo(lifecycle: Lifecycle, builder: Builder, folder: DataFolder, url: str) -> str:
+async def serve_demo(
+    index: VersionIndex, control: ModelControl, builder: Builder, folder: DataFolder, url: str
+) -> str:
     """Load the demo's model, and return what to show the user."""
     try:
         name, built = "resnet18", folder.cache / "demo" / "trained"
@@ -52,17 +55,17 @@ async def serve_demo(lifecycle: Lifecycle, builder: Builder, folder: DataFolder,
     config = ModelConfig(image=IMAGE, labels=demo.labels)
     with StagedFile(folder.staging) as file:
         await asyncio.to_thread(lambda: file.write((built / "model.onnx").read_bytes()))
-        if (newest := lifecycle.newest(name)) and not _is_demo(newest, file.sha256, config):
+        if (newest := index.newest(name)) and not _is_demo(newest, file.sha256, config):
             name += "-demo"  # the user's own model keeps its name and its traffic
-        if name not in lifecycle.models:
+        if name not in index.models:
             log.info("Checking %s, compiling it for OpenCL and timing both lanes.", name)
-        served, _ = await lifecycle.upload(name, Bundle(file, config=config))
-    assert served.deployment
-    return _examples(served.deployment, name, url)
+        entry, _ = await control.upload(name, Bundle(file, config=config))
+    assert entry.deployment
+    return _examples(entry.deployment, name, url)
 
 
-def _is_demo(served: ServedVersion, sha256: str, config: ModelConfig) -> bool:
-    return (served.version.contents.file, served.version.contents.config) == (sha256, config)
+def _is_demo(entry: VersionEntry, sha256: str, config: ModelConfig) -> bool:
+    return (entry.version.contents.file, entry.version.contents.config) == (sha256, config)
 
 
 def _examples(deployment: Deployment, name: str, url: str) -> str:

@@ -9,7 +9,10 @@ from duolane.models.errors import BadInput, NotFound
 from duolane.models.json_text import parse_json
 from duolane.models.registry.routing import Weights
 from duolane.server.protocols import openapi
-from duolane.server.protocols.dependencies import Server
+from duolane.server.protocols.dependencies import (
+    TheControl,
+    TheIndex,
+)
 from duolane.server.transport.upload_body import receive_text
 
 router = APIRouter(tags=["Models"])
@@ -44,32 +47,32 @@ class Alias(BaseModel):
 
 
 @router.put(ONE_ALIAS, response_model_exclude_none=True, openapi_extra=openapi.ALIAS)
-async def set_an_alias(name: str, alias: str, request: Request, server: Server) -> Alias:
+async def set_an_alias(name: str, alias: str, request: Request, control: TheControl) -> Alias:
     """The alias `default` steers the requests that name no version, so setting it rolls back."""
     wanted = _parse(await receive_text(request, "alias"))
     weights = wanted.weights or {wanted.version or 0: 1}
-    await server.lifecycle.set_alias(name, alias, weights)
+    await control.set_alias(name, alias, weights)
     return Alias.of(weights)
 
 
 @router.get("/models/{name}/aliases", response_model_exclude_none=True)
-async def list_aliases(name: str, server: Server) -> dict[str, Alias]:
-    return {alias: Alias.of(weights) for alias, weights in server.lifecycle.aliases(name).items()}
+async def list_aliases(name: str, index: TheIndex) -> dict[str, Alias]:
+    return {alias: Alias.of(weights) for alias, weights in index.aliases(name).items()}
 
 
 @router.get(ONE_ALIAS, response_model_exclude_none=True)
-async def describe_an_alias(name: str, alias: str, server: Server) -> Alias:
-    aliases = server.lifecycle.aliases(name)
+async def describe_an_alias(name: str, alias: str, index: TheIndex) -> Alias:
+    aliases = index.aliases(name)
     if alias not in aliases:
         raise NotFound(f"Model {name!r} has no alias {alias!r:.150}, only {list(aliases)}.")
     return Alias.of(aliases[alias])
 
 
 @router.delete(ONE_ALIAS, response_model_exclude_none=True)
-async def delete_an_alias(name: str, alias: str, server: Server) -> Alias:
+async def delete_an_alias(name: str, alias: str, index: TheIndex, control: TheControl) -> Alias:
     """Answers with what it was."""
-    old = await describe_an_alias(name, alias, server)
-    await server.lifecycle.set_alias(name, alias, None)
+    old = await describe_an_alias(name, alias, index)
+    await control.set_alias(name, alias, None)
     return old
 
 

@@ -1,29 +1,21 @@
-"""How a version is described to callers."""
+"""How a version, its lanes and its variants are described to callers."""
 
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from duolane.backends.catalog import Inventory
 from duolane.models.quantize.report import Report
 from duolane.models.registry.routing import Routing
-from duolane.models.spec import VARIABLE, TensorSpec
-from duolane.server.deployments.deployment import Deployment
 from duolane.server.deployments.instance import Instance, Signature, powers_of_two_to
-from duolane.server.deployments.loaded_model import LoadedModel
-from duolane.server.deployments.versions.index import Roster, ServedVersion, State
-from duolane.server.execution.pool import Stations
-
-
-class TensorDescription(BaseModel):
-    name: str
-    datatype: str
-    shape: list[int] = Field(description="-1 is any size.")
-
-    @classmethod
-    def of(cls, tensor: TensorSpec) -> "TensorDescription":
-        shape = [VARIABLE] if tensor.shape is None else list(tensor.shape)
-        return cls(name=tensor.name, datatype=tensor.datatype, shape=shape)
+from duolane.server.deployments.loaded_model import Deployment, LoadedModel
+from duolane.server.deployments.versions.index import VersionIndex
+from duolane.server.deployments.versions.states import DORMANT, Status, VersionEntry
+from duolane.server.deployments.versions.variants import Attempt, Variants
+from duolane.server.protocols.dependencies import provided
+from duolane.server.protocols.oip.metadata import TensorDescription
 
 
 class BatchingDescription(BaseModel):
@@ -68,7 +60,7 @@ class VariantDescription(BaseModel):
     name: str
     version: int
     precision: str
-    state: State | Literal["quantizing"] = Field(description="Of the latest attempt to make it.")
+    state: Status | Literal["quantizing"] = Field(description="Of the latest attempt to make it.")
     reason: str | None = Field(default=None, description="Why that failed.")
     progress: VariantProgress | None = None
     serves: bool = Field(description="An older one serves while it is replaced, or if that fails.")
@@ -83,7 +75,7 @@ class Description(BaseModel):
     name: str
     version: int
     versions: list[int]
-    state: State
+    state: Status
     reason: str | None = Field(None, description="Why it failed.")
     progress: str | None = Field(None, description="The step that its loading has reached.")
     in_memory: bool | None = Field(
@@ -107,26 +99,47 @@ class Description(BaseModel):
     variants: dict[str, VariantDescription] = {}
 
 
-def describe(served: ServedVersion, roster: Roster, stations: Stations) -> Description:
-    version, deployment = served.version, served.deployment
+@dataclass(frozen=True, slots=True)
+class Describer:
+    index: VersionIndex
+    variants: Variants
+    inventory: Inventory
+
+    def describe(self, entry: VersionEntry) -> Description:
+        description, attempts = (
+            _describe(entry, self.index, self.inventory),
+            self.variants.attempts(entry),
+        )
+        description.variants = {
+            precision: _describe_variant(entry, precision, attempts.get(precision), self.inventory)
+            for precision in sorted({*entry.variants, *attempts})
+        }
+        return description
+
+
+TheDescriber = Annotated[Describer, provided(Describer)]
+
+
+def _describe(entry: VersionEntry, index: VersionIndex, inventory: Inventory) -> Description:
+    version, deployment = entry.version, entry.deployment
     description = Description(
         name=version.name,
         version=version.number,
-        versions=list(roster.models.get(version.name, ())),
-        state=served.state,
-        reason=served.failure,
-        progress=served.progress if served.state == "loading" else None,
-        staged=served.is_staged,
-        aliases=roster.routings.get(version.name, Routing()).aliases_of(version.number),
+        versions=list(index.models.get(version.name, ())),
+        state=entry.status,
+        reason=entry.failure,
+        progress=entry.progress if entry.status == "loading" else None,
+        staged=entry.is_staged,
+        aliases=index.routings.get(version.name, Routing()).aliases_of(version.number),
         created=version.created,
         sha256=version.contents.file,
         files=version.contents.companions,
         config=version.contents.config.as_json(),
     )
-    if served.state == "ready":
-        description.in_memory = served.is_warm
+    if entry.status == "ready":
+        description.in_memory = entry.is_warm
     if deployment:
-        batching = deployment.model.findings.batching
+        batching = deployment.model.facts.findings.batching
         description.inputs = [TensorDescription.of(tensor) for tensor in deployment.spec.inputs]
         optional = deployment.spec.listed_optional_inputs
         description.optional_inputs = list(map(TensorDescription.of, optional)) or None
@@ -135,51 +148,51 @@ def describe(served: ServedVersion, roster: Roster, stations: Stations) -> Descr
             enabled=batching.enabled, reason=batching.reason, pads=batching.padding is not None
         )
         if not deployment.model.is_cold:
-            description.lanes = describe_lanes(deployment, stations)
+            description.lanes = _lanes(deployment, inventory)
     return description
 
 
-def describe_lanes(deployment: Deployment, stations: Stations) -> Lanes:
+def _lanes(deployment: Deployment, inventory: Inventory) -> Lanes:
     model = deployment.model
-    signature = next(iter(model.samples), None)
+    signature = next(iter(model.facts.samples), None)
     return Lanes(
         latency=_latency_lane(model, signature),
-        throughput=_throughput_lane(deployment, signature, stations),
+        throughput=_throughput_lane(deployment, signature, inventory),
     )
 
 
 def _latency_lane(model: LoadedModel, signature: Signature | None) -> LatencyLane:
-    plan = None if signature is None else model.plans.get(signature)
-    instances = plan.instances if plan else model.stand_ins
+    plan = None if signature is None else model.plans.compiled.get(signature)
+    instances = plan.instances if plan else model.fallbacks
     first, report = instances[0], instances[0].report
-    names = [tensor.name for tensor in model.spec.inputs]
+    names = [tensor.name for tensor in model.facts.spec.inputs]
     return LatencyLane(
         backend=first.device.backend,
         device=first.device.name,
-        hardware=first.station.worker.device,
+        hardware=first.handle.worker.device,
         workers=len(instances),
-        reason=None if plan else model.why_no_plan(signature or ()),
+        reason=None if plan else model.plans.why_not(signature or ()),
         ms=None if signature is None else _ms(first, signature, rows=1),
         nodes_on_device=report.nodes_on_device if report else 0,
-        nodes_on_host=report.nodes_on_host if report else model.spec.nodes,
+        nodes_on_host=report.nodes_on_host if report else model.facts.spec.nodes,
         host_reasons=list(report.host_reasons) if report else None,
         tuned=first.is_tuned if report else None,
         activation_mib=round(report.activation_bytes / 2**20, 2) if report else None,
-        compiled_shapes=[dict(zip(names, map(list, s), strict=True)) for s in model.plans],
+        compiled_shapes=[dict(zip(names, map(list, s), strict=True)) for s in model.plans.compiled],
     )
 
 
 def _throughput_lane(
-    deployment: Deployment, signature: Signature | None, stations: Stations
+    deployment: Deployment, signature: Signature | None, inventory: Inventory
 ) -> ThroughputLane:
     first = deployment.model.throughput[0]
     max_rows, _ = first.batch_sizes(deployment.config.max_batch)
     return ThroughputLane(
         backend=first.device.backend,
         device=first.device.name,
-        hardware=first.station.worker.device,
+        hardware=first.handle.worker.device,
         workers=len(deployment.model.throughput),
-        reason=" ".join(stations.onnx_runtime.notes) or None,
+        reason=" ".join(inventory.sessions.notes) or None,
         ms_by_batch={}
         if signature is None
         else {rows: _ms(first, signature, rows) for rows in powers_of_two_to(max_rows)},
@@ -188,3 +201,31 @@ def _throughput_lane(
 
 def _ms(instance: Instance, signature: Signature, rows: int) -> float:
     return round(instance.costs(signature).profiled_ns(rows) / 1e6, 3)
+
+
+def _describe_variant(
+    entry: VersionEntry, precision: str, attempt: Attempt | None, inventory: Inventory
+) -> VariantDescription:
+    warm = entry.deployment.variants.get(precision) if entry.deployment else None
+    described = VariantDescription(
+        name=entry.version.name,
+        version=entry.version.number,
+        precision=precision,
+        state="loading"
+        if entry.deployment and not (warm or entry.state is DORMANT)
+        else entry.status,
+        serves=warm is not None or (entry.state is DORMANT and precision in entry.variants),
+        used_by_auto=warm is not None and warm.suits_auto,
+        lanes=_lanes(warm, inventory) if warm else None,
+    )
+    if stored := entry.variants.get(precision):
+        described.sha256, described.report = stored.file, Report.model_validate(stored.report)
+        described.warnings = described.report.warnings
+        described.used_by_auto |= entry.state is DORMANT and described.report.suits_auto
+    failure = attempt.failure if attempt else entry.variant_failures.get(precision)
+    if failure:
+        described.state, described.reason = "failed", str(failure)
+    elif attempt:
+        described.state = "loading" if attempt.is_loading else "quantizing"
+        described.progress = VariantProgress.model_validate(attempt.progress, from_attributes=True)
+    return described

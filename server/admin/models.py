@@ -9,10 +9,20 @@ from pydantic import BaseModel, ConfigDict
 from duolane.models.config import parse_config
 from duolane.models.errors import Forbidden, NotFound
 from duolane.models.names import check_name
-from duolane.server.admin.description import Description
+from duolane.server.admin.description import Description, TheDescriber
+from duolane.server.config import Settings
+from duolane.server.deployments.maintenance import Maintenance
 from duolane.server.deployments.versions.variants import no_variant
+from duolane.server.deployments.versions.warming import Warmer
 from duolane.server.protocols import openapi
-from duolane.server.protocols.dependencies import Server
+from duolane.server.protocols.dependencies import (
+    TheControl,
+    TheFolder,
+    TheIndex,
+    TheReconciler,
+    TheSettings,
+    provided,
+)
 from duolane.server.protocols.permissions import Caller, needs
 from duolane.server.transport.status import ACCEPTED, CREATED, OK
 from duolane.server.transport.upload_body import receive_text, receive_upload
@@ -21,6 +31,7 @@ router = APIRouter(tags=["Models"])
 
 ONE_VERSION = "/models/{name}/versions/{version}"
 _BYTES = "application/octet-stream"
+TheWarmer = Annotated[Warmer, provided(Warmer)]
 
 
 class UploadOptions(BaseModel):
@@ -46,7 +57,11 @@ async def upload_a_model(
     options: Annotated[UploadOptions, Query()],
     request: Request,
     response: Response,
-    server: Server,
+    maintenance: Annotated[Maintenance, provided(Maintenance)],
+    settings: TheSettings,
+    data: TheFolder,
+    control: TheControl,
+    describer: TheDescriber,
 ) -> Description:
     """Answers 201 once both lanes are warm, or 200 if the newest version is the same.
 
@@ -55,117 +70,126 @@ async def upload_a_model(
     """
     check_name(name)
     waits = options.wait != "none"
-    limit = server.settings.max_upload_mib << 20
-    async with receive_upload(request, server.staging, limit) as bundle:
-        served, is_new = await server.lifecycle.upload(name, bundle, options.activate, waits)
-    if options.wait == "tuned" and served.deployment:
-        await server.upkeep.tune_now(served.deployment.model)
+    limit = settings.max_upload_mib << 20
+    async with receive_upload(request, data.staging, limit) as bundle:
+        entry, is_new = await control.upload(name, bundle, options.activate, waits)
+    if options.wait == "tuned" and entry.deployment:
+        await maintenance.tune_now(entry.deployment.model)
     if is_new:
         response.status_code = CREATED if waits else ACCEPTED
     else:
-        response.status_code = ACCEPTED if served.state == "loading" else OK
-    response.headers["location"] = ONE_VERSION.format(name=name, version=served.version.number)
-    return server.describe(served)
+        response.status_code = ACCEPTED if entry.status == "loading" else OK
+    response.headers["location"] = ONE_VERSION.format(name=name, version=entry.version.number)
+    return describer.describe(entry)
 
 
 @router.patch("/models/{name}/config", status_code=CREATED, openapi_extra=openapi.CONFIG)
 async def change_the_config(
-    name: str, request: Request, response: Response, server: Server
+    name: str, request: Request, response: Response, control: TheControl, describer: TheDescriber
 ) -> Description:
     """Makes a new version with the same file. Keys that are left out stay; null resets one."""
     body = await receive_text(request, "config")
-    served, is_new = await server.lifecycle.reconfigure(name, lambda old: parse_config(body, old))
+    entry, is_new = await control.reconfigure(name, lambda old: parse_config(body, old))
     response.status_code = CREATED if is_new else OK
-    return server.describe(served)
+    return describer.describe(entry)
 
 
 @router.get("/models")
-async def list_models(server: Server, caller: Caller) -> ModelList:
+async def list_models(index: TheIndex, describer: TheDescriber, caller: Caller) -> ModelList:
     """The version of each model that takes requests naming none."""
-    names = sorted(filter(caller.sees, server.lifecycle.models))
-    return ModelList(models=[server.describe(server.lifecycle.find(name)) for name in names])
+    names = sorted(filter(caller.sees, index.models))
+    return ModelList(models=[describer.describe(index.find(name)) for name in names])
 
 
 @router.get("/models/{name}")
-async def describe_a_model(name: str, server: Server) -> Description:
-    return server.describe(server.lifecycle.find(name))
+async def describe_a_model(name: str, index: TheIndex, describer: TheDescriber) -> Description:
+    return describer.describe(index.find(name))
 
 
 @router.get(ONE_VERSION)
-async def describe_a_version(name: str, version: str, server: Server) -> Description:
-    await server.lifecycle.open(served := server.lifecycle.find(name, version))
-    return server.describe(served)
+async def describe_a_version(
+    name: str, version: str, index: TheIndex, reconciler: TheReconciler, describer: TheDescriber
+) -> Description:
+    await reconciler.open(entry := index.find(name, version))
+    return describer.describe(entry)
 
 
 @router.get("/models/{name}/file", response_class=FileResponse)
+@router.get(f"{ONE_VERSION}/file", response_class=FileResponse, openapi_extra=openapi.VERSION)
 @needs("admin")
-async def download_a_model(name: str, server: Server, precision: str | None = None) -> FileResponse:
-    return await _file(server, name, None, precision)
-
-
-@router.get(f"{ONE_VERSION}/file", response_class=FileResponse)
-@needs("admin")
-async def download_a_version(
-    name: str, version: str, server: Server, precision: str | None = None
+async def download_a_model(
+    name: str,
+    request: Request,
+    warmer: TheWarmer,
+    settings: TheSettings,
+    index: TheIndex,
+    reconciler: TheReconciler,
+    precision: str | None = None,
 ) -> FileResponse:
-    return await _file(server, name, version, precision)
+    _check_downloads(settings)
+    entry = index.find(name, request.path_params.get("version"))
+    if precision in entry.variants:
+        path = await warmer.file(entry.variants[precision].file)
+        return FileResponse(path, media_type=_BYTES, filename=f"{name}.{precision}.onnx")
+    await reconciler.open(entry)
+    if precision and not (entry.deployment and entry.deployment.spec.precision == precision):
+        raise no_variant(entry, precision)
+    path = await warmer.file(entry.version.contents.file)
+    return FileResponse(path, media_type=_BYTES, filename=f"{name}.onnx")
 
 
 @router.get(f"{ONE_VERSION}/files/{{file:path}}", response_class=FileResponse)
 @needs("admin")
 async def download_a_file_beside_the_model(
-    name: str, version: str, file: str, server: Server
+    name: str, version: str, file: str, warmer: TheWarmer, settings: TheSettings, index: TheIndex
 ) -> FileResponse:
-    _check_downloads(server)
-    companions = server.lifecycle.find(name, version).version.contents.companions
+    _check_downloads(settings)
+    companions = index.find(name, version).version.contents.companions
     if file not in companions:
         raise NotFound(f"The version has no file {file!r:.200}. Its description lists them.")
-    return FileResponse(await server.lifecycle.file(companions[file]), media_type=_BYTES)
+    return FileResponse(await warmer.file(companions[file]), media_type=_BYTES)
 
 
 @router.post("/models/{name}/unload")
 @router.post(f"{ONE_VERSION}/unload", include_in_schema=False)
-async def unload_a_model(name: str, server: Server, version: str | None = None) -> Description:
+async def unload_a_model(
+    name: str,
+    index: TheIndex,
+    control: TheControl,
+    describer: TheDescriber,
+    version: str | None = None,
+) -> Description:
     """Frees the memory of one version or all, and keeps them stored."""
-    await server.lifecycle.unload(name, version)
-    return server.describe(server.lifecycle.find(name, version))
+    await control.unload(name, version)
+    return describer.describe(index.find(name, version))
 
 
 @router.post("/models/{name}/load")
 @router.post(f"{ONE_VERSION}/load", include_in_schema=False)
-async def load_a_model(name: str, server: Server, version: str | None = None) -> Description:
+async def load_a_model(
+    name: str,
+    index: TheIndex,
+    control: TheControl,
+    describer: TheDescriber,
+    version: str | None = None,
+) -> Description:
     """Loads what is unloaded or has failed."""
-    await server.lifecycle.load(name, version)
-    return server.describe(server.lifecycle.find(name, version))
+    await control.load(name, version)
+    return describer.describe(index.find(name, version))
 
 
 @router.delete("/models/{name}")
-async def delete_a_model(name: str, server: Server) -> Deleted:
+async def delete_a_model(name: str, control: TheControl) -> Deleted:
     """Requests under way finish first. Version numbers are never used again."""
-    return Deleted(name=name, deleted=await server.lifecycle.delete(name))
+    return Deleted(name=name, deleted=await control.delete(name))
 
 
 @router.delete(ONE_VERSION)
-async def delete_a_version(name: str, version: str, server: Server) -> Deleted:
+async def delete_a_version(name: str, version: str, control: TheControl) -> Deleted:
     """Answers 409 if an alias names it."""
-    return Deleted(name=name, deleted=await server.lifecycle.delete(name, version))
+    return Deleted(name=name, deleted=await control.delete(name, version))
 
 
-def _check_downloads(server: Server) -> None:
-    if server.settings.no_downloads:
+def _check_downloads(settings: Settings) -> None:
+    if settings.no_downloads:
         raise Forbidden("This server gives out no model's files (--no-downloads).")
-
-
-async def _file(
-    server: Server, name: str, version: str | None, precision: str | None
-) -> FileResponse:
-    _check_downloads(server)
-    served = server.lifecycle.find(name, version)
-    if precision in served.variants:
-        path = await server.lifecycle.file(served.variants[precision].file)
-        return FileResponse(path, media_type=_BYTES, filename=f"{name}.{precision}.onnx")
-    await server.lifecycle.open(served)
-    if precision and not (served.deployment and served.deployment.spec.precision == precision):
-        raise no_variant(served, precision)
-    path = await server.lifecycle.file(served.version.contents.file)
-    return FileResponse(path, media_type=_BYTES, filename=f"{name}.onnx")

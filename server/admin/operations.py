@@ -1,14 +1,21 @@
 """What operators look at: metrics and devices."""
 
+from typing import Annotated
+
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse, PlainTextResponse
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel
 
+from duolane.backends.catalog import Inventory
 from duolane.models.errors import Forbidden
-from duolane.server.dashboard import page
-from duolane.server.protocols.dependencies import Server
-from duolane.server.protocols.permissions import gate_of, needs
+from duolane.server.protocols.dependencies import (
+    TheGate,
+    TheSettings,
+    provided,
+)
+from duolane.server.protocols.permissions import needs
+from duolane.server.telemetry.metrics import Metrics
 
 router = APIRouter(tags=["Operations"])
 
@@ -27,29 +34,25 @@ class Devices(BaseModel):
     notes: list[str]
 
 
-@router.get("/", include_in_schema=False)
-@needs("public")
-async def home(request: Request) -> Response:
-    """A page for browsers, and the sign of life that KServe's v1 clients look for."""
-    if "text/html" in request.headers.get("accept", ""):
-        return page.index()
-    return JSONResponse({"status": "alive"}, headers={"vary": "accept"})
-
-
 @router.get("/metrics", response_class=PlainTextResponse)
 @needs("public")
-async def metrics(request: Request, server: Server) -> Response:
+async def metrics(
+    request: Request,
+    gate: TheGate,
+    counted: Annotated[Metrics, provided(Metrics)],
+    settings: TheSettings,
+) -> Response:
     """Needs a key that is for all models, unless the server has --public-metrics."""
-    if not server.settings.public_metrics:
-        grant = gate_of(request).admit(dict(request.headers.raw), "metrics")
+    if not settings.public_metrics:
+        grant = gate.admit(dict(request.headers.raw), "metrics")
         if grant.models is not None:
             raise Forbidden("The metrics name every model, and this key is for only some.")
-    return Response(await server.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+    return Response(await counted.render(), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/devices")
-async def devices(server: Server) -> Devices:
-    surveys = server.stations.opencl, server.stations.onnx_runtime, server.stations.overlay
+async def devices(inventory: Annotated[Inventory, provided(Inventory)]) -> Devices:
+    surveys = inventory.kernels, inventory.sessions, inventory.boards
     return Devices(
         devices=[
             DeviceDescription(

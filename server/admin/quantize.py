@@ -11,11 +11,18 @@ from duolane.models.errors import BadInput
 from duolane.models.quantize.report import Floor, Order, Precision
 from duolane.models.registry.store.disk import reporting_a_full_disk
 from duolane.models.registry.store.staging import StagedFile
-from duolane.server.admin.description import VariantDescription
-from duolane.server.deployments.versions.index import ServedVersion
-from duolane.server.deployments.versions.variants import no_variant
+from duolane.server.admin.description import Describer, TheDescriber, VariantDescription
+from duolane.server.deployments.versions.index import VersionIndex
+from duolane.server.deployments.versions.states import VersionEntry
+from duolane.server.deployments.versions.variants import Variants, no_variant
 from duolane.server.protocols import openapi
-from duolane.server.protocols.dependencies import Server
+from duolane.server.protocols.dependencies import (
+    TheFolder,
+    TheIndex,
+    TheReconciler,
+    TheSettings,
+    provided,
+)
 from duolane.server.transport.multipart import MultipartReader, Write, boundary_of
 from duolane.server.transport.status import ACCEPTED
 from duolane.server.transport.upload_body import closed_in_a_thread, receive_body
@@ -25,6 +32,7 @@ router = APIRouter(tags=["Models"])
 DEFAULT_VERSION = "/models/{name}/quantize"
 ONE_VERSION = "/models/{name}/versions/{version}/quantize"
 FIELD = "samples"
+TheVariants = Annotated[Variants, provided(Variants)]
 
 
 class Which(BaseModel):
@@ -50,59 +58,72 @@ async def quantize_a_model(
     options: Annotated[Options, Query()],
     request: Request,
     response: Response,
-    server: Server,
+    settings: TheSettings,
+    data: TheFolder,
+    index: TheIndex,
+    reconciler: TheReconciler,
+    describer: TheDescriber,
+    variants: TheVariants,
 ) -> VariantDescription:
     """Adds a variant to the version, and answers with its report once it serves.
 
     Layers stay in float until `min_agreement` and `max_error` are met. With `wait=none` the answer
     is 202, and its `Location` tells the progress.
     """
-    served, precision = _version(server, name, request), options.precision
-    await server.lifecycle.warm(served)
-    server.variants.check(served, precision)
+    entry, precision = _version(index, name, request), options.precision
+    await reconciler.warm(entry)
+    variants.check(entry, precision)
     async with closed_in_a_thread() as files:
         with reporting_a_full_disk():
-            folder = Path(files.enter_context(tempfile.TemporaryDirectory(dir=server.staging)))
-        samples = await _receive(request, folder, server.settings.max_upload_mib << 20)
+            folder = Path(files.enter_context(tempfile.TemporaryDirectory(dir=data.staging)))
+        samples = await _receive(request, folder, settings.max_upload_mib << 20)
         floor = Floor(min_agreement=options.min_agreement, max_error=options.max_error)
-        server.variants.start(served, Order(precision, floor, folder, samples), files)
-    path = ONE_VERSION.format(name=name, version=served.version.number)
+        variants.start(entry, Order(precision, floor, folder, samples), files)
+    path = ONE_VERSION.format(name=name, version=entry.version.number)
     response.headers["location"] = f"{path}?precision={precision}"
     if options.wait == "none":
         response.status_code = ACCEPTED
     else:
-        await server.variants.finish(served, precision)
-    return _describe(server, served, precision)
+        await variants.finish(entry, precision)
+    return _describe(describer, entry, precision)
 
 
 @router.get(DEFAULT_VERSION)
 @router.get(ONE_VERSION, openapi_extra=openapi.VERSION)
 async def describe_a_variant(
-    name: str, which: Annotated[Which, Query()], request: Request, server: Server
+    name: str,
+    which: Annotated[Which, Query()],
+    request: Request,
+    index: TheIndex,
+    describer: TheDescriber,
 ) -> VariantDescription:
     """The progress of its job, or its report."""
-    return _describe(server, _version(server, name, request), which.precision)
+    return _describe(describer, _version(index, name, request), which.precision)
 
 
 @router.delete(DEFAULT_VERSION)
 @router.delete(ONE_VERSION, openapi_extra=openapi.VERSION)
 async def remove_a_variant(
-    name: str, which: Annotated[Which, Query()], request: Request, server: Server
+    name: str,
+    which: Annotated[Which, Query()],
+    request: Request,
+    index: TheIndex,
+    variants: TheVariants,
 ) -> Removed:
     """Cancels the job if one is running. Otherwise removes the variant."""
-    served = _version(server, name, request)
-    await server.variants.remove(served, which.precision)
-    return Removed(name=name, version=served.version.number, precision=which.precision)
+    entry = _version(index, name, request)
+    await variants.remove(entry, which.precision)
+    return Removed(name=name, version=entry.version.number, precision=which.precision)
 
 
-def _version(server: Server, name: str, request: Request) -> ServedVersion:
-    return server.lifecycle.find(name, request.path_params.get("version"))
+def _version(index: VersionIndex, name: str, request: Request) -> VersionEntry:
+    return index.find(name, request.path_params.get("version"))
 
 
-def _describe(server: Server, served: ServedVersion, precision: str) -> VariantDescription:
-    if described := server.describe(served).variants.get(precision):
+def _describe(describer: Describer, entry: VersionEntry, precision: str) -> VariantDescription:
+    if described := describer.describe(entry).variants.get(precision):
         return described
-    raise no_variant(served, precision)
+    raise no_variant(entry, precision)
 
 
 async def _receive(request: Request, folder: Path, max_bytes: int) -> list[tuple[str, Path]]:

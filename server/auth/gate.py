@@ -1,6 +1,7 @@
 """The one check of a caller, whatever the protocol."""
 
 from collections.abc import Mapping
+from time import monotonic_ns
 
 from duolane.models.errors import Forbidden, SetupError
 from duolane.server.auth.grant import Grant, Scope
@@ -42,9 +43,10 @@ class Gate:
     ) -> Grant:
         """For one request, which counts against the key's rate."""
         grant = self.identify(headers)
-        grant.require(scope, model)
+        if grant is not EVERYTHING:
+            grant.require(scope, model)
         if changes and self._is_read_only:
             raise Forbidden("This server takes no changes (--read-only).")
-        if spends:
-            grant.spend()
+        if spends and grant.rate:
+            grant.rate.take(monotonic_ns())
         return grant

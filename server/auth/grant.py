@@ -3,13 +3,12 @@
 import math
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from time import monotonic_ns
 from typing import Literal
 
 from msgspec import structs
 
 from duolane.models.errors import Forbidden, RateLimited
-from duolane.server.inference.call import Sla
+from duolane.server.scheduling.messages import Sla
 
 Scope = Literal["metrics", "infer", "admin"]
 SCOPES: tuple[Scope, ...] = ("metrics", "infer", "admin")  # each includes those before it
@@ -51,10 +50,6 @@ class Grant:
             raise Forbidden(f"This needs a key with the scope {scope}, not {self.scope}.")
         if self.models is not None and model is not None and not self.sees(model):
             raise Forbidden(f"This key is not for the model {model!r:.150}.")
-
-    def spend(self) -> None:
-        if self.rate:
-            self.rate.take(monotonic_ns())
 
     def capped(self, sla: Sla) -> Sla:
         if sla.priority and (sla.priority < self.priority or not self.priority):

@@ -7,10 +7,16 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 from duolane.models.errors import Forbidden, SetupError
-from duolane.server.transport.status import OK, Reply
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", re.ASCII)
 _PORT = re.compile(r":\d*$")
+_CORS = b"access-control-allow-origin: %b\r\naccess-control-expose-headers: *\r\n"
+# For an OPTIONS request from a page that is allowed. `*` would leave `authorization` out.
+PREFLIGHT_HEADERS = (
+    b"access-control-allow-methods: *\r\n"
+    b"access-control-allow-headers: authorization, *\r\n"
+    b"access-control-max-age: 600\r\n"
+)
 
 
 class Origins:
@@ -41,23 +47,10 @@ class Origins:
                 "not call it. To let it, set --allowed-origins."
             )
 
-    def cors_headers(self, headers: Mapping[bytes, bytes]) -> list[tuple[bytes, bytes]]:
-        vary = [(b"vary", b"origin")]
-        if headers.get(b"origin") not in self.allowed:
-            return vary
-        origin = (b"access-control-allow-origin", headers[b"origin"])
-        return [*vary, origin, (b"access-control-expose-headers", b"*")]
-
-    def preflight(self, headers: Mapping[bytes, bytes]) -> Reply | None:
-        """The answer to an OPTIONS request from a page that is allowed."""
-        if headers.get(b"origin") not in self.allowed:
-            return None
-        permitted = [
-            (b"access-control-allow-methods", b"*"),
-            (b"access-control-allow-headers", b"authorization, *"),  # * leaves that one out
-            (b"access-control-max-age", b"600"),
-        ]
-        return Reply(OK, permitted, b"")
+    def cors_headers(self, headers: Mapping[bytes, bytes]) -> bytes:
+        """Header lines for any answer, on a server that has --allowed-origins."""
+        origin = headers.get(b"origin", b"")
+        return b"vary: origin\r\n" + (_CORS % origin if origin in self.allowed else b"")
 
     def _is_our_host(self, host: bytes) -> bool:
         name = _name(host.decode("latin-1"))

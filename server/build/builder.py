@@ -106,14 +106,14 @@ class Builder:
         arguments = work, as_argument(self._catalog), BACKGROUND_NICENESS
         running = _Running(Child("duolane.server.build.jobs.main", *arguments))
         self._running[urgency] = running
-        self._dispatcher.bystanders.add(self._give_way)
+        self._dispatcher.run_started.connect(self._give_way)
         try:
             await self._supervise(running, work, watch)
         finally:
             ending = describe_ending(running.child.end())
             del self._running[urgency]
             if not self._running:
-                self._dispatcher.bystanders.remove(self._give_way)
+                self._dispatcher.run_started.disconnect(self._give_way)
         if (result := read_result(work, kind)) is not None:
             return result
         check_room(work)  # a compiler that cannot write blames the model

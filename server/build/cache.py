@@ -23,7 +23,11 @@ class BuildCache:
         self._root = root
         self._staging = staging
         self._users: Counter[Path] = Counter()
-        self.is_frozen = False  # once the server is stopping, all is kept for its next start
+        self._is_frozen = False
+
+    def freeze(self) -> None:
+        """Remove nothing more: the server is stopping, and its next start can use all of it."""
+        self._is_frozen = True
 
     def folder(self, job: Link | Examine | Compile) -> Path:
         if isinstance(job, Link):
@@ -64,7 +68,7 @@ class BuildCache:
                 self._remove(folder)
 
     def _remove(self, folder: Path) -> None:
-        if self.is_frozen:
+        if self._is_frozen:
             return
         self.discard(folder)
         if folder.parent.is_dir() and not any(folder.parent.iterdir()):

@@ -18,11 +18,11 @@ SAMPLE_FILE = "sample.npz"
 VARIANT_FILE = "variant.onnx"
 
 
-class _Job(Struct, tag=True, frozen=True):
+class _BuildJob(Struct, tag=True, frozen=True):
     pass
 
 
-class Link(_Job, frozen=True):
+class Link(_BuildJob, frozen=True):
     """Leaves the model under the name `digest`, with its external data beside it."""
 
     model: str
@@ -34,7 +34,7 @@ class Linked(Struct, frozen=True):
     pass
 
 
-class Examine(_Job, frozen=True):
+class Examine(_BuildJob, frozen=True):
     """Check an upload. Leaves `sample-<i>.npz`: inputs that run, one for each shape to prepare."""
 
     model: str
@@ -53,7 +53,7 @@ class Findings(Struct, frozen=True):
     adapted: str | None = None  # a file in the folder, which engines open in place of the model
 
 
-class Compile(_Job, frozen=True):
+class Compile(_BuildJob, frozen=True):
     """Leaves `plan/`, `inputs.npz` to time it with, and the trials that `check_plan` reads."""
 
     model: str
@@ -72,7 +72,7 @@ class Compiled(Struct, frozen=True):
     run_ns: int  # rough; 0 if it was not run
 
 
-class Outline(_Job, frozen=True):
+class Outline(_BuildJob, frozen=True):
     """Reports the model's graph as it runs on `device`, or without one on ONNX Runtime."""
 
     model: str
@@ -82,7 +82,7 @@ class Outline(_Job, frozen=True):
     memory_budget_bytes: int | None
 
 
-class Quantize(_Job, frozen=True):
+class Quantize(_BuildJob, frozen=True):
     """Leaves VARIANT_FILE and one SAMPLE_FILE. PROGRESS_FILE holds a `Progress` meanwhile."""
 
     model: str
@@ -107,7 +107,7 @@ class Quantized(Struct, frozen=True):
     report: str  # as JSON, without speeds
 
 
-class BuildDemo(_Job, frozen=True):
+class BuildDemo(_BuildJob, frozen=True):
     """Leaves `model.onnx`."""
 
     trained: bool

@@ -5,22 +5,26 @@ It is made here because a browser opens only six connections, too few to form a 
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Mapping
 from itertools import cycle
 from random import getrandbits
 from time import monotonic, monotonic_ns
 
 from msgspec import Struct
 
-from duolane.models.errors import Conflict, DuolaneError
+from duolane.models.errors import Conflict
 from duolane.models.processing.tensor_files import load_tensors
 from duolane.models.spec import Tensors
 from duolane.server.dashboard.offer import Costs, offer_of
-from duolane.server.deployments.deployment import Deployment
-from duolane.server.inference.call import Sla
-from duolane.server.inference.door import Service
+from duolane.server.deployments.loaded_model import Deployment
+from duolane.server.inference.body_process import Read
+from duolane.server.inference.call import Call, Place
+from duolane.server.inference.door import Door
 from duolane.server.loadgen.arrivals import poisson
-from duolane.server.scheduling.messages import Mode
+from duolane.server.scheduling.messages import Mode, Sla
+from duolane.server.telemetry.record import Record, Served
+from duolane.server.transport.budget import Budget, Hold
+from duolane.server.transport.status import OK, Reply
 
 SECONDS = 8
 MOST_OF_A_KIND = 200
@@ -36,7 +40,7 @@ JITTER_MS = 5
 LONGEST_DEADLINE_MS = 10_000  # so that a slow model refuses the burst rather than prolong it
 
 
-class Outcome(Struct, frozen=True):
+class BurstResult(Struct, frozen=True):
     sent: int
     on_time: dict[str, int]  # by lane
     late: int
@@ -75,14 +79,15 @@ def plan(costs: Costs) -> list[tuple[float, Sla]]:
 class Bursts:
     """One at a time. Its requests are real ones, and rank below any that state a priority."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, door: Door, budget: Budget) -> None:
+        self._door = door
+        self._budget = budget
         self._turn = asyncio.Lock()
 
     async def send(
-        self, name: str, version: str, deployment: Deployment, spend: Callable[[], None]
-    ) -> Outcome:
-        """`spend` charges one request to the caller, or raises."""
+        self, name: str, version: str, deployment: Deployment, headers: Mapping[bytes, bytes]
+    ) -> BurstResult:
+        """Its requests carry the caller's `headers`, and so count against its key."""
         if self._turn.locked():
             raise Conflict(f"A burst is under way. It lasts {SECONDS} s.")
         if not (costs := offer_of(deployment).costs):
@@ -91,18 +96,16 @@ class Bursts:
         errors: Counter[str] = Counter()
 
         async def request(number: int, sla: Sla) -> None:
-            try:
-                spend()
-                call = await self._service.begin(f"burst-{number}", monotonic_ns(), name, version)
-                _, served = await self._service.infer(call, sla, inputs, _discard)
-            except DuolaneError as error:
-                errors[error.code] += 1
-            else:
-                on_time[served["mode"]] += served["deadline_met"]
+            record, codec = Record(f"burst-{number}", name, monotonic_ns()), _Ready(inputs, sla)
+            await self._door.ask(record, version, headers, codec, Hold(self._budget), b"")
+            if record.error:
+                errors[record.error.code] += 1
+            elif record.served:
+                on_time[record.served.mode] += record.served.deadline_met
 
         async with self._turn, asyncio.TaskGroup() as requests:
             inputs = await asyncio.to_thread(
-                load_tensors, next(iter(deployment.model.samples.values()))
+                load_tensors, next(iter(deployment.model.facts.samples.values()))
             )
             arrivals, started_s = plan(costs), monotonic()
             for number, (at_s, sla) in enumerate(arrivals, 1):
@@ -110,8 +113,23 @@ class Bursts:
                     await asyncio.sleep(wait_s)
                 requests.create_task(request(number, sla))
         late = len(arrivals) - on_time.total() - errors.total()
-        return Outcome(len(arrivals), on_time, late, errors)
+        return BurstResult(len(arrivals), on_time, late, errors)
 
 
-async def _discard(outputs: Tensors) -> None:
-    pass
+class _Ready:
+    """A codec for inputs that are tensors already, and an answer that nobody reads."""
+
+    def __init__(self, inputs: Tensors, sla: Sla) -> None:
+        self._inputs, self._sla = inputs, sla
+
+    def reader(self, call: Call, body: bytes) -> tuple[Read, Place]:
+        return lambda *_: (None, self._inputs), "here"
+
+    def sla(self, call: Call, rest: None) -> Sla:
+        return self._sla
+
+    def encode(self, call: Call, outputs: Tensors) -> None:
+        pass
+
+    def reply(self, call: Call, served: Served) -> Reply:
+        return Reply(OK, b"", b"")

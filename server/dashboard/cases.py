@@ -6,13 +6,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from duolane.models.errors import DuolaneError
 from duolane.server.dashboard.clock import epoch_ms, ms
 from duolane.server.dashboard.offer import Costs, costs_of
-from duolane.server.execution.dispatcher import Completion
-from duolane.server.inference.call import Call
-from duolane.server.scheduling.messages import Request
-from duolane.server.telemetry.recorder import Served
+from duolane.server.telemetry.record import Record, Served
 
 KEPT_CASES = 500
 PER_SECOND = 50
@@ -20,7 +16,7 @@ PER_HEAVY_SECOND = 10
 LONGEST_MESSAGE = 500
 
 
-class Run(Struct, frozen=True):
+class CaseRun(Struct, frozen=True):
     worker: int
     started_ms: float
     predicted_wait_ms: float
@@ -36,11 +32,11 @@ class Case(Struct, frozen=True, omit_defaults=True):
     ended_ms: float
     served: Served | None = None
     costs: Costs | None = None
-    run: Run | None = None
+    run: CaseRun | None = None
     error: dict[str, Any] | None = None
 
 
-class Sample:
+class CaseSample:
     """All requests up to a rate, and beyond that some that are evenly spread in time."""
 
     def __init__(self) -> None:
@@ -57,23 +53,32 @@ class Cases:
     """Each outcome has a sample of its own, so that a flood of one kind does not hide another."""
 
     def __init__(self) -> None:
-        self.on_time, self._late, self._failed = Sample(), Sample(), Sample()
+        self.on_time, self._late, self._failed = CaseSample(), CaseSample(), CaseSample()
         self._numbers = count()
 
-    def add_answer(self, call: Call, request: Request, done: Completion, served: Served) -> None:
-        sample = self.on_time if served["deadline_met"] else self._late
-        if done.ended_ns >= sample.full_until_ns:
-            run = Run(done.target.worker.id, epoch_ms(done.started_ns), ms(done.admitted.wait_ns))
-            costs = costs_of(request.routes, request.rows)
-            ended_ms = epoch_ms(call.arrived_ns) + served["total_ms"]
-            case = self._case(call, ended_ms, served=served, costs=costs, run=run)
-            sample.add(case, done.ended_ns)
-
-    def add_error(self, call: Call, error: DuolaneError, now_ns: int) -> None:
-        if now_ns >= self._failed.full_until_ns:
+    def add(self, record: Record) -> None:
+        error, served, run = record.error, record.served, record.run
+        sample = (
+            self._failed if error else self._late if served and served.miss_cause else self.on_time
+        )
+        if record.ended_ns < sample.full_until_ns:
+            return
+        facts: dict[str, Any] = {}
+        if error:
             message = str(error)[:LONGEST_MESSAGE].encode(errors="replace").decode()
-            facts = {"error": message, "code": error.code, **error.details}
-            self._failed.add(self._case(call, epoch_ms(now_ns), error=facts), now_ns)
+            facts["error"] = {"error": message, "code": error.code, **error.details}
+        elif run:
+            started_ms, wait_ms = epoch_ms(run.started_ns), ms(run.admitted.wait_ns)
+            facts["run"] = CaseRun(run.target.worker.id, started_ms, wait_ms)
+            facts["served"], facts["costs"] = served, costs_of(run.request.routes, record.rows)
+        number, version, ended_ms = (
+            next(self._numbers),
+            record.version or 0,
+            epoch_ms(record.ended_ns),
+        )
+        sample.add(
+            Case(number, record.id, record.model, version, ended_ms, **facts), record.ended_ns
+        )
 
     def forget(self, model: str) -> None:
         for sample in (self.on_time, self._late, self._failed):
@@ -86,7 +91,3 @@ class Cases:
         for sample in (self.on_time, self._late, self._failed):
             found += takewhile(lambda case: case.ended_ms > since_ms, reversed(sample.cases))
         return sorted(found, key=lambda case: case.number)
-
-    def _case(self, call: Call, ended_ms: float, **facts: Any) -> Case:
-        version = call.version
-        return Case(next(self._numbers), call.id, version.name, version.number, ended_ms, **facts)

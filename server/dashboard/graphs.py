@@ -5,11 +5,10 @@ import tempfile
 from pathlib import Path
 
 from duolane.models.errors import NotReady
-from duolane.server.build.builder import Urgency
+from duolane.server.build.builder import Builder, Urgency
 from duolane.server.build.messages import Outline
 from duolane.server.build.outline import Outlined
-from duolane.server.deployments.deployment import Deployment
-from duolane.server.protocols.dependencies import Context
+from duolane.server.deployments.loaded_model import Deployment
 
 KEPT_GRAPHS = 8
 
@@ -17,8 +16,10 @@ Key = tuple[int, bool]  # a deployment, and whether it is tuned
 
 
 class Graphs:
-    def __init__(self, server: Context) -> None:
-        self._server = server
+    def __init__(self, builder: Builder, staging: Path, activation_mib: int | None) -> None:
+        self._builder = builder
+        self._staging = staging
+        self._budget_bytes = activation_mib << 20 if activation_mib else None
         self._kept: dict[Key, Outlined] = {}
         self._making: dict[Key, asyncio.Task[None]] = {}
 
@@ -37,22 +38,17 @@ class Graphs:
         return self._kept[key]
 
     async def _make(self, deployment: Deployment, key: Key) -> None:
-        signature, sample = next(iter(deployment.model.samples.items()), ((), None))
-        plan, budget_mib = (
-            deployment.model.plans.get(signature),
-            self._server.settings.activation_mib,
-        )
+        signature, sample = next(iter(deployment.model.facts.samples.items()), ((), None))
+        plan = deployment.model.plans.compiled.get(signature)
         job = Outline(
-            model=str(deployment.model.file),
+            model=str(deployment.model.facts.file),
             device=plan.instances[0].device if plan else None,
             sample=str(sample) if sample else None,
             host_nodes=deployment.config.host_nodes,
-            memory_budget_bytes=budget_mib << 20 if budget_mib else None,
+            memory_budget_bytes=self._budget_bytes,
         )
-        with tempfile.TemporaryDirectory(dir=self._server.staging) as scratch:
-            graph = await self._server.builder.run(
-                job, Path(scratch, "job"), Outlined, Urgency.SHAPE
-            )
+        with tempfile.TemporaryDirectory(dir=self._staging) as scratch:
+            graph = await self._builder.run(job, Path(scratch, "job"), Outlined, Urgency.SHAPE)
         self._kept[key] = graph
         if len(self._kept) > KEPT_GRAPHS:
             del self._kept[next(iter(self._kept))]

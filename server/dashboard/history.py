@@ -1,21 +1,20 @@
-"""Listens to requests and runs, and stands back when that costs something and nobody looks."""
+"""The dashboard's record of recent requests and runs.
+
+Under heavy traffic it stops recording while no page is open, since that would slow the server.
+"""
 
 import asyncio
+from collections.abc import Sequence
 from time import monotonic_ns
 
-from duolane.models.errors import DuolaneError
 from duolane.server.dashboard.cases import PER_HEAVY_SECOND, PER_SECOND, Cases
 from duolane.server.dashboard.clock import epoch_ms
-from duolane.server.dashboard.runs import Runs
+from duolane.server.dashboard.runs import Spans
 from duolane.server.dashboard.seconds import Seconds
-from duolane.server.execution.dispatcher import Batch, Completion, Dispatcher
-from duolane.server.inference.call import Call
-from duolane.server.scheduling.messages import Request
-from duolane.server.telemetry.metrics import Metrics
-from duolane.server.telemetry.recorder import Reporter, Served
-
-# Answers are counted so many at a time, since code that runs once for each finds the caches cold.
-AT_ONCE = 64
+from duolane.server.deployments.versions.index import VersionIndex
+from duolane.server.execution.dispatcher import Dispatcher, EndedRun
+from duolane.server.telemetry.record import Record
+from duolane.server.telemetry.recorder import Recorder
 
 # With fewer requests a second than this, recording costs well under a hundredth of a core.
 HEAVY = 1000
@@ -25,22 +24,23 @@ REST_S = 60
 
 
 class History:
-    def __init__(self, reporter: Reporter, dispatcher: Dispatcher, metrics: Metrics) -> None:
+    def __init__(self, recorder: Recorder, dispatcher: Dispatcher, index: VersionIndex) -> None:
         self.seconds = Seconds()
-        self.runs = Runs()
+        self.runs = Spans()
         self.cases = Cases()
         self.started_ms = epoch_ms(monotonic_ns())
-        self._on_time = self.cases.on_time
-        self._answers: list[tuple[str, Served]] = []
-        self._batches: list[Batch] = []
-        self._reporter = reporter
+        self._recorder = recorder
         self._dispatcher = dispatcher
+        self._models = index.models
         self._loop = asyncio.get_running_loop()
         self._watched_until_ns = 0
         self._busy_until_ns = 0
-        self._metrics = metrics
-        metrics.on_forget.append(self._forget)
+        index.model_deleted.connect(self._forget)
         self._listen()
+
+    @property
+    def waiting(self) -> int:
+        return self._dispatcher.waiting
 
     @property
     def is_busy(self) -> bool:
@@ -49,41 +49,31 @@ class History:
     def look(self) -> None:
         """Someone is watching, so record whatever the load."""
         self._watched_until_ns = monotonic_ns() + WATCHED_NS
-        self._catch_up()
-        if self not in self._reporter.watchers:
+        if self._add_requests not in self._recorder.ended.listeners:
             self._timer.cancel()
             self._listen()
 
-    def answered(self, call: Call, request: Request, done: Completion, served: Served) -> None:
-        answers = self._answers
-        answers.append((call.version.name, served))
-        if done.ended_ns >= self._on_time.full_until_ns or not served["deadline_met"]:
-            self.cases.add_answer(call, request, done, served)
-        if len(answers) >= AT_ONCE:
-            self._catch_up()
+    def _add_requests(self, records: Sequence[Record]) -> None:
+        for record in records:
+            if record.version is None:
+                continue  # it was turned away before it reached its model
+            if record.error:
+                self.seconds.count_error(record.model, record.error.code)
+            elif record.served:
+                self.seconds.count_answer(record.model, record.served)
+            self.cases.add(record)
 
-    def failed(self, call: Call, error: DuolaneError) -> None:
-        self.seconds.count_error(call.version.name, error.code)
-        self.cases.add_error(call, error, monotonic_ns())
+    def _add_run(self, run: EndedRun) -> None:
+        self.seconds.count_run(run.target.worker.id, run.busy_ns)
+        self.runs.add(run)
 
     def _forget(self, model: str) -> None:
-        self._catch_up()
         self.seconds.forget(model)
         self.cases.forget(model)
 
-    def _catch_up(self) -> None:
-        for model, served in self._answers:
-            self.seconds.count_answer(model, served)
-        for batch in self._batches:
-            busy_ns = batch.ended_ns - batch.started_ns - batch.paused_ns
-            self.seconds.count_run(batch.target.worker.id, busy_ns)
-            self.runs.add(batch, busy_ns)
-        self._answers.clear()
-        self._batches.clear()
-
     def _listen(self) -> None:
-        self._reporter.watchers.append(self)
-        self._dispatcher.watchers.append(self._batches.append)
+        self._recorder.ended.connect(self._add_requests)
+        self._dispatcher.run_ended.connect(self._add_run)
         self._open_second(epoch_ms(monotonic_ns()))
 
     def _open_second(self, now_ms: float) -> None:
@@ -92,19 +82,17 @@ class History:
         self._timer: asyncio.TimerHandle = self._loop.call_later(wait_s, self._close_second, now_ms)
 
     def _close_second(self, opened_ms: float) -> None:
-        self._catch_up()
         now_ns = monotonic_ns()
         second = self.seconds.close(opened_ms, epoch_ms(now_ns))
-        served = self._metrics.models()
-        for model in [name for name in second.models if name not in served]:
+        for model in [name for name in second.models if name not in self._models]:
             self._forget(model)  # these requests ended after it was deleted
         is_heavy = second.requests >= HEAVY
-        self._on_time.per_second = PER_HEAVY_SECOND if is_heavy else PER_SECOND
+        self.cases.on_time.per_second = PER_HEAVY_SECOND if is_heavy else PER_SECOND
         if is_heavy or sum(second.busy_ms.values()) > BUSY_SHARE * second.length_ms:
             self._busy_until_ns = now_ns + WATCHED_NS
         if now_ns < self._watched_until_ns or not is_heavy:
             self._open_second(second.ended_ms)
             return
-        self._reporter.watchers.remove(self)
-        self._dispatcher.watchers.remove(self._batches.append)
+        self._recorder.ended.disconnect(self._add_requests)
+        self._dispatcher.run_ended.disconnect(self._add_run)
         self._timer = self._loop.call_later(REST_S, self._listen)

@@ -8,7 +8,7 @@ from typing import Any
 from duolane.server.dashboard.clock import epoch_ms, monotonic_ns_of, ms
 from duolane.server.dashboard.history import History
 from duolane.server.dashboard.seconds import STEPS_PER_OCTAVE
-from duolane.server.protocols.dependencies import Context
+from duolane.server.deployments.versions.index import VersionIndex
 
 POLL_MS = 1000
 BUSY_POLL_MS = 4000  # a poll costs milliseconds, and the browser may share the server's cores
@@ -18,7 +18,7 @@ TURN_NS = 500_000
 
 
 async def news(
-    server: Context, history: History, since_ms: float, is_wanted: Callable[[str], bool] | None
+    index: VersionIndex, history: History, since_ms: float, is_wanted: Callable[[str], bool] | None
 ) -> dict[str, Any]:
     """`is_wanted` chooses among the models. The queue and the workers' load cover them all."""
     history.look()
@@ -28,13 +28,13 @@ async def news(
         "now_ms": epoch_ms(turn_ns := monotonic_ns()),
         "ask_again_ms": BUSY_POLL_MS if history.is_busy else POLL_MS,
         "steps_per_octave": STEPS_PER_OCTAVE,
-        "waiting": server.dispatcher.waiting,
+        "waiting": history.waiting,
         "down": {
             name: state
-            for name in filter(wanted, server.lifecycle.models)
-            if (state := server.lifecycle.find(name).state) != "ready"
+            for name in filter(wanted, index.models)
+            if (state := index.find(name).status) != "ready"
         },
-        "spans": list(_spans(server, history, since_ms, is_wanted)),
+        "spans": list(_spans(index, history, since_ms, is_wanted)),
         "cases": [case for case in history.cases.since(since_ms) if wanted(case.model)],
     }
     seconds = []
@@ -48,14 +48,14 @@ async def news(
 
 
 def _spans(
-    server: Context, history: History, since_ms: float, is_wanted: Callable[[str], bool] | None
+    index: VersionIndex, history: History, since_ms: float, is_wanted: Callable[[str], bool] | None
 ) -> Iterator[dict[str, Any]]:
     names = {
         id: name
-        for name, versions in server.lifecycle.models.items()
-        for served in versions.values()
-        if served.deployment
-        for deployment in served.deployment.with_variants
+        for name, versions in index.models.items()
+        for entry in versions.values()
+        if entry.deployment
+        for deployment in entry.deployment.with_variants
         for id in (deployment.id, deployment.model.id)
     }
     since_ns = monotonic_ns_of(since_ms)

@@ -11,9 +11,9 @@ import psutil
 from msgspec import Struct
 
 from duolane.backends.base import HOST
-from duolane.backends.catalog import OVERLAY
+from duolane.backends.catalog import BOARDS
 from duolane.server.config.engine import available_mib
-from duolane.server.execution.pool import QUARANTINES, Station, Stations
+from duolane.server.execution.pool import QUARANTINES, WorkerHandle, WorkerPool
 from duolane.server.scheduling.messages import Mode
 
 FRESH_S = 5
@@ -24,7 +24,7 @@ class Memory(Struct, frozen=True):
     total_bytes: int
 
 
-class Worker(Struct, frozen=True):
+class WorkerInfo(Struct, frozen=True):
     id: int
     mode: Mode
 
@@ -32,15 +32,15 @@ class Worker(Struct, frozen=True):
 class Hardware(Struct, frozen=True):
     name: str
     kind: str
-    workers: list[Worker]
+    workers: list[WorkerInfo]
     memory: Memory | None  # None if the device does not tell
 
 
 class Machine:
     """Measures only when it is asked, and then at most every FRESH_S."""
 
-    def __init__(self, stations: Stations) -> None:
-        self._stations = stations.with_quarantine
+    def __init__(self, pool: WorkerPool) -> None:
+        self._handles = pool.handles
         self._measuring: asyncio.Task[list[Hardware]] | None = None
         self._measured_s = 0.0
 
@@ -51,26 +51,26 @@ class Machine:
         return await asyncio.shield(self._measuring)
 
     def _measure(self) -> list[Hardware]:
-        places: dict[str, list[Station]] = {}
-        for station in self._stations:
-            if station.worker.device not in QUARANTINES or station.process.pid:
-                places.setdefault(station.worker.device, []).append(station)
+        places: dict[str, list[WorkerHandle]] = {}
+        for handle in self._handles:
+            if handle.worker.device not in QUARANTINES or handle.process.pid:
+                places.setdefault(handle.worker.device, []).append(handle)
         memory = nvidia_memory() if any(place.startswith("pci:") for place in places) else {}
         memory[HOST] = self._host_memory()
         found = []
-        for place, stations in places.items():
-            device = stations[-1].onnx_runtime or stations[-1].opencl
+        for place, handles in places.items():
+            device = handles[-1].session_device or handles[-1].plan_device
             assert device
-            kind = OVERLAY if device.backend == OVERLAY else device.kind
+            kind = BOARDS if device.backend == BOARDS else device.kind
             name = f"{place.capitalize()} worker" if place in QUARANTINES else device.name
-            workers = [Worker(station.worker.id, station.worker.mode) for station in stations]
+            workers = [WorkerInfo(handle.worker.id, handle.worker.mode) for handle in handles]
             found.append(Hardware(name, kind, workers, memory.get(place)))
         return found
 
     def _host_memory(self) -> Memory:
         """What the server and its workers hold, of what the machine or the container allows."""
         used = psutil.Process().memory_info().rss
-        for pid in filter(None, (station.process.pid for station in self._stations)):
+        for pid in filter(None, (handle.process.pid for handle in self._handles)):
             with suppress(psutil.Error):  # it has just been replaced
                 used += psutil.Process(pid).memory_info().rss
         return Memory(used, available_mib() << 20)

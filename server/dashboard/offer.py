@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from duolane.server.dashboard.clock import ms
-from duolane.server.deployments.deployment import Deployment
+from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.scheduling.messages import Mode, Route
 from duolane.server.scheduling.policy import TIGHT_RUNS
 
@@ -37,7 +37,10 @@ def costs_of(routes: Sequence[Route], rows: int = 1) -> Costs:
 
 
 def offer_of(deployment: Deployment) -> Offer:
-    interpreter, signature = deployment.interpreter, next(iter(deployment.model.samples), None)
+    interpreter, signature = (
+        deployment.interpreter,
+        next(iter(deployment.model.facts.samples), None),
+    )
     names = [tensor.name for tensor in deployment.spec.inputs]
     return Offer(
         takes_pictures=interpreter.images is not None,
@@ -46,6 +49,6 @@ def offer_of(deployment: Deployment) -> Offer:
         costs=None
         if signature is None
         else costs_of(
-            deployment.model.routes(signature, False, deployment.config.max_batch).targets
+            deployment.model.routes.for_shape(signature, False, deployment.config.max_batch).targets
         ),
     )

@@ -1,23 +1,30 @@
 """The routes that only the page uses. They are not part of the public API."""
 
-from dataclasses import dataclass
 from importlib import resources
 from typing import Annotated
 
 import msgspec
-from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
-from fastapi.responses import FileResponse
+from fastapi import APIRouter, FastAPI, Query, Request, Response
+from fastapi.responses import FileResponse, JSONResponse
 
 from duolane.models.errors import NotFound
-from duolane.server.admin.description import Description
+from duolane.server.admin.description import Description, TheDescriber
 from duolane.server.dashboard import live, page
 from duolane.server.dashboard.burst import Bursts
 from duolane.server.dashboard.graphs import Graphs
 from duolane.server.dashboard.history import History
 from duolane.server.dashboard.machine import Machine
 from duolane.server.dashboard.offer import offer_of
-from duolane.server.deployments.deployment import Deployment
-from duolane.server.protocols.dependencies import Context, Server
+from duolane.server.deployments.loaded_model import Deployment
+from duolane.server.deployments.maintenance import Maintenance
+from duolane.server.deployments.versions.index import VersionIndex
+from duolane.server.deployments.versions.reconciler import Reconciler
+from duolane.server.deployments.versions.states import DORMANT
+from duolane.server.protocols.dependencies import (
+    TheIndex,
+    TheReconciler,
+    provided,
+)
 from duolane.server.protocols.permissions import Caller, needs
 
 router = APIRouter(prefix="/dashboard/api", include_in_schema=False)
@@ -26,35 +33,26 @@ VERSION = "/models/{name}/versions/{version}"
 PHOTO = str(resources.files("duolane.models.zoo") / "cat.jpg")
 
 
-@dataclass(frozen=True, slots=True)
-class Parts:
-    history: History
-    machine: Machine
-    graphs: Graphs
-    bursts: Bursts
-
-
-def mount(app: FastAPI, server: Context) -> None:
-    history = History(server.reporter, server.dispatcher, server.metrics)
-    parts = Parts(history, Machine(server.stations), Graphs(server), Bursts(server.service))
-    app.state.dashboard = parts
+def mount(app: FastAPI) -> None:
+    app.add_api_route("/", home, include_in_schema=False)
     app.include_router(router)
     app.mount("/dashboard/static", page.Files())
 
 
-async def _parts(request: Request) -> Parts:
-    parts: Parts = request.app.state.dashboard
-    return parts
-
-
-Dashboard = Annotated[Parts, Depends(_parts)]
+@needs("public")
+async def home(request: Request) -> Response:
+    """A page for browsers, and the sign of life that KServe's v1 clients look for."""
+    if "text/html" in request.headers.get("accept", ""):
+        return page.index()
+    return JSONResponse({"status": "alive"}, headers={"vary": "accept"})
 
 
 @router.get("/live")
 @needs("admin")  # it tells of other callers' requests
 async def what_is_new(
-    server: Server,
-    dashboard: Dashboard,
+    index: TheIndex,
+    history: Annotated[History, provided(History)],
+    machine: Annotated[Machine, provided(Machine)],
     caller: Caller,
     since_ms: Annotated[float, Query(ge=0, le=1e15)] = 0,
     model: str | None = None,
@@ -63,9 +61,9 @@ async def what_is_new(
         return model in (None, name) and caller.sees(name)
 
     sees_all = model is None and caller.models is None
-    hardware = await dashboard.machine.hardware()
-    news = await live.news(server, dashboard.history, since_ms, None if sees_all else is_wanted)
-    models = sorted(filter(caller.sees, server.lifecycle.models))
+    hardware = await machine.hardware()
+    news = await live.news(index, history, since_ms, None if sees_all else is_wanted)
+    models = sorted(filter(caller.sees, index.models))
     return _json(news | {"hardware": hardware, "models": models})
 
 
@@ -75,8 +73,10 @@ async def the_sample_photo() -> Response:
 
 
 @router.get(f"{VERSION}/offer")
-async def what_a_version_offers(name: str, version: str, server: Server) -> Response:
-    return _json(offer_of(await _loaded(server, name, version)))
+async def what_a_version_offers(
+    name: str, version: str, index: TheIndex, reconciler: TheReconciler
+) -> Response:
+    return _json(offer_of(await _loaded(index, reconciler, name, version)))
 
 
 @router.post(f"{VERSION}/graph")
@@ -84,41 +84,56 @@ async def what_a_version_offers(name: str, version: str, server: Server) -> Resp
 async def a_version_as_it_runs(
     name: str,
     version: str,
-    server: Server,
-    dashboard: Dashboard,
+    index: TheIndex,
+    reconciler: TheReconciler,
+    graphs: Annotated[Graphs, provided(Graphs)],
     precision: str | None = None,
     again: bool = False,
 ) -> Response:
-    deployment = await _loaded(server, name, version)
+    deployment = await _loaded(index, reconciler, name, version)
     if precision and precision not in deployment.variants:
         raise NotFound(f"This version has no {precision!r:.20} variant.")
     chosen = deployment.variants[precision] if precision else deployment
-    return _json(await dashboard.graphs.get(chosen, again))
+    return _json(await graphs.get(chosen, again))
 
 
 @router.post(f"{VERSION}/tune")
-async def tune_a_version_now(name: str, version: str, server: Server) -> Description:
-    served = server.lifecycle.find(name, version)
-    await server.upkeep.tune_now((await _loaded(server, name, version)).model)
-    return server.describe(served)
+async def tune_a_version_now(
+    name: str,
+    version: str,
+    maintenance: Annotated[Maintenance, provided(Maintenance)],
+    index: TheIndex,
+    reconciler: TheReconciler,
+    describer: TheDescriber,
+) -> Description:
+    entry = index.find(name, version)
+    await maintenance.tune_now((await _loaded(index, reconciler, name, version)).model)
+    return describer.describe(entry)
 
 
 @router.post(f"{VERSION}/burst")
 @needs("admin", changes=False)
 async def send_a_burst(
-    name: str, version: str, server: Server, dashboard: Dashboard, caller: Caller
+    name: str,
+    version: str,
+    index: TheIndex,
+    reconciler: TheReconciler,
+    bursts: Annotated[Bursts, provided(Bursts)],
+    request: Request,
 ) -> Response:
-    deployment = await _loaded(server, name, version)
-    return _json(await dashboard.bursts.send(name, version, deployment, caller.spend))
+    deployment = await _loaded(index, reconciler, name, version)
+    return _json(await bursts.send(name, version, deployment, dict(request.headers.raw)))
 
 
-async def _loaded(server: Context, name: str, version: str) -> Deployment:
-    served = server.lifecycle.find(name, version)
-    if served.is_dormant:
-        await server.lifecycle.warm(served)
-    if served.deployment is None:
-        raise served.not_ready()
-    return served.deployment
+async def _loaded(
+    index: VersionIndex, reconciler: Reconciler, name: str, version: str
+) -> Deployment:
+    entry = index.find(name, version)
+    if entry.state is DORMANT:
+        await reconciler.warm(entry)
+    if entry.deployment is None:
+        raise entry.not_ready()
+    return entry.deployment
 
 
 def _json(value: object) -> Response:

@@ -6,7 +6,7 @@ from itertools import count
 
 from msgspec import Struct
 
-from duolane.server.execution.dispatcher import Batch
+from duolane.server.execution.dispatcher import EndedRun
 
 KEPT_SPANS = 2000
 
@@ -30,27 +30,27 @@ class Span(Struct):
     failed: bool = False
 
 
-class Runs:
+class Spans:
     def __init__(self) -> None:
         self._spans: deque[Span] = deque(maxlen=KEPT_SPANS)
         self._latest: dict[int, Span] = {}  # by worker
         self._ids = count()
 
-    def add(self, batch: Batch, busy_ns: int) -> None:
-        worker, first = batch.target.worker.id, batch.requests[0]
+    def add(self, run: EndedRun) -> None:
+        worker, first = run.target.worker.id, run.requests[0]
         span = self._latest.get(worker)
         if not (
-            span and span.deployment == first.model and batch.ended_ns - span.started_ns < SPAN_NS
+            span and span.deployment == first.model and run.ended_ns - span.started_ns < SPAN_NS
         ):
-            span = Span(next(self._ids), worker, first.model, first.is_probe, batch.started_ns)
+            span = Span(next(self._ids), worker, first.model, first.is_probe, run.started_ns)
             self._latest[worker] = span
             self._spans.append(span)
-        span.ended_ns = batch.ended_ns
+        span.ended_ns = run.ended_ns
         span.runs += 1
-        span.requests += len(batch.requests)
-        span.busy_ns += busy_ns
-        span.paused_ns += batch.paused_ns
-        span.failed |= batch.failed
+        span.requests += sum([len(request.callers) for request in run.requests])
+        span.busy_ns += run.busy_ns
+        span.paused_ns += run.paused_ns
+        span.failed |= run.failed
 
     def __iter__(self) -> Iterator[Span]:
         return iter(self._spans)

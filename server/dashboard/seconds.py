@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct, field, msgpack
 
-from duolane.server.telemetry.recorder import Served
+from duolane.server.telemetry.record import Served
 
 KEPT_SECONDS = 900
 KEPT_BYTES = 4 << 20  # with many busy models, this ends the history sooner
@@ -23,7 +23,7 @@ def _counts() -> Counts:
     return defaultdict(int)
 
 
-class Lane(Struct):
+class LaneCounts(Struct):
     """The answers of one lane."""
 
     late: int = 0
@@ -32,7 +32,7 @@ class Lane(Struct):
     deadline_used: Counts = field(default_factory=_counts)
     batch_sizes: Counts = field(default_factory=_counts)
 
-    def add(self, other: "Lane") -> None:
+    def add(self, other: "LaneCounts") -> None:
         self.late += other.late
         self.queued_ms += other.queued_ms
         _add(self.total_ms, other.total_ms)
@@ -41,7 +41,7 @@ class Lane(Struct):
 
 
 class Traffic(Struct):
-    lanes: dict[str, Lane] = field(default_factory=lambda: defaultdict(Lane))
+    lanes: dict[str, LaneCounts] = field(default_factory=lambda: defaultdict(LaneCounts))
     errors: Counts = field(default_factory=_counts)  # by code
 
     def add(self, other: "Traffic") -> None:
@@ -80,14 +80,14 @@ class Seconds:
         self._busy_ms: dict[int, float] = defaultdict(float)
 
     def count_answer(self, model: str, served: Served) -> None:
-        lane = self._models[model].lanes[served["mode"]]
-        total_ms = served["total_ms"] or 0.001
+        lane = self._models[model].lanes[served.mode]
+        total_ms = served.total_ms or 0.001
         lane.total_ms[ceil(log2(total_ms) * STEPS_PER_OCTAVE)] += 1
-        lane.batch_sizes[served["batch_size"]] += 1
-        lane.queued_ms += served["queue_ms"]
-        if deadline_ms := served["deadline_ms"]:
+        lane.batch_sizes[served.batch_size] += 1
+        lane.queued_ms += served.queue_ms
+        if deadline_ms := served.deadline_ms:
             lane.deadline_used[ceil(log2(total_ms / deadline_ms) * STEPS_PER_OCTAVE)] += 1
-            lane.late += not served["deadline_met"]
+            lane.late += not served.deadline_met
 
     def count_error(self, model: str, code: str) -> None:
         self._models[model].errors[code] += 1

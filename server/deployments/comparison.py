@@ -22,24 +22,26 @@ MOST_EXCUSED = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Race:
+class Comparison:
     plan_ns: int
     session_ns: int
     is_disturbed: bool  # so it is to be run again on a quiet machine
 
     @classmethod
-    def of(cls, plan: Sequence[Timing], session: Sequence[Timing]) -> "Race":
+    def of(cls, plan: Sequence[Timing], session: Sequence[Timing]) -> "Comparison":
         """A plan's threads wait for each other, so a busy machine slows it far more than a session.
 
         It is therefore judged without the time that its threads spent waiting for a processor.
         """
-        best, rival = min(plan), min(session)
+        best, baseline = min(plan), min(session)
         plan_ns = best.run_ns
         if best.is_disturbed:
             undisturbed_ns = median(timing.run_ns - timing.delay_ns for timing in plan)
             # Not below the session's: a guess must not draw relaxed requests to the plan.
-            plan_ns = min(plan_ns, max(int(undisturbed_ns), rival.run_ns, plan_ns // MOST_EXCUSED))
-        return cls(plan_ns, rival.run_ns, best.is_disturbed or rival.is_disturbed)
+            plan_ns = min(
+                plan_ns, max(int(undisturbed_ns), baseline.run_ns, plan_ns // MOST_EXCUSED)
+            )
+        return cls(plan_ns, baseline.run_ns, best.is_disturbed or baseline.is_disturbed)
 
     @property
     def relative_cost(self) -> float:
@@ -57,7 +59,7 @@ class Race:
         )
 
 
-async def race(plan: Profiler, session: Profiler) -> Race:
+async def compare(plan: Profiler, session: Profiler) -> Comparison:
     started_ns = monotonic_ns()
     for rounds in range(1, MOST_ROUNDS + 1):
         for profiler in (plan, session):
@@ -68,4 +70,4 @@ async def race(plan: Profiler, session: Profiler) -> Race:
         is_enough = spent_ns > TIMING_BUDGET_NS or monotonic_ns() - started_ns > LONGEST_NS
         if rounds >= FEWEST_ROUNDS and is_enough:
             break
-    return Race.of(plan.timings[1], session.timings[1])
+    return Comparison.of(plan.timings[1], session.timings[1])

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from duolane.backends.base import BuildReport, Device
 from duolane.models.spec import Shape
-from duolane.server.execution.pool import Station
+from duolane.server.execution.pool import WorkerHandle
 from duolane.server.execution.workers.process import WorkerProcess
 from duolane.server.scheduling.estimator import Estimator
 
@@ -65,7 +65,7 @@ UNMEASURED_NS = 100_000
 
 @dataclass(slots=True, eq=False)
 class Instance:
-    station: Station
+    handle: WorkerHandle
     device: Device
     runner: int
     report: BuildReport | None = None
@@ -79,7 +79,7 @@ class Instance:
 
     @property
     def process(self) -> WorkerProcess:
-        return self.station.process
+        return self.handle.process
 
     def batch_sizes(self, max_batch: int | None) -> tuple[int, tuple[int, ...]]:
         """`max_rows` and `sizes`, for a version whose config may have another `max_batch`."""

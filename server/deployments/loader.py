@@ -2,36 +2,34 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from time import monotonic_ns
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
-from duolane.backends.catalog import ONNX_RUNTIME, OPENCL, OVERLAY
+from duolane.backends.catalog import SESSIONS, check_throughput_backend
 from duolane.models.bundle import TOKENIZER
 from duolane.models.config import ModelConfig
-from duolane.models.errors import BadConfig, DuolaneError, NotReady, UnsupportedModel
+from duolane.models.errors import NotReady, UnsupportedModel
 from duolane.models.processing.interpreter import Interpreter
 from duolane.models.processing.tensor_files import load_tensors
 from duolane.models.processing.text import Tokenizer
 from duolane.models.registry.registry import Contents, Registry
 from duolane.models.spec import ModelSpec
 from duolane.server.background import may_pass
-from duolane.server.build.builder import Builder, Urgency
+from duolane.server.build.builder import Builder
 from duolane.server.build.cache import BuildCache, Folders
 from duolane.server.build.messages import Examine, Findings, Link, Linked
 from duolane.server.config import Settings
-from duolane.server.deployments.deployment import Deployment
-from duolane.server.deployments.instance import DEFAULT_MAX_BATCH, Signature
-from duolane.server.deployments.loaded_model import LoadedModel, drain
+from duolane.server.deployments.instance import Signature
+from duolane.server.deployments.loaded_model import Deployment, LoadedModel
 from duolane.server.deployments.planner import Planner
+from duolane.server.deployments.plans import ModelFacts
 from duolane.server.deployments.residency import Residency
-from duolane.server.deployments.sessions import Sessions, has_variable_shapes
+from duolane.server.deployments.sessions import SessionLoader, has_variable_shapes
 from duolane.server.execution.dispatcher import Dispatcher
-from duolane.server.execution.pool import Station, Stations
 
 # The parts of a config that change what examining finds, and those that change what is loaded.
 _EXAMINED = {"batching", "shapes", "image", "text", "host_nodes", "reshape", "outputs"}
@@ -58,17 +56,15 @@ class Loader:
     def __init__(
         self,
         registry: Registry,
-        stations: Stations,
         dispatcher: Dispatcher,
         builder: Builder,
         cache: BuildCache,
-        sessions: Sessions,
+        sessions: SessionLoader,
         planner: Planner,
         residency: Residency,
         settings: Settings,
     ) -> None:
         self._registry = registry
-        self._stations = stations
         self._dispatcher = dispatcher
         self._builder = builder
         self._cache = cache
@@ -82,11 +78,7 @@ class Loader:
     async def open(self, name: str, label: str, contents: Contents, report: Report) -> Deployment:
         """Check that the config suits the model, whose files must be held. It may be left cold."""
         config = contents.config
-        if config.backends.throughput == "opencl":
-            raise BadConfig(
-                "OpenCL runs one row at a time, so it cannot serve the throughput lane. "
-                "Set backends.throughput to auto or onnxruntime."
-            )
+        check_throughput_backend(config.backends.throughput)
         key = (name, contents.digest, contents.samples, config.model_dump_json(include=_LOADED))
         tokenizer = self._tokenizers.get(contents.companions.get(TOKENIZER, ""))
         shared = self._find_shared(key, config, tokenizer)
@@ -94,15 +86,15 @@ class Loader:
             with closing(Folders(self._cache)) as folders:
                 fresh = await self._examine(label, contents, folders, report)
                 tokenizer = await self._tokenizer(contents)
-                tokens = _tokens(config, self._interpreter(config, fresh.spec, tokenizer))
+                tokens = _tokens(config, self._interpreter(config, fresh.facts.spec, tokenizer))
                 if (shared := self._find_shared(key, config, tokenizer)) is None:
                     shared = self._shared[fresh] = _Shared(fresh, key, tokens)
                     for folder in folders.held:
-                        fresh.hold(folder)
+                        fresh.plans.keep_folder(folder)
             shared.tried_tokens = max(shared.tried_tokens, tokens)
         model = shared.model
         deployment = Deployment(
-            label, model, config, self._interpreter(config, model.spec, tokenizer)
+            label, model, config, self._interpreter(config, model.facts.spec, tokenizer)
         )
         model.deployments.add(deployment)
         return deployment
@@ -110,11 +102,8 @@ class Loader:
     async def warm(self, deployment: Deployment, report: Report) -> None:
         """Until it is in memory in both lanes."""
         model, shared = deployment.model, self._shared[deployment.model]
-        model.used_ns = monotonic_ns()
-        max_batch = deployment.config.max_batch
-        if (max_batch or DEFAULT_MAX_BATCH) > (model.max_batch or DEFAULT_MAX_BATCH):
-            model.max_batch = max_batch
-            model.is_in_doubt = not model.is_cold  # its larger batches are yet to be timed
+        model.note_use()
+        model.allow_batches_of(deployment.config.max_batch)
         if model.is_cold:
             shared.filling = shared.filling or model.background.start(self._fill(model, report))
             await asyncio.wait([shared.filling])  # other versions may wait for it too
@@ -126,7 +115,7 @@ class Loader:
 
     async def unload(self, deployment: Deployment) -> None:
         """With its variants. Requests under way finish first."""
-        await drain(deployment)
+        await deployment.leases.until_returned()
         await deployment.background.stop()
         while deployment.variants:
             await self.unload(deployment.variants.popitem()[1])
@@ -150,16 +139,16 @@ class Loader:
         for shared in self._shared.values():
             model = shared.model
             if shared.key == key and not model.closed_for:
-                images = self._interpreter(config, model.spec, tokenizer).images
+                images = self._interpreter(config, model.facts.spec, tokenizer).images
                 blank = images.blank() if images else None
-                if not blank or tuple(x.shape for x in blank.values()) in model.samples:
+                if not blank or tuple(x.shape for x in blank.values()) in model.facts.samples:
                     return shared
         return None
 
     def _is_text_tried(
         self, shared: _Shared, config: ModelConfig, tokenizer: Tokenizer | None
     ) -> bool:
-        interpreter = self._interpreter(config, shared.model.spec, tokenizer)
+        interpreter = self._interpreter(config, shared.model.facts.spec, tokenizer)
         return _tokens(config, interpreter) <= shared.tried_tokens
 
     def _interpreter(
@@ -195,8 +184,10 @@ class Loader:
         findings = await self._builder.run(job, folder, Findings)
         file = folder / findings.adapted if findings.adapted else file
         samples = await asyncio.to_thread(_read_signatures, folder, findings)
-        most_output_bytes = self._settings.max_output_mib << 20
-        return LoadedModel(label, file, config, findings, samples, self._cache, most_output_bytes)
+        engine_config = config.backends.latency, config.host_nodes
+        most_bytes = self._settings.max_output_mib << 20
+        facts = ModelFacts(file, findings.spec, findings, samples, *engine_config, most_bytes)
+        return LoadedModel(label, facts, config.max_batch, self._cache)
 
     async def _model_file(self, contents: Contents, folders: Folders) -> Path:
         """What the engines open. Its name is a hash of all the files, and so keys every build."""
@@ -211,61 +202,22 @@ class Loader:
 
     async def _fill(self, model: LoadedModel, report: Report) -> None:
         try:
-            await self._residency.make_room(LANES * model.file.stat().st_size)
+            await self._residency.make_room(LANES * model.facts.file.stat().st_size)
             report("warming the throughput lane")
             await self._sessions.fill_throughput_lane(model)
             report("preparing the latency lane")
-            problem = await self._prepare_plans(model)
-            if problem and model.backends.latency in (OPENCL, OVERLAY):
+            problem = await self._planner.prepare_samples(model)
+            if problem and model.facts.latency_backend not in ("auto", SESSIONS):
                 if may_pass(problem):
                     raise problem
                 raise UnsupportedModel(f"{problem} Set backends.latency to auto or onnxruntime.")
-            if problem or has_variable_shapes(model) or model.spec.optional_inputs:
+            if problem or has_variable_shapes(model) or model.facts.spec.optional_inputs:
                 await self._sessions.fill_latency_lane(model)
             await self._residency.admit(model)
         except Exception as error:
-            model.closed_for = str(error)  # so that no later version shares it
+            model.refuse_runs(str(error))  # so that no later version shares it
             raise
-        model.is_cold, model.used_ns = False, monotonic_ns()
-
-    async def _prepare_plans(self, model: LoadedModel) -> DuolaneError | None:
-        """With the first compiler that takes the model. Returns why a shape has no plan."""
-        problems = []
-        for stations in self._compilers(model):
-            model.compilers = stations
-            problems = [
-                await self._planner.prepare(model, signature, Urgency.UPLOAD)
-                for signature in model.samples
-            ]
-            if model.plans:
-                break
-        if not model.compilers:
-            model.no_plans = self._why_no_plans(model)
-            return UnsupportedModel(model.no_plans)
-        return next(filter(None, problems), None)
-
-    def _compilers(self, model: LoadedModel) -> list[Sequence[Station]]:
-        stations, wanted = self._stations, model.backends.latency
-        kernels = [station for station in stations.latency if station.opencl]
-        boards = [each for each in stations.overlays if each.opencl in stations.overlay.preferred]
-        choices: dict[str, list[Sequence[Station]]] = {
-            "auto": [boards, kernels] if model.spec.precision == "int8" else [kernels],
-            OPENCL: [kernels],
-            OVERLAY: [stations.overlays],
-        }
-        return [each for each in choices.get(wanted, ()) if each and model.samples]
-
-    def _why_no_plans(self, model: LoadedModel) -> str:
-        wanted = model.backends.latency
-        survey = self._stations.overlay if wanted == OVERLAY else self._stations.opencl
-        if wanted == ONNX_RUNTIME:
-            return "The config sets backends.latency to onnxruntime."
-        if not survey.chosen:
-            return " ".join(survey.notes)
-        return (
-            "No input could be made up to check a plan with, so upload `samples`. "
-            f"{model.findings.sample_failure}"
-        )
+        model.note_loaded()
 
 
 def _tokens(config: ModelConfig, interpreter: Interpreter) -> int:

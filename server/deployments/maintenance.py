@@ -1,4 +1,4 @@
-"""Chores for loaded models: idle versions leave memory, and timings are made again in quiet."""
+"""Periodic work on loaded models: evicting idle versions, timing again when quiet, and tuning."""
 
 import asyncio
 import logging
@@ -18,8 +18,8 @@ from duolane.server.deployments.faults.quarantine import Quarantine
 from duolane.server.deployments.loaded_model import LoadedModel
 from duolane.server.deployments.planner import Planner
 from duolane.server.deployments.residency import Residency
-from duolane.server.deployments.sessions import Sessions
-from duolane.server.deployments.versions.index import Roster
+from duolane.server.deployments.sessions import SessionLoader
+from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.execution.dispatcher import Dispatcher
 
 TICK_S = 0.5
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 @dataclass(slots=True)
 class _Schedule:
     settled_s: float = field(default_factory=lambda: monotonic() + SETTLED_S)
-    had_second_look: bool = False
+    had_second_timing: bool = False
     review: Backoff = field(default_factory=lambda: Backoff(2, 600))
     tuning: asyncio.Task[None] | None = None
     is_tuned: bool = False
@@ -48,20 +48,20 @@ class _Schedule:
             self.tuning = None
 
 
-class Upkeep:
+class Maintenance:
     def __init__(
         self,
-        roster: Roster,
+        index: VersionIndex,
         dispatcher: Dispatcher,
         builder: Builder,
         cache: BuildCache,
-        sessions: Sessions,
+        sessions: SessionLoader,
         planner: Planner,
         residency: Residency,
         quarantine: Quarantine,
         settings: Settings,
     ) -> None:
-        self._roster = roster
+        self._index = index
         self._dispatcher = dispatcher
         self._builder = builder
         self._cache = cache
@@ -80,7 +80,7 @@ class Upkeep:
         while True:
             if swept_s is None or monotonic() - swept_s > SWEEP_S:
                 swept_s = monotonic()
-                await self._cache.sweep(spared=self._roster.files_of_dormant_versions())
+                await self._cache.sweep(spared=self._index.files_of_dormant_versions())
             is_quiet = await self._watch_machine()
             if self._reviewing and self._dispatcher.waiting > 1:
                 self._reviewing.cancel()  # requests need the time more
@@ -88,7 +88,7 @@ class Upkeep:
             await self._evict_idle_versions()
             models = [model for model in self._residency.in_memory if model.is_in_memory]
             for model in sorted(models, key=lambda model: -model.used_ns):
-                self._attend_to(model, is_quiet)
+                self._maintain(model, is_quiet)
 
     async def tune_now(self, model: LoadedModel) -> None:
         await asyncio.wait([self._tune(model, Urgency.SHAPE)])
@@ -107,22 +107,22 @@ class Upkeep:
     async def _evict_idle_versions(self) -> None:
         if not (idle_ns := int(self._settings.idle_version_s * 1e9)):
             return
-        needed = self._roster.models_with_traffic()
+        needed = self._index.models_with_traffic()
         for model in self._residency.in_memory:
             if model not in needed:
                 await self._residency.evict_if_idle(model, idle_ns)
 
-    def _attend_to(self, model: LoadedModel, is_quiet: bool) -> None:
-        for signature, declined in model.declined.items():
-            if declined.retry and signature in model.samples:
+    def _maintain(self, model: LoadedModel, is_quiet: bool) -> None:
+        for signature, declined in model.plans.declined.items():
+            if declined.retry and signature in model.facts.samples:
                 self._planner.want(model, signature)
                 break
         schedule = self._schedule(model)
         is_settled = monotonic() > schedule.settled_s
-        is_second_look = is_settled and not schedule.had_second_look
-        is_due = (is_second_look or model.is_in_doubt) and schedule.review.is_over
+        is_second_timing = is_settled and not schedule.had_second_timing
+        is_due = (is_second_timing or model.is_in_doubt) and schedule.review.is_over
         if is_due and is_quiet and not self._reviewing:
-            self._reviewing = model.background.start(self._review(model, is_second_look))
+            self._reviewing = model.background.start(self._review(model, is_second_timing))
             self._reviewing.add_done_callback(self._end_review)
         elif is_settled and not (schedule.is_tuned or self._reviewing):
             self._tune(model, Urgency.IDLE)
@@ -130,23 +130,24 @@ class Upkeep:
     def _end_review(self, _: object) -> None:
         self._reviewing = None
 
-    async def _review(self, model: LoadedModel, is_second_look: bool) -> None:
-        schedule, model.is_in_doubt = self._schedule(model), False
+    async def _review(self, model: LoadedModel, is_second_timing: bool) -> None:
+        schedule = self._schedule(model)
+        model.doubt_costs(False)
         try:
-            with model.pinned():
+            with model.pins.take():
                 await self._sessions.time_again(model)
-                await self._planner.review(model, builds_too=is_second_look)
+                await self._planner.review(model, builds_too=is_second_timing)
         except asyncio.CancelledError:
-            model.is_in_doubt = True
+            model.doubt_costs()
             raise
         except DuolaneError as error:
             log.warning("%s could not be timed again: %s", model.label, error)
-            model.is_in_doubt = True
+            model.doubt_costs()
         finally:
-            model.forget_routes()
+            model.routes.clear()
             schedule.review.begin()
         self.reviews += 1
-        schedule.had_second_look |= is_second_look
+        schedule.had_second_timing |= is_second_timing
 
     def _tune(self, model: LoadedModel, urgency: Urgency) -> asyncio.Task[None]:
         schedule = self._schedule(model)

@@ -1,4 +1,4 @@
-"""The latency lane's plans: compiled, checked against ONNX Runtime, raced, tuned and evicted."""
+"""The latency lane's plans: compiled, checked against ONNX Runtime, timed, tuned and evicted."""
 
 import asyncio
 import logging
@@ -14,13 +14,14 @@ from duolane.server.build.cache import BuildCache
 from duolane.server.build.messages import Compile, Compiled
 from duolane.server.build.plan_check import check_plan
 from duolane.server.config import Settings
-from duolane.server.deployments.comparison import Race, race
+from duolane.server.deployments.comparison import Comparison, compare
 from duolane.server.deployments.instance import Instance, Signature
-from duolane.server.deployments.loaded_model import LoadedModel, NoPlan, Plan
+from duolane.server.deployments.loaded_model import LoadedModel
+from duolane.server.deployments.plans import NoPlan, Plan
 from duolane.server.deployments.profiling import Profiler
-from duolane.server.deployments.sessions import Sessions
+from duolane.server.deployments.sessions import SessionLoader
 from duolane.server.execution.dispatcher import Dispatcher
-from duolane.server.execution.pool import Station
+from duolane.server.execution.pool import WorkerHandle, WorkerPool
 
 # Tuning cannot save a plan that is slower than this, and has nothing to gain on a shorter one.
 HOPELESS = 2.0
@@ -38,7 +39,7 @@ log = logging.getLogger(__name__)
 
 
 class _TooSlow(UnsupportedModel):
-    def __init__(self, lost: Race) -> None:
+    def __init__(self, lost: Comparison) -> None:
         super().__init__(lost.verdict)
         self.relative_cost = lost.relative_cost
 
@@ -46,17 +47,38 @@ class _TooSlow(UnsupportedModel):
 class Planner:
     def __init__(
         self,
+        pool: WorkerPool,
         dispatcher: Dispatcher,
         builder: Builder,
         cache: BuildCache,
-        sessions: Sessions,
+        sessions: SessionLoader,
         settings: Settings,
     ) -> None:
+        self._pool = pool
         self._dispatcher = dispatcher
         self._builder = builder
         self._cache = cache
         self._sessions = sessions
         self._settings = settings
+
+    async def prepare_samples(self, model: LoadedModel) -> DuolaneError | None:
+        """Plan its samples with the first compiler that takes them. Returns why one has no plan."""
+        inventory, facts, plans = self._pool.inventory, model.facts, model.plans
+        choices = inventory.plan_devices(facts.latency_backend, facts.spec.precision)
+        if not (choices and facts.samples):
+            plans.why_none = (
+                "No input could be made up to check a plan with, so upload `samples`. "
+                f"{facts.findings.sample_failure}"
+                if choices
+                else inventory.why_no_plan_device(facts.latency_backend)
+            )
+            return UnsupportedModel(plans.why_none)
+        for devices in choices:
+            plans.compilers = [each for each in self._pool.handles if each.plan_device in devices]
+            problems = [await self.prepare(model, each, Urgency.UPLOAD) for each in facts.samples]
+            if plans.compiled:
+                break
+        return next(filter(None, problems), None)
 
     async def prepare(
         self, model: LoadedModel, signature: Signature, urgency: Urgency
@@ -67,67 +89,67 @@ class Planner:
         except DuolaneError as error:
             self._decline(model, signature, error)
             return error
-        model.set_plan(signature, plan)
+        model.plans.set(signature, plan)
         return None
 
     def want(self, model: LoadedModel, signature: Signature) -> None:
         """Compile a shape in the background, if there is room for its plan."""
-        declined = model.declined.get(signature)
-        if signature in model.compiling or (
+        declined = model.plans.declined.get(signature)
+        if signature in model.plans.compiling or (
             declined and not (declined.retry and declined.retry.is_over)
         ):
             return
-        is_full = len(model.plans) + len(model.compiling) >= self._settings.max_plans
-        if is_full and signature not in model.samples:
-            idle = model.idlest_plan(unused_since_ns=monotonic_ns() - IDLE_PLAN_NS)
+        is_full = len(model.plans.compiled) + len(model.plans.compiling) >= self._settings.max_plans
+        if is_full and signature not in model.facts.samples:
+            idle = model.plans.idlest(unused_since_ns=monotonic_ns() - IDLE_PLAN_NS)
             if idle is None:
                 return
-            model.set_plan(idle, None)
-        model.compiling.add(signature)
+            model.plans.set(idle, None)
+        model.plans.compiling.add(signature)
         task = model.background.start(self.prepare(model, signature, Urgency.SHAPE))
-        task.add_done_callback(lambda _: model.compiling.discard(signature))
+        task.add_done_callback(lambda _: model.plans.compiling.discard(signature))
 
     async def review(self, model: LoadedModel, builds_too: bool) -> None:
         """Time its plans again, also those that were too slow. Failed builds may be tried too."""
-        for signature in [*model.plans, *model.declined]:
-            if signature in model.compiling:
+        for signature in [*model.plans.compiled, *model.plans.declined]:
+            if signature in model.plans.compiling:
                 continue
-            if plan := model.plans.get(signature):
+            if plan := model.plans.compiled.get(signature):
                 await self._review_plan(model, signature, plan)
                 continue
-            declined = model.declined.get(signature)
+            declined = model.plans.declined.get(signature)
             if not declined or declined.is_given_up or not (builds_too or declined.relative_cost):
                 continue
-            if signature in model.samples:
+            if signature in model.facts.samples:
                 await self.prepare(model, signature, Urgency.SHAPE)
             else:
-                model.set_plan(signature, None)  # the next request for it has it compiled
+                model.plans.set(signature, None)  # the next request for it has it compiled
 
     async def tune(self, model: LoadedModel, urgency: Urgency) -> None:
         """Replace the plans for the shapes prepared at load with tuned ones."""
-        for signature in model.samples if self._settings.tune_s else ():
+        for signature in model.facts.samples if self._settings.tune_s else ():
             if self._is_worth_tuning(model, signature):
                 try:
                     plan = await self._plan(model, signature, urgency, tune=True)
                 except DuolaneError as error:
                     log.warning("Tuning changes nothing for %s: %s", model.label, error)
                 else:
-                    model.set_plan(signature, plan)
+                    model.plans.set(signature, plan)
                     log.info("%s is tuned.", model.label)
 
     def _decline(self, model: LoadedModel, signature: Signature, error: DuolaneError) -> None:
         log.warning("%s has no plan for the latency lane: %s", model.label, error)
-        retry, earlier = None, model.declined.get(signature)
+        retry, earlier = None, model.plans.declined.get(signature)
         if may_pass(error):
             retry = (earlier and earlier.retry) or Backoff(FIRST_RETRY_S, LONGEST_RETRY_S)
             retry.begin()
         is_given_up = retry is not None and is_hopeless(error, retry)
         relative_cost = error.relative_cost if isinstance(error, _TooSlow) else None
         no_plan = NoPlan(str(error), None if is_given_up else retry, is_given_up, relative_cost)
-        model.set_plan(signature, no_plan)
+        model.plans.set(signature, no_plan)
 
     async def _review_plan(self, model: LoadedModel, signature: Signature, plan: Plan) -> None:
-        plan.users += 1
+        lease = plan.leases.take()
         try:
             for instance in plan.instances:
                 await self._time(
@@ -135,24 +157,26 @@ class Planner:
                 )
         except _TooSlow as error:
             await self._sessions.fill_latency_lane(model)
-            if model.plans.get(signature) is plan:
+            if model.plans.compiled.get(signature) is plan:
                 self._decline(model, signature, error)
         finally:
-            plan.users -= 1
+            lease.release()
 
     def _is_worth_tuning(self, model: LoadedModel, signature: Signature) -> bool:
-        declined = model.declined.get(signature)
+        declined = model.plans.declined.get(signature)
         if declined and (declined.relative_cost or HOPELESS) >= HOPELESS:
             return False
-        for station in model.compilers:
-            tuned, plain = (self._cached(model, signature, station, tune) for tune in (True, False))
+        for handle in model.plans.compilers:
+            tuned, plain = (self._cached(model, signature, handle, tune) for tune in (True, False))
             if plain and not tuned and plain.run_ns > WORTH_TUNING_NS:
                 return True
         return False
 
     async def _best_plan(self, model: LoadedModel, signature: Signature, urgency: Urgency) -> Plan:
         """The tuned one, if an earlier tuning left one that serves."""
-        if all(self._cached(model, signature, station, tune=True) for station in model.compilers):
+        if all(
+            self._cached(model, signature, handle, tune=True) for handle in model.plans.compilers
+        ):
             try:
                 return await self._plan(model, signature, urgency, tune=True, may_build=False)
             except UnsupportedModel as error:
@@ -169,12 +193,12 @@ class Planner:
     ) -> Plan:
         instances: list[Instance] = []
         try:
-            for station in model.compilers:
-                job = self._job(model, signature, station, tune)
-                model.hold(folder := self._cache.folder(job), signature)
+            for handle in model.plans.compilers:
+                job = self._job(model, signature, handle, tune)
+                model.plans.keep_folder(folder := self._cache.folder(job), signature)
                 if not may_build and not await self._builder.is_whole(folder):
                     raise UnsupportedModel("It is damaged.")
-                instances.append(await self._instance(model, station, job, urgency, may_build))
+                instances.append(await self._instance(model, handle, job, urgency, may_build))
         except BaseException:
             for instance in instances:
                 instance.unload()
@@ -182,35 +206,40 @@ class Planner:
         return Plan(instances, folder / "inputs.npz")
 
     def _cached(
-        self, model: LoadedModel, signature: Signature, station: Station, tune: bool
+        self, model: LoadedModel, signature: Signature, handle: WorkerHandle, tune: bool
     ) -> Compiled | None:
-        return read_result(self._cache.folder(self._job(model, signature, station, tune)), Compiled)
+        return read_result(self._cache.folder(self._job(model, signature, handle, tune)), Compiled)
 
     def _job(
-        self, model: LoadedModel, signature: Signature, station: Station, tune: bool
+        self, model: LoadedModel, signature: Signature, handle: WorkerHandle, tune: bool
     ) -> Compile:
-        assert station.opencl
-        sample, budget_mib = model.samples.get(signature), self._settings.activation_mib
+        assert handle.plan_device
+        sample, budget_mib = model.facts.samples.get(signature), self._settings.activation_mib
         return Compile(
-            model=str(model.file),
-            device=station.opencl,
-            compiler=station.compiler,
-            shapes={t.name: s for t, s in zip(model.spec.inputs, signature, strict=True)},
+            model=str(model.facts.file),
+            device=handle.plan_device,
+            compiler=handle.compiler,
+            shapes={t.name: s for t, s in zip(model.facts.spec.inputs, signature, strict=True)},
             sample=str(sample) if sample else None,
-            host_nodes=model.host_nodes,
+            host_nodes=model.facts.host_nodes,
             memory_budget_bytes=budget_mib << 20 if budget_mib else None,
             tune_s=(self._settings.tune_s or 1) if tune else 0,
         )
 
     async def _instance(
-        self, model: LoadedModel, station: Station, job: Compile, urgency: Urgency, may_build: bool
+        self,
+        model: LoadedModel,
+        handle: WorkerHandle,
+        job: Compile,
+        urgency: Urgency,
+        may_build: bool,
     ) -> Instance:
         folder = self._cache.folder(job)
         was_cached = read_result(folder, Compiled) is not None
         compiled = await self._builder.run(job, folder, Compiled, urgency)
         try:
-            with model.pinned():
-                return await self._bind(model, station, job, compiled)
+            with model.pins.take():
+                return await self._bind(model, handle, job, compiled)
         except (WorkerFailed, _TooSlow):
             raise  # no fault of the folder's, which another model may be using
         except DuolaneError as error:
@@ -220,14 +249,14 @@ class Planner:
             if not may_build:
                 raise UnsupportedModel(str(error)) from error
             log.warning("Compiling %s again: its cached plan failed: %s", model.label, error)
-            return await self._instance(model, station, job, urgency, may_build)
+            return await self._instance(model, handle, job, urgency, may_build)
 
     async def _bind(
-        self, model: LoadedModel, station: Station, job: Compile, compiled: Compiled
+        self, model: LoadedModel, handle: WorkerHandle, job: Compile, compiled: Compiled
     ) -> Instance:
         folder, guess_ns = self._cache.folder(job), compiled.run_ns or UNTIMED_NS
-        runner = await station.process.load(job.device, folder / "plan")
-        instance = Instance(station, job.device, runner, compiled.report, is_tuned=job.tune_s > 0)
+        runner = await handle.process.load(job.device, folder / "plan")
+        instance = Instance(handle, job.device, runner, compiled.report, is_tuned=job.tune_s > 0)
         try:
             profiler = partial(Profiler, self._dispatcher, model.id, instance)
             await check_plan(folder, lambda trial: profiler(trial, guess_ns).run())
@@ -243,15 +272,18 @@ class Planner:
         """Raises _TooSlow if `auto` had better take ONNX Runtime on the same hardware."""
         inputs = await asyncio.to_thread(load_tensors, sample)
         profiler = partial(Profiler, self._dispatcher, model.id, sample=inputs)
-        rivals = [each for each in model.throughput if each.device == instance.station.onnx_runtime]
-        if rivals:
-            rival_ns = rivals[0].costs(tuple(x.shape for x in inputs.values())).usual_ns(1)
-            result = await race(
-                profiler(instance, guess_ns=guess_ns), profiler(rivals[0], guess_ns=rival_ns)
+        baselines = [
+            each for each in model.throughput if each.device == instance.handle.session_device
+        ]
+        if baselines:
+            baseline_ns = baselines[0].costs(tuple(x.shape for x in inputs.values())).usual_ns(1)
+            result = await compare(
+                profiler(instance, guess_ns=guess_ns), profiler(baselines[0], guess_ns=baseline_ns)
             )
-            model.is_in_doubt |= result.is_disturbed
-            if result.is_lost and model.backends.latency == "auto":
+            if result.is_disturbed:
+                model.doubt_costs()
+            if result.is_lost and model.facts.latency_backend == "auto":
                 raise _TooSlow(result)
             instance.relative_cost = result.relative_cost
         if await profiler(instance, guess_ns=guess_ns).profile([1]):
-            model.is_in_doubt = True
+            model.doubt_costs()

@@ -78,7 +78,7 @@ class Profiler:
         known_ns = {size: self._best_ns(size) for size in self.timings}
         expected_ns = Estimator(known_ns or {1: self._guess_ns}).profiled_ns(rows)
         costs = Estimator({1: expected_ns})
-        target = Target(instance.station.worker, instance.runner, costs, device=instance.device)
+        target = Target(instance.handle.worker, instance.runner, costs, device=instance.device)
         is_watched = must_watch or not known_ns or expected_ns > WORTH_WATCHING_NS
         done = await probe(self._dispatcher, self._model, target, inputs, is_watched=is_watched)
         # A pause that began before the run or ended after it is not part of `run_ns`.
@@ -88,7 +88,7 @@ class Profiler:
         timing = Timing(max(1, run_ns - done.paused_ns), (done.delay_ns or 0) + done.paused_ns)
         self.timings.setdefault(rows, []).append(timing)
         self._trips_ns.append(done.ended_ns - done.started_ns - done.run_ns)
-        return done.outputs
+        return done.outputs[0]
 
     async def find_sizes(self, max_batch: int | None) -> list[int]:
         """Give the instance the batch sizes that are worth having, and return those to time."""

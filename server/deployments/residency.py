@@ -2,15 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from time import monotonic_ns
 from typing import TypeAlias
 from weakref import WeakKeyDictionary, WeakSet
 
 from duolane.models.errors import DuolaneError
+from duolane.server.background import Signal
 from duolane.server.deployments.loaded_model import LoadedModel
 from duolane.server.execution.dispatcher import Dispatcher
-from duolane.server.execution.pool import Stations
+from duolane.server.execution.pool import WorkerPool
 from duolane.server.execution.workers.faults import Interrupted, Unavailable
 from duolane.server.execution.workers.messages import Done
 from duolane.server.execution.workers.process import WorkerProcess
@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 class Residency:
     """An evicted model keeps its costs and its compiled plans. Only its runners go."""
 
-    def __init__(self, stations: Stations, dispatcher: Dispatcher, budget_bytes: int) -> None:
-        self._processes = [station.process for station in stations.with_quarantine]
+    def __init__(self, pool: WorkerPool, dispatcher: Dispatcher, budget_bytes: int) -> None:
+        self._processes = [handle.process for handle in pool.handles]
         self._dispatcher = dispatcher
         self._models: set[LoadedModel] = set()
         self._evicted: WeakSet[LoadedModel] = WeakSet()
@@ -39,7 +39,7 @@ class Residency:
         self.budget_bytes = budget_bytes
         self.evictions = 0
         self.wakes = 0
-        self.on_broken: Callable[[LoadedModel, DuolaneError], None] = lambda *_: None
+        self.reload_failed: Signal[[LoadedModel, DuolaneError]] = Signal()
 
     @property
     def held_bytes(self) -> int:
@@ -122,7 +122,7 @@ class Residency:
                     deaths.add(answer.death)
                 may_pass = isinstance(answer, Unavailable) and len(deaths) < MOST_DEATHS
                 if isinstance(answer, DuolaneError) and not may_pass:
-                    self.on_broken(model, answer)
+                    self.reload_failed.emit(model, answer)
                     return
 
     async def _load(self, model: LoadedModel, process: WorkerProcess) -> list[Done | DuolaneError]:
@@ -145,7 +145,7 @@ class Residency:
         """A model that is larger than the whole budget gets the memory to itself."""
         while self.held_bytes + size_bytes > self.budget_bytes:
             held = [m for m in self._models if m is not spared and _is_held(m)]
-            held = [model for model in held if not model.is_pinned]
+            held = [model for model in held if not model.pins.count]
             if not held:
                 return
             if settled := [m for m in held if m not in self._arriving]:

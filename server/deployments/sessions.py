@@ -8,48 +8,50 @@ from duolane.server.deployments.instance import Instance, powers_of_two_to
 from duolane.server.deployments.loaded_model import LoadedModel
 from duolane.server.deployments.profiling import Profiler
 from duolane.server.execution.dispatcher import Dispatcher
-from duolane.server.execution.pool import Station, Stations
+from duolane.server.execution.pool import WorkerHandle, WorkerPool
 
 
-class Sessions:
-    def __init__(self, stations: Stations, dispatcher: Dispatcher) -> None:
-        self._stations = stations
+class SessionLoader:
+    def __init__(self, pool: WorkerPool, dispatcher: Dispatcher) -> None:
+        self._pool = pool
         self._dispatcher = dispatcher
 
     async def fill_throughput_lane(self, model: LoadedModel) -> None:
-        for station in self._stations.throughput:
-            await self._add(model, model.throughput, station)
+        for handle in self._pool.throughput:
+            await self._add(model, model.throughput, handle)
 
     async def fill_latency_lane(self, model: LoadedModel) -> None:
         """With the sessions that stand in for a plan, unless it has them."""
-        for station in self._stations.latency:
-            if all(instance.station is not station for instance in model.stand_ins):
-                await self._add(model, model.stand_ins, station)
+        for handle in self._pool.latency:
+            if all(instance.handle is not handle for instance in model.fallbacks):
+                await self._add(model, model.fallbacks, handle)
 
     async def time_again(self, model: LoadedModel) -> None:
-        for instance in (*model.throughput, *model.stand_ins):
+        for instance in (*model.throughput, *model.fallbacks):
             await self._time(model, instance)
 
-    async def _add(self, model: LoadedModel, lane: list[Instance], station: Station) -> None:
-        if station.onnx_runtime is None:
+    async def _add(self, model: LoadedModel, lane: list[Instance], handle: WorkerHandle) -> None:
+        if handle.session_device is None:
             return
-        runner = await station.process.load(station.onnx_runtime, model.file)
-        instance = Instance(station, station.onnx_runtime, runner)
+        runner = await handle.process.load(handle.session_device, model.facts.file)
+        instance = Instance(handle, handle.session_device, runner)
         try:
             await self._time(model, instance)
         except BaseException:
             instance.unload()
             raise
         lane.append(instance)
-        model.forget_routes()
+        model.routes.clear()
 
     async def _time(self, model: LoadedModel, instance: Instance) -> None:
-        findings = model.findings
+        findings = model.facts.findings
         twin = next((i for i in model.throughput if i.device == instance.device), instance)
         # The twin's costs hold, and timing batches in the latency lane would block tight requests.
         borrows = twin is not instance and instance.device.kind == "cpu"
         finds_sizes = twin is instance and findings.batching.enabled
-        for path, guess_ns in zip(model.samples.values(), findings.sample_run_ns, strict=False):
+        for path, guess_ns in zip(
+            model.facts.samples.values(), findings.sample_run_ns, strict=False
+        ):
             sample = await asyncio.to_thread(load_tensors, path)
             profiler = Profiler(self._dispatcher, model.id, instance, sample, guess_ns)
             if borrows:
@@ -59,14 +61,14 @@ class Sessions:
             if finds_sizes:  # with the first sample
                 sizes, finds_sizes = await profiler.find_sizes(model.max_batch), False
             if await profiler.profile(sizes):
-                model.is_in_doubt = True
+                model.doubt_costs()
         if borrows:
             instance.take_costs_of(twin)
 
 
 def has_variable_shapes(model: LoadedModel) -> bool:
-    first_axis = 1 if model.findings.batching.enabled else 0
+    first_axis = 1 if model.facts.findings.batching.enabled else 0
     return any(
         tensor.shape is None or VARIABLE in tensor.shape[first_axis:]
-        for tensor in model.spec.inputs
+        for tensor in model.facts.spec.inputs
     )

@@ -25,17 +25,18 @@ class Usage:
     batches: dict[int, Tally] = field(default_factory=dict)  # by their rows
     last_run_ns: int = 0
 
-    def count_answer(
-        self, done: Completion, rows: int, arrived_ns: int, ready_ns: int, now_ns: int
+    def count_answers(
+        self, done: Completion, count: int, rows: int, arrived_ns: int, ready_ns: int, now_ns: int
     ) -> None:
+        """Of `count` requests that ran together. The rows and times are their sums."""
         started_ns, ended_ns = done.started_ns, done.ended_ns
-        self.answers += 1
+        self.answers += count
         self.rows += rows
         self.input_ns += ready_ns - arrived_ns
-        self.queue_ns += started_ns - ready_ns
-        self.run_ns += ended_ns - started_ns
-        self.output_ns += now_ns - ended_ns
-        if ended_ns != self.last_run_ns:  # the members of a batch are answered one after another
+        self.queue_ns += count * started_ns - ready_ns
+        self.run_ns += count * (ended_ns - started_ns)
+        self.output_ns += now_ns - count * ended_ns
+        if ended_ns != self.last_run_ns:  # a batch's members may be answered one after another
             self.last_run_ns = ended_ns
             batch = self.batches.get(done.batch_rows)
             if batch is None:

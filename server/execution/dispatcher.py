@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic_ns
+from typing import TypeAlias
 
 from msgspec import Struct, structs
 
@@ -14,6 +15,7 @@ from duolane.models.errors import (
     DuolaneError,
 )
 from duolane.models.spec import Tensors
+from duolane.server.background import Signal
 from duolane.server.execution.batching import (
     Padding,
     check_output_size,
@@ -22,7 +24,7 @@ from duolane.server.execution.batching import (
     size_of,
     split,
 )
-from duolane.server.execution.pool import Stations
+from duolane.server.execution.pool import WorkerPool
 from duolane.server.execution.refusals import expiry, failed_trial, queue_timeout, refusal
 from duolane.server.execution.workers.faults import Interrupted, Unavailable, Withdrawn
 from duolane.server.execution.workers.process import OnRan, Work, WorkerProcess, as_run_error
@@ -40,8 +42,7 @@ from duolane.server.scheduling.messages import (
 )
 from duolane.server.scheduling.occupancy import QueueLimits
 from duolane.server.scheduling.scheduler import Scheduler
-from duolane.server.scheduling.timeline import NEVER
-from duolane.server.scheduling.timeline import Batch as Run
+from duolane.server.scheduling.timeline import NEVER, Batch
 
 request_ids = itertools.count()
 
@@ -68,7 +69,10 @@ class Target(Route):
 
 
 class Completion(Struct, frozen=True):
-    outputs: Tensors
+    """A request that has run."""
+
+    outputs: Sequence[Tensors]  # for each of its members
+    request: Request
     target: Target
     admitted: Admitted
     batch_rows: int
@@ -79,8 +83,11 @@ class Completion(Struct, frozen=True):
     delay_ns: int | None = None  # see `Ran`. Known only of a run that was watched
 
 
-class Batch(Struct, frozen=True):
-    """A run that has ended, for those who watch. Warm-ups and timings are among them."""
+OnEnd: TypeAlias = Callable[[Completion | DuolaneError], None]
+
+
+class EndedRun(Struct, frozen=True):
+    """Any run on a worker, the server's own warm-ups and timings included."""
 
     target: Target
     requests: Sequence[Request]
@@ -88,6 +95,10 @@ class Batch(Struct, frozen=True):
     ended_ns: int
     paused_ns: int  # while the latency lane ran on the same hardware
     failed: bool
+
+    @property
+    def busy_ns(self) -> int:
+        return self.ended_ns - self.started_ns - self.paused_ns
 
 
 class _Pieces(Struct):
@@ -103,17 +114,29 @@ class _Pieces(Struct):
 
 class _Job(Struct):
     request: Request
-    inputs: Tensors
+    members: Sequence[Tensors]  # the inputs of each request that it stands for
     arrived_ns: int
     admitted: Admitted
-    future: asyncio.Future[Completion]
+    on_end: OnEnd | None  # None once it has ended
     is_watched: bool
     pieces: _Pieces | None = None
+    timers: tuple[asyncio.Handle, ...] = ()
+
+    def end(self) -> OnEnd | None:
+        """Returns whom to tell, unless it had ended already."""
+        for timer in self.timers:
+            timer.cancel()
+        on_end, self.on_end, self.timers = self.on_end, None, ()
+        return on_end
+
+    def fail(self, error: DuolaneError) -> None:
+        if on_end := self.end():  # later, since the scheduler's actions may be half carried out
+            asyncio.get_running_loop().call_soon(on_end, error)
 
 
-def senders_of(run: Run) -> set[tuple[int, str]]:
+def senders_of(run: Batch) -> set[tuple[int, str]]:
     """The model and the caller of each of its requests."""
-    return {(ticket.request.model, ticket.request.caller) for ticket in run.tickets}
+    return {(t.request.model, caller) for t in run.tickets for caller in t.request.callers}
 
 
 def was_disturbed(run_ns: int, delay_ns: int) -> bool:
@@ -121,24 +144,21 @@ def was_disturbed(run_ns: int, delay_ns: int) -> bool:
 
 
 class Dispatcher:
-    def __init__(self, stations: Stations, limits: QueueLimits) -> None:
+    def __init__(self, pool: WorkerPool, limits: QueueLimits) -> None:
         self._loop = asyncio.get_running_loop()
-        self._scheduler = Scheduler(stations.workers, limits)
-        self._processes = {
-            station.worker.id: station.process for station in stations.with_quarantine
-        }
-        self._workers = stations.workers
+        self._scheduler = Scheduler(pool.workers, limits)
+        self._processes = {handle.worker.id: handle.process for handle in pool.handles}
+        self._workers = pool.workers
         self._waiting: dict[int, _Job] = {}
         self._timer: asyncio.Handle | None = None
         self._timer_ns = NEVER
-        self._is_poll_due = False
         self.running = 0
         self.batches = 0
         # For work that shares the host's cores and must stay out of the way.
         self.runs_on_host: dict[Mode, int] = {"latency": 0, "throughput": 0}
         self.last_run_ns = 0
-        self.bystanders: set[Callable[[], None]] = set()  # told when a run starts
-        self.watchers: list[Callable[[Batch], None]] = []
+        self.run_started: Signal[[]] = Signal()
+        self.run_ended: Signal[[EndedRun]] = Signal()
 
     @property
     def waiting(self) -> int:
@@ -152,15 +172,25 @@ class Dispatcher:
     def can_afford(self, request: Request, form: int) -> bool:
         return self._scheduler.can_afford(request, form, monotonic_ns())
 
+    def backlog_ns(self, route: Route) -> int:
+        return self._scheduler.backlog_ns(route.worker, monotonic_ns())
+
     def process(self, route: Route) -> WorkerProcess:
         return self._processes[route.worker.id]
 
-    async def run(
-        self, request: Request, inputs: Tensors, arrived_ns: int, is_watched: bool = False
-    ) -> Completion:
-        """Cancelling this frees the request's place, unless all of it has started.
+    def submit(
+        self,
+        request: Request,
+        members: Sequence[Tensors],
+        arrived_ns: int,
+        on_end: OnEnd,
+        is_watched: bool = False,
+    ) -> Callable[[], None]:
+        """Admit a request, or raise why not. Returns a function that cancels it.
 
-        Raises Unavailable unless all the request's routes are open until its run has ended.
+        It starts at the next `start_due_runs`, so that several can be submitted to share a batch.
+        `on_end` is called once, later: with Unavailable if one of its routes closes meanwhile.
+        Several `members` must have one shape, and be too quick to be run in pieces.
         """
         for route in request.routes:
             if not self._processes[route.worker.id].can_run(route.runner):
@@ -169,27 +199,32 @@ class Dispatcher:
         verdict = self._scheduler.submit(request, now_ns)
         if not isinstance(verdict, Admitted):
             raise refusal(verdict, request, arrived_ns)
-        job = _Job(request, inputs, arrived_ns, verdict, self._loop.create_future(), is_watched)
-        self._waiting[request.id] = job
-        if verdict.is_trial:
-            self._begin_trial(job, now_ns)
-        if verdict.route.max_rows == 1:
+        job = self._waiting[request.id] = _Job(
+            request, members, arrived_ns, verdict, on_end, is_watched or verdict.is_trial
+        )
+        if verdict.is_trial and request.deadline_ns is not None:
+            left_s = (request.deadline_ns - now_ns) / 1e9
+            job.timers += (self._loop.call_later(left_s, self._end_trial, job),)
+        if limit_ns := request.queue_timeout_ns:
+            job.timers += (self._loop.call_later(limit_ns / 1e9, self._time_out, job),)
+        if verdict.route.max_rows == 1 or verdict.is_trial:
             self._poll(now_ns)
-        elif not self._is_poll_due:
-            # Requests that were read together are in this turn of the loop, and can share a batch.
-            self._is_poll_due = True
-            self._loop.call_soon(self._poll_after_turn)
-        limit_s = request.queue_timeout_ns / 1e9
-        timer = self._loop.call_later(limit_s, self._time_out, job) if limit_s else None
+        return partial(self._cancel, job)
+
+    def start_due_runs(self) -> None:
+        self._poll(monotonic_ns())
+
+    async def run(
+        self, request: Request, inputs: Tensors, arrived_ns: int, is_watched: bool = False
+    ) -> Completion:
+        """As `submit`, for a coroutine. Cancelling it frees the request's place."""
+        ended: asyncio.Future[Completion] = self._loop.create_future()
+        cancel = self.submit(request, [inputs], arrived_ns, partial(_settle, ended), is_watched)
+        self._loop.call_soon(self.start_due_runs)  # others in this turn can share its batch
         try:
-            return await job.future
-        except asyncio.CancelledError:
-            if self._give_up(job):
-                self._poll(monotonic_ns())
-            raise
+            return await ended
         finally:
-            if timer:
-                timer.cancel()
+            cancel()
 
     def queued_runners(self) -> set[int]:
         return {job.admitted.route.runner for job in self._waiting.values()}
@@ -198,10 +233,14 @@ class Dispatcher:
         """Give the requests that wait for these routes back to their senders."""
         self._withdraw(lambda job: is_closed(job.admitted.route), why)
 
-    def withdraw_like(self, run: Run, why: str) -> None:
+    def withdraw_like(self, run: Batch, why: str) -> None:
         """The same for those, in any lane, that the run's callers have sent to its model."""
         senders = senders_of(run)
-        self._withdraw(lambda job: (job.request.model, job.request.caller) in senders, why)
+
+        def is_alike(job: _Job) -> bool:
+            return any((job.request.model, caller) in senders for caller in job.request.callers)
+
+        self._withdraw(is_alike, why)
 
     def _withdraw(self, is_chosen: Callable[[_Job], bool], why: str) -> None:
         for id in [id for id, job in self._waiting.items() if is_chosen(job)]:
@@ -210,10 +249,10 @@ class Dispatcher:
             if is_running and self.process(job.admitted.route).unstuck.is_set():
                 continue  # it learns from its piece what has become of the worker
             if self._scheduler.cancel(id):  # or it is evicted, and the next poll will say so
-                _fail(self._waiting.pop(id), Withdrawn(why))
-        self._loop.call_soon(self._poll_after_turn)
+                self._waiting.pop(id).fail(Withdrawn(why))
+        self._loop.call_soon(self.start_due_runs)
 
-    def current_run(self, worker: Worker) -> Run | None:
+    def current_run(self, worker: Worker) -> Batch | None:
         return self._scheduler.started(worker)
 
     def sideline(self, worker: Worker) -> None:
@@ -238,10 +277,10 @@ class Dispatcher:
                     self._processes[worker.id].set_paused(isinstance(action, Pause))
                 case Expire(id):
                     job = self._waiting.pop(id)
-                    _fail(job, expiry(job.request, job.admitted, job.arrived_ns, now_ns))
+                    job.fail(expiry(job.request, job.admitted, job.arrived_ns, now_ns))
                 case Evict(id, refused):
                     job = self._waiting.pop(id)
-                    _fail(job, refusal(refused, job.request, job.arrived_ns))
+                    job.fail(refusal(refused, job.request, job.arrived_ns))
         if self._scheduler.wake_ns < self._timer_ns:
             if self._timer:
                 self._timer.cancel()
@@ -250,23 +289,19 @@ class Dispatcher:
 
     def _time_out(self, job: _Job) -> None:
         """Only what waits behind other requests is refused, however short its limit."""
-        self._poll(monotonic_ns())
+        self.start_due_runs()
         if job.pieces or job.request.id not in self._waiting:
             return
         runs = filter(None, map(self.current_run, self._workers))
         if all(ticket.request.is_probe for run in runs for ticket in run.tickets):
             self._loop.call_later(0.001, self._time_out, job)
         elif self._give_up(job):
-            _fail(job, queue_timeout(job.request))
-            self._poll(monotonic_ns())
-
-    def _poll_after_turn(self) -> None:
-        self._is_poll_due = False
-        self._poll(monotonic_ns())
+            job.fail(queue_timeout(job.request))
+            self.start_due_runs()
 
     def _wake(self) -> None:
         self._timer, self._timer_ns = None, NEVER
-        self._poll(monotonic_ns())
+        self.start_due_runs()
 
     def _give_up(self, job: _Job) -> bool:
         """Free its place. False if it had none left."""
@@ -274,30 +309,25 @@ class Dispatcher:
             del self._waiting[job.request.id]
         return had_place
 
-    def _begin_trial(self, job: _Job, now_ns: int) -> None:
+    def _cancel(self, job: _Job) -> None:
+        if job.end() and self._give_up(job):
+            self._loop.call_soon(self.start_due_runs)
+
+    def _end_trial(self, job: _Job) -> None:
         """Its caller is answered by the deadline either way. The run goes on, to be measured."""
-
-        def end() -> None:
-            if not job.future.done():
-                self._give_up(job)
-                _fail(job, failed_trial(job.request, job.admitted, job.arrived_ns))
-                self._poll(monotonic_ns())
-
-        assert job.request.deadline_ns is not None
-        job.is_watched = True
-        timer = self._loop.call_later((job.request.deadline_ns - now_ns) / 1e9, end)
-        job.future.add_done_callback(lambda _: timer.cancel())
-        self._poll(now_ns)
+        self._give_up(job)
+        job.fail(failed_trial(job.request, job.admitted, job.arrived_ns))
+        self.start_due_runs()
 
     def _start_batch(self, target: Target, jobs: Sequence[_Job], now_ns: int) -> None:
         most_bytes, size_bytes = target.most_output_bytes, jobs[0].request.size_bytes
-        if len(jobs) > 1:  # past this, the largest member is past its limit
-            rows = [job.request.rows for job in jobs]
-            most_bytes = most_bytes * sum(rows) // max(rows)
+        if len(jobs) > 1 or len(jobs[0].members) > 1:  # past this, its largest member is too large
+            rows = sum([job.request.rows for job in jobs])
+            most_bytes = most_bytes * rows // max([j.request.rows // len(j.members) for j in jobs])
             size_bytes = sum([job.request.size_bytes for job in jobs])
-        on_ran = partial(self._finish_batch, target, jobs, now_ns)
-        members, is_watched = [job.inputs for job in jobs], jobs[0].is_watched
-        self._start(target, members, size_bytes, most_bytes, is_watched, on_ran, now_ns)
+        members = [inputs for job in jobs for inputs in job.members]
+        on_ran = partial(self._finish_batch, target, jobs, members, now_ns)
+        self._start(target, members, size_bytes, most_bytes, jobs[0].is_watched, on_ran, now_ns)
 
     def _start_piece(self, target: Target, job: _Job, rows: int, now_ns: int) -> None:
         pieces = job.pieces = job.pieces or _Pieces(now_ns)
@@ -305,7 +335,7 @@ class Dispatcher:
         pieces.started_rows += rows
         if pieces.started_rows == job.request.rows:
             del self._waiting[job.request.id]
-        inputs = {name: tensor[taken] for name, tensor in job.inputs.items()}
+        inputs = {name: tensor[taken] for name, tensor in job.members[0].items()}
         on_ran = partial(self._finish_piece, target, job, rows, now_ns)
         most_bytes = target.most_output_bytes
         self._start(target, [inputs], size_of(inputs), most_bytes, job.is_watched, on_ran, now_ns)
@@ -326,8 +356,7 @@ class Dispatcher:
         self.running += 1
         self.batches += 1
         self.last_run_ns = now_ns
-        for tell in self.bystanders:
-            tell()
+        self.run_started.emit()
         if target.has_strings:
             size_bytes *= STRING_BYTES // 8
         work = Work(
@@ -359,17 +388,15 @@ class Dispatcher:
             else:
                 target.costs.confirm(rows, run_ns)
         self._poll(now_ns)  # first, so that the device works while the answers are written
-        if self.watchers:
-            requests = [job.request for job in jobs]
-            batch = Batch(target, requests, started_ns, now_ns, paused_ns, not run_ns)
-            for watch in self.watchers:
-                watch(batch)
+        requests = [job.request for job in jobs]
+        self.run_ended.emit(EndedRun(target, requests, started_ns, now_ns, paused_ns, not run_ns))
         return now_ns, paused_ns
 
     def _finish_batch(
         self,
         target: Target,
         jobs: Sequence[_Job],
+        members: Sequence[Tensors],
         started_ns: int,
         result: Tensors | DuolaneError,
         run_ns: int,
@@ -380,18 +407,19 @@ class Dispatcher:
         try:
             if isinstance(result, DuolaneError):
                 raise result
-            answers = split(result, [job.inputs for job in jobs], target.padding)
+            answers = split(result, members, target.padding)
         except DuolaneError as error:
             if len(jobs) == 1 or isinstance(error, Interrupted):
                 for job in jobs:
-                    _fail(job, error)
+                    job.fail(error)
             else:
                 self._retry_alone(jobs, now_ns)
             return
         times_ns = started_ns, now_ns, paused_ns, run_ns, delay_ns
-        for job, outputs in zip(jobs, answers, strict=True):
-            if not job.future.done():
-                job.future.set_result(Completion(outputs, target, job.admitted, rows, *times_ns))
+        for job in jobs:
+            outputs, answers = answers[: len(job.members)], answers[len(job.members) :]
+            if on_end := job.end():
+                on_end(Completion(outputs, job.request, target, job.admitted, rows, *times_ns))
 
     def _finish_piece(
         self,
@@ -414,34 +442,33 @@ class Dispatcher:
             check_output_size(pieces.output_bytes, target.most_output_bytes)
         except DuolaneError as error:
             self._give_up(job)
-            _fail(job, error)
+            job.fail(error)
         now_ns, paused_ns = self._finish(target, [job], rows, started_ns, run_ns, delay_ns)
         pieces.ended_rows += rows
         pieces.ran_ns += now_ns - started_ns - paused_ns
-        if pieces.ended_rows < job.request.rows or job.future.done():
+        if pieces.ended_rows < job.request.rows or not job.on_end:
             return
 
         def answer(joining: asyncio.Future[Tensors]) -> None:
             if error := joining.exception():
-                _fail(job, as_run_error(error))
-            elif not job.future.done():
+                job.fail(as_run_error(error))
+            elif on_end := job.end():
                 # The time that other work ran between its pieces counts as a pause.
                 waited_ns = now_ns - pieces.started_ns - pieces.ran_ns
                 times_ns = pieces.started_ns, now_ns, waited_ns, pieces.ran_ns
-                job.future.set_result(
-                    Completion(joining.result(), target, job.admitted, job.request.rows, *times_ns)
-                )
+                outputs, request = [joining.result()], job.request
+                on_end(Completion(outputs, request, target, job.admitted, request.rows, *times_ns))
 
         self._loop.run_in_executor(None, join_pieces, pieces.outputs).add_done_callback(answer)
 
     def _retry_alone(self, jobs: Sequence[_Job], now_ns: int) -> None:
         """One member may have failed the batch, and must fail alone."""
         for job in jobs:
-            if job.future.done():
+            if not job.on_end:
                 continue
             routes = [r for r in job.request.routes if self.process(r).can_run(r.runner)]
             if job.admitted.route not in routes:
-                _fail(job, Withdrawn("The model is being loaded again."))
+                job.fail(Withdrawn("The model is being loaded again."))
                 continue
             request = structs.replace(job.request, routes=routes, alone=True, run_late=True)
             verdict = self._scheduler.submit(request, now_ns)
@@ -449,10 +476,14 @@ class Dispatcher:
                 job.admitted = verdict
                 self._waiting[request.id] = job
             else:
-                _fail(job, refusal(verdict, request, job.arrived_ns))
+                job.fail(refusal(verdict, request, job.arrived_ns))
         self._poll(now_ns)
 
 
-def _fail(job: _Job, error: DuolaneError) -> None:
-    if not job.future.done():
-        job.future.set_exception(error)
+def _settle(future: asyncio.Future[Completion], result: Completion | DuolaneError) -> None:
+    if future.done():
+        return
+    if isinstance(result, DuolaneError):
+        future.set_exception(result)
+    else:
+        future.set_result(result)

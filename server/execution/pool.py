@@ -8,7 +8,7 @@ from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 
 from duolane.backends.base import HOST, Device, Survey
-from duolane.backends.catalog import NO_DEVICE, ONNX_RUNTIME, OPENCL, OVERLAY, Catalog
+from duolane.backends.catalog import BOARDS, KERNELS, NO_DEVICE, SESSIONS, Catalog, Inventory
 from duolane.models.errors import SetupError, WorkerFailed
 from duolane.server.config import Settings
 from duolane.server.execution.workers.child import BACKGROUND_NICENESS
@@ -21,44 +21,38 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Station:
+class WorkerHandle:
     """A worker as the scheduler knows it, its process, and the engines on its hardware."""
 
     worker: Worker
     process: WorkerProcess
-    onnx_runtime: Device | None
-    opencl: Device | None = None  # what plans are compiled for: our kernels, or the overlay
+    session_device: Device | None  # runs models as they are
+    plan_device: Device | None = None  # what plans are compiled for
     compiler: str = ""  # that compiler's fingerprint
 
 
 @dataclass(frozen=True, slots=True)
-class Stations:
-    latency: tuple[Station, ...]
-    throughput: tuple[Station, ...]
-    overlays: tuple[Station, ...]  # latency workers too, for the models that are sent there
+class WorkerPool:
+    latency: tuple[WorkerHandle, ...]
+    throughput: tuple[WorkerHandle, ...]
+    boards: tuple[WorkerHandle, ...]  # latency workers too, for the models that are sent there
     # For the requests that may kill a worker, and for those of them that have run far too long.
     # Each starts when it is needed.
-    quarantine: Station
-    long_quarantine: Station
-    onnx_runtime: Survey
-    opencl: Survey
-    overlay: Survey
+    quarantine: WorkerHandle
+    long_quarantine: WorkerHandle
+    inventory: Inventory
 
     @property
-    def all(self) -> tuple[Station, ...]:
-        return *self.latency, *self.throughput, *self.overlays
-
-    @property
-    def with_quarantine(self) -> tuple[Station, ...]:
-        return *self.all, self.quarantine, self.long_quarantine
+    def handles(self) -> tuple[WorkerHandle, ...]:
+        return *self.latency, *self.throughput, *self.boards, self.quarantine, self.long_quarantine
 
     @property
     def workers(self) -> list[Worker]:
-        return [station.worker for station in self.with_quarantine]
+        return [handle.worker for handle in self.handles]
 
 
 @asynccontextmanager
-async def open_stations(catalog: Catalog, settings: Settings) -> AsyncIterator[Stations]:
+async def open_pool(catalog: Catalog, settings: Settings) -> AsyncIterator[WorkerPool]:
     with ExitStack() as stack:
 
         def spawn(role: str, niceness: int = 0) -> WorkerProcess:
@@ -66,23 +60,23 @@ async def open_stations(catalog: Catalog, settings: Settings) -> AsyncIterator[S
             return stack.enter_context(closing(process))
 
         # Each role's first worker looks for devices, so that no driver is loaded in the server.
-        first = {role: spawn(role) for role in ("latency", "throughput", OVERLAY)}
-        opencl, onnx_runtime = await asyncio.gather(
-            _survey(first["latency"], OPENCL, settings.opencl_device),
-            first["throughput"].survey(ONNX_RUNTIME),
+        first = {role: spawn(role) for role in ("latency", "throughput", BOARDS)}
+        for_kernels, for_sessions = await asyncio.gather(
+            _survey(first["latency"], KERNELS, settings.opencl_device),
+            first["throughput"].survey(SESSIONS),
         )
-        overlay = await _survey_overlay(first[OVERLAY], first["latency"], settings)
-        for note in (*onnx_runtime.notes, *opencl.notes):
+        for_boards = await _survey_boards(first[BOARDS], first["latency"], settings)
+        for note in (*for_sessions.notes, *for_kernels.notes):
             log.warning("%s", note)
 
         def take(role: str) -> WorkerProcess:
             return first.pop(role) if role in first else spawn(role)
 
         ids = itertools.count()
-        sessions = {device.hardware: device for device in onnx_runtime.chosen}
-        compilers = _by_hardware(opencl)
+        sessions = {device.hardware: device for device in for_sessions.chosen}
+        compilers = _by_hardware(for_kernels)
         latency = tuple(
-            Station(
+            WorkerHandle(
                 Worker(next(ids), "latency", hardware),
                 take("latency"),
                 sessions.get(hardware),
@@ -91,42 +85,40 @@ async def open_stations(catalog: Catalog, settings: Settings) -> AsyncIterator[S
             for hardware in compilers | sessions
         )
         throughput = tuple(
-            Station(
+            WorkerHandle(
                 Worker(next(ids), "throughput", hardware, pausable=hardware == HOST),
                 take("throughput"),
                 device,
             )
             for hardware, device in sessions.items()
         )
-        # An overlay has a timeline of its own even where it is emulated on the lanes' hardware.
-        overlays = tuple(
-            Station(
-                Worker(next(ids), "latency", f"{OVERLAY}:{hardware}"),
-                take(OVERLAY),
+        # A board has a timeline of its own even where it is emulated on the lanes' hardware.
+        boards = tuple(
+            WorkerHandle(
+                Worker(next(ids), "latency", f"{BOARDS}:{hardware}"),
+                take(BOARDS),
                 None,
                 *compiler,
             )
-            for hardware, compiler in _by_hardware(overlay).items()
+            for hardware, compiler in _by_hardware(for_boards).items()
         )
         # So have these, so that a run which never ends there takes no promised time.
-        cpu = next(device for device in onnx_runtime.found if device.hardware == HOST)
+        cpu = next(device for device in for_sessions.found if device.hardware == HOST)
         quarantine, long_quarantine = (
-            Station(
+            WorkerHandle(
                 Worker(next(ids), "throughput", name, pausable=True),
                 spawn(name, BACKGROUND_NICENESS),
                 cpu,
             )
             for name in QUARANTINES
         )
-        yield Stations(
+        yield WorkerPool(
             latency,
             throughput,
-            overlays,
+            boards,
             quarantine,
             long_quarantine,
-            onnx_runtime,
-            opencl,
-            overlay,
+            Inventory(for_sessions, for_kernels, for_boards),
         )
 
 
@@ -137,16 +129,16 @@ async def _survey(process: WorkerProcess, backend: str, wanted: str | None) -> S
         return Survey(notes=(f"OpenCL failed to start. {error}",))
 
 
-async def _survey_overlay(own: WorkerProcess, spare: WorkerProcess, settings: Settings) -> Survey:
+async def _survey_boards(own: WorkerProcess, spare: WorkerProcess, settings: Settings) -> Survey:
     wanted = settings.overlay_device
     if binary := settings.overlay_binary:  # loading it takes the board, which has one owner
         try:
-            return await own.survey(OVERLAY, wanted)
+            return await own.survey(BOARDS, wanted)
         except WorkerFailed as error:
             raise SetupError(f"The driver could not load {binary}. {error}") from error
     if wanted is None and settings.opencl_device == NO_DEVICE:
         wanted = NO_DEVICE
-    return await _survey(spare, OVERLAY, wanted)  # its own starts when a model needs it
+    return await _survey(spare, BOARDS, wanted)  # its own starts when a model needs it
 
 
 def _by_hardware(survey: Survey) -> dict[str, tuple[Device, str]]:

@@ -13,7 +13,7 @@ import psutil
 from duolane.backends.base import HOST
 from duolane.server.config import Settings
 from duolane.server.execution.dispatcher import Dispatcher
-from duolane.server.execution.pool import LONG_QUARANTINE, QUARANTINES, Station, Stations
+from duolane.server.execution.pool import LONG_QUARANTINE, QUARANTINES, WorkerHandle, WorkerPool
 from duolane.server.scheduling.timeline import Batch
 
 TICK_S = 0.02
@@ -37,8 +37,8 @@ def is_overlong(run_ns: int, predicted_ns: int, settings: Settings) -> bool:
     return run_ns - PREDICTIONS_ALLOWED * predicted_ns > BUSY_SHARE * settings.run_timeout_s * 1e9
 
 
-async def keep_watch(stations: Stations, dispatcher: Dispatcher, settings: Settings) -> None:
-    watches = [_Watch(station, dispatcher, settings) for station in stations.with_quarantine]
+async def keep_watch(pool: WorkerPool, dispatcher: Dispatcher, settings: Settings) -> None:
+    watches = [_Watch(handle, dispatcher, settings) for handle in pool.handles]
     while True:
         is_idle = not dispatcher.running and monotonic_ns() - dispatcher.last_run_ns > IDLE_NS
         await asyncio.sleep(tick_s := IDLE_TICK_S if is_idle else TICK_S)
@@ -47,7 +47,7 @@ async def keep_watch(stations: Stations, dispatcher: Dispatcher, settings: Setti
 
 
 @dataclass(slots=True)
-class _Run:
+class _WatchedRun:
     """Its times count ticks, not the clock: a machine that was suspended has not hung."""
 
     batch: Batch
@@ -70,11 +70,11 @@ class _Stopwatch:
 
 
 class _Watch:
-    def __init__(self, station: Station, dispatcher: Dispatcher, settings: Settings) -> None:
-        self._worker, self._process = station.worker, station.process
+    def __init__(self, handle: WorkerHandle, dispatcher: Dispatcher, settings: Settings) -> None:
+        self._worker, self._process = handle.worker, handle.process
         self._dispatcher = dispatcher
         self._settings = settings
-        self._run: _Run | None = None
+        self._run: _WatchedRun | None = None
         self._load, self._stillness = _Stopwatch(), _Stopwatch()
 
     def tick(self, tick_s: float) -> None:
@@ -82,15 +82,15 @@ class _Watch:
         if self._run and self._run.batch is batch:
             self._check_run(self._run, tick_s)
             return
-        if self._give_way in self._dispatcher.bystanders:
-            self._dispatcher.bystanders.remove(self._give_way)
+        if self._give_way in self._dispatcher.run_started.listeners:
+            self._dispatcher.run_started.disconnect(self._give_way)
             if not (batch and batch.paused_since_ns):
                 self._process.set_paused(False)
-        self._run = _Run(batch) if batch else None
+        self._run = _WatchedRun(batch) if batch else None
         if not batch and self._process.oldest_call:
             self._check_load(tick_s)
 
-    def _check_run(self, run: _Run, tick_s: float) -> None:
+    def _check_run(self, run: _WatchedRun, tick_s: float) -> None:
         process, timeout_s = self._process, self._settings.run_timeout_s
         if process.pid is None:
             return  # it has died, and the run is about to end
@@ -113,7 +113,7 @@ class _Watch:
             self._expect_end(run)
             self._dispatcher.sideline(self._worker)
 
-    def _is_stuck(self, run: _Run, over_s: float) -> bool:
+    def _is_stuck(self, run: _WatchedRun, over_s: float) -> bool:
         timeout_s, cpu_s = self._settings.run_timeout_s, self._cpu_s()
         if run.overdue_cpu_s is None:
             run.overdue_cpu_s = cpu_s
@@ -123,7 +123,7 @@ class _Watch:
         run.is_busy = not is_probe and busy_s > BUSY_SHARE * timeout_s
         return run.is_busy or over_s > STILL_SHARE * timeout_s
 
-    def _check_stuck(self, run: _Run, stuck_s: float) -> None:
+    def _check_stuck(self, run: _WatchedRun, stuck_s: float) -> None:
         process = self._process
         if process.unstuck.is_set():
             return  # the run has ended
@@ -139,12 +139,12 @@ class _Watch:
         if run.is_busy and self._worker.device == HOST:
             self._yield_processor()
 
-    def _expect_end(self, run: _Run) -> None:
+    def _expect_end(self, run: _WatchedRun) -> None:
         """The longer it has gone on, the longer it is likely to."""
         self._process.set_stuck(until_ns=monotonic_ns() + int(1e9 * run.ran_s))
 
     def _yield_processor(self) -> None:
-        self._dispatcher.bystanders.add(self._give_way)
+        self._dispatcher.run_started.connect(self._give_way)
         self._give_way()
 
     def _give_way(self) -> None:

@@ -23,10 +23,6 @@ class BodyLimits:
     json_depth: int
     json_values: int
 
-    def check_body(self, size_bytes: int) -> None:
-        if size_bytes > self.body_bytes:
-            raise TooLarge(f"The body is over {self.body_bytes >> 20} MiB (--max-body-mib).")
-
     def check_json(self, text: bytes) -> None:
         """Before it is parsed, since each value then takes up to 25 times the room of its text."""
         opened = text.count(b"[") + text.count(b"{")
@@ -40,7 +36,9 @@ class BodyLimits:
                 f"The JSON is nested too deeply: over {self.json_depth} levels (--max-json-depth)."
             )
 
-    def check_inputs(self, inputs: Tensors | Media) -> None:
+    def check_inputs(self, inputs: Tensors | Media | bytes) -> None:
+        if isinstance(inputs, bytes):
+            return None
         if isinstance(inputs, Media):
             return check_count(len(inputs.items), "The request has", "items")
         size_bytes = 0

@@ -1,15 +1,16 @@
 """The process that reads large bodies. A thread would not do: a JSON parser holds the GIL."""
 
 import gc
+import importlib
 import pickle
 import resource
 import socket
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic_ns
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -20,8 +21,9 @@ from duolane.server.execution.workers.child import Child, as_argument, enter_chi
 from duolane.server.execution.workers.faults import describe_ending
 from duolane.server.inference.body_limits import BodyLimits
 
-Rest = TypeVar("Rest")  # what a body holds beside its inputs
-Read: TypeAlias = Callable[[ModelSpec, bytes, BodyLimits], tuple[Rest, Tensors | Media]]
+Inputs: TypeAlias = Tensors | Media | bytes  # bytes are a body within the body, to be read next
+# Gives what a body holds beside its inputs, and those.
+Read: TypeAlias = Callable[[ModelSpec, bytes, BodyLimits], tuple[Any, Inputs]]
 
 START_S = 60
 SLOWEST_BYTES_PER_S = 1 << 20
@@ -32,7 +34,9 @@ VALUE_BYTES = 128  # the most that a JSON value takes while it is parsed
 class ReadingProcess:
     """Used from one thread, which must outlive it. Only `close` may come from another."""
 
-    def __init__(self, limits: BodyLimits, timeout_s: float) -> None:
+    def __init__(self, limits: BodyLimits, timeout_s: float, modules: Sequence[str]) -> None:
+        """It imports `modules` at its start, and so not in a request's time."""
+        self._modules = modules
         self._limits = limits
         self._timeout_s = timeout_s
         self._child: Child | None = None
@@ -44,14 +48,12 @@ class ReadingProcess:
             ours.settimeout(START_S)
             with ours, theirs:  # the stream keeps ours open
                 self._child = Child(
-                    __name__, theirs.fileno(), limits, descriptors=[theirs.fileno()]
+                    __name__, theirs.fileno(), limits, *self._modules, descriptors=[theirs.fileno()]
                 )
                 self._socket, self._stream = ours, ours.makefile("rwb")
             pickle.load(self._stream)
 
-    def read(
-        self, read: Read[Rest], spec: ModelSpec, body: bytes
-    ) -> tuple[Rest, Tensors | Media, int]:
+    def read(self, read: Read, spec: ModelSpec, body: bytes) -> tuple[Any, Inputs, int]:
         """Also how long it took, once its turn had come."""
         try:
             self.start()
@@ -78,11 +80,9 @@ class ReadingProcess:
 
 
 def main() -> None:
-    from duolane.server.protocols.native import body as native  # noqa: F401  (not in a request's time)
-    from duolane.server.protocols.oip import body as v2  # noqa: F401  (not in a request's time)
-    from duolane.server.protocols.tf import body as tf  # noqa: F401  (not in a request's time)
-
-    descriptor, argument = enter_child()
+    descriptor, argument, *modules = enter_child()
+    for module in modules:
+        importlib.import_module(module)
     limits = from_argument(argument, BodyLimits)
     most_bytes = (1 << 30) + VALUE_BYTES * limits.json_values + 4 * limits.body_bytes
     with suppress(ValueError, OverflowError):  # a lower one is set already
@@ -98,7 +98,7 @@ def main() -> None:
             gc.collect()
 
 
-def _answer(limits: BodyLimits, read: Read[Any], spec: ModelSpec, body: bytes) -> object:
+def _answer(limits: BodyLimits, read: Read, spec: ModelSpec, body: bytes) -> object:
     try:
         rest, inputs = read(spec, body, limits)
         limits.check_inputs(inputs)

@@ -1,19 +1,18 @@
 """Reading bodies without stalling other requests."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from time import monotonic_ns
 from typing import Any
 
-from duolane.models.processing.media import Media
-from duolane.models.spec import Tensors
 from duolane.server.config import Settings
 from duolane.server.inference.body_limits import BodyLimits
-from duolane.server.inference.body_process import Read, ReadingProcess, Rest
-from duolane.server.inference.call import Call, Sla
-from duolane.server.transport.budget import Budget, overloaded
+from duolane.server.inference.body_process import Inputs, Read, ReadingProcess
+from duolane.server.inference.call import Call, Place
+from duolane.server.scheduling.messages import Sla
+from duolane.server.transport.budget import overloaded
 
 LARGE_BYTES = 256 << 10  # past this, parsing would hold the event loop for milliseconds
 HUGE_BYTES = 16 << 20  # and past this, it would hold the large bodies behind it for seconds
@@ -30,55 +29,42 @@ def is_slow_json(body: bytes, size_bytes: int | None = None) -> bool:
     return body.count(b",", 0, size_bytes) + 2 * body.count(b"[", 0, size_bytes) > QUICK_VALUES
 
 
-@contextmanager
-def in_use(call: Call) -> Iterator[None]:
-    """Keeps its version loaded across an await."""
-    call.deployment.users += 1
-    try:
-        yield
-    finally:
-        call.deployment.users -= 1
+def place_for(body: bytes, is_slow_to_parse: bool) -> Place:
+    return "process" if is_slow_to_parse else "thread" if len(body) > COPIED_BYTES else "here"
 
 
-class Intake:
-    def __init__(self, settings: Settings) -> None:
-        self.limits = BodyLimits(
+class BodyReader:
+    def __init__(self, settings: Settings, modules: Sequence[str]) -> None:
+        """`modules` are those of the protocols' `read` functions."""
+        self._limits = limits = BodyLimits(
             settings.max_body_mib << 20,
             (settings.max_tensor_mib or settings.max_body_mib) << 20,
             settings.max_json_depth,
             settings.max_json_values,
         )
-        self.budget = Budget(settings.max_queue_mib << 20)
-        self._large = _Line(ReadingProcess(self.limits, settings.run_timeout_s))
-        self._huge = _Line(ReadingProcess(self.limits, settings.run_timeout_s))
+        self._large = _ReaderQueue(ReadingProcess(limits, settings.run_timeout_s, modules))
+        self._huge = _ReaderQueue(ReadingProcess(limits, settings.run_timeout_s, modules))
         self._large.start()  # for a huge body, starting one is a small part of the time
 
-    def read_here(self, call: Call, read: Read[Rest], body: bytes) -> tuple[Rest, Tensors | Media]:
-        rest, inputs = read(call.deployment.spec, body, self.limits)
-        self.limits.check_inputs(inputs)
+    def read_here(self, call: Call, read: Read, body: bytes) -> tuple[Any, Inputs]:
+        rest, inputs = read(call.deployment.spec, body, self._limits)
+        self._limits.check_inputs(inputs)
         return rest, inputs
 
-    async def read_in_a_thread(
-        self, call: Call, read: Read[Rest], body: bytes
-    ) -> tuple[Rest, Tensors | Media]:
-        """For a body that is only copied, which NumPy does without the GIL."""
-        with in_use(call):
-            return await asyncio.to_thread(self.read_here, call, read, body)
-
     async def read_apart(
-        self, call: Call, read: Read[Rest], body: bytes, sla: Sla
-    ) -> tuple[Rest, Tensors | Media]:
-        """`sla` is as much of it as is known without the body. Do not await before inferring."""
-        with in_use(call):
-            line = self._huge if len(body) > HUGE_BYTES else self._large
-            return await line.read(call, read, body, sla)
+        self, call: Call, read: Read, place: Place, body: bytes
+    ) -> tuple[Any, Inputs]:
+        if place == "thread":  # NumPy copies without the GIL
+            return await asyncio.to_thread(self.read_here, call, read, body)
+        line = self._huge if len(body) > HUGE_BYTES else self._large
+        return await line.read(call, read, body, call.codec.sla(call, None))
 
     def close(self) -> None:
         self._large.close()
         self._huge.close()
 
 
-class _Line:
+class _ReaderQueue:
     """The bodies that wait for one reading process."""
 
     def __init__(self, process: ReadingProcess) -> None:
@@ -90,9 +76,7 @@ class _Line:
     def start(self) -> None:
         self._thread.submit(self._process.start)
 
-    async def read(
-        self, call: Call, read: Read[Rest], body: bytes, sla: Sla
-    ) -> tuple[Rest, Tensors | Media]:
+    async def read(self, call: Call, read: Read, body: bytes, sla: Sla) -> tuple[Any, Inputs]:
         await self._wait_for_a_turn(call, sla)
         reading = asyncio.get_running_loop().run_in_executor(
             self._thread, self._process.read, read, call.deployment.spec, body
@@ -110,7 +94,7 @@ class _Line:
     async def _wait_for_a_turn(self, call: Call, sla: Sla) -> None:
         left_s = None
         if sla.deadline_ms and not sla.run_late:
-            left_s = sla.deadline_ms / 1000 - (monotonic_ns() - call.arrived_ns) / 1e9
+            left_s = sla.deadline_ms / 1000 - (monotonic_ns() - call.record.arrived_ns) / 1e9
         with suppress(TimeoutError):
             async with asyncio.timeout(left_s):
                 await self._turn.acquire()

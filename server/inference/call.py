@@ -1,31 +1,92 @@
-"""One request for inference, in the terms that all protocols share."""
+"""One request for inference as all protocols share it, and the seams on either side of it."""
 
 import asyncio
-
-from msgspec import Struct
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Literal, Protocol, TypeAlias
 
 from duolane.models.errors import DuolaneError
-from duolane.models.registry.registry import Version
-from duolane.server.deployments.deployment import Deployment
-from duolane.server.scheduling.messages import Mode
+from duolane.models.processing.media import Media
+from duolane.models.spec import Tensors
+from duolane.server.auth.grant import Grant
+from duolane.server.deployments.leases import Lease
+from duolane.server.deployments.loaded_model import Deployment
+from duolane.server.inference.body_process import Read
+from duolane.server.inference.items import ItemOutputs
+from duolane.server.scheduling.messages import Sla
+from duolane.server.telemetry.record import Record, Served
+from duolane.server.transport.budget import Hold
+from duolane.server.transport.status import Reply
+
+# Where a body is read: on the event loop, in a thread if it is only copied, or in a process.
+Place: TypeAlias = Literal["here", "thread", "process"]
 
 
-class Sla(Struct, frozen=True):
-    deadline_ms: float | None = None  # None takes the model's default, and 0 is no deadline
-    mode: Mode | None = None
-    run_late: bool = False
-    priority: int = 0
-    precision: str | None = None
+class Codec(Protocol):
+    """A protocol's part in one request. Its methods are called in this order, and may raise."""
+
+    def reader(self, call: "Call", body: bytes) -> tuple[Read, Place]:
+        """How and where to read the body."""
+
+    def sla(self, call: "Call", rest: Any) -> Sla:
+        """Given what the body held beside its inputs, or None while it has not been read."""
+
+    def encode(self, call: "Call", outputs: Tensors) -> Awaitable[None] | None:
+        """Encode small outputs at once. For large ones, return the work that is left."""
+
+    def reply(self, call: "Call", served: Served) -> Reply:
+        """The whole answer. It must be quick, since the deadline has been judged."""
 
 
-class Call(Struct, frozen=True):
-    """A request, as far as it is known when its last byte has come."""
+class Servable(Protocol):
+    """What the door hands a decoded request to. It ends the request through the Responder."""
 
-    id: str
-    arrived_ns: int
-    received_ns: int
-    version: Version
+    def submit(self, call: "Call", inputs: Tensors | Media) -> None: ...
+
+
+class Cancellable(Protocol):
+    def cancel(self) -> object: ...
+
+
+class Call:
+    # Set by the door, once it has found the version.
+    version: int
     deployment: Deployment
-    traceparent: bytes | None = None
-    caller: str = ""  # the id of its API key or, on a server without keys, its IP address
+    sla: Sla
+    grant: Grant
+    lease: Lease | None = None
     waking: asyncio.Task[DuolaneError | None] | None = None  # if its version is being loaded
+    # A codec that `wants_items` finds each picture's or text's own outputs in `items`.
+    wants_items = False
+    items: ItemOutputs | None = None
+    work: Cancellable | None = None  # the task, or the place in the queue, that it waits for
+
+    def __init__(
+        self,
+        record: Record,
+        wanted_version: str | None,
+        headers: Mapping[bytes, bytes],
+        query: bytes,
+        codec: Codec,
+        hold: Hold,
+        on_end: Callable[[Reply | DuolaneError], None],
+    ) -> None:
+        """`on_end` is called once, unless the call is cancelled. The caller releases `hold`."""
+        self.record = record
+        self.wanted_version = wanted_version
+        self.headers = headers
+        self.query = query
+        self.codec = codec
+        self.hold = hold
+        self.on_end: Callable[[Reply | DuolaneError], None] | None = on_end
+
+    def end(self) -> None:
+        self.on_end = self.work = None
+        if self.lease:
+            self.lease.release()
+
+    def cancel(self) -> None:
+        """Its client has left."""
+        work = self.work
+        self.end()
+        if work:
+            work.cancel()

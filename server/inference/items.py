@@ -12,7 +12,7 @@ from duolane.models.spec import Tensors
 from duolane.server.execution.batching import Batching, Padding, merge, split
 
 
-class Outcome(Struct, frozen=True):
+class ItemOutputs(Struct, frozen=True):
     items: Sequence[Prepared]
     outputs: Sequence[Tensors]  # for each item, as if it had come alone
 
@@ -31,18 +31,18 @@ class Outcome(Struct, frozen=True):
         return joined
 
 
-class Runs(Struct, frozen=True):
+class ItemRuns(Struct, frozen=True):
     items: Sequence[Prepared]
     inputs: Sequence[Tensors]  # one batch of all items, or one for each
     padding: Padding | None = None
 
-    def outcome(self, outputs: Sequence[Tensors]) -> Outcome:
+    def split(self, outputs: Sequence[Tensors]) -> ItemOutputs:
         if len(outputs) < len(self.items):
             outputs = split(outputs[0], [item.inputs for item in self.items], self.padding)
-        return Outcome(self.items, outputs)
+        return ItemOutputs(self.items, outputs)
 
 
-def prepare(reader: Reader, media: Media, batching: Batching) -> tuple[Runs, int]:
+def prepare(reader: Reader, media: Media, batching: Batching) -> tuple[ItemRuns, int]:
     """Items share a run only where that is proven to change nothing. Also gives the time taken."""
     started_ns = thread_time_ns()
     items = _read_all(reader, media)
@@ -51,7 +51,7 @@ def prepare(reader: Reader, media: Media, batching: Batching) -> tuple[Runs, int
     shapes = {tuple(tensor.shape for tensor in each.values()) for each in inputs}
     if batching.enabled and (padding or len(shapes) == 1):
         inputs = [merge(inputs, padding)]
-    return Runs(items, inputs, padding), thread_time_ns() - started_ns
+    return ItemRuns(items, inputs, padding), thread_time_ns() - started_ns
 
 
 def _read_all(reader: Reader, media: Media) -> list[Prepared]:

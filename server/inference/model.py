@@ -1,155 +1,131 @@
-"""From a call's tensors to their outputs: the choice of precision, the request, and its run."""
+"""The servable for one model: tensors, pictures or texts in, and the model's outputs back."""
 
-from math import ceil
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+from time import monotonic_ns
 
-from msgspec import structs
-
-from duolane.models.errors import BadInput, DeadlineTooTight
+from duolane.models.errors import NotReady, Overloaded
+from duolane.models.processing.media import Media
 from duolane.models.spec import Tensors
-from duolane.server.deployments.deployment import Deployment
-from duolane.server.deployments.faults.recovery import Recovery
-from duolane.server.deployments.loaded_model import Routes
-from duolane.server.deployments.planner import Planner
-from duolane.server.execution.dispatcher import Completion, Dispatcher, request_ids
-from duolane.server.execution.workers.faults import Unavailable
-from duolane.server.inference.call import Call, Sla
-from duolane.server.scheduling.messages import Request
+from duolane.server.execution.dispatcher import Completion
+from duolane.server.inference.call import Call
+from duolane.server.inference.grouper import Grouper
+from duolane.server.inference.items import ItemRuns, prepare
+from duolane.server.inference.preprocessing import Preprocessors
+from duolane.server.inference.responder import Responder
+from duolane.server.inference.submitter import Submitter, allowed_ns, candidates
+from duolane.server.scheduling.policy import PATIENCE_NS
 
-NEAR_MISS = 2  # times its deadline
+# Of one request's pictures or texts that cannot share a run. More would crowd other callers out
+# of the queue, but only those that are in it have their deadline promised.
+RUNS_QUEUED = 4
+RUNS_QUEUED_WITH_DEADLINE = 256
+WAKE_RETRY_MS = 1000
 
-MOST_ACCURATE_FIRST = ("fp16", "int8")
 
-
-class Submitter:
-    def __init__(self, dispatcher: Dispatcher, planner: Planner, recovery: Recovery) -> None:
-        self._dispatcher = dispatcher
-        self._planner = planner
-        self._recovery = recovery
-
-    def choose(
+class ModelServable:
+    def __init__(
         self,
-        call: Call,
-        sla: Sla,
-        inputs: Tensors,
-        decode_ns: int,
-        rows: int = 0,
-        still_ns: int = 0,
-    ) -> Deployment:
-        """The version itself, or one of its variants. `rows` is for inputs that are only a part."""
-        found = candidates(call, sla)
-        if len(inputs) > len(call.deployment.spec.inputs):
-            if found[0] is not call.deployment:
-                raise BadInput("A variant's default values are fixed. Leave `precision` out.")
-            return call.deployment
-        chosen = found[0]
-        for deployment in found if len(found) > 1 else ():
-            request, _ = _request(call, sla, deployment, inputs, decode_ns, still_ns)
-            request = structs.replace(request, rows=rows or request.rows)
-            if self._recovery.is_within_reach(deployment.model, request):
-                chosen = deployment
-                if deployment is found[-1] or self._dispatcher.can_afford(request, deployment.id):
-                    break
-        return chosen
-
-    def screen(
-        self, call: Call, sla: Sla, blank: Tensors, rows: int, decode_ns: int, still_ns: int
+        grouper: Grouper,
+        submitter: Submitter,
+        preprocessors: Preprocessors,
+        responder: Responder,
     ) -> None:
-        """Raise the refusal that would come, while `still_ns` of decoding are yet to be spent."""
-        deployment = self.choose(call, sla, blank, decode_ns, rows, still_ns)
-        request, _ = _request(call, sla, deployment, blank, decode_ns, still_ns)
-        self._dispatcher.screen(structs.replace(request, rows=rows), call.arrived_ns)
+        self._grouper = grouper
+        self._submitter = submitter
+        self._preprocessors = preprocessors
+        self._responder = responder
 
-    async def run(
-        self,
-        call: Call,
-        sla: Sla,
-        deployment: Deployment,
-        inputs: Tensors,
-        decode_ns: int,
-        is_first: bool = True,
-    ) -> tuple[Request, Completion]:
-        request, routes = _request(call, sla, deployment, inputs, decode_ns)
-        if not is_first:  # of the call's runs, so it waits behind its own
-            request = structs.replace(request, queue_timeout_ns=0)
-        model, plan, arrived_ns = deployment.model, routes.plan, call.arrived_ns
-        model.used_ns = call.received_ns
-        if plan:
-            plan.users += 1
+    def submit(self, call: Call, inputs: Tensors | Media) -> None:
+        call.record.ready_ns = now_ns = monotonic_ns()
+        if isinstance(inputs, Media):
+            self._responder.continue_in_task(call, self._run_media(call, inputs))
+        elif call.waking or call.sla.precision or call.deployment.model.suspects.until_ns > now_ns:
+            self._responder.continue_in_task(call, self._run_tensors(call, inputs))
+        else:
+            self._grouper.add(call, inputs)
+
+    async def _run_tensors(self, call: Call, inputs: Tensors) -> None:
+        record, decode_ns = call.record, 0
+        if call.waking:  # the wait for its version is no cost of decoding
+            await _until_awake(call)
+        else:
+            decode_ns = call.deployment.handling.usual_parse_ns(
+                record.ready_ns - record.received_ns
+            )
+        [done] = await self._run_all(call, [inputs], 0, decode_ns)
+        record.rows = done.request.rows
+        self._responder.answer([call], done.outputs, done)
+
+    async def _run_media(self, call: Call, media: Media) -> None:
+        if call.waking:
+            await _until_awake(call)
+        candidates(call)  # raises for a precision that it lacks, before any decoding
+        runs, decode_ns = await self._preprocess(call, media)
+        call.record.ready_ns, call.record.rows = monotonic_ns(), len(media.items)
+        ran = await self._run_all(call, runs.inputs, len(media.items), decode_ns)
+        call.items = items = runs.split([done.outputs[0] for done in ran])
+        is_joined = not call.wants_items and len(media.items) > 1
+        outputs = await asyncio.to_thread(items.joined) if is_joined else items.outputs[0]
+        self._responder.answer([call], [outputs], max(ran, key=lambda done: done.ended_ns))
+
+    async def _preprocess(self, call: Call, media: Media) -> tuple[ItemRuns, int]:
+        """Also gives the time that it took."""
+        deployment, record, preprocessors = call.deployment, call.record, self._preprocessors
+        reader, handling = deployment.interpreter.reader(media), deployment.handling
+        batching, count = deployment.model.facts.findings.batching, len(media.items)
+        size_bytes = max(1, sum(map(len, media.items)))
+
+        # Decoding a picture only to refuse it would take time from those that were admitted.
+        expected_ns = handling.decoding.usual_ns(size_bytes, record.received_ns)
+        due_ns = record.arrived_ns + (allowed_ns(call) or PATIENCE_NS)
+        if (expected_ns or count > 1) and (blank := reader.blank()):
+            still_ns = preprocessors.wait_ns(due_ns) + expected_ns
+            self._submitter.screen(call, blank, count, expected_ns, still_ns)
+
+        work = partial(prepare, reader, media, batching)
+        runs, decode_ns = await preprocessors.run(work, due_ns, expected_ns, size_bytes)
+        handling.decoding.note(size_bytes, decode_ns, monotonic_ns())
+        return runs, decode_ns
+
+    async def _run_all(
+        self, call: Call, runs: Sequence[Tensors], rows: int, decode_ns: int
+    ) -> list[Completion]:
+        """In one precision, under one deadline. If one fails, the others give up their places."""
+        chosen = self._submitter.choose(call, runs[0], decode_ns, rows)
+        run = partial(self._submitter.run, call, chosen, decode_ns=decode_ns)
+        lease = chosen.leases.take()
+        tasks: list[asyncio.Task[Completion]] = []
         try:
-            if model.suspects.until_ns > arrived_ns:
-                done = await self._recovery.run(model, request, inputs, arrived_ns, None)
-            else:
-                try:
-                    done = await self._dispatcher.run(request, inputs, arrived_ns)
-                except Unavailable as trouble:
-                    trouble.__traceback__ = None  # a cycle, which would keep the tensors
-                    done = await self._recovery.run(model, request, inputs, arrived_ns, trouble)
-        except DeadlineTooTight as refusal:
-            # If its costs are too high after all, refused requests will never show it.
-            if refusal.details["fastest_ms"] * 1e6 < NEAR_MISS * request.allowed_ns:
-                model.is_in_doubt = True
-            raise
+            if len(runs) == 1:
+                return [await run(runs[0])]
+            window = RUNS_QUEUED_WITH_DEADLINE if allowed_ns(call) else RUNS_QUEUED
+            for inputs in runs:
+                # Each is admitted in its own turn of the event loop.
+                await (tasks[-window] if len(tasks) >= window else asyncio.sleep(0))
+                if tasks and tasks[-1].done():
+                    tasks[-1].result()  # raises its refusal
+                tasks.append(asyncio.create_task(run(inputs, is_first=not tasks)))
+            return await asyncio.gather(*tasks)
         finally:
-            if plan:
-                plan.users -= 1
-        if done.target.worker.mode == "latency":
-            if plan:
-                plan.used_ns = done.ended_ns
-            elif routes.lacks_plan and done.admitted.reason in ("tight", "pinned"):
-                self._planner.want(model, routes.signature)
-        return request, done
+            lease.release()
+            for task in tasks:
+                if not task.cancel() and not task.cancelled():
+                    task.exception()  # or asyncio would log all but the first
 
 
-def candidates(call: Call, sla: Sla) -> list[Deployment]:
-    """What the call may run on, the most accurate first."""
-    full, precision = call.deployment, sla.precision
-    if precision is None or precision == full.precision:
-        return [full]
-    if precision == "auto":
-        variants = [full.variants.get(each) for each in MOST_ACCURATE_FIRST]
-        cheaper = [v for v in variants if v and v.suits_auto and not v.model.closed_for]
-        return [full, *cheaper] if allowed_ns(call, sla) else [full]
-    if variant := full.variants.get(precision):
-        return [variant]
-    advice = ""
-    if precision in MOST_ACCURATE_FIRST and full.precision == "fp32":
-        query = "" if precision == "int8" else f"?precision={precision}"
-        advice = f" POST /models/{call.version.name}/quantize{query} makes one."
-    raise BadInput(f"This version has no {precision} variant: it runs in {full.precision}.{advice}")
-
-
-def allowed_ns(call: Call, sla: Sla) -> int:
-    """0 without a deadline."""
-    default_ms = call.deployment.config.deadline_ms
-    return ceil(1e6 * (default_ms if sla.deadline_ms is None else sla.deadline_ms))
-
-
-def _request(
-    call: Call, sla: Sla, deployment: Deployment, inputs: Tensors, decode_ns: int, still_ns: int = 0
-) -> tuple[Request, Routes]:
-    routes, rows = deployment.route(inputs)
-    if sla.mode and all(target.worker.mode != sla.mode for target in routes.targets):
-        reason = deployment.model.why_no_plan(routes.signature)
-        raise BadInput(f"The latency lane cannot run these shapes: leave `mode` out. {reason}")
-    size_bytes = 0
-    for tensor in inputs.values():
-        size_bytes += tensor.nbytes
-    whole_ns = allowed_ns(call, sla)
-    answering = call.deployment.handling.answering
-    after_ns = answering.usual_ns(size_bytes, call.received_ns) if whole_ns else 0
-    request = Request(
-        id=next(request_ids),
-        model=call.deployment.id,  # variants take from their version's share of a device
-        routes=routes.targets,
-        rows=rows,
-        size_bytes=size_bytes,
-        deadline_ns=call.arrived_ns + whole_ns - after_ns - still_ns if whole_ns else None,
-        allowed_ns=whole_ns,
-        handling_ns=decode_ns + after_ns,
-        mode=sla.mode,
-        run_late=sla.run_late,
-        priority=sla.priority,
-        caller=call.caller,
-        queue_timeout_ns=0 if sla.run_late else deployment.config.queue_timeout_ns(sla.priority),
-    )
-    return request, routes
+async def _until_awake(call: Call) -> None:
+    """The first load since the start has not been timed, so the request waits for what it can."""
+    assert call.waking
+    whole_ns = 0 if call.sla.run_late else allowed_ns(call)
+    left_s = (call.record.arrived_ns + whole_ns - monotonic_ns()) / 1e9 if whole_ns else None
+    await asyncio.wait([call.waking], timeout=left_s)
+    if not call.waking.done():
+        raise Overloaded(
+            "This version takes no traffic, so it was not in memory. It is being loaded: retry.",
+            predicted_ms=whole_ns / 1e6 + WAKE_RETRY_MS,
+            retry_after_ms=WAKE_RETRY_MS,
+        )
+    if failure := call.waking.result():
+        raise NotReady(str(failure))

@@ -20,7 +20,7 @@ class _Waiter:
     turn: asyncio.Future[None]
 
 
-class Decoders:
+class Preprocessors:
     def __init__(self, threads: int, limits: QueueLimits) -> None:
         self._threads = self._idle = threads
         self._limits = limits

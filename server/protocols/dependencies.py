@@ -1,63 +1,30 @@
-"""What the control plane's routes work with."""
+"""How a FastAPI route gets the objects that it works with: it names each in its signature."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastapi import Depends, Request
+from fastapi import Depends
+from starlette.requests import Request
 
-from duolane.models.registry.registry import Registry
-from duolane.server.admin.description import Description, describe
-from duolane.server.admin.variant_description import describe_variants
-from duolane.server.build.builder import Builder
+from duolane.server.auth.gate import Gate
 from duolane.server.config import Settings
-from duolane.server.deployments.faults.quarantine import Quarantine
-from duolane.server.deployments.faults.recovery import Recovery
-from duolane.server.deployments.faults.supervisor import Supervisor
-from duolane.server.deployments.maintenance import Upkeep
-from duolane.server.deployments.residency import Residency
-from duolane.server.deployments.versions.control import Lifecycle
-from duolane.server.deployments.versions.index import ServedVersion
-from duolane.server.deployments.versions.variants import Variants
-from duolane.server.execution.dispatcher import Dispatcher
-from duolane.server.execution.pool import Stations
-from duolane.server.inference.door import Service
-from duolane.server.telemetry.metrics import Metrics
-from duolane.server.telemetry.recorder import Reporter
+from duolane.server.config.data_folder import DataFolder
+from duolane.server.deployments.versions.control import ModelControl
+from duolane.server.deployments.versions.index import VersionIndex
+from duolane.server.deployments.versions.reconciler import Reconciler
 
 
-@dataclass(slots=True)
-class Context:
-    settings: Settings
-    staging: Path
-    registry: Registry
-    stations: Stations
-    lifecycle: Lifecycle
-    metrics: Metrics
-    service: Service
-    dispatcher: Dispatcher
-    builder: Builder
-    reporter: Reporter
-    residency: Residency
-    supervisor: Supervisor
-    quarantine: Quarantine
-    recovery: Recovery
-    upkeep: Upkeep
-    variants: Variants
-    is_ready: bool = False
-    is_stopping: bool = False
+def provided(kind: type) -> Any:
+    """A dependency on the one object of this type that the application was made with."""
 
-    def describe(self, served: ServedVersion) -> Description:
-        described = describe(served, self.lifecycle, self.stations)
-        described.variants = describe_variants(
-            served, self.variants.attempts(served), self.stations
-        )
-        return described
+    async def find(request: Request) -> object:
+        return request.app.state.provided[kind]
+
+    return Depends(find)
 
 
-async def _context(request: Request) -> Context:
-    context: Context = request.app.state.context
-    return context
-
-
-Server = Annotated[Context, Depends(_context)]
+TheSettings = Annotated[Settings, provided(Settings)]
+TheFolder = Annotated[DataFolder, provided(DataFolder)]
+TheGate = Annotated[Gate, provided(Gate)]
+TheIndex = Annotated[VersionIndex, provided(VersionIndex)]
+TheReconciler = Annotated[Reconciler, provided(Reconciler)]
+TheControl = Annotated[ModelControl, provided(ModelControl)]

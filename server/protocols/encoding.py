@@ -1,16 +1,20 @@
-"""Large answers, written in slices and counted against the budget as they grow."""
+"""What the codecs share in writing answers. Large ones go in slices, within the budget."""
 
 import base64
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import orjson
+from msgspec import Raw
 
+from duolane.models.errors import BadInput
 from duolane.models.processing.raw_tensors import to_raw
 from duolane.models.processing.tensors import check_count, to_json
-from duolane.models.spec import Tensor, Tensors
+from duolane.models.spec import ModelSpec, Tensor, Tensors, TensorSpec
+from duolane.server.telemetry.record import Served
 from duolane.server.transport.budget import Hold
 from duolane.server.transport.buffers import Collector, Piece
 from duolane.server.transport.slices import in_slices
@@ -21,7 +25,9 @@ STEP_CHARS = STEP_VALUES * VALUE_CHARS
 BLOCK_BYTES = 64 << 20
 
 # Stands in a document for a part that was written in slices. JSON never has this byte.
-GAP = orjson.Fragment(b"\0")
+GAP = Raw(b"\0")
+
+to_json_text = msgspec.json.Encoder().encode
 
 
 class Notation(NamedTuple):
@@ -29,6 +35,27 @@ class Notation(NamedTuple):
 
     small: Callable[[Tensor], bytes]
     long_string: Callable[[str], Iterator[bytes]]
+
+
+def select_outputs(spec: ModelSpec, names: Sequence[Any]) -> Sequence[TensorSpec]:
+    """No names means all outputs."""
+    if not names:
+        return spec.outputs
+    known = {tensor.name: tensor for tensor in spec.outputs}
+    for name in names:
+        if not isinstance(name, str) or name not in known:
+            raise BadInput(f"The model has no output {name!r:.150}. Its outputs are {list(known)}.")
+    return [known[name] for name in dict.fromkeys(names)]
+
+
+def served_headers(served: Served) -> bytes:
+    return (
+        f"x-duolane-mode: {served.mode}\r\nx-duolane-backend: {served.backend}\r\n"
+        f"x-duolane-precision: {served.precision}\r\n"
+        f"server-timing: preprocess;dur={served.preprocess_ms:.3f}, "
+        f"queue;dur={served.queue_ms:.3f}, run;dur={served.run_ms:.3f}, "
+        f"total;dur={served.total_ms:.3f}\r\n"
+    ).encode()
 
 
 def is_small(outputs: Tensors, most_values: int = STEP_VALUES) -> bool:
@@ -56,7 +83,7 @@ def hold_outputs(hold: Hold, outputs: Iterable[Tensor]) -> None:
     hold.add_answer(sum(tensor.nbytes for tensor in outputs))
 
 
-def filled(document: bytes, parts: Iterable[list[Piece]]) -> list[Piece]:
+def filled(document: bytes, parts: Iterable[Sequence[Piece]]) -> list[Piece]:
     """With a part in place of each GAP."""
     first, *others = document.split(b"\0")
     pieces: list[Piece] = [first]

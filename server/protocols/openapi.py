@@ -206,7 +206,7 @@ def with_keys(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def inference_paths() -> dict[str, Any]:
-    """The routes that `Front` answers before FastAPI sees them."""
+    """The routes that `Endpoints` sends to the door before FastAPI sees them."""
     routes = (
         ("predict", "/models/{name}%s/predict", _PREDICT),
         ("infer", "/v2/models/{name}%s/infer", _INFER),

@@ -8,14 +8,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 
-from fastapi import APIRouter, Depends, Response
+from fastapi import APIRouter, Depends, Request, Response
 from pydantic import BaseModel, Field
-from starlette.requests import HTTPConnection
 
 from duolane.models.errors import Unauthenticated
-from duolane.server.auth.gate import Gate
 from duolane.server.auth.grant import Grant, Scope
-from duolane.server.protocols.dependencies import Server
+from duolane.server.protocols.dependencies import (
+    TheGate,
+    TheSettings,
+)
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 Need = Scope | Literal["public"]
@@ -37,23 +38,18 @@ def needs(scope: Need, changes: bool = True) -> Callable[[Endpoint], Endpoint]:
     return mark
 
 
-async def authorize(connection: HTTPConnection) -> Grant:
+async def authorize(request: Request, gate: TheGate) -> Grant:
     """Runs before every route. On a public one, the grant is for nothing."""
-    reads = connection.scope.get("method", "GET") in ("GET", "HEAD")  # a WebSocket has none
-    scope, changes = _needs.get(connection.scope["endpoint"], ("infer" if reads else "admin", True))
+    reads = request.method in ("GET", "HEAD")
+    scope, changes = _needs.get(request.scope["endpoint"], ("infer" if reads else "admin", True))
     if scope == "public":
         return NOTHING
     changes = changes and scope == "admin" and not reads
-    model = connection.path_params.get("name")
-    return gate_of(connection).admit(dict(connection.headers.raw), scope, model, changes)
+    model = request.path_params.get("name")
+    return gate.admit(dict(request.headers.raw), scope, model, changes)
 
 
 Caller = Annotated[Grant, Depends(authorize)]
-
-
-def gate_of(connection: HTTPConnection) -> Gate:
-    gate: Gate = connection.app.state.gate
-    return gate
 
 
 class Access(BaseModel):
@@ -66,19 +62,21 @@ class Access(BaseModel):
 @router.get("/access")
 @needs("public")
 async def what_the_caller_may_do(
-    connection: HTTPConnection, response: Response, server: Server, upload: str | None = None
+    request: Request,
+    response: Response,
+    gate: TheGate,
+    settings: TheSettings,
+    upload: str | None = None,
 ) -> Access:
     """Answers 200 without a valid key too, so that a page can tell when to ask for one.
 
     With `upload`, the name of a model, it refuses the caller as an upload of that model would.
     """
-    gate, headers = gate_of(connection), dict(connection.headers.raw)
+    headers = dict(request.headers.raw)
     if upload is not None:
         gate.admit(headers, "admin", upload, changes=True, spends=False)
     response.headers["cache-control"] = "no-store"
-    access = Access(
-        keys=gate.keys is not None, scope=None, models=[], read_only=server.settings.read_only
-    )
+    access = Access(keys=gate.keys is not None, scope=None, models=[], read_only=settings.read_only)
     with suppress(Unauthenticated):
         grant = gate.identify(headers)
         access.scope = grant.scope

@@ -2,25 +2,34 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
+from urllib.parse import parse_qsl
 
 from duolane.models.errors import BadInput
-from duolane.server.inference.door import Sla
 from duolane.server.protocols.numbers import number_or_nan, whole_number
+from duolane.server.scheduling.messages import Sla
 
 KEYS = ("deadline_ms", "timeout", "mode", "on_miss", "priority", "precision")
 PRECISIONS = ("auto", "fp32", "fp16", "int8")
 LONGEST_DEADLINE_MS = 1e9
 
-_DEFAULT = Sla()
+
+def sla_of(query: bytes, headers: Mapping[bytes, bytes], parameters: Mapping[str, Any]) -> Sla:
+    if parameters:
+        return parse_sla(parse_query(query), headers, parameters)
+    return _without_parameters(query, headers.get(b"x-deadline-ms"))
+
+
+@lru_cache(maxsize=64)  # most callers send the same again and again
+def _without_parameters(query: bytes, header: bytes | None) -> Sla:
+    return parse_sla(parse_query(query), {} if header is None else {b"x-deadline-ms": header}, {})
 
 
 def parse_sla(
     query: Mapping[str, str], headers: Mapping[bytes, bytes], parameters: Mapping[str, Any]
 ) -> Sla:
     header = headers.get(b"x-deadline-ms")
-    if not query and not parameters and header is None:
-        return _DEFAULT
     deadlines_ms = [] if header is None else [_amount("X-Deadline-Ms", header.decode("latin-1"))]
     for source in (query, parameters):
         if "deadline_ms" in source:
@@ -53,3 +62,12 @@ def _choice(given: Mapping[str, Any], name: str, choices: Sequence[str]) -> Any:
     if value not in choices:
         raise BadInput(f"{name} must be one of {', '.join(choices)}, not {value!r:.40}.")
     return value
+
+
+def parse_query(text: bytes) -> dict[str, str]:
+    pairs = parse_qsl(text.decode("latin-1"), keep_blank_values=True)
+    query = dict(pairs)
+    for key, value in pairs:
+        if query[key] != value:
+            raise BadInput(f"The parameter {key!r:.40} is given twice, with different values.")
+    return query

@@ -1,7 +1,7 @@
-"""When a model's accurate form is too costly for the deadlines, and when that is over.
+"""When `precision=auto` should take a cheaper variant of a model, and when it may stop.
 
-Changing to a cheaper form only for the request that does not fit would gain little: the costly
-runs ahead of it would keep the queue full, and most arrivals would find room for neither.
+Switching only the request that does not fit would gain little: the costly runs ahead of it would
+keep the queue full, and most arrivals would find room in neither precision.
 """
 
 from msgspec import Struct
@@ -15,7 +15,7 @@ class _Episode(Struct, frozen=True):
     began_ns: int
 
 
-class Strain:
+class Congestion:
     """From a request that does not fit, until half of the backlog that it met has gone."""
 
     def __init__(self) -> None:

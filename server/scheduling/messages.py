@@ -36,6 +36,16 @@ class Route:
     is_divisible: bool = False  # a request's rows may run in several pieces
 
 
+class Sla(Struct, frozen=True):
+    """What a caller asks for beside its inputs."""
+
+    deadline_ms: float | None = None  # None takes the model's default, and 0 is no deadline
+    mode: Mode | None = None
+    run_late: bool = False
+    priority: int = 0
+    precision: str | None = None
+
+
 class Request(Struct, frozen=True):
     id: int
     model: int
@@ -51,7 +61,8 @@ class Request(Struct, frozen=True):
     alone: bool = False
     queue_timeout_ns: int = 0  # the longest that it may wait to start; 0 is any
     is_probe: bool = False  # a warm-up or a timing of the server's own
-    caller: str = ""  # means nothing to the scheduler
+    # One for each request that it stands for: cheap requests may be admitted together as one.
+    callers: Sequence[str] = ("",)
 
 
 class Admitted(Struct, frozen=True):

@@ -31,7 +31,8 @@ class Occupancy:
         free = self._limits.requests - total
         if total and self._weight(request) > free:
             return False
-        return tight or held < HELD_PER_FREE * free
+        others = len(request.callers) - 1  # the last of a group must pass too
+        return tight or held + others < HELD_PER_FREE * (free - others)
 
     def add(self, request: Request) -> None:
         weight = self._weight(request)
@@ -46,4 +47,4 @@ class Occupancy:
 
     def _weight(self, request: Request) -> int:
         """A large request counts as several, which makes one bound out of the two limits."""
-        return ceil(request.size_bytes / self._unit_bytes) or 1
+        return max(ceil(request.size_bytes / self._unit_bytes), len(request.callers))

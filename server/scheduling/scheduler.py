@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from duolane.server.scheduling.congestion import Strain
+from duolane.server.scheduling.congestion import Congestion
 from duolane.server.scheduling.messages import (
     Action,
     Admitted,
@@ -43,7 +43,7 @@ class Scheduler:
     def __init__(self, workers: Iterable[Worker], limits: QueueLimits | None = None) -> None:
         self._timelines = {worker.device: Timeline() for worker in workers}
         self._policy = Policy()
-        self._strain = Strain()
+        self._congestion = Congestion()
         self._occupancy = Occupancy(limits or QueueLimits())
         self._waiting: dict[int, tuple[Ticket, Batch]] = {}
         self._started: dict[int, Batch] = {}  # by worker
@@ -54,7 +54,11 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting)
+        return sum(len(ticket.request.callers) for ticket, _ in self._waiting.values())
+
+    def backlog_ns(self, worker: Worker, now_ns: int) -> int:
+        """How long the work that is planned on the worker's device should take."""
+        return self._timelines[worker.device].backlog_ns(now_ns)
 
     def submit(self, request: Request, now_ns: int) -> Admitted | Refused:
         """An admitted request ends in its last Start, an Expire or an Evict, or is cancelled."""
@@ -93,9 +97,9 @@ class Scheduler:
         if self._choose(request, now_ns)[1] is None:
             # A request that is too bulky by itself says nothing about the others.
             if backlog_ns > min(route.costs.predict_ns(request.rows) for route in routes):
-                self._strain.note_miss(form, request.allowed_ns, backlog_ns, now_ns)
+                self._congestion.note_miss(form, request.allowed_ns, backlog_ns, now_ns)
             return False
-        return not self._strain.covers(form, request.allowed_ns, backlog_ns, now_ns)
+        return not self._congestion.covers(form, request.allowed_ns, backlog_ns, now_ns)
 
     def started(self, worker: Worker) -> Batch | None:
         return self._started.get(worker.id)
@@ -137,7 +141,7 @@ class Scheduler:
 
     def forget(self, model: int) -> None:
         self._policy.models.forget(model)
-        self._strain.forget(model)
+        self._congestion.forget(model)
 
     def poll(self, now_ns: int) -> list[Action]:
         if now_ns > self._expiry_ns:

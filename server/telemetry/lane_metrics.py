@@ -6,6 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import TypeAlias
 
+from duolane.server.execution.dispatcher import Completion
+from duolane.server.telemetry.record import Record
+
 LaneKey: TypeAlias = tuple[str, str, str]  # model, mode, backend
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
@@ -25,7 +28,7 @@ class _Counts:
         self.sum: float = 0
 
 
-class Lane:
+class LaneMetrics:
     __slots__ = ("late", "precisions", "prediction", "queue", "rows", "run", "total")
 
     def __init__(self) -> None:
@@ -41,18 +44,25 @@ class Lane:
     def answers(self) -> int:
         return sum(self.total.buckets)
 
-    def observe(self, total_ns: int, queue_ns: int, run_ns: int, rows: int, ratio: float) -> None:
-        """Written out, because every request comes through here, and a call costs as much."""
-        self.total.buckets[bisect_left(_TOTAL_NS, total_ns)] += 1
-        self.total.sum += total_ns
-        self.queue.buckets[bisect_left(_STAGE_NS, queue_ns)] += 1
-        self.queue.sum += queue_ns
-        self.run.buckets[bisect_left(_STAGE_NS, run_ns)] += 1
-        self.run.sum += run_ns
-        self.rows.buckets[bisect_left(_ROWS, rows)] += 1
-        self.rows.sum += rows
-        self.prediction.buckets[bisect_left(_RATIOS, ratio)] += 1
-        self.prediction.sum += ratio
+    def observe(self, run: Completion, records: Sequence[Record]) -> None:
+        """The histograms are written out, because a call would cost as much as all of this."""
+        count, started_ns, ended_ns = len(records), run.started_ns, run.ended_ns
+        run_ns, predicted_ns = ended_ns - started_ns - run.paused_ns, run.admitted.finish_ns
+        self.precisions[run.target.precision] += count
+        self.run.buckets[bisect_left(_STAGE_NS, run_ns)] += count
+        self.run.sum += count * run_ns
+        self.rows.buckets[bisect_left(_ROWS, run.batch_rows)] += count
+        self.rows.sum += count * run.batch_rows
+        total, queue, prediction = self.total, self.queue, self.prediction
+        for record in records:
+            total_ns, ready_ns = record.ended_ns - record.arrived_ns, record.ready_ns
+            total.buckets[bisect_left(_TOTAL_NS, total_ns)] += 1
+            total.sum += total_ns
+            queue.buckets[bisect_left(_STAGE_NS, started_ns - ready_ns)] += 1
+            queue.sum += started_ns - ready_ns
+            ratio = (ended_ns - ready_ns) / (predicted_ns - ready_ns or 1)
+            prediction.buckets[bisect_left(_RATIOS, ratio)] += 1
+            prediction.sum += ratio
 
 
 class _Histogram:
@@ -90,7 +100,7 @@ _HISTOGRAMS = {
 }
 
 
-def lanes_as_text(lanes: Mapping[LaneKey, Lane]) -> Iterator[str]:
+def lanes_as_text(lanes: Mapping[LaneKey, LaneMetrics]) -> Iterator[str]:
     # The characters of a model's name need no escaping.
     labelled = [
         (f'backend="{backend}",mode="{mode}",model="{model}"', lane)

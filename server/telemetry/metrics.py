@@ -1,10 +1,13 @@
-"""Everything that is counted, and the page that Prometheus reads."""
+"""Prometheus metrics. Labels hold only names of served models and fixed words, so they are bounded.
+
+They are counted in plain numbers, on the event loop, and become text only when Prometheus asks.
+The client library's own counters take locks, which would show on a small model.
+"""
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import monotonic_ns
-from typing import Protocol
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -17,76 +20,76 @@ from duolane.models.errors import (
     StorageFull,
     WorkerFailed,
 )
-from duolane.server.scheduling.messages import Mode
-from duolane.server.telemetry.lane_metrics import Lane, LaneKey, lanes_as_text
+from duolane.server.deployments.versions.index import VersionIndex
+from duolane.server.execution.dispatcher import Completion, Dispatcher, EndedRun
+from duolane.server.scheduling.messages import Worker
+from duolane.server.telemetry.lane_metrics import LaneKey, LaneMetrics, lanes_as_text
 from duolane.server.telemetry.pressure import Pressure, Totals
+from duolane.server.telemetry.record import Record
 
 _PIECES_A_TURN = 64
 _CROWDED_OUT = (Overloaded.code, DeadlineExceeded.code)
 MISSES = (*_CROWDED_OUT, WorkerFailed.code, NotReady.code)  # the errors that are no caller's fault
 
 
-class Load(Protocol):
-    @property
-    def waiting(self) -> int: ...
-    @property
-    def running(self) -> int: ...
-    @property
-    def batches(self) -> int: ...
-
-
-class _Lanes(dict[LaneKey, Lane]):
-    """A request may end after its model was deleted, and must not bring the series back."""
-
-    def __init__(self, is_served: Callable[[str], bool]) -> None:
-        self._is_served = is_served
-
-    def __missing__(self, key: LaneKey) -> Lane:
-        return self.setdefault(key, Lane()) if self._is_served(key[0]) else Lane()
-
-
 class Metrics:
-    def __init__(self, load: Load) -> None:
-        self._load = load
-        self.lanes: dict[LaneKey, Lane] = _Lanes(self._is_served)
-        self.busy_ns: defaultdict[tuple[str, Mode], int] = defaultdict(int)  # by device and lane
-        self.api_errors = Counter({DuolaneError.code: 0, StorageFull.code: 0})
-        self.models: Callable[[], Collection[str]] = tuple  # the names that may be labels
-        self.sources: list[Callable[[], Iterable[Metric]]] = []  # asked at each scrape
-        self.on_forget: list[Callable[[str], object]] = []  # told of each deleted model
+    def __init__(
+        self,
+        index: VersionIndex,
+        dispatcher: Dispatcher,
+        workers: Iterable[Worker],
+        others: Callable[[], Iterable[Metric]],
+    ) -> None:
+        """`others` gives the metrics that are not about requests, at each scrape."""
+        self._models = index.models
+        self._dispatcher = dispatcher
+        self._others = others
+        self.api_errors = Counter({DuolaneError.code: 0, StorageFull.code: 0})  # on any route
+        self._lanes: defaultdict[LaneKey, LaneMetrics] = defaultdict(LaneMetrics)
+        self._busy_ns = {(worker.device, worker.mode): 0 for worker in workers}
         self._errors: Counter[tuple[str, str]] = Counter()
         self._late_causes: Counter[tuple[str, str]] = Counter()
         self._pressure = Pressure(monotonic_ns())
-        self._other_requests = 0  # than the answers that `lanes` still counts
+        self._other_requests = 0  # than the answers that `_lanes` still counts
         self._crowded_out = 0
+        index.model_deleted.connect(self._forget)
+        dispatcher.run_ended.connect(self._count_run)
 
-    def late(self, lane: LaneKey, cause: str, for_waiting: bool) -> None:
-        """`for_waiting` if it would have been on time but for other requests."""
-        if self._is_served(lane[0]):
-            self.lanes[lane].late += 1
-            self._late_causes[lane[0], cause] += 1
-            self._crowded_out += for_waiting
+    def count_answers(self, run: Completion, records: Sequence[Record]) -> None:
+        """A request may end after its model was deleted, and must not bring the series back."""
+        if (model := records[0].model) not in self._models:
+            return
+        lane = self._lanes[model, run.target.worker.mode, run.target.device.backend]
+        lane.observe(run, records)
+        for record in records if run.request.allowed_ns else ():
+            if (served := record.served) and served.miss_cause:
+                lane.late += 1
+                self._late_causes[model, served.miss_cause] += 1
+                own_ms = served.total_ms - served.queue_ms - served.preempted_ms
+                self._crowded_out += own_ms <= served.deadline_ms  # only others made it late
 
-    def failed(self, model: str, code: str) -> None:
-        if self._is_served(model):
+    def count_error(self, model: str, code: str) -> None:
+        if model in self._models:
             self._errors[model, code] += 1
         if code in _CROWDED_OUT:
             self._other_requests += 1
             self._crowded_out += 1
 
-    def forget(self, model: str) -> None:
-        for lane in [lane for lane in self.lanes if lane[0] == model]:
-            self._other_requests += self.lanes.pop(lane).answers
+    def _forget(self, model: str) -> None:
+        for lane in [lane for lane in self._lanes if lane[0] == model]:
+            self._other_requests += self._lanes.pop(lane).answers
         for counter in (self._errors, self._late_causes):
             for key in [key for key in counter if key[0] == model]:
                 del counter[key]
-        for forget in self.on_forget:
-            forget(model)
+
+    def _count_run(self, run: EndedRun) -> None:
+        key = run.target.worker.device, run.target.worker.mode
+        self._busy_ns[key] = self._busy_ns.get(key, 0) + run.busy_ns
 
     async def render(self) -> bytes:
         """In slices, between which requests are served: the page grows with the models."""
         pieces = []
-        for count, text in enumerate(lanes_as_text(self.lanes), 1):
+        for count, text in enumerate(lanes_as_text(self._lanes), 1):
             pieces.append(text.encode())
             if count % _PIECES_A_TURN == 0:
                 await asyncio.sleep(0)
@@ -94,7 +97,7 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         # Prometheus cannot see the first rise of a counter that it has not seen at zero.
-        unseen = {(model, code): 0 for model in self.models() for code in MISSES}
+        unseen = {(model, code): 0 for model in self._models for code in MISSES}
         yield counters(
             "duolane_errors",
             "Requests that a model refused or failed.",
@@ -117,9 +120,9 @@ class Metrics:
             "duolane_device_busy_seconds",
             "Time that a lane has run on a device.",
             ("device", "mode"),
-            ((labels, ns / 1e9) for labels, ns in self.busy_ns.items()),
+            ((labels, ns / 1e9) for labels, ns in self._busy_ns.items()),
         )
-        load = self._load
+        load = self._dispatcher
         yield GaugeMetricFamily("duolane_waiting_requests", "Admitted, not started.", load.waiting)
         yield GaugeMetricFamily("duolane_running_batches", "Running or paused.", load.running)
         yield CounterMetricFamily("duolane_batches", "Runs started.", load.batches)
@@ -128,17 +131,13 @@ class Metrics:
             "The busiest device's recent use, raised by deadlines lost to the queue.",
             self._pressure.read(self._totals()),
         )
-        for source in self.sources:
-            yield from source()
-
-    def _is_served(self, model: str) -> bool:
-        return model in self.models()
+        yield from self._others()
 
     def _totals(self) -> Totals:
         busy_ns: Counter[str] = Counter()
-        for (device, _), ns in self.busy_ns.items():
+        for (device, _), ns in self._busy_ns.items():
             busy_ns[device] += ns
-        requests = self._other_requests + sum(lane.answers for lane in self.lanes.values())
+        requests = self._other_requests + sum(lane.answers for lane in self._lanes.values())
         return Totals(monotonic_ns(), busy_ns, requests, self._crowded_out)
 
 

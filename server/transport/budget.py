@@ -69,16 +69,16 @@ class Budget:
 class Hold:
     """One request's part of the budget. The only body, or the only answer, always fits."""
 
-    # Set while it holds nothing.
-    caller = ""
+    # These, and `caller`, are set only while it holds nothing.
     model = ""
     spared_bytes = SMALL_BYTES  # a body or an answer up to this size is never refused
 
     body_bytes = 0
     answer_bytes = 0
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, caller: str = "") -> None:
         self._budget = budget
+        self.caller = caller  # the id of its API key or, without keys, its IP address
 
     def check(self, more_bytes: int) -> None:
         budget = self._budget

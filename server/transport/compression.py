@@ -44,14 +44,15 @@ async def expand(
 
 
 async def compress(reply: Reply, encoding: bytes, claim: Callable[[int], object]) -> Reply:
-    pieces = [reply.body, *reply.more]
     stream = zlib.compressobj(1, wbits=ENCODINGS[encoding])
-    packed = Collector(sum(map(len, pieces)) + STEP_BYTES)
-    for piece in cut(pieces, STEP_BYTES):
+    packed = Collector(reply.size_bytes + STEP_BYTES)
+    for piece in cut(reply.pieces, STEP_BYTES):
         claim(len(text := await asyncio.to_thread(stream.compress, piece)))
         packed.write(text)
     packed.write(stream.flush())
-    return Reply(reply.status, [*reply.headers, (b"content-encoding", encoding)], packed.take())
+    return Reply(
+        reply.status, reply.headers + b"content-encoding: %b\r\n" % encoding, packed.take()
+    )
 
 
 def _inflater(body: bytes) -> Callable[[int], bytes]:

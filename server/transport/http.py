@@ -1,249 +1,445 @@
-"""One HTTP connection: limits on its client, and what ASGI does not offer cheaply.
-
-That is a request's first byte, a client leaving, and a lean answer.
-"""
+"""HTTP/1.1 on the httptools parser. A small request is read and answered without a task."""
 
 import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from email.utils import formatdate
+from functools import lru_cache
+from http import HTTPStatus
 from time import monotonic_ns
-from typing import Any
+from typing import cast
 
-from starlette.types import Scope, Send
-from uvicorn._types import ASGI3Application
-from uvicorn.protocols.http.httptools_impl import (
-    STATUS_LINE,
-    HttpToolsProtocol,
-    RequestResponseCycle,
-)
+import httptools
 
 from duolane.models.errors import BadInput, DuolaneError, TooLarge
-from duolane.server.inference.body_reader import LARGE_BYTES
-from duolane.server.protocols.common import no_lane_headers, request_id
-from duolane.server.protocols.dependencies import Context
-from duolane.server.transport.budget import SMALL_BYTES, overloaded
-from duolane.server.transport.buffers import cut
-from duolane.server.transport.pace import BUFFER_BYTES, CHECK_EVERY_S, Pace
+from duolane.server.transport.budget import SMALL_BYTES, Hold, overloaded
+from duolane.server.transport.buffers import Collector, cut
+from duolane.server.transport.compression import ENCODINGS, compress, expand
+from duolane.server.transport.port import (
+    BUFFER_BYTES,
+    CHECK_EVERY_S,
+    LAST_CALL_S,
+    Port,
+    request_id,
+)
 from duolane.server.transport.slices import SLICE_NS, STEP_BYTES, in_slices
-from duolane.server.transport.status import Reply, error_reply, for_the_caller
+from duolane.server.transport.status import OK, Reply, error_reply, for_the_caller, stopping
 
-ARRIVED_NS = "duolane.arrived_ns"
-CONNECTION = "duolane.connection"
-
+KEEP_ALIVE_S = 75  # longer than the usual load balancer's, so that it closes first
 MOST_PIPELINED = 128
 PORTION_BYTES = 8 << 10  # parsed in one step, unless the body's length is declared
-LAST_CALL_S = 1  # at shutdown, for a client that has connected and not yet sent its headers
+_NO_LANE = b"x-duolane-mode: none\r\nx-duolane-backend: none\r\nserver-timing: total;dur=%.3f\r\n"
 
 
-class Connection(HttpToolsProtocol):
-    """Puts ARRIVED_NS and itself, as CONNECTION, in each request's scope.
+class HttpRequest:
+    """From when its headers have come until it is answered, or its client leaves."""
 
-    uvicorn's `scope` is the newest request's from its first byte, and its `cycle` from the end of
-    its headers. So while they disagree, headers are arriving, and `cycle` is the request before.
-    """
+    more_headers = b""  # lines for its answer, whatever that is
+    on_disconnect: Callable[[], None] | None = None
+    is_started = False  # its handler has it
+    is_received = False  # all of its body has come
+    is_answering = False
+    is_over = False  # it is answered, or its client has left
+    is_upgrade = False  # to a WebSocket
+    _has_continued = False
+    _arrival: asyncio.Future[None] | None = None
 
-    # Cancelled if the client leaves. Waiting on `receive` would cost a second task per request.
-    watcher: asyncio.Task[Any] | None = None
-    is_lost = False
-    _is_last = False  # the newest request ends the connection, once it is both read and answered
-    _running: RequestResponseCycle | None = None  # older than `cycle`, if requests are pipelined
+    def __init__(
+        self,
+        connection: "HttpConnection",
+        method: bytes,
+        url: bytes,
+        headers: dict[bytes, bytes],
+        arrived_ns: int,
+        keep_alive: bool,
+    ) -> None:
+        self.connection = connection
+        self.method = method
+        self.url = url
+        self.headers = headers
+        self.arrived_ns = arrived_ns
+        self.keep_alive = keep_alive
+        self.id = request_id(headers)
+        self.hold = Hold(connection.port.budget, connection.address)
+        self.unread: bytes | bytearray = b""  # of its body
 
-    def __init__(self, context: Context, **uvicorns: Any) -> None:
-        super().__init__(**uvicorns)
-        self._settings = settings = context.settings
-        self._errors = context.metrics.api_errors
-        self._pace = Pace(settings.client_timeout_s, settings.min_client_kib_s * 1024)
-        self._most_loose_bytes = settings.max_header_kib << 10
-        self._loose_bytes = 0  # since the last that were body: the parser keeps them all
+    @property
+    def awaits_continue(self) -> bool:
+        """Whether its client holds the body back until it is asked for."""
+        is_expected = self.headers.get(b"expect", b"").lower() == b"100-continue"
+        return is_expected and not (self._has_continued or self.is_received or self.unread)
+
+    def small_body(self) -> bytes | None:
+        """The body, if all of it is here and it needs no more work."""
+        is_small = self.is_received and len(self.unread) <= SMALL_BYTES
+        return bytes(self.unread) if is_small and b"content-encoding" not in self.headers else None
+
+    async def read(self) -> bytes | None:
+        """The body's next piece: empty at its end, and None if the request is over."""
+        if self.awaits_continue and not self.is_over:
+            self.connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        self._has_continued = True
+        while not (self.unread or self.is_received or self.is_over):
+            self._arrival = self.connection.loop.create_future()
+            await self._arrival
+        piece, self.unread = bytes(self.unread), b""
+        self.connection.adjust_reading()
+        return None if self.is_over else piece
+
+    async def read_body(self) -> bytes:
+        """All of it, decompressed, within --max-body-mib and the memory budget."""
+        most_bytes, hold = self.connection.port.settings.max_body_mib << 20, self.hold
+        too_large = TooLarge(f"The body is over {most_bytes >> 20} MiB (--max-body-mib).")
+        if (promised_bytes := int(self.headers.get(b"content-length", 0))) > most_bytes:
+            raise too_large
+        # Only what has come is held, or promising a body would be enough to keep others out.
+        hold.check(promised_bytes)
+        body = Collector(promised_bytes or most_bytes)
+        while piece := await self.read():
+            if body.size_bytes + len(piece) > most_bytes:
+                raise too_large
+            hold.add(len(piece))
+            body.write(piece)
+        if piece is None:
+            raise BadInput("The body was cut short.")
+        encoding = self.headers.get(b"content-encoding", b"")
+        return await expand(body.take(), encoding, most_bytes, hold.add)
+
+    def respond(self, reply: Reply | DuolaneError) -> None:
+        if self.is_over:
+            return
+        if isinstance(reply, DuolaneError):
+            reply = error_reply(reply)
+            reply = Reply(reply.status, reply.headers + self.no_lane_headers(), reply.body)
+        size_bytes = reply.size_bytes if reply.more else len(reply.body)
+        encoding = self.headers.get(b"accept-encoding") if reply.status == OK else None
+        if size_bytes > STEP_BYTES or encoding in ENCODINGS:
+            self.connection.port.tasks.start(self._respond_in_pieces(reply, encoding))
+        else:  # in one write, since a packet costs more than a small model's run
+            body = b"".join(reply.pieces) if reply.more else reply.body
+            self.write_head(reply.status, reply.headers, size_bytes, body)
+            self.finish()
+
+    def no_lane_headers(self) -> bytes:
+        """For an answer that no model made."""
+        return _NO_LANE % ((monotonic_ns() - self.arrived_ns) / 1e6)
+
+    def write_head(
+        self, status: int, headers: bytes, size_bytes: int | None, body: bytes = b""
+    ) -> None:
+        """`size_bytes` is None if `headers` has the Content-Length, or there can be no body."""
+        connection, self.is_answering = self.connection, True
+        if connection.port.readiness.is_stopping or (not self.is_received and self.awaits_continue):
+            self.keep_alive = False
+        connection.transport.write(
+            b"%b%b%bx-request-id: %b\r\n%b%b\r\n%b"
+            % (
+                _first_lines(status, int(time.time())),
+                headers,
+                self.more_headers,
+                self.id.encode(),
+                b"" if size_bytes is None else b"content-length: %d\r\n" % size_bytes,
+                b"" if self.keep_alive else b"connection: close\r\n",
+                body,
+            )
+        )
+
+    async def write(self, piece: bytes) -> None:
+        """More of the answer, once the client has taken what came before."""
+        await self.connection.writable.wait()
+        if not self.is_over:
+            self.connection.transport.write(piece)
+
+    def finish(self) -> None:
+        """The whole answer is written."""
+        if not self.is_over:
+            self._end()
+            self.connection.finish(self)
+
+    def disconnect(self) -> None:
+        on_disconnect = self.on_disconnect
+        self._end()
+        if on_disconnect:
+            on_disconnect()
+
+    def wake(self) -> None:
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+
+    def _end(self) -> None:
+        self.is_over, self.on_disconnect, self.unread = True, None, b""
+        self.hold.release()
+        if self._arrival:
+            self.wake()
+
+    async def _respond_in_pieces(self, reply: Reply, encoding: bytes | None) -> None:
+        """It keeps its share of the budget until the client has taken nearly all of it."""
+        with self.hold as hold:
+            try:
+                if encoding and encoding in ENCODINGS:
+                    reply = await compress(reply, encoding, hold.add_answer)
+                    hold.keep_answer(reply.size_bytes)
+            except DuolaneError as error:
+                return self.respond(for_the_caller(error, self.connection.port.errors))
+            if not self.is_over:
+                self.write_head(reply.status, reply.headers, reply.size_bytes)
+            async for piece in in_slices(cut(reply.pieces, STEP_BYTES)):
+                if self.is_over:
+                    break
+                await self.write(bytes(piece))  # a view would keep the whole answer in memory
+            return self.finish()
+
+
+class HttpConnection(asyncio.Protocol):
+    """Hands its requests to `handle` one at a time, in the order in which they came."""
+
+    def __init__(self, port: Port, handle: Callable[[HttpRequest], None]) -> None:
+        self.port = port
+        self.loop = asyncio.get_running_loop()
+        self.writable = asyncio.Event()
+        self.writable.set()
+        self._handle = handle
+        self._requests: deque[HttpRequest] = deque()  # not yet answered
+        self._incoming: HttpRequest | None = None  # the one whose body is arriving
         self._is_receiving = True  # a request has begun and not ended, or none has come yet
-        self._checked_scope = self.scope
+        self._url = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._arrived_ns = self._checked_ns = 0  # of the newest request, and at the last check
+        self._most_head_bytes = port.settings.max_header_kib << 10
+        self._head_bytes = 0  # since the last that were body: the parser keeps them all
+        self._unparsed = b""  # left for a later turn of the event loop
+        self._is_paused = False
+        self._pace = port.new_pace()
         self._idle_s = 0.0
+        self._start_parser()
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.address = self.client[0] if self.client else ""
-        if len(self.connections) > (most := self._settings.max_connections):
-            self.refuse(overloaded(f"There are {most} connections already (--max-connections)."))
+    # What the transport tells it
 
-    def data_received(self, data: bytes, is_portion: bool = False) -> None:
-        if len(data) > PORTION_BYTES and not is_portion:
-            self._parse_in_slices(data)
-            return
-        self._loose_bytes += len(data)
-        super().data_received(data)
-        if self._loose_bytes > self._most_loose_bytes:
-            self.refuse(self._head_too_large())
-        elif self.pipeline and len(self.pipeline) > MOST_PIPELINED:
-            self.transport.abort()
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.address: str = (transport.get_extra_info("peername") or [""])[0]
+        self.port.connections.add(self)
+        if len(self.port.connections) > (most := self.port.settings.max_connections):
+            self._refuse(overloaded(f"There are {most} connections already (--max-connections)."))
 
-    def _parse_in_slices(self, data: bytes) -> None:
-        """Tiny chunks of a body, or pipelined requests, may be tens of thousands in one read."""
-        ends_ns = monotonic_ns() + SLICE_NS
-        while data and monotonic_ns() < ends_ns and self._is_listening():
-            is_sized = self._is_receiving and b"content-length" in dict(self.headers or ())
-            size_bytes = len(data) if is_sized else PORTION_BYTES
-            self.data_received(data[:size_bytes], is_portion=True)
-            data = data[size_bytes:]
-        if data and self._is_listening():
-            self.transport.pause_reading()
-            self.flow.read_paused = False  # or uvicorn would resume, and more would pile up
-            self.loop.call_soon(self._parse_on, data)
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.port.connections.discard(self)
+        self._disconnect()
+        del self._parser  # it refers back to us
 
-    def _parse_on(self, data: bytes) -> None:
-        if not self._is_listening():
-            return
-        self.transport.resume_reading()
-        if self.pipeline:
-            self.flow.pause_reading()
-        self._parse_in_slices(data)
+    def data_received(self, data: bytes) -> None:
+        if len(data) > PORTION_BYTES or self._unparsed:
+            self._unparsed += data
+            self._parse_a_slice()
+        else:
+            self._parse(data)
 
-    def _is_listening(self) -> bool:
-        return not self.transport.is_closing() and self.transport.get_protocol() is self
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        scope: Any = self.scope
-        scope[ARRIVED_NS] = monotonic_ns()
-        scope[CONNECTION] = self
-        self._is_receiving = True
-
-    def on_headers_complete(self) -> None:
-        if self._loose_bytes > self._most_loose_bytes:  # some of which may be body
-            size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
-            if size > self._most_loose_bytes:
-                self.refuse(error := self._head_too_large())
-                raise error  # stops the parser
-        self._loose_bytes = 0
-        super().on_headers_complete()
-        # Closing on a client that is still sending would lose it an early refusal. So uvicorn
-        # is told to keep the connection until the body has ended.
-        if self.cycle and not self.cycle.keep_alive:
-            self.cycle.keep_alive = self._is_last = True
-
-    def on_body(self, body: bytes) -> None:
-        self._loose_bytes = 0
-        if self.cycle and not self.cycle.response_complete:  # a refused one earns no more time
-            self._pace.moved_bytes += len(body)
-            super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        super().on_message_complete()
-        self._is_receiving = False
-        if self._is_last:
-            super().shutdown()
-        if not self.pipeline:
-            self.flow.resume_reading()  # a large body pauses it, and then a close goes unseen
-
-    def on_response_complete(self) -> None:
-        super().on_response_complete()
-        transport, is_early = self.transport, self._is_last and self.cycle.response_complete
-        if is_early and not transport.is_closing() and transport.can_write_eof():
-            transport.write_eof()
+    def pause_writing(self) -> None:
+        self.writable.clear()
 
     def resume_writing(self) -> None:
-        super().resume_writing()
+        self.writable.set()
         self._pace.moved_bytes += BUFFER_BYTES
+        self._start_next()
 
-    def send_400_response(self, msg: str) -> None:
-        self.refuse(BadInput("The request is not valid HTTP/1.1."))
+    # What the parser tells it
 
-    def small_body(self, scope: Scope) -> bytes | None:
-        """If all of it has come already."""
-        cycle = self.cycle
-        is_whole = cycle.scope is scope and not cycle.more_body
-        return bytes(cycle.body) if is_whole and len(cycle.body) <= SMALL_BYTES else None
+    def on_message_begin(self) -> None:
+        self._arrived_ns, self._is_receiving = monotonic_ns(), True
+        self._url, self._headers = b"", {}
 
-    async def answer(self, scope: Scope, reply: Reply, send: Send) -> None:
-        """Header values must be known to be safe, since they are not checked here."""
-        cycle, body = self.cycle, reply.body
-        size_bytes = len(body)
-        if reply.more:
-            size_bytes += sum(map(len, reply.more))
-            if size_bytes <= LARGE_BYTES:
-                body = b"".join((body, *reply.more))
-        headers = [*reply.headers, (b"content-length", b"%d" % size_bytes)]
-        is_plain = cycle.keep_alive and not (cycle.disconnected or self.flow.write_paused)
-        if is_plain and cycle.scope is scope and size_bytes <= LARGE_BYTES:
-            # ASGI would send head and body apart, and a packet costs more than a small model.
-            self._write(reply.status, cycle.default_headers + headers, body)
-            cycle.response_started = cycle.response_complete = True
-            if self.pipeline or cycle.more_body:  # otherwise, all that it does is set a timer
-                cycle.on_response()
-            return
-        await send({"type": "http.response.start", "status": reply.status, "headers": headers})
-        # In pieces, so that this lasts until the client has taken nearly all of it.
-        async for piece in in_slices(cut((reply.body, *reply.more), STEP_BYTES)):
-            if self.is_lost:
-                return
-            # A copy, or what the transport has yet to send would keep the whole answer.
-            await send({"type": "http.response.body", "body": bytes(piece), "more_body": True})
-        await send({"type": "http.response.body"})
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._incoming:  # a trailer must not pass for a header
+            self._headers[name.lower()] = value.rstrip(b" \t")
+
+    def on_headers_complete(self) -> None:
+        parser, headers = self._parser, self._headers
+        if self._head_bytes > self._most_head_bytes:  # some of which may be body
+            size = len(self._url) + sum(len(name) + len(text) + 4 for name, text in headers.items())
+            if size > self._most_head_bytes:
+                self._refuse(error := self._head_too_large())
+                raise error  # stops the parser
+        self._head_bytes = 0
+        keep_alive = parser.should_keep_alive() and (
+            b"connection" not in headers or parser.get_http_version() != "1.0"
+        )
+        self._incoming = HttpRequest(
+            self, parser.get_method(), self._url, headers, self._arrived_ns, keep_alive
+        )
+        self._requests.append(self._incoming)
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        if (request := self._incoming) and not request.is_over:  # a refused one earns no time
+            self._pace.moved_bytes += len(body)
+            if type(request.unread) is bytearray:
+                request.unread += body
+            else:  # most bodies come in one piece, and need no copy
+                request.unread = bytearray(request.unread) + body if request.unread else body
+
+    def on_message_complete(self) -> None:
+        request, self._incoming, self._is_receiving = self._incoming, None, False
+        assert request
+        request.is_received = True
+        if request.is_over and not request.keep_alive:
+            self.transport.close()
+
+    # What its requests ask of it
+
+    def finish(self, request: HttpRequest) -> None:
+        self._requests.popleft()
+        if request.keep_alive:
+            if self._requests or self._is_paused:
+                self.loop.call_soon(self._start_next)
+        elif request.is_received:
+            self._disconnect()
+            self.transport.close()
+        elif not self.transport.is_closing():
+            # Closing on a client that is still sending would lose it this early answer.
+            if self.transport.can_write_eof():
+                self.transport.write_eof()
+            self.adjust_reading()
+
+    def adjust_reading(self) -> None:
+        """Stop reading while the server is behind with what it has."""
+        unread_bytes = len(self._incoming.unread) if self._incoming else 0
+        is_behind = bool(self._unparsed) or len(self._requests) > 1 or unread_bytes > SMALL_BYTES
+        if is_behind != self._is_paused and not self.transport.is_closing():
+            self._is_paused = is_behind
+            (self.transport.pause_reading if is_behind else self.transport.resume_reading)()
+
+    def hand_over(self, protocol: asyncio.Protocol) -> None:
+        """After an upgrade, the socket is another protocol's."""
+        self._unparsed = b""
+        self.connection_lost(None)
+        self.adjust_reading()
+        self.transport.set_protocol(protocol)
+        protocol.connection_made(self.transport)
+
+    # What the server asks of it
 
     def check_pace(self) -> None:
-        """Called every CHECK_EVERY_S, which spares each request a timer."""
-        if self.scope is not self._checked_scope:
-            self._checked_scope, self._idle_s = self.scope, 0
+        if self._arrived_ns != self._checked_ns:
+            self._checked_ns, self._idle_s = self._arrived_ns, 0
             self._pace.restart()
         if not self._waits_for_the_client():
             self._pace.restart()
-            if self.cycle.response_complete:
-                self._idle_s += CHECK_EVERY_S
-                if self._idle_s > self.timeout_keep_alive:
-                    self.transport.close()
+            self._idle_s = 0 if self._requests else self._idle_s + CHECK_EVERY_S
+            if self._idle_s > KEEP_ALIVE_S:
+                self.transport.close()
         elif self._pace.is_too_slow(self.transport.get_write_buffer_size()):
-            if self.scope and self._is_receiving:
-                self.refuse(self._pace.refusal())
+            if self._arrived_ns and self._is_receiving:
+                self._refuse(self._pace.refusal())
             self.transport.abort()
 
-    def refuse(self, error: DuolaneError) -> None:
-        """End the connection, saying why unless that would be taken for part of another answer."""
-        if self.transport.is_closing():
-            return
-        cycle = self.cycle
-        is_newest = cycle and cycle.scope is self.scope and not self.pipeline
-        is_due = not cycle or (not cycle.response_started if is_newest else cycle.response_complete)
-        if is_due:  # the next answer is this request's, and none of it is written
-            reply = error_reply(for_the_caller(error, self._errors))
-            scope: Any = self.scope or {"headers": [], ARRIVED_NS: monotonic_ns()}
-            headers = [
-                *reply.headers,
-                *no_lane_headers(scope[ARRIVED_NS]),
-                (b"x-request-id", request_id(dict(scope["headers"]))),
-                (b"content-length", b"%d" % len(reply.body)),
-                (b"connection", b"close"),
-            ]
-            self._write(reply.status, headers, reply.body)
-        if cycle:
-            cycle.disconnected = True
-        self.transport.close()
-
     def shutdown(self) -> None:
-        if self._is_receiving and not (self.cycle and self.cycle.scope is self.scope):
+        if self._requests:
+            self._requests[-1].keep_alive = False
+        elif self._is_receiving and not self._incoming:
             self._pace.timeout_s = min(self._pace.timeout_s, LAST_CALL_S)
         else:
-            super().shutdown()
+            self.transport.close()
 
-    def _start_asgi_task(self, cycle: RequestResponseCycle, app: ASGI3Application) -> None:
-        self._running = cycle
-        super()._start_asgi_task(cycle, app)
+    def abort(self) -> None:
+        self._refuse(stopping())
+        self.transport.abort()
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        if self._running:  # uvicorn tells only the newest of pipelined requests
-            self._running.disconnected = True
-        self.is_lost = True
-        if self.watcher:
-            self.watcher.cancel()
+    def _start_parser(self) -> None:
+        self._parser = httptools.HttpRequestParser(self)
+        # Or bytes after a request with `Connection: close` would cost that request its answer.
+        self._parser.set_dangerous_leniencies(lenient_data_after_close=True)
+
+    def _parse(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            return self._on_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            return self._refuse(BadInput("The request is not valid HTTP/1.1."))
+        if self._head_bytes > self._most_head_bytes:
+            return self._refuse(self._head_too_large())
+        if len(self._requests) > MOST_PIPELINED:
+            return self.transport.abort()
+        return self._start_next()
+
+    def _parse_a_slice(self) -> None:
+        """Tiny chunks of a body, or pipelined requests, may be tens of thousands in one read."""
+        ends_ns = monotonic_ns() + SLICE_NS
+        while self._unparsed and monotonic_ns() < ends_ns and not self.transport.is_closing():
+            data, request = self._unparsed, self._incoming
+            is_sized = request and b"content-length" in request.headers
+            size_bytes = len(data) if is_sized else PORTION_BYTES
+            self._unparsed = data[size_bytes:]
+            self._parse(data[:size_bytes])
+        if self._unparsed and not self.transport.is_closing():
+            self.loop.call_soon(self._parse_a_slice)
+
+    def _on_upgrade(self, rest: bytes) -> None:
+        """The parser has stopped after the headers of a request that asks for another protocol."""
+        request = self._requests[-1]
+        upgrade = request.headers.pop(b"upgrade", b"").lower()
+        self._start_parser()
+        if upgrade == b"websocket" or not upgrade:  # without the header, its method is CONNECT
+            request.is_upgrade, request.keep_alive = bool(upgrade), False
+            self._start_next()
+            return
+        # Java's client and `curl --http2` offer h2c. It is ignored, and the body is read as usual.
+        self._requests.pop()
+        lines = b"".join(b"%b: %b\r\n" % header for header in request.headers.items())
+        self._parse(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (request.method, request.url, lines, rest))
+
+    def _start_next(self) -> None:
+        if self._requests:
+            request = self._requests[0]
+            if request.is_started:
+                request.wake()
+            elif self.writable.is_set():  # or answers would pile up for a client that does not read
+                request.is_started = True
+                self._handle(request)
+        if self._is_paused or self._incoming or self._unparsed or len(self._requests) > 1:
+            self.adjust_reading()
 
     def _waits_for_the_client(self) -> bool:
-        if self.flow.write_paused or self.transport.is_closing():
+        if not self.writable.is_set() or self.transport.is_closing():
             return True
-        cycle = self.cycle
-        waits_for_us = cycle and cycle.waiting_for_100_continue and not cycle.response_complete
-        return self._is_receiving and not (self.flow.read_paused or waits_for_us)
+        request = self._incoming
+        waits_for_us = request and request.awaits_continue and not request.is_over
+        return self._is_receiving and not (self._is_paused or waits_for_us)
 
-    def _write(self, status: int, headers: list[tuple[bytes, bytes]], body: bytes) -> None:
-        head = b"\r\n".join(map(b": ".join, headers))
-        self.transport.write(b"".join((STATUS_LINE[status], head, b"\r\n\r\n", body)))
+    def _refuse(self, error: DuolaneError) -> None:
+        """End the connection, saying why unless that would be taken for another answer's part."""
+        if self.transport.is_closing():
+            return
+        request = self._requests[0] if self._requests else self._incoming
+        if request is None:
+            arrived_ns = self._arrived_ns if self._is_receiving else 0
+            request = HttpRequest(
+                self, b"", b"", self._headers, arrived_ns or monotonic_ns(), False
+            )
+        if request.arrived_ns >= self._arrived_ns and not request.is_answering:
+            reply, request.keep_alive = error_reply(for_the_caller(error, self.port.errors)), False
+            headers = reply.headers + request.no_lane_headers()
+            request.write_head(reply.status, headers, len(reply.body), reply.body)
+        self._disconnect()
+        self.transport.close()
+
+    def _disconnect(self) -> None:
+        while self._requests:
+            self._requests.popleft().disconnect()
+        self._incoming = None
+        self.writable.set()
 
     def _head_too_large(self) -> TooLarge:
-        most_kib = self._settings.max_header_kib
+        most_kib = self._most_head_bytes >> 10
         return TooLarge(f"The URL and headers are over {most_kib} KiB (--max-header-kib).")
+
+
+@lru_cache(maxsize=16)
+def _first_lines(status: int, now_s: int) -> bytes:
+    phrase, date = HTTPStatus(status).phrase, formatdate(now_s, usegmt=True)
+    return f"HTTP/1.1 {status} {phrase}\r\ndate: {date}\r\n".encode()

@@ -63,7 +63,7 @@ _GRPC_STATUS: Mapping[int, GrpcStatus] = {
     507: GrpcStatus.RESOURCE_EXHAUSTED,
 }
 OK, CREATED, ACCEPTED = 200, 201, 202
-JSON = (b"content-type", b"application/json")  # with a charset, some clients would not parse it
+JSON = b"content-type: application/json\r\n"  # with a charset, some clients would not parse it
 
 log = logging.getLogger(__name__)
 
@@ -77,10 +77,20 @@ class TooSlow(DuolaneError):
 
 
 class Reply(Struct, frozen=True):
+    """An encoded answer. gRPC and WebSocket send only its body."""
+
     status: int
-    headers: list[tuple[bytes, bytes]]
+    headers: bytes  # whole lines, which are written as they are
     body: bytes
     more: Sequence[Piece] = ()  # the rest of a large body
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [self.body, *self.more]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(map(len, self.more), len(self.body))
 
 
 def stopping() -> NotReady:
@@ -103,11 +113,11 @@ def grpc_status(error: DuolaneError) -> GrpcStatus:
 
 
 def error_reply(error: DuolaneError) -> Reply:
-    headers = [JSON]
+    headers = JSON
     if isinstance(error, Unauthenticated):
-        headers.append((b"www-authenticate", b"Bearer"))
+        headers += b"www-authenticate: Bearer\r\n"
     if "retry_after_ms" in error.details:
-        headers.append((b"retry-after", b"%d" % math.ceil(error.details["retry_after_ms"] / 1000)))
+        headers += b"retry-after: %d\r\n" % math.ceil(error.details["retry_after_ms"] / 1000)
     message = str(error).encode(errors="replace").decode()
     body = orjson.dumps({"error": message, "code": error.code, **error.details})
     return Reply(HTTP_STATUS[error.code], headers, body)

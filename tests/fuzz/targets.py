@@ -29,12 +29,12 @@ from duolane.server.auth.key_file import parse_keys
 from duolane.server.auth.keys import presented_key
 from duolane.server.auth.origins import Origins
 from duolane.server.inference.body_limits import BodyLimits
-from duolane.server.protocols.endpoints import parse_query
 from duolane.server.protocols.native import body as native
 from duolane.server.protocols.native.codec import parse_terms
 from duolane.server.protocols.oip import body as v2
 from duolane.server.protocols.oip.grpc import messages
 from duolane.server.protocols.oip.grpc.schema import MESSAGES
+from duolane.server.protocols.sla import parse_query
 from duolane.server.protocols.tf import body as tf
 from duolane.server.transport.status import error_reply
 from tests.onnx_models import npy, scale

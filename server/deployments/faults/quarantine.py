@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import ceil
 from time import monotonic_ns
 
@@ -14,10 +14,11 @@ from duolane.models.errors import DeadlineTooTight, Overloaded, RateLimited, Wor
 from duolane.models.spec import Tensors
 from duolane.server.config import Settings
 from duolane.server.deployments.instance import Instance
+from duolane.server.deployments.leases import Leases
 from duolane.server.deployments.loaded_model import LoadedModel
 from duolane.server.deployments.residency import Residency
 from duolane.server.execution.dispatcher import Completion, Dispatcher, Target, request_ids
-from duolane.server.execution.pool import Station, Stations
+from duolane.server.execution.pool import WorkerHandle, WorkerPool
 from duolane.server.execution.refusals import as_ms
 from duolane.server.execution.watchdog import is_overlong
 from duolane.server.execution.workers.faults import Death, Interrupted, Unavailable
@@ -37,12 +38,12 @@ POLL_S = 0.02
 @dataclass(slots=True)
 class _Session:
     loading: asyncio.Task[Instance]
-    users: int = 0
+    leases: Leases = field(default_factory=Leases)
     used_ns: int = 0
 
 
 @dataclass(frozen=True, slots=True)
-class _Case:
+class _Quarantined:
     model: LoadedModel
     request: Request
     inputs: Tensors
@@ -62,18 +63,18 @@ class Quarantine:
 
     def __init__(
         self,
-        stations: Stations,
+        pool: WorkerPool,
         dispatcher: Dispatcher,
         residency: Residency,
         limits: QueueLimits,
         settings: Settings,
     ) -> None:
-        self._first, self._second = stations.quarantine, stations.long_quarantine
+        self._first, self._second = pool.quarantine, pool.long_quarantine
         self._dispatcher = dispatcher
         self._residency = residency
         self._settings = settings
         self._waiting = Occupancy(limits)
-        self._sessions: dict[tuple[Station, LoadedModel], _Session] = {}
+        self._sessions: dict[tuple[WorkerHandle, LoadedModel], _Session] = {}
         self.requests = 0
 
     async def run(
@@ -104,7 +105,7 @@ class Quarantine:
             # One that may have shared its batch has yet to show that it was the cause.
             is_long = death.cause == "overran" and not request.routes[0].is_divisible
             done = await self._run(model, late, inputs, arrived_ns, is_long)
-            model.suspects.acquit(request.caller, monotonic_ns())
+            model.suspects.acquit(request.callers[0], monotonic_ns())
             return done
 
         running = model.background.start(run())
@@ -114,15 +115,15 @@ class Quarantine:
         return running.result()
 
     def release_idle(self) -> None:
-        for (station, model), session in list(self._sessions.items()):
+        for (handle, model), session in list(self._sessions.items()):
             is_idle = model.closed_for or monotonic_ns() - session.used_ns > IDLE_NS
-            is_running = self._dispatcher.current_run(station.worker)
-            if is_idle and session.loading.done() and not (session.users or is_running):
-                del self._sessions[station, model]
+            is_running = self._dispatcher.current_run(handle.worker)
+            if is_idle and session.loading.done() and not (session.leases.count or is_running):
+                del self._sessions[handle, model]
                 if not _has_failed(session.loading):
                     session.loading.result().unload()
-        for station in {self._first, self._second} - {station for station, _ in self._sessions}:
-            station.process.stop_if_empty()
+        for handle in {self._first, self._second} - {handle for handle, _ in self._sessions}:
+            handle.process.stop_if_empty()
 
     async def _run(
         self, model: LoadedModel, request: Request, inputs: Tensors, arrived_ns: int, is_long: bool
@@ -132,7 +133,7 @@ class Quarantine:
         self.requests += 1
         self._waiting.add(request)
         try:
-            case = _Case(
+            case = _Quarantined(
                 model, request, inputs, arrived_ns, await asyncio.to_thread(_digest, inputs)
             )
             if not is_long:
@@ -142,17 +143,17 @@ class Quarantine:
         finally:
             self._waiting.remove(request)
 
-    async def _run_in(self, station: Station, case: _Case) -> Completion:
-        session = self._sessions.get(key := (station, case.model))
+    async def _run_in(self, handle: WorkerHandle, case: _Quarantined) -> Completion:
+        session = self._sessions.get(key := (handle, case.model))
         if session is None or _has_failed(session.loading):
             session = self._sessions[key] = _Session(case.model.background.start(self._load(*key)))
-        session.users += 1
+        lease = session.leases.take()
         try:
             while True:
                 try:
                     async with asyncio.timeout(seconds_left(case.request)):
                         await self._wait_out_pause(case)
-                        instance = await self._wait_for_worker(station, session, case.model)
+                        instance = await self._wait_for_worker(handle, session, case.model)
                     return await self._run_on(instance, case)
                 except Interrupted as trouble:  # while it waited for the model to load
                     if trouble.death.running is None or _has_failed(session.loading):
@@ -160,11 +161,11 @@ class Quarantine:
                 except Unavailable:
                     continue
         finally:
-            session.users -= 1
+            lease.release()
             session.used_ns = monotonic_ns()
 
-    async def _wait_out_pause(self, case: _Case) -> None:
-        suspects, caller = case.model.suspects, case.request.caller
+    async def _wait_out_pause(self, case: _Quarantined) -> None:
+        suspects, caller = case.model.suspects, case.request.callers[0]
         while True:
             ban_ns = suspects.ban_ns(caller, case.digest, now_ns := monotonic_ns())
             pause_ns, left_s = suspects.pause_ns(caller, now_ns), seconds_left(case.request)
@@ -180,11 +181,11 @@ class Quarantine:
             await asyncio.sleep(pause_ns / 1e9)
 
     async def _wait_for_worker(
-        self, station: Station, session: _Session, model: LoadedModel
+        self, handle: WorkerHandle, session: _Session, model: LoadedModel
     ) -> Instance:
-        process = station.process
+        process = handle.process
         while not (session.loading.done() and process.unstuck.is_set()):
-            process.is_missed = not process.unstuck.is_set()
+            process.note_missed()
             await asyncio.sleep(POLL_S)
         if model.closed_for:
             raise WorkerFailed(f"{model.label} cannot run. {model.closed_for}")
@@ -192,12 +193,12 @@ class Quarantine:
         await process.until_ready(instance.runner)
         return instance
 
-    async def _run_on(self, instance: Instance, case: _Case) -> Completion:
-        model, request, worker = case.model, case.request, instance.station.worker
-        routes, _ = model.route(case.inputs, model.max_batch)
+    async def _run_on(self, instance: Instance, case: _Quarantined) -> Completion:
+        model, request, worker = case.model, case.request, instance.handle.worker
+        routes, _ = model.routes.for_inputs(case.inputs, model.max_batch)
         usual = routes.targets[0]
         target: Target = replace(
-            model.target(instance, routes.signature, usual.is_divisible, fallback=FALLBACK),
+            model.routes.target(instance, routes.signature, usual.is_divisible, fallback=FALLBACK),
             worker=structs.replace(worker, mode=request.mode or "throughput"),
             max_rows=1,
         )
@@ -209,7 +210,7 @@ class Quarantine:
             except Interrupted as trouble:
                 if trouble.death.cause == "overran":
                     raise _Overran(str(trouble)) from None
-                model.suspects.convict(request.caller, case.digest, monotonic_ns())
+                model.suspects.convict(request.callers[0], case.digest, monotonic_ns())
                 raise WorkerFailed(f"{trouble} It ran only this request.") from None
 
         running = model.background.start(run())
@@ -222,14 +223,14 @@ class Quarantine:
                 running.cancel()
             raise
         if is_overlong(done.run_ns, usual.costs.profiled_ns(request.rows), self._settings):
-            model.suspects.note_long_run(request.caller, done.ended_ns)
+            model.suspects.note_long_run(request.callers[0], done.ended_ns)
         return done
 
-    async def _load(self, station: Station, model: LoadedModel) -> Instance:
-        assert station.onnx_runtime
-        await self._residency.make_room(model.file.stat().st_size)
-        runner = await station.process.load(station.onnx_runtime, model.file)
-        instance = Instance(station, station.onnx_runtime, runner)
+    async def _load(self, handle: WorkerHandle, model: LoadedModel) -> Instance:
+        assert handle.session_device
+        await self._residency.make_room(model.facts.file.stat().st_size)
+        runner = await handle.process.load(handle.session_device, model.facts.file)
+        instance = Instance(handle, handle.session_device, runner)
         instance.take_costs_of(model.throughput[0])
         return instance
 

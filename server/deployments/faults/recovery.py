@@ -1,4 +1,4 @@
-"""The slow way for a request: its model is out of memory, or a worker is stuck or has died."""
+"""Running a request even if its model is out of memory, or a worker is stuck or has died."""
 
 import asyncio
 from asyncio import FIRST_COMPLETED
@@ -54,7 +54,12 @@ class Recovery:
         arrived_ns: int,
         trouble: Unavailable | None,
     ) -> Completion:
-        """As `Dispatcher.run`, which raised `trouble`. A run that was cut short gets one more."""
+        """As `Dispatcher.run`. `trouble` ended an earlier try. An interrupted run gets one more."""
+        if not trouble and model.suspects.until_ns <= arrived_ns:
+            try:
+                return await self._dispatcher.run(request, inputs, arrived_ns)
+            except Unavailable as error:
+                trouble = error.with_traceback(None)  # a cycle, which would keep the tensors
         troubles = [trouble] if trouble else []
         while True:
             deaths = [each.death for each in troubles if isinstance(each, Interrupted)]
@@ -66,7 +71,7 @@ class Recovery:
                         model, request, inputs, arrived_ns, deaths[-1]
                     )
                 elif len(deaths) > 1:  # as by the kernel, for the memory that it takes
-                    model.suspects.accuse([request.caller], deaths[-1], monotonic_ns())
+                    model.suspects.accuse([request.callers[0]], deaths[-1], monotonic_ns())
                     raise WorkerFailed(f"{troubles[-1]} It was this request's second try.")
                 elif await self._is_suspect(model, request):
                     done = await self._quarantine.run(model, request, inputs, arrived_ns)
@@ -100,7 +105,7 @@ class Recovery:
         if not any(map(self._is_open, wanted)):
             self._dispatcher.screen(request, arrived_ns)  # before anything is loaded for it
             await self._wait(model, request, wanted, arrived_ns)
-            if model.suspects.includes(request.caller, monotonic_ns()):
+            if model.suspects.includes(request.callers[0], monotonic_ns()):
                 raise Unavailable("Its caller has become a suspect.")
         self._residency.wake(model)
         if not any(map(self._is_open, wanted)):
@@ -126,17 +131,17 @@ class Recovery:
                 self._dispatcher.current_run(route.worker),
             )
             if run and not process.unstuck.is_set():
-                if (request.model, request.caller) in senders_of(run):
+                if (request.model, request.callers[0]) in senders_of(run):
                     held.append(process)
                 else:
-                    process.is_missed = True
+                    process.note_missed()
         for process in held:
             left_s, stuck_s = seconds_left(request), process.stuck_ns / 1e9
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(SLOW_RUN_S - stuck_s, left_s or SLOW_RUN_S)):
                     await process.unstuck.wait()
         is_held = not all(process.unstuck.is_set() for process in held)
-        return is_held or model.suspects.includes(request.caller, monotonic_ns())
+        return is_held or model.suspects.includes(request.callers[0], monotonic_ns())
 
     async def _wait(
         self, model: LoadedModel, request: Request, routes: Sequence[Route], arrived_ns: int

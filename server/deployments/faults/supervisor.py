@@ -14,9 +14,9 @@ from duolane.server.deployments.instance import Instance
 from duolane.server.deployments.loaded_model import LoadedModel
 from duolane.server.deployments.profiling import Profiler
 from duolane.server.deployments.residency import Residency
-from duolane.server.deployments.versions.reconciler import Keeper
+from duolane.server.deployments.versions.reconciler import Reconciler
 from duolane.server.execution.dispatcher import Dispatcher
-from duolane.server.execution.pool import Station, Stations
+from duolane.server.execution.pool import WorkerHandle, WorkerPool
 from duolane.server.execution.workers.faults import Cause, Death, Interrupted
 from duolane.server.execution.workers.process import WorkerProcess
 from duolane.server.scheduling.messages import Mode
@@ -26,31 +26,30 @@ log = logging.getLogger(__name__)
 
 class Supervisor:
     def __init__(
-        self, stations: Stations, dispatcher: Dispatcher, residency: Residency, keeper: Keeper
+        self, pool: WorkerPool, dispatcher: Dispatcher, residency: Residency, reconciler: Reconciler
     ) -> None:
         self._dispatcher = dispatcher
         self._residency = residency
-        self._keeper = keeper
+        self._reconciler = reconciler
         self._testing: set[int] = set()  # runners
         self.background = Background()
         self.deaths: Counter[tuple[Mode, Cause]] = Counter()
         self.set_aside = 0
-        residency.on_broken = self._on_broken
-        for station in stations.with_quarantine:
-            station.process.on_death.append(partial(self._on_death, station))
+        residency.reload_failed.connect(self._on_broken)
+        for handle in pool.handles:
+            handle.process.died.connect(partial(self._on_death, handle))
 
-    def _on_death(self, station: Station, death: Death) -> None:
-        worker, why = station.worker, f"A worker process {death.how}."
+    def _on_death(self, handle: WorkerHandle, death: Death) -> None:
+        worker, why = handle.worker, f"A worker process {death.how}."
         self.deaths[worker.mode, death.cause] += 1
         self._dispatcher.withdraw(lambda route: route.worker.id == worker.id, why)
-        self.background.start(
-            self._refill(station.process, self._residency.held_by(station.process))
-        )
+        self.background.start(self._refill(handle.process, self._residency.held_by(handle.process)))
         run = self._dispatcher.current_run(worker)
         model = None if death.running is None else self._residency.owner(death.running)
         if not (run and model) or death.cause == "killed":
             return
-        if callers := [t.request.caller for t in run.tickets if not t.request.is_probe]:
+        requests = [ticket.request for ticket in run.tickets if not ticket.request.is_probe]
+        if callers := [caller for request in requests for caller in request.callers]:
             model.suspects.accuse(callers, death, monotonic_ns())
             self._dispatcher.withdraw_like(run, why)  # before they kill another worker
         instance = next(each for each in model.instances if each.runner == death.running)
@@ -61,9 +60,13 @@ class Supervisor:
 
     async def _test(self, model: LoadedModel, instance: Instance) -> None:
         """Set the model aside if it now fails on an input that it ran when it was loaded."""
-        plans = {key: plan for key, plan in model.plans.items() if instance in plan.instances}
+        plans = {
+            key: plan for key, plan in model.plans.compiled.items() if instance in plan.instances
+        }
         known = (
-            {key: plan.inputs for key, plan in plans.items()} if instance.report else model.samples
+            {key: plan.inputs for key, plan in plans.items()}
+            if instance.report
+            else model.facts.samples
         )
         if not known:
             return
@@ -71,7 +74,7 @@ class Supervisor:
         sample = await asyncio.to_thread(load_tensors, path)
         guess_ns = instance.costs(signature).usual_ns(1)
         try:
-            with model.pinned():
+            with model.pins.take():
                 await Profiler(self._dispatcher, model.id, instance, sample, guess_ns).run()
         except Interrupted as error:
             if error.death.running == instance.runner:
@@ -84,16 +87,16 @@ class Supervisor:
             reason = f"It was set aside, since it fails on an input that it used to run. {error}"
             self.set_aside += 1
             self._close_routes(model, reason)
-            self._keeper.set_aside(model, reason)
+            self._reconciler.set_aside(model, reason)
 
     def _on_broken(self, model: LoadedModel, error: DuolaneError) -> None:
         if not model.closed_for:
             log.error("%s did not come back into memory: %s", model.label, error)
             self._close_routes(model, f"It is being prepared afresh, as it did not load: {error}")
-            self._keeper.rebuild(model)
+            self._reconciler.rebuild(model)
 
     def _close_routes(self, model: LoadedModel, reason: str) -> None:
-        model.closed_for = reason
+        model.refuse_runs(reason)
         runners = {instance.runner for instance in model.instances}
         for instance in model.instances:
             instance.process.hold_off(instance.runner)

@@ -1,6 +1,7 @@
 """The changes that callers make: uploading, steering, unloading and deleting versions."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from typing import Any, TypeAlias
@@ -8,42 +9,54 @@ from typing import Any, TypeAlias
 from duolane.models.bundle import Bundle
 from duolane.models.config import ModelConfig
 from duolane.models.errors import BadModel, Conflict, DuolaneError, NotFound
+from duolane.models.importers.repository import Listed
 from duolane.models.names import check_alias, check_name
 from duolane.models.registry.registry import Check, Registry
 from duolane.models.registry.routing import DEFAULT_ALIAS, Routing, Weights
 from duolane.models.registry.store.base import StoreUnavailable
 from duolane.models.registry.store.staging import StagedFile
 from duolane.models.registry.versions import Contents, StoredModel, Variant, Version
-from duolane.server.deployments.deployment import Deployment
-from duolane.server.deployments.loader import Loader
-from duolane.server.deployments.versions.index import ServedVersion
-from duolane.server.deployments.versions.reconciler import Keeper
+from duolane.server.deployments.loaded_model import Deployment
+from duolane.server.deployments.versions.index import VersionIndex
+from duolane.server.deployments.versions.reconciler import Reconciler
+from duolane.server.deployments.versions.repository import ModelRepository
+from duolane.server.deployments.versions.states import DORMANT, LOADING, RESTORING, VersionEntry
 from duolane.server.deployments.versions.warming import Warmer
-from duolane.server.telemetry.metrics import Metrics
 
 # Makes a variant's report, given the version and the variant, both warm.
 Assess: TypeAlias = Callable[[Deployment, Deployment], Awaitable[dict[str, Any]]]
 
+log = logging.getLogger(__name__)
 
-class Lifecycle(Keeper):
+
+class ModelControl:
     """Routing has a lock apart from the models', so that a rollback never waits for an upload."""
 
-    def __init__(self, registry: Registry, loader: Loader, metrics: Metrics) -> None:
-        super().__init__(registry, Warmer(registry.blobs, loader), metrics)
-        self.holding, self.file = self._warmer.holding, self._warmer.file
+    def __init__(
+        self,
+        index: VersionIndex,
+        reconciler: Reconciler,
+        registry: Registry,
+        warmer: Warmer,
+        repository: ModelRepository | None,
+    ) -> None:
+        self._index = index
+        self._reconciler = reconciler
+        self._registry = registry
+        self._warmer = warmer
+        self._repository = repository
         self._routing_lock = asyncio.Lock()
-        self.reread: Callable[[str], Awaitable[None]] | None = None  # a model in the repository
 
     async def upload(
         self, name: str, bundle: Bundle, activate: bool = True, waits: bool = True
-    ) -> tuple[ServedVersion, bool]:
+    ) -> tuple[VersionEntry, bool]:
         """The version with these contents, and whether it is new.
 
         If it `waits`, a failure changes nothing. If not, the version is stored at once, and its
         state tells how it fares.
         """
         check_name(name)
-        async with self._changing(name, locks=waits), self.holding() as hold:
+        async with self._changing(name, locks=waits), self._warmer.holding() as hold:
             file = await hold(bundle.model)
             companions = {key: await hold(each) for key, each in sorted(bundle.companions.items())}
             samples = await hold(bundle.samples) if bundle.samples else None
@@ -56,7 +69,7 @@ class Lifecycle(Keeper):
                     samples=samples or (old.samples if file == old.file else None),
                 )
 
-            newest = self.newest(name)
+            newest = self._index.newest(name)
             old = newest.version.contents if newest else Contents(file=file, config=ModelConfig())
             check = self._against_lost_updates(name, derive)
             if old.samples:
@@ -65,45 +78,69 @@ class Lifecycle(Keeper):
 
     async def reconfigure(
         self, name: str, change: Callable[[ModelConfig], ModelConfig]
-    ) -> tuple[ServedVersion, bool]:
+    ) -> tuple[VersionEntry, bool]:
         """As `upload`, with the newest version's files. If that is staged, so is this."""
 
         def derive(old: Contents) -> Contents:
             return old.model_copy(update={"config": change(old.config)})
 
         async with self._changing(name):
-            base = self.newest(name) or self.find(name)
+            base = self._index.newest(name) or self._index.find(name)
             if base.version.fault:
                 raise base.not_ready()
             contents = derive(base.version.contents)
             check = self._against_lost_updates(name, derive)
             return await self._add(name, contents, check, activate=not base.is_staged, waits=True)
 
-    async def mount(self, version: Version) -> ServedVersion:
-        """List a version of the model repository, for `restore` to load. Its files are held."""
-        async with self._lock(version.name):
-            await asyncio.to_thread(self._registry.mount, version)
-            hidden = self.models.get(version.name, {}).pop(version.number, None)
-            self._enrol_stored(version.name, is_arriving=False)
-            if hidden and hidden.deployment:
-                await self._warmer.unload(hidden.deployment)
-            return self.models[version.name][version.number]
+    async def mount(self, versions: Sequence[Listed]) -> None:
+        """List the model repository's versions at the start, for the reconciler to load."""
+        for name in sorted({each.name for each in versions} & self._index.models.keys()):
+            log.warning(
+                "%s is both in the repository and in the store, which has the versions %s. The "
+                "highest number serves, and for equal numbers the repository's.",
+                name,
+                list(self._index.models[name]),
+            )
+        for listed in versions:
+            assert self._repository
+            async with self._warmer.holding() as hold:
+                version = await self._repository.read(listed, hold)
+                async with self._reconciler.lock(version.name):
+                    await asyncio.to_thread(self._registry.mount, version)
+                    hidden = self._index.remove(version.name, version.number)
+                    self._reconciler.list_stored(version.name, RESTORING)
+                    if hidden:
+                        await self._warmer.unload(hidden)
 
-    async def remount(self, name: str, found: Sequence[Version]) -> None:
+    async def reread(self, name: str) -> None:
+        """Serve what the model repository now holds of one model, if there is a repository."""
+        if self._repository is None:
+            return
+        async with self._warmer.holding() as hold:
+            found = await self._repository.read_model(name, hold)
+            known = [entry.version for entry in self._index.models.get(name, {}).values()]
+            if not found and known and all(version.mounted for version in known):
+                raise NotFound(
+                    f"{name!r} is no longer in the model repository, so nothing was changed. "
+                    "To stop serving it, unload it."
+                )
+            await self._remount(name, found)
+
+    async def _remount(self, name: str, found: Sequence[Version]) -> None:
         """Make these a model's versions from the repository. Their files are held.
 
         What is new is warm before anything is replaced, so a failure changes nothing.
         """
         async with self._changing(name), AsyncExitStack() as afterwards:
-            listed = [served.version for served in self.models.get(name, {}).values()]
+            listed = [entry.version for entry in self._index.models.get(name, {}).values()]
             old = {each.number: (each.contents, each.fault) for each in listed if each.mounted}
             new = [each for each in found if old.get(each.number) != (each.contents, each.fault)]
             numbers = {each.number for each in found}
             gone = [each for each in listed if each.mounted and each.number not in numbers]
             if not (new or gone):
                 return
-            if new and listed and DEFAULT_ALIAS not in self.routings[name].aliases:
-                serving = self.find(name).version
+            if new and listed and DEFAULT_ALIAS not in self._index.routings[name].aliases:
+                serving = self._index.find(name).version
                 if not serving.mounted and serving.number > max(numbers):
                     raise Conflict(
                         f"The repository's {name!r} has changed, but version {serving.number}, "
@@ -119,7 +156,9 @@ class Lifecycle(Keeper):
                     unloading = self._warmer.unloading_on_error(warm[version.number])
                     await warming.enter_async_context(unloading)
                 if gone:
-                    await self._warm_traffic(name, without=[each.number for each in gone])
+                    await self._reconciler.warm_traffic(
+                        name, without=[each.number for each in gone]
+                    )
                 await warming.enter_async_context(self._routing_lock)
                 for version in gone:
                     self._leaving(name, str(version.number))  # raises if an alias needs it
@@ -129,52 +168,48 @@ class Lifecycle(Keeper):
                     await asyncio.to_thread(self._registry.unmount, version)
             # In one step, so that a request finds either all that was or all that is now.
             for version in (*new, *gone):
-                replaced = self.models.get(name, {}).pop(version.number, None)
-                if replaced and replaced.deployment:
-                    afterwards.push_async_callback(self._warmer.unload, replaced.deployment)
-                    replaced.deployment = None
-            self._enrol_stored(name, is_arriving=True)
+                if replaced := self._index.remove(name, version.number):
+                    afterwards.push_async_callback(self._warmer.unload, replaced)
+            self._reconciler.list_stored(name, LOADING)
             for number, deployment in warm.items():
-                self._serve(self.models[name][number], deployment)
-            self._match(name, afterwards)  # one that was unloaded stays so
+                self._reconciler.serve(self._index.models[name][number], deployment)
+            self._reconciler.withdraw_removed(name, afterwards)  # one that was unloaded stays so
         await asyncio.to_thread(self._registry.sweep)
 
     async def attach(
         self,
-        served: ServedVersion,
+        entry: VersionEntry,
         precision: str,
         file: StagedFile,
-        report: dict[str, Any] | Assess,
+        assess: Assess,
     ) -> Variant:
         """Give a loaded version a variant, in place of any other. A failure changes nothing."""
-        version = served.version
-        async with self._changing(version.name), self.holding() as hold:
-            if (base := served.deployment) is None:
+        version = entry.version
+        async with self._changing(version.name), self._warmer.holding() as hold:
+            if (base := entry.deployment) is None:
                 raise Conflict(
                     f"Version {version.number} of {version.name!r} is no longer loaded, "
                     "so it was given no variant."
                 )
             variant = Variant(file=await hold(file), report={}, of=version.contents.digest)
-            label = f"{base.label} in {precision}"
-            warm = await self._warmer.load(version.name, label, variant.contents(version.contents))
+            warm = await self._warmer.load_variant(version, base, precision, variant)
             async with self._warmer.unloading_on_error(warm):
-                report = await report(base, warm) if callable(report) else report
+                report = await assess(base, warm)
                 # As it will be read back, or it would later be taken for a newer one.
                 text = variant.model_copy(update={"report": report}).model_dump_json()
                 variant = Variant.model_validate_json(text)
-                self.on_variant(base, warm, variant)
                 await asyncio.to_thread(self._registry.attach, version, precision, variant)
-            self._enrol_stored(version.name, is_arriving=True)
-            await self._swap_variant(served, base, precision, variant, warm)
+            self._reconciler.list_stored(version.name, LOADING)
+            await self._reconciler.swap_variant(entry, base, precision, variant, warm)
         await asyncio.to_thread(self._registry.sweep)
         return variant
 
-    async def detach(self, served: ServedVersion, precision: str) -> None:
-        async with self._changing(served.version.name):
-            await asyncio.to_thread(self._registry.detach, served.version, precision)
-            self._enrol_stored(served.version.name, is_arriving=True)
-            if not served.is_dormant:
-                await self._follow_variants(served)
+    async def detach(self, entry: VersionEntry, precision: str) -> None:
+        async with self._changing(entry.version.name):
+            await asyncio.to_thread(self._registry.detach, entry.version, precision)
+            self._reconciler.list_stored(entry.version.name, LOADING)
+            if entry.state is not DORMANT:
+                await self._reconciler.follow_variants(entry)
         await asyncio.to_thread(self._registry.sweep)
 
     async def set_alias(self, name: str, alias: str, weights: Weights | None) -> None:
@@ -193,41 +228,40 @@ class Lifecycle(Keeper):
             if weights is None and alias not in (known := self._stored_aliases(name)):
                 raise NotFound(f"Model {name!r} has no alias {alias!r}, only {known}.")
             for number in weights or ():
-                await self._catch_up_with(self.find(name, str(number)))
+                await self._catch_up_with(self._index.find(name, str(number)))
             # What is to take traffic is warm before it gets any.
             if weights is None:
-                await self._warm_traffic(name, change(self.routings[name]))
+                await self._reconciler.warm_traffic(name, change(self._index.routings[name]))
             for number in [number for number, weight in (weights or {}).items() if weight]:
-                await self.warm(self.find(name, str(number)))
+                await self._reconciler.warm(self._index.find(name, str(number)))
             async with self._routing_lock:
                 for number in weights or ():
-                    if (served := self.find(name, str(number))).state != "ready":
-                        why = served.not_ready()
+                    if (entry := self._index.find(name, str(number))).status != "ready":
+                        why = entry.not_ready()
                         raise Conflict(f"An alias can name only ready versions. {why}")
                 await self._route(name, change)
 
     async def load(self, name: str, version: str | None = None) -> None:
         """Load one stored version or all again. Raises if none of them is ready afterwards."""
-        if self.reread:
-            await self.reread(name)
+        await self.reread(name)
         async with self._changing(name):
-            chosen = self._chosen(name, version)
+            chosen = self._index.chosen(name, version)
             failures = []
-            for served in reversed(chosen):
+            for entry in reversed(chosen):
                 try:
-                    is_asleep = served.state == "ready" and not served.is_warm
-                    if version is not None or not is_asleep or self.routings[name].fault:
-                        await self._revive(served)
+                    is_asleep = entry.status == "ready" and not entry.is_warm
+                    if version is not None or not is_asleep or self._index.routings[name].fault:
+                        await self._revive(entry)
                 except DuolaneError as error:
                     failures.append(error)
             if len(failures) == len(chosen):
                 raise failures[0]
-            await self._warm_traffic(name)
+            await self._reconciler.warm_traffic(name)
 
     async def unload(self, name: str, version: str | None = None) -> None:
         """Free the memory of one version or all, and keep them. Requests under way finish first."""
         async with self._withdrawing(name, version) as leaving:
-            numbers = {served.version.number for served in leaving}
+            numbers = {entry.version.number for entry in leaving}
 
             def change(old: Routing) -> Routing:
                 self._refuse_if_aliased(name, version)
@@ -238,14 +272,14 @@ class Lifecycle(Keeper):
     async def delete(self, name: str, version: str | None = None) -> list[int]:
         """Remove one version or all. Requests under way finish first."""
         async with self._withdrawing(name, version) as leaving:
-            doomed = [served.version for served in leaving]
+            doomed = [entry.version for entry in leaving]
             if mounted := [each.number for each in doomed if each.mounted]:
                 raise Conflict(
                     f"Version {mounted[0]} of {name!r} comes from --model-repository, and would "
                     "be back at the next start. Remove it there, or unload it."
                 )
             # What takes traffic goes last, in case this is cut short.
-            default, routing = self.find(name).version, self._registry.stored(name).routing
+            default, routing = self._index.find(name).version, self._registry.stored(name).routing
             doomed.sort(key=lambda each: (each is default, bool(routing.aliases_of(each.number))))
             await asyncio.to_thread(
                 self._registry.remove, *doomed, check=lambda: self._refuse_if_aliased(name, version)
@@ -256,7 +290,7 @@ class Lifecycle(Keeper):
     @asynccontextmanager
     async def _withdrawing(
         self, name: str, version: str | None
-    ) -> AsyncIterator[list[ServedVersion]]:
+    ) -> AsyncIterator[list[VersionEntry]]:
         """The block stores that these versions go, and then they are withdrawn and drained."""
         async with self._changing(name):
             if version is not None:
@@ -266,21 +300,21 @@ class Lifecycle(Keeper):
                 try:
                     yield leaving
                 finally:
-                    self._match(name, afterwards)
+                    self._reconciler.withdraw_removed(name, afterwards)
 
     async def _warm_successors(self, name: str, version: str) -> None:
         """With a bucket, the caller may have seen them ready on another replica."""
         [leaving] = self._leaving(name, version)
-        while self._registry.shared and (due := self._next_due(name, but=leaving)):
-            if not await self._load_if_due(due):
+        while self._registry.shared and (due := self._reconciler.next_due(name, but=leaving)):
+            if not await self._reconciler.load_if_due(due):
                 raise StoreUnavailable("cannot be reached")
-            await self.refresh()
-        if leaving in self.with_traffic(name):
-            await self._warm_traffic(name, without=[leaving.version.number])
+            await self._reconciler.refresh()
+        if leaving in self._index.with_traffic(name):
+            await self._reconciler.warm_traffic(name, without=[leaving.version.number])
 
-    def _leaving(self, name: str, version: str | None) -> list[ServedVersion]:
+    def _leaving(self, name: str, version: str | None) -> list[VersionEntry]:
         """Those chosen, if no stored alias would be left pointing at nothing."""
-        chosen = self._chosen(name, version)
+        chosen = self._index.chosen(name, version)
         self._refuse_if_aliased(name, version)
         return chosen
 
@@ -295,8 +329,8 @@ class Lifecycle(Keeper):
 
     async def _add(
         self, name: str, contents: Contents, check: Check, activate: bool, waits: bool
-    ) -> tuple[ServedVersion, bool]:
-        newest = self.newest(name)
+    ) -> tuple[VersionEntry, bool]:
+        newest = self._index.newest(name)
         if newest and self._is_same(newest, contents) and (waits or not _is_down(newest)):
             number = newest.version.number
             await asyncio.to_thread(self._registry.repair, newest.version)
@@ -313,18 +347,18 @@ class Lifecycle(Keeper):
                 self._registry.add, name, contents, check, staged=not activate, unchecked=not waits
             )
         # A refresh may have listed it already.
-        served = self.models.get(name, {}).get(version.number) or self._enrol(
-            ServedVersion(version, is_arriving=True), self._registry.stored(name).routing
+        entry = self._index.models.get(name, {}).get(version.number) or self._index.add(
+            VersionEntry(version, LOADING), self._registry.stored(name).routing
         )
         if deployment:
-            self._serve(served, deployment)
+            self._reconciler.serve(entry, deployment)
         else:
-            self.background.start(self._settle(name))
-        return served, True
+            self._reconciler.background.start(self._reconciler.settle(name))
+        return entry, True
 
     def _against_lost_updates(self, name: str, derive: Callable[[Contents], Contents]) -> Check:
         """Refuses contents that `derive` would not make from a version stored from now on."""
-        known = set(self.models.get(name, ()))
+        known = set(self._index.models.get(name, ()))
 
         def check(stored: StoredModel, contents: Contents) -> None:
             since = [v for v in stored.versions.values() if v.number not in known and not v.fault]
@@ -337,52 +371,49 @@ class Lifecycle(Keeper):
         return check
 
     def _stored_aliases(self, name: str) -> list[str]:
-        self._versions(name)
+        self._index.versions(name)
         return list(self._registry.stored(name).routing.aliases)
 
-    def _is_same(self, served: ServedVersion, contents: Contents) -> bool:
-        version = served.version
+    def _is_same(self, entry: VersionEntry, contents: Contents) -> bool:
+        version = entry.version
         is_stored = version.number in self._registry.stored(version.name).versions
         return is_stored and version.contents == contents
 
-    async def _revive(self, served: ServedVersion) -> None:
+    async def _revive(self, entry: VersionEntry) -> None:
         """Load a stored version and its variants, unless they are loaded."""
-        name, number = served.version.name, served.version.number
-        if served.is_unloaded or self.routings[name].fault:
+        name, number = entry.version.name, entry.version.number
+        if entry.is_unload_wanted or self._index.routings[name].fault:
             async with self._routing_lock:
                 await self._route(name, lambda old: old.changed(unloaded=old.unloaded - {number}))
-        await self.warm(served)
-        if _is_down(served):
-            served.queue()
-        if not served.deployment:
-            await self._load(served)
-        await self._follow_variants(served, failed_too=True)
+        await self._reconciler.revive(entry)
 
-    async def _catch_up_with(self, served: ServedVersion) -> None:
+    async def _catch_up_with(self, entry: VersionEntry) -> None:
         """Behind a load balancer, a caller may know that it is ready before it is so here."""
-        while self._registry.shared and not served.version.unchecked and served.state == "loading":
-            if self._registry.outage or not self._is_enrolled(served):
+        while self._registry.shared and not entry.version.unchecked and entry.status == "loading":
+            if self._registry.outage or not self._index.has(entry):
                 return
             await asyncio.sleep(0.05)
 
     async def _route(self, name: str, change: Callable[[Routing], Routing]) -> None:
         """Call it under the routing lock."""
-        self._versions(name)
+        self._index.versions(name)
         await asyncio.to_thread(self._registry.change_routing, name, change)
         stored = self._registry.stored(name)
         # This change holds at once, even if another replica's must wait for a version to be warm.
-        must_wait = self._must_wait(name, stored)
-        self._steer(name, change(self.routings[name]) if must_wait else stored.routing)
+        must_wait = self._reconciler.must_wait(name, stored)
+        self._index.set_routing(
+            name, change(self._index.routings[name]) if must_wait else stored.routing
+        )
 
     @asynccontextmanager
     async def _changing(self, name: str, locks: bool = True) -> AsyncIterator[None]:
         """A change starts from what the store holds now."""
         if self._registry.outage:  # rather than have every caller wait for a time-out in turn
             raise StoreUnavailable(self._registry.outage)
-        async with self._lock(name) if locks else nullcontext():
-            await self.refresh()
+        async with self._reconciler.lock(name) if locks else nullcontext():
+            await self._reconciler.refresh()
             yield
 
 
-def _is_down(served: ServedVersion) -> bool:
-    return served.state in ("unloaded", "failed")
+def _is_down(entry: VersionEntry) -> bool:
+    return entry.status in ("unloaded", "failed")

@@ -1,96 +1,41 @@
 """Which versions exist, and which of them a request gets."""
 
-import asyncio
 import random
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Literal
 
-from duolane.models.errors import DuolaneError, NotFound, NotReady
+from duolane.models.errors import NotFound, NotReady
 from duolane.models.names import check_name
 from duolane.models.registry.routing import DEFAULT_ALIAS, Routing, Weights
-from duolane.models.registry.versions import Variant, Version
-from duolane.server.background import Backoff
-from duolane.server.deployments.deployment import Deployment
-from duolane.server.deployments.loaded_model import LoadedModel
+from duolane.server.background import Signal
+from duolane.server.deployments.loaded_model import Deployment, LoadedModel
+from duolane.server.deployments.versions.states import (
+    DORMANT,
+    FAILED,
+    LOADING,
+    UNLOADED,
+    VersionEntry,
+)
 
-State = Literal["loading", "ready", "unloaded", "failed"]
-
-QUEUED = "waiting for its turn"
-
-FIRST_RETRY_S, LONGEST_RETRY_S = 2, 600
-
-
-@dataclass(slots=True, eq=False)
-class ServedVersion:
-    version: Version
-    deployment: Deployment | None = None
-    failure: str | None = None
-    progress: str = QUEUED
-    is_arriving: bool = False  # an upload that loads while an older version serves
-    # It has taken no traffic since the start, and is loaded when it is first asked for. Its
-    # deployment, if it has one, may be cold and has no variants yet.
-    is_dormant: bool = False
-    opening: asyncio.Task[None] | None = None
-    waking: asyncio.Task[DuolaneError | None] | None = None
-    failures: int = 0  # of those that are tried again
-    retry: Backoff = field(default_factory=lambda: Backoff(FIRST_RETRY_S, LONGEST_RETRY_S))
-    is_staged: bool = False
-    is_unloaded: bool = False
-    variants: dict[str, Variant] = field(default_factory=dict)  # those stored, by precision
-    variant_failures: dict[str, str] = field(default_factory=dict)
-    variants_tried: dict[str, Variant] = field(default_factory=dict)  # loaded, or failed
-
-    @property
-    def state(self) -> State:
-        if self.deployment:
-            return "ready"
-        if self.is_unloaded:
-            return "unloaded"
-        return "failed" if self.failure else "ready" if self.is_dormant else "loading"
-
-    @property
-    def is_warm(self) -> bool:
-        return not self.is_dormant and bool(self.deployment and self.deployment.model.is_in_memory)
-
-    @property
-    def label(self) -> str:
-        return f"{self.version.name} version {self.version.number}"
-
-    def follow(self, routing: Routing) -> None:
-        self.is_staged = self.version.staged and self.version.number not in routing.activated
-        was_unloaded, self.is_unloaded = self.is_unloaded, self.version.number in routing.unloaded
-        if was_unloaded and not self.is_unloaded and not self.deployment:
-            self.queue()
-
-    def queue(self) -> None:
-        """It is to be loaded again, while any older version serves on."""
-        self.is_arriving, self.is_dormant, self.failure, self.progress = True, False, None, QUEUED
-
-    def not_ready(self) -> NotReady:
-        why = {
-            "failed": f"failed to load: {self.failure}",
-            "unloaded": f"is unloaded. POST /models/{self.version.name}/load loads it.",
-        }.get(self.state, "is still loading.")
-        return NotReady(f"Version {self.version.number} of {self.version.name!r} {why}")
+_PASSED_OVER = (LOADING, FAILED, UNLOADED)  # an older version answers for one of these
 
 
-class Roster:
+class VersionIndex:
     def __init__(self) -> None:
-        self.models: dict[str, dict[int, ServedVersion]] = {}  # versions in ascending order
+        self.models: dict[str, dict[int, VersionEntry]] = {}  # versions in ascending order
         self.routings: dict[str, Routing] = {}
+        self.model_deleted: Signal[[str]] = Signal()  # once its last requests have ended
 
-    def find(self, name: str, version: str | None = None) -> ServedVersion:
+    def find(self, name: str, version: str | None = None) -> VersionEntry:
         """By number or alias, or the default. Of a weighted alias, the one with most traffic."""
         return self._resolve(name, version, draws=False)
 
-    def draw(self, name: str, version: str | None = None) -> ServedVersion:
+    def draw(self, name: str, version: str | None = None) -> VersionEntry:
         """The version that one request is to run on."""
         return self._resolve(name, version, draws=True)
 
     def with_traffic(
         self, name: str, routing: Routing | None = None, without: Collection[int] = ()
-    ) -> list[ServedVersion]:
+    ) -> list[VersionEntry]:
         """The versions that a request can get without giving a number.
 
         With `routing`, or `without` some versions, those that it would get after that change.
@@ -111,22 +56,22 @@ class Roster:
         return {
             deployment.model
             for name in self.models
-            for served in self.with_traffic(name)
-            if served.deployment
-            for deployment in served.deployment.with_variants
+            for entry in self.with_traffic(name)
+            if entry.deployment
+            for deployment in entry.deployment.with_variants
         }
 
     def files_of_dormant_versions(self) -> set[str]:
         """The hashes under which the cache keeps what was built for them."""
         files = set()
         for versions in self.models.values():
-            for served in (each for each in versions.values() if each.is_dormant):
-                base = served.version.contents
-                for contents in (base, *(each.contents(base) for each in served.variants.values())):
+            for entry in (each for each in versions.values() if each.state is DORMANT):
+                base = entry.version.contents
+                for contents in (base, *(each.contents(base) for each in entry.variants.values())):
                     files |= {contents.file, contents.digest}
         return files
 
-    def newest(self, name: str) -> ServedVersion | None:
+    def newest(self, name: str) -> VersionEntry | None:
         """The version that the next one builds on. An upload that never loaded does not count."""
         versions = reversed(self.models.get(name, {}).values())
         sound = (
@@ -135,42 +80,51 @@ class Roster:
         return next(sound, None)
 
     def aliases(self, name: str) -> dict[str, Weights]:
-        self._versions(name)
+        self.versions(name)
         return self.routings[name].aliases
 
-    def _enrol(self, served: ServedVersion, routing: Routing) -> ServedVersion:
+    def add(self, entry: VersionEntry, routing: Routing) -> VersionEntry:
         """`routing` counts only for a name that is new."""
-        name, number = served.version.name, served.version.number
-        served.follow(self.routings.setdefault(name, routing))
-        self.models[name] = dict(sorted({**self.models.get(name, {}), number: served}.items()))
-        return served
+        name, number = entry.version.name, entry.version.number
+        entry.follow(self.routings.setdefault(name, routing))
+        self.models[name] = dict(sorted({**self.models.get(name, {}), number: entry}.items()))
+        return entry
 
-    def _is_enrolled(self, served: ServedVersion) -> bool:
-        return self.models.get(served.version.name, {}).get(served.version.number) is served
+    def remove(self, name: str, number: int) -> Deployment | None:
+        """Returns the version's deployment, for the caller to unload."""
+        entry = self.models.get(name, {}).pop(number, None)
+        return entry.delete() if entry else None
 
-    def _steer(self, name: str, routing: Routing) -> None:
+    def remove_if_empty(self, name: str) -> None:
+        if self.models.get(name) == {}:
+            del self.models[name], self.routings[name]
+
+    def has(self, entry: VersionEntry) -> bool:
+        return self.models.get(entry.version.name, {}).get(entry.version.number) is entry
+
+    def set_routing(self, name: str, routing: Routing) -> None:
         if name in self.models:
             self.routings[name] = routing
-            for served in self.models[name].values():
-                served.follow(routing)
+            for entry in self.models[name].values():
+                entry.follow(routing)
 
-    def _chosen(self, name: str, version: str | None) -> list[ServedVersion]:
+    def chosen(self, name: str, version: str | None) -> list[VersionEntry]:
         """All versions, or one by its number: an alias may stand for several."""
         if version is None:
-            return list(self._versions(name).values())
+            return list(self.versions(name).values())
         if not version.isdecimal():
             raise NotFound(f"Name the version by its number, not as {version!r:.40}.")
         return [self.find(name, version)]
 
-    def _versions(self, name: str) -> dict[int, ServedVersion]:
+    def versions(self, name: str) -> dict[int, VersionEntry]:
         versions = self.models.get(name)
         if not versions:
             check_name(name)
             raise NotFound(f"There is no model {name!r}. Upload it, or see GET /models.")
         return versions
 
-    def _resolve(self, name: str, version: str | None, draws: bool) -> ServedVersion:
-        versions = self.models.get(name) or self._versions(name)
+    def _resolve(self, name: str, version: str | None, draws: bool) -> VersionEntry:
+        versions = self.models.get(name) or self.versions(name)
         routing = self.routings[name]
         if routing.fault and draws and not (version and version.isdecimal()):
             raise NotReady(
@@ -180,8 +134,8 @@ class Roster:
         aliases = routing.aliases
         if aliases and (weights := aliases.get(version or DEFAULT_ALIAS)):
             named = [versions[n] for n, weight in weights.items() if weight and n in versions]
-            if named := [served for served in named if served.state == "ready"] or named:
-                shares = [weights[served.version.number] for served in named]
+            if named := [entry for entry in named if entry.status == "ready"] or named:
+                shares = [weights[entry.version.number] for entry in named]
                 if draws and len(named) > 1:
                     return random.choices(named, shares)[0]
                 return named[shares.index(max(shares))]
@@ -200,13 +154,10 @@ def dangling(name: str, alias: str, weights: Weights) -> str:
     return f"The alias {alias!r} of {name!r} names version {numbers}, which no longer exists."
 
 
-def _default(versions: dict[int, ServedVersion], must_serve: bool) -> ServedVersion:
-    for served in reversed(versions.values()):
-        # One that a restart is loading is not passed over: no older one may answer for it.
-        # Nor is one that another replica has unloaded, until it is withdrawn here.
-        is_down = not served.deployment and (served.is_unloaded or served.failure)
-        if not (served.is_staged or served.is_arriving or is_down):
-            return served
+def _default(versions: dict[int, VersionEntry], must_serve: bool) -> VersionEntry:
+    for entry in reversed(versions.values()):
+        if not entry.is_staged and entry.state not in _PASSED_OVER:
+            return entry
     newest = ([v for v in versions.values() if not v.is_staged] or list(versions.values()))[-1]
     if must_serve and newest.is_staged:
         raise NotReady(

@@ -2,71 +2,77 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AsyncExitStack, suppress
 from weakref import WeakValueDictionary
 
 from duolane.models.errors import DuolaneError, NotReady
+from duolane.models.quantize.report import Report
 from duolane.models.registry.registry import Registry
 from duolane.models.registry.routing import DEFAULT_ALIAS, Routing
 from duolane.models.registry.store.base import StoreUnavailable
 from duolane.models.registry.versions import StoredModel, Variant, Version
 from duolane.server.background import Background, is_hopeless, may_pass
-from duolane.server.deployments.deployment import Deployment
-from duolane.server.deployments.loaded_model import LoadedModel
-from duolane.server.deployments.versions.index import QUEUED, Roster, ServedVersion, dangling
+from duolane.server.deployments.loaded_model import Deployment, LoadedModel
+from duolane.server.deployments.versions.index import VersionIndex, dangling
+from duolane.server.deployments.versions.states import (
+    DORMANT,
+    FAILED,
+    LOADING,
+    READY,
+    RESTORING,
+    UNLOADED,
+    State,
+    VersionEntry,
+)
 from duolane.server.deployments.versions.warming import Warmer
-from duolane.server.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 
-class Keeper(Roster):
+class Reconciler:
     """A model's versions are loaded and withdrawn one at a time, under its lock."""
 
-    def __init__(self, registry: Registry, warmer: Warmer, metrics: Metrics) -> None:
-        super().__init__()
-        # Is shown the version and its warm variant before that serves, and may raise.
-        self.on_variant: Callable[[Deployment, Deployment, Variant], None] = lambda *_: None
+    def __init__(self, index: VersionIndex, registry: Registry, warmer: Warmer) -> None:
+        self._index = index
         self._registry = registry
         self._warmer = warmer
-        self._metrics = metrics
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.background = Background()
         self._settling: dict[str, asyncio.Task[None]] = {}
         for name in registry.models:
-            self._enrol_stored(name, is_arriving=False)
+            self.list_stored(name, RESTORING)
 
     async def restore(self) -> None:
         """Load the versions that take traffic. One that fails costs only itself."""
-        for name, versions in self.models.items():
+        for name, versions in self._index.models.items():
             self._report_dangling(name)
-            self._let_sleep([served for served in versions.values() if served.state == "loading"])
-        for name in list(self.models):
-            async with self._lock(name):
-                for served in self.with_traffic(name):
-                    await self._load_if_due(served)
-                await self._warm_traffic(name)
+            self._let_sleep([entry for entry in versions.values() if entry.state is RESTORING])
+        for name in list(self._index.models):
+            async with self.lock(name):
+                for entry in self._index.with_traffic(name):
+                    await self.load_if_due(entry)
+                await self.warm_traffic(name)
 
-    async def open(self, served: ServedVersion) -> None:
+    async def open(self, entry: VersionEntry) -> None:
         """Give a dormant version its deployment, which tells what it takes. It may fail instead."""
-        if served.is_dormant and served.deployment is None:
-            served.opening = served.opening or self.background.start(self._open(served))
-            await asyncio.shield(served.opening)
+        if entry.state is DORMANT and entry.deployment is None:
+            entry.opening = entry.opening or self.background.start(self._open(entry))
+            await asyncio.shield(entry.opening)
 
-    def wake(self, served: ServedVersion) -> asyncio.Task[DuolaneError | None]:
+    def wake(self, entry: VersionEntry) -> asyncio.Task[DuolaneError | None]:
         """Load a dormant version. The task gives any failure, and others may wait for it too.
 
         It takes no lock, so that neither a request nor a rollback waits for an upload.
         """
-        served.waking = served.waking or self.background.start(self._wake(served))
-        return served.waking
+        entry.waking = entry.waking or self.background.start(self._wake(entry))
+        return entry.waking
 
-    async def warm(self, served: ServedVersion) -> None:
+    async def warm(self, entry: VersionEntry) -> None:
         """Bring a ready version into memory. If that fails, its state says so."""
-        if served.is_dormant:
-            await asyncio.shield(self.wake(served))
-        for deployment in served.deployment.with_variants[::-1] if served.deployment else ():
+        if entry.state is DORMANT:
+            await asyncio.shield(self.wake(entry))
+        for deployment in entry.deployment.with_variants[::-1] if entry.deployment else ():
             with suppress(DuolaneError):
                 await self._warmer.warm(deployment)
 
@@ -74,19 +80,19 @@ class Keeper(Roster):
         self, name: str, version: str | None, is_timed: bool = False
     ) -> tuple[Version, Deployment]:
         """The version that a request would get. Unless it `is_timed`, its model may be cold."""
-        served = self.draw(name, version)
-        await (self.warm(served) if is_timed and served.is_dormant else self.open(served))
-        if served.deployment is None:
-            raise served.not_ready()
-        return served.version, served.deployment
+        entry = self._index.draw(name, version)
+        await (self.warm(entry) if is_timed and entry.state is DORMANT else self.open(entry))
+        if entry.deployment is None:
+            raise entry.not_ready()
+        return entry.version, entry.deployment
 
     @property
     def is_restoring(self) -> bool:
         """After `restore`, whether it has left versions waiting for the store."""
         return any(
-            served.state == "loading" and not served.is_arriving
-            for versions in self.models.values()
-            for served in versions.values()
+            entry.state is RESTORING
+            for versions in self._index.models.values()
+            for entry in versions.values()
         )
 
     async def refresh(self) -> None:
@@ -95,190 +101,193 @@ class Keeper(Roster):
             return
         await asyncio.to_thread(self._registry.refresh)
         self._settling = {name: task for name, task in self._settling.items() if not task.done()}
-        for name in self._registry.models.keys() | self.models.keys():
+        for name in self._registry.models.keys() | self._index.models.keys():
             if not self._is_in_step(name, stored := self._registry.stored(name)):
-                self._enrol_stored(name, is_arriving=True)
-                if not self._must_wait(name, stored):
-                    self._steer(name, stored.routing)
+                self.list_stored(name, LOADING)
+                if not self.must_wait(name, stored):
+                    self._index.set_routing(name, stored.routing)
                 if name not in self._settling:
-                    self._settling[name] = self.background.start(self._settle(name))
+                    self._settling[name] = self.background.start(self.settle(name))
 
     def set_aside(self, model: LoadedModel, reason: str) -> None:
         """Fail the versions, or drop the variants, that have this model. They are tried again."""
-        for served, base in self._users_of(model):
-            log.error("%s is set aside: %s", served.label, reason)
+        for entry, base in self._users_of(model):
+            log.error("%s is set aside: %s", entry.label, reason)
             if base.model is model:
-                self._fail(served, reason, is_retried=True)
+                self._fail(entry, reason, is_retried=True)
                 continue
             for precision in [key for key, each in base.variants.items() if each.model is model]:
-                served.variant_failures[precision] = reason
+                entry.variant_failures[precision] = reason
                 self.background.start(self._warmer.unload(base.variants.pop(precision)))
-            self.background.start(self._retry(served))
+            self.background.start(self._retry(entry))
 
     def rebuild(self, model: LoadedModel) -> None:
         """Withdraw its versions, which then drain and are loaded afresh in the background."""
 
         async def reload(name: str, old: Deployment) -> None:
-            async with self._lock(name):
+            async with self.lock(name):
                 await self._warmer.unload(old)
-            await self._settle(name)
+            await self.settle(name)
 
-        for served, old in self._users_of(model):
-            served.deployment, served.progress, served.is_dormant = None, QUEUED, False
-            self._let_sleep([served])
-            self.background.start(reload(served.version.name, old))
+        for entry, old in self._users_of(model):
+            entry.rebuild()
+            self._let_sleep([entry])
+            self.background.start(reload(entry.version.name, old))
 
     async def close(self) -> None:
         """Stop background work."""
         await self.background.stop()
-        for versions in list(self.models.values()):
-            for served in list(versions.values()):
-                if served.deployment:
-                    await served.deployment.background.stop()
+        for versions in list(self._index.models.values()):
+            for entry in list(versions.values()):
+                if entry.deployment:
+                    await entry.deployment.background.stop()
 
-    def _let_sleep(self, versions: Sequence[ServedVersion]) -> None:
+    def _let_sleep(self, versions: Sequence[VersionEntry]) -> None:
         """Of one model, and none of them loaded: those that take no traffic become dormant."""
-        needed = self.with_traffic(versions[0].version.name) if versions else []
-        for served in versions:
-            served.is_dormant = served not in needed
+        needed = self._index.with_traffic(versions[0].version.name) if versions else []
+        for entry in versions:
+            if entry.state is RESTORING and entry not in needed:
+                entry.sleep()
 
-    async def _open(self, served: ServedVersion) -> None:
-        version = served.version
+    async def _open(self, entry: VersionEntry) -> None:
+        version = entry.version
         try:
-            deployment = await self._warmer.open(version.name, served.label, version.contents)
+            deployment = await self._warmer.open(version.name, entry.label, version.contents)
         except StoreUnavailable:
             raise
         except DuolaneError as error:
-            self._fail_to_wake(served, error)
+            self._fail_to_wake(entry, error)
             return
         finally:
-            served.opening = None
-        if served.is_dormant and self._is_enrolled(served):
-            served.deployment = deployment
+            entry.opening = None
+        if entry.state is DORMANT:
+            entry.deployment = deployment
         else:  # it has been unloaded or deleted meanwhile
             await self._warmer.unload(deployment)
 
-    async def _wake(self, served: ServedVersion) -> DuolaneError | None:
+    async def _wake(self, entry: VersionEntry) -> DuolaneError | None:
         deployment = None
         try:
-            await self.open(served)
-            if deployment := served.deployment:
+            await self.open(entry)
+            if deployment := entry.deployment:
                 await self._warmer.warm(deployment)
-                if served.deployment is deployment and served.is_dormant:
-                    served.variants_tried, served.variant_failures = {}, {}
+                if entry.deployment is deployment and entry.state is DORMANT:
+                    entry.variants_tried, entry.variant_failures = {}, {}
                     # Without the lock, a variant may be removed while the others load.
-                    while (
-                        served.deployment is deployment and served.variants_tried != served.variants
-                    ):
-                        await self._follow_variants(served)
-                    served.is_dormant = False
+                    while entry.deployment is deployment and entry.variants_tried != entry.variants:
+                        await self.follow_variants(entry)
+                    if entry.deployment is deployment and entry.state is DORMANT:
+                        entry.serve(deployment)
         except StoreUnavailable as error:
             return error
         except DuolaneError as error:
-            if served.deployment is deployment:
-                self._fail_to_wake(served, error)
+            if entry.deployment is deployment:
+                self._fail_to_wake(entry, error)
         finally:
-            served.waking = None
-        return None if deployment and served.deployment is deployment else served.not_ready()
+            entry.waking = None
+        return None if deployment and entry.deployment is deployment else entry.not_ready()
 
-    def _fail_to_wake(self, served: ServedVersion, error: DuolaneError) -> None:
-        if served.is_dormant:
-            log.error("%s failed: %s", served.label, error)
-            self._fail(served, str(error), _is_worth_retrying(served, error))
+    def _fail_to_wake(self, entry: VersionEntry, error: DuolaneError) -> None:
+        if entry.state is DORMANT:
+            log.error("%s failed: %s", entry.label, error)
+            self._fail(entry, str(error), _is_worth_retrying(entry, error))
 
-    async def _warm_traffic(
+    async def warm_traffic(
         self, name: str, routing: Routing | None = None, without: Collection[int] = ()
     ) -> None:
         """The versions `with_traffic`. If one fails, another may take its place."""
-        tried: list[ServedVersion] = []
+        tried: list[VersionEntry] = []
         while cold := [
-            served
-            for served in self.with_traffic(name, routing, without)
-            if served.state == "ready" and not served.is_warm and served not in tried
+            entry
+            for entry in self._index.with_traffic(name, routing, without)
+            if entry.status == "ready" and not entry.is_warm and entry not in tried
         ]:
             tried.append(cold[0])
             await self.warm(cold[0])
 
-    def _enrol_stored(self, name: str, is_arriving: bool) -> None:
+    def list_stored(self, name: str, state: State) -> None:
+        """Add the stored versions that the index lacks, in this state."""
         stored = self._registry.stored(name)
         for number, version in stored.versions.items():
-            served = self.models.get(name, {}).get(number)
-            if served is None or (served.version.fault and not version.fault):
-                served = ServedVersion(version, failure=version.fault, is_arriving=is_arriving)
-                self._enrol(served, stored.routing)
-            served.variants = stored.variants.get(number, {})
+            entry = self._index.models.get(name, {}).get(number)
+            if entry is None or (entry.version.fault and not version.fault):
+                entry = VersionEntry(version, state)
+                self._index.add(entry, stored.routing)
+            entry.variants = stored.variants.get(number, {})
 
     def _is_in_step(self, name: str, stored: StoredModel) -> bool:
-        versions = self.models.get(name, {})
-        if versions.keys() != stored.versions.keys() or self.routings[name] != stored.routing:
+        versions = self._index.models.get(name, {})
+        if (
+            versions.keys() != stored.versions.keys()
+            or self._index.routings[name] != stored.routing
+        ):
             return False
-        for number, served in versions.items():
-            is_loaded = served.deployment and not served.is_dormant
-            variants = served.variants_tried if is_loaded else served.variants
+        for number, entry in versions.items():
+            variants = entry.variants_tried if entry.state is READY else entry.variants
             if (
-                served.state == "loading"
-                or (served.is_unloaded and served.deployment)
-                or (served.version.fault and not stored.versions[number].fault)
+                entry.status == "loading"
+                or (entry.is_unload_wanted and entry.deployment)
+                or (entry.version.fault and not stored.versions[number].fault)
                 or variants != stored.variants.get(number, {})
             ):
                 return False
         return True
 
-    def _must_wait(self, name: str, stored: StoredModel) -> bool:
+    def must_wait(self, name: str, stored: StoredModel) -> bool:
         """Whether an alias has moved to a version that is not warm here yet."""
-        return name in self.models and any(
-            served.state != "failed" and not served.is_warm
+        return name in self._index.models and any(
+            entry.status != "failed" and not entry.is_warm
             for alias, weights in stored.routing.aliases.items()
-            if weights != self.routings[name].aliases.get(alias)
-            for number, served in self.models[name].items()
+            if weights != self._index.routings[name].aliases.get(alias)
+            for number, entry in self._index.models[name].items()
             if number in weights
         )
 
-    async def _settle(self, name: str) -> None:
+    async def settle(self, name: str) -> None:
         """What is new is warmed before what is old goes, so that no request finds neither."""
-        async with self._lock(name):
-            while served := self._next_due(name):
-                if not await self._load_if_due(served):
+        async with self.lock(name):
+            while entry := self.next_due(name):
+                if not await self.load_if_due(entry):
                     return
             stored = self._registry.stored(name)
-            gone = (self.models.get(name, {}).keys() - stored.versions) | stored.routing.unloaded
-            await self._warm_traffic(name, stored.routing, without=gone)
+            gone = (
+                self._index.models.get(name, {}).keys() - stored.versions
+            ) | stored.routing.unloaded
+            await self.warm_traffic(name, stored.routing, without=gone)
             async with AsyncExitStack() as afterwards:
-                self._match(name, afterwards)
-            for served in list(self.models.get(name, {}).values()):
-                await self._load_if_due(served)
+                self.withdraw_removed(name, afterwards)
+            for entry in list(self._index.models.get(name, {}).values()):
+                await self.load_if_due(entry)
 
-    def _next_due(self, name: str, but: ServedVersion | None = None) -> ServedVersion | None:
-        self._enrol_stored(name, is_arriving=True)
+    def next_due(self, name: str, but: VersionEntry | None = None) -> VersionEntry | None:
+        self.list_stored(name, LOADING)
         stored = self._registry.stored(name)
-        for number, served in reversed(self.models.get(name, {}).items()):
+        for number, entry in reversed(self._index.models.get(name, {}).items()):
             if number in stored.versions and number not in stored.routing.unloaded:
-                if served.is_unloaded and not served.deployment:
-                    served.is_unloaded = False
-                    served.queue()
-                if served.state == "loading" and served is not but:
-                    return served
+                if entry.state is UNLOADED:
+                    entry.queue()
+                if entry.status == "loading" and entry is not but:
+                    return entry
         return None
 
-    def _match(self, name: str, afterwards: AsyncExitStack) -> None:
+    def withdraw_removed(self, name: str, afterwards: AsyncExitStack) -> None:
         """Withdraw what is deleted or unloaded. Requests that have it are waited for `afterwards`.
 
         All in one step, or requests would be steered to whichever was left.
         """
         stored = self._registry.stored(name)
-        self._steer(name, stored.routing)
-        if name in self.models and not stored.versions:
-            afterwards.callback(self._metrics.forget, name)
-        for number, served in list(self.models.get(name, {}).items()):
+        self._index.set_routing(name, stored.routing)
+        if name in self._index.models and not stored.versions:
+            afterwards.callback(self._index.model_deleted.emit, name)
+        for number, entry in list(self._index.models.get(name, {}).items()):
+            old = None
             if number not in stored.versions:
-                del self.models[name][number]
-            if served.deployment and (served.is_unloaded or number not in stored.versions):
-                afterwards.push_async_callback(self._warmer.unload, served.deployment)
-                served.deployment = None
-            if served.is_unloaded or number not in stored.versions:
-                served.is_dormant = False
-        if self.models.get(name) == {}:
-            del self.models[name], self.routings[name]
+                old = self._index.remove(name, number)
+            elif entry.is_unload_wanted:
+                old = entry.unload()
+            if old:
+                afterwards.push_async_callback(self._warmer.unload, old)
+        self._index.remove_if_empty(name)
         self._report_dangling(name)
 
     def _report_dangling(self, name: str) -> None:
@@ -288,151 +297,148 @@ class Keeper(Roster):
                 outcome = "go to the newest version" if alias == DEFAULT_ALIAS else "get 404"
                 log.error("%s Its requests %s.", dangling(name, alias, weights), outcome)
 
-    async def _load_if_due(self, served: ServedVersion) -> bool:
+    async def load_if_due(self, entry: VersionEntry) -> bool:
         """False if the store is down. Then the next refresh tries again."""
         try:
             # It may have been uploaded again, unloaded or deleted meanwhile.
-            if served.state == "loading" and self._is_enrolled(served):
-                await self._load(served)
-            if not served.is_dormant:
-                await self._follow_variants(served)
+            if entry.status == "loading" and self._index.has(entry):
+                await self._load(entry)
+            if entry.state is not DORMANT:
+                await self.follow_variants(entry)
         except StoreUnavailable:
             return False
         except DuolaneError as error:
-            log.error("%s failed: %s", served.label, error)
+            log.error("%s failed: %s", entry.label, error)
         return True
 
-    async def _load(self, served: ServedVersion) -> None:
+    async def revive(self, entry: VersionEntry) -> None:
+        """Load a version and its variants, unless they are loaded. Call it under the lock."""
+        await self.warm(entry)
+        if entry.state in (UNLOADED, FAILED):
+            entry.queue()
+        if not entry.deployment:
+            await self._load(entry)
+        await self.follow_variants(entry, failed_too=True)
+
+    async def _load(self, entry: VersionEntry) -> None:
         """A failure is recorded and raised."""
 
         def report(step: str) -> None:
-            served.progress = step
+            entry.progress = step
 
         try:
-            if served.version.fault:
-                raise NotReady(served.version.fault)
-            name, contents = served.version.name, served.version.contents
-            self._serve(served, await self._warmer.load(name, served.label, contents, report))
+            if entry.version.fault:
+                raise NotReady(entry.version.fault)
+            name, contents = entry.version.name, entry.version.contents
+            self.serve(entry, await self._warmer.load(name, entry.label, contents, report))
         except StoreUnavailable:
-            served.progress = "waiting for the store"
+            entry.progress = "waiting for the store"
             raise
         except DuolaneError as error:
-            self._fail(served, str(error), _is_worth_retrying(served, error))
+            self._fail(entry, str(error), _is_worth_retrying(entry, error))
             raise
 
-    def _serve(self, served: ServedVersion, deployment: Deployment) -> None:
-        served.deployment, served.failure = deployment, None
-        served.is_arriving = served.is_dormant = False
-        served.variants_tried, served.variant_failures = {}, {}
-        deployment.label = deployment.model.label = served.label
-        log.info("%s is ready.", served.label)
+    def serve(self, entry: VersionEntry, deployment: Deployment) -> None:
+        entry.serve(deployment)
+        entry.variants_tried, entry.variant_failures = {}, {}
+        deployment.rename(entry.label)
+        log.info("%s is ready.", entry.label)
 
-    def _fail(self, served: ServedVersion, reason: str, is_retried: bool) -> None:
+    def _fail(self, entry: VersionEntry, reason: str, is_retried: bool) -> None:
         """Its requests drain later, and an older version takes its traffic."""
-        if served.deployment:
-            self.background.start(self._warmer.unload(served.deployment))
-        served.deployment, served.failure, served.is_dormant = None, reason, False
+        if old := entry.fail(reason):
+            self.background.start(self._warmer.unload(old))
         if is_retried:
-            self.background.start(self._retry(served))
-        self.background.start(self._warm_traffic(served.version.name))
+            self.background.start(self._retry(entry))
+        self.background.start(self.warm_traffic(entry.version.name))
 
-    async def _retry(self, served: ServedVersion) -> None:
+    async def _retry(self, entry: VersionEntry) -> None:
         """It stays `failed`, or without its variant, until a try succeeds."""
-        attempt = served.failures = served.failures + 1
-        await asyncio.sleep(served.retry.begin())
-        async with self._lock(served.version.name):
-            if not self._is_enrolled(served) or served.is_dormant or attempt != served.failures:
+        attempt = entry.failures = entry.failures + 1
+        await asyncio.sleep(entry.retry.begin())
+        async with self.lock(entry.version.name):
+            if not self._index.has(entry) or entry.state is DORMANT or attempt != entry.failures:
                 return  # a later failure has its own try
-            if served.state == "failed" and not self._would_take_traffic(served):
-                if not served.version.unchecked:  # it has served before, so a request may try it
-                    served.failure, served.is_arriving, served.is_dormant = None, False, True
+            if entry.status == "failed" and not self._would_take_traffic(entry):
+                if not entry.version.unchecked:  # it has served before, so a request may try it
+                    entry.sleep()
                 return
             try:
-                if served.state == "failed":
-                    await self._load(served)
-                await self._follow_variants(served, failed_too=True)
+                if entry.status == "failed":
+                    await self._load(entry)
+                await self.follow_variants(entry, failed_too=True)
             except StoreUnavailable:
-                self.background.start(self._retry(served))
+                self.background.start(self._retry(entry))
             except DuolaneError as error:
-                log.error("%s failed again: %s", served.label, error)
+                log.error("%s failed again: %s", entry.label, error)
 
-    def _would_take_traffic(self, served: ServedVersion) -> bool:
+    def _would_take_traffic(self, entry: VersionEntry) -> bool:
         """If it were ready."""
-        name, number = served.version.name, served.version.number
-        if self.routings[name].aliases_of(number):
+        name, number = entry.version.name, entry.version.number
+        if self._index.routings[name].aliases_of(number):
             return True
-        default = self.find(name)
-        is_steered = DEFAULT_ALIAS in self.routings[name].aliases
-        is_next = default.state != "ready" or default.version.number < number
-        return is_next and not (served.is_staged or is_steered)
+        default = self._index.find(name)
+        is_steered = DEFAULT_ALIAS in self._index.routings[name].aliases
+        is_next = default.status != "ready" or default.version.number < number
+        return is_next and not (entry.is_staged or is_steered)
 
-    async def _follow_variants(self, served: ServedVersion, failed_too: bool = False) -> None:
+    async def follow_variants(self, entry: VersionEntry, failed_too: bool = False) -> None:
         """A variant that fails costs only itself."""
-        for precision in served.variant_failures if failed_too else ():
-            served.variants_tried.pop(precision, None)
-        for precision in sorted({*served.variants, *served.variants_tried}):
-            variant, base = served.variants.get(precision), served.deployment
-            if base is None or variant == served.variants_tried.get(precision):
+        for precision in entry.variant_failures if failed_too else ():
+            entry.variants_tried.pop(precision, None)
+        for precision in sorted({*entry.variants, *entry.variants_tried}):
+            variant, base = entry.variants.get(precision), entry.deployment
+            if base is None or variant == entry.variants_tried.get(precision):
                 continue
             warm, failure = None, None
             try:
                 if variant:
-                    warm = await self._warm_variant(served, base, precision, variant)
+                    warm = await self._warmer.load_variant(entry.version, base, precision, variant)
             except StoreUnavailable:
                 raise
             except DuolaneError as error:
                 log.error("The %s variant of %s failed: %s", precision, base.label, error)
                 failure = str(error)
                 if may_pass(error):
-                    self.background.start(self._retry(served))
-            await self._swap_variant(served, base, precision, variant, warm)
+                    self.background.start(self._retry(entry))
+            await self.swap_variant(entry, base, precision, variant, warm)
             if failure:
-                served.variant_failures[precision] = failure
+                entry.variant_failures[precision] = failure
 
-    async def _warm_variant(
-        self, served: ServedVersion, base: Deployment, precision: str, variant: Variant
-    ) -> Deployment:
-        contents = variant.contents(served.version.contents)
-        warm = await self._warmer.load(
-            served.version.name, f"{base.label} in {precision}", contents
-        )
-        async with self._warmer.unloading_on_error(warm):
-            self.on_variant(base, warm, variant)
-        return warm
-
-    async def _swap_variant(
+    async def swap_variant(
         self,
-        served: ServedVersion,
+        entry: VersionEntry,
         base: Deployment,
         precision: str,
         variant: Variant | None,
         warm: Deployment | None,
     ) -> None:
         leaving = warm  # if the version was set aside meanwhile
-        if served.deployment is base:
+        if entry.deployment is base:
             leaving = base.variants.pop(precision, None)
-            served.variant_failures.pop(precision, None)
-            served.variants_tried.pop(precision, None)
+            entry.variant_failures.pop(precision, None)
+            entry.variants_tried.pop(precision, None)
             if variant:
-                served.variants_tried[precision] = variant
-            if warm:
+                entry.variants_tried[precision] = variant
+            if warm and variant:
+                warm.suits_auto = Report.model_validate(variant.report).suits_auto
                 base.variants[precision] = warm
                 log.info("%s is ready.", warm.label)
         if leaving:
             await self._warmer.unload(leaving)
 
-    def _users_of(self, model: LoadedModel) -> list[tuple[ServedVersion, Deployment]]:
+    def _users_of(self, model: LoadedModel) -> list[tuple[VersionEntry, Deployment]]:
         return [
-            (served, base)
-            for versions in self.models.values()
-            for served in versions.values()
-            if (base := served.deployment)
+            (entry, base)
+            for versions in self._index.models.values()
+            for entry in versions.values()
+            if (base := entry.deployment)
             and any(each.model is model for each in base.with_variants)
         ]
 
-    def _lock(self, name: str) -> asyncio.Lock:
+    def lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
 
 
-def _is_worth_retrying(served: ServedVersion, error: DuolaneError) -> bool:
-    return may_pass(error) and not (served.version.fault or is_hopeless(error, served.retry))
+def _is_worth_retrying(entry: VersionEntry, error: DuolaneError) -> bool:
+    return may_pass(error) and not (entry.version.fault or is_hopeless(error, entry.retry))

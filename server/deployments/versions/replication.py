@@ -9,35 +9,35 @@ from pathlib import Path
 from duolane.models.errors import StorageFull
 from duolane.models.registry.registry import Registry
 from duolane.models.registry.store.base import StoreUnavailable
-from duolane.server.deployments.versions.reconciler import Keeper
+from duolane.server.deployments.versions.reconciler import Reconciler
 from duolane.server.deployments.versions.shared_tuning import SharedTuning
 
 POLL_S = 2
-CHORES_S = 10
-SWEEP_EVERY = 60  # turns of the chores
+TIDY_S = 10
+SWEEP_EVERY = 60  # turns of tidying
 
 log = logging.getLogger(__name__)
 
 
-async def restore_and_follow(registry: Registry, keeper: Keeper, cache_dir: Path) -> None:
-    """Load what is stored. A shared store is then followed until the keeper is closed."""
+async def restore_and_follow(registry: Registry, reconciler: Reconciler, cache_dir: Path) -> None:
+    """Load what is stored. A shared store is then followed until the reconciler is closed."""
     if registry.shared is None:
-        await keeper.restore()
+        await reconciler.restore()
         return
     tuning = SharedTuning(registry.shared, cache_dir, registry.may_write)
     await _try(tuning.exchange)  # before the first plan is compiled
-    await keeper.restore()
-    keeper.background.start(_poll(keeper))
-    keeper.background.start(_do_chores(registry, tuning))
-    while keeper.is_restoring:  # the store went down meanwhile, and the polls take over
+    await reconciler.restore()
+    reconciler.background.start(_poll(reconciler))
+    reconciler.background.start(_tidy(registry, tuning))
+    while reconciler.is_restoring:  # the store went down meanwhile, and the polls take over
         await asyncio.sleep(0.1)
 
 
-async def _poll(keeper: Keeper) -> None:
+async def _poll(reconciler: Reconciler) -> None:
     was_down = False
     while True:
         try:
-            await keeper.refresh()
+            await reconciler.refresh()
         except StoreUnavailable as error:
             if not was_down:
                 log.error("Loaded models serve on, and changes are refused. %s", error.why)
@@ -51,19 +51,19 @@ async def _poll(keeper: Keeper) -> None:
         await asyncio.sleep(POLL_S)
 
 
-async def _do_chores(registry: Registry, tuning: SharedTuning) -> None:
+async def _tidy(registry: Registry, tuning: SharedTuning) -> None:
     """Apart from the polls, so that they never delay one."""
     for turn in itertools.count():
         if not registry.outage:
             await _try(tuning.exchange)
             await _try(registry.blobs.tidy if turn % SWEEP_EVERY else registry.sweep)
-        await asyncio.sleep(CHORES_S)
+        await asyncio.sleep(TIDY_S)
 
 
-async def _try(chore: Callable[[], None]) -> None:
+async def _try(step: Callable[[], None]) -> None:
     """Whatever goes wrong, it has its next turn."""
     try:
-        await asyncio.to_thread(chore)
+        await asyncio.to_thread(step)
     except (StoreUnavailable, StorageFull, OSError):
         pass
     except Exception:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,13 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
+from duolane.backends.catalog import Inventory
 from duolane.models.bundle import TOKENIZER
-from duolane.models.errors import BadInput, Conflict, DuolaneError, NotFound
-from duolane.models.quantize.report import Order, Precision, Report
+from duolane.models.errors import Conflict, DuolaneError, NotFound
+from duolane.models.processing.tensor_files import load_tensors
+from duolane.models.quantize.report import Order, Precision, Report, Speed, wants_another_round
 from duolane.models.registry.store.staging import StagedFile
-from duolane.models.registry.versions import Variant
+from duolane.models.spec import Tensors
 from duolane.server.build.builder import Builder, Urgency
 from duolane.server.build.messages import (
     PROGRESS_FILE,
@@ -25,12 +27,12 @@ from duolane.server.build.messages import (
     Quantized,
 )
 from duolane.server.config import Settings
-from duolane.server.deployments.deployment import Deployment
-from duolane.server.deployments.versions.control import Lifecycle
-from duolane.server.deployments.versions.index import QUEUED, ServedVersion
-from duolane.server.deployments.versions.speedup import measure_speedup
+from duolane.server.deployments.loaded_model import Deployment
+from duolane.server.deployments.profiling import probe
+from duolane.server.deployments.versions.control import ModelControl
+from duolane.server.deployments.versions.states import QUEUED, VersionEntry
+from duolane.server.deployments.versions.warming import Warmer
 from duolane.server.execution.dispatcher import Dispatcher
-from duolane.server.execution.pool import Stations
 
 JOB_SHARE = 0.8  # of the progress. The rest is for compiling, warming and timing
 
@@ -50,44 +52,45 @@ class Attempt:
 class Variants:
     def __init__(
         self,
-        lifecycle: Lifecycle,
+        control: ModelControl,
+        warmer: Warmer,
         builder: Builder,
         dispatcher: Dispatcher,
-        stations: Stations,
+        inventory: Inventory,
         settings: Settings,
     ) -> None:
-        self._lifecycle = lifecycle
+        self._control = control
+        self._warmer = warmer
         self._builder = builder
         self._dispatcher = dispatcher
         self._settings = settings
-        self._devices = (*stations.opencl.chosen, *stations.onnx_runtime.chosen)
+        self._inventory = inventory
         self._attempts: WeakKeyDictionary[Deployment, dict[str, Attempt]] = WeakKeyDictionary()
-        lifecycle.on_variant = self._admit
 
-    def attempts(self, served: ServedVersion) -> dict[str, Attempt]:
+    def attempts(self, entry: VersionEntry) -> dict[str, Attempt]:
         """By precision. One that succeeds is forgotten."""
-        return self._attempts.setdefault(served.deployment, {}) if served.deployment else {}
+        return self._attempts.setdefault(entry.deployment, {}) if entry.deployment else {}
 
-    def check(self, served: ServedVersion, precision: Precision) -> Deployment:
+    def check(self, entry: VersionEntry, precision: Precision) -> Deployment:
         """Raises what can be known without the samples."""
-        if served.deployment is None:
-            raise served.not_ready()
-        self._check_devices(precision)
-        if (attempt := self.attempts(served).get(precision)) and not attempt.task.done():
+        if entry.deployment is None:
+            raise entry.not_ready()
+        self._inventory.check_precision(precision)
+        if (attempt := self.attempts(entry).get(precision)) and not attempt.task.done():
             raise Conflict(
                 f"The {precision} variant of this version is being made. Wait for it, or cancel it "
                 "with DELETE on the same path."
             )
-        return served.deployment
+        return entry.deployment
 
-    def start(self, served: ServedVersion, order: Order, files: ExitStack) -> None:
+    def start(self, entry: VersionEntry, order: Order, files: ExitStack) -> None:
         """Takes over `files`, which removes the order's folder."""
-        base = self.check(served, order.precision)
-        attempts, attempt, files = self.attempts(served), Attempt(), files.pop_all()
+        base = self.check(entry, order.precision)
+        attempts, attempt, files = self.attempts(entry), Attempt(), files.pop_all()
 
         async def run() -> None:
             try:
-                await self._make(served, base, order, attempt)
+                await self._make(entry, base, order, attempt)
             except DuolaneError as error:
                 log.warning("%s got no %s variant: %s", base.label, order.precision, error)
                 # A copy, since a traceback would keep the version in memory.
@@ -107,9 +110,9 @@ class Variants:
         attempt.task = base.background.start(run())
         attempt.task.add_done_callback(end)
 
-    async def finish(self, served: ServedVersion, precision: Precision) -> None:
+    async def finish(self, entry: VersionEntry, precision: Precision) -> None:
         """Wait for the job just started. Its failure is raised, and then leaves no trace."""
-        attempts = self.attempts(served)
+        attempts = self.attempts(entry)
         attempt = attempts[precision]
         await asyncio.wait([attempt.task])  # if the caller stops waiting, the work goes on
         if attempts.get(precision) is attempt:
@@ -119,47 +122,47 @@ class Variants:
         if attempt.failure:
             raise attempt.failure
 
-    async def remove(self, served: ServedVersion, precision: Precision) -> None:
+    async def remove(self, entry: VersionEntry, precision: Precision) -> None:
         """Cancel the job if one runs, and keep the variant that it was to replace."""
-        attempt = self.attempts(served).pop(precision, None)
+        attempt = self.attempts(entry).pop(precision, None)
         if attempt and not attempt.task.done():
             attempt.task.cancel()
             await asyncio.wait([attempt.task])
-        elif precision in served.variants:
-            await self._lifecycle.detach(served, precision)
+        elif precision in entry.variants:
+            await self._control.detach(entry, precision)
         elif not attempt:
-            raise no_variant(served, precision)
+            raise no_variant(entry, precision)
 
     async def _make(
-        self, served: ServedVersion, base: Deployment, order: Order, attempt: Attempt
+        self, entry: VersionEntry, base: Deployment, order: Order, attempt: Attempt
     ) -> None:
         def watch(work: Path) -> None:
             with suppress(OSError):
                 found = msgspec.json.decode((work / PROGRESS_FILE).read_bytes(), type=Progress)
                 attempt.progress = Progress(found.step, round(found.share * JOB_SHARE, 3))
 
-        job, made = await self._job(served, base, order), order.folder / "made"
+        job, made = await self._job(entry, base, order), order.folder / "made"
         result = await self._builder.run(job, made, Quantized, Urgency.VARIANT, watch)
         report = Report.model_validate_json(result.report)
 
         async def assess(base: Deployment, warm: Deployment) -> dict[str, Any]:
             attempt.progress = Progress("timing it beside the original", 0.95)
-            sample = next(iter(base.model.samples.values()), made / SAMPLE_FILE)
-            with base.model.pinned(), warm.model.pinned():
+            sample = next(iter(base.model.facts.samples.values()), made / SAMPLE_FILE)
+            with base.model.pins.take(), warm.model.pins.take():
                 report.speed = await measure_speedup(self._dispatcher, base, warm, sample)
             return report.model_dump(mode="json")
 
         attempt.is_loading, attempt.progress = True, Progress("warming both lanes", JOB_SHARE)
         with StagedFile(order.folder) as staged, (made / VARIANT_FILE).open("rb") as file:
             await asyncio.to_thread(staged.copy_from, file)
-            await self._lifecycle.attach(served, order.precision, staged, assess)
+            await self._control.attach(entry, order.precision, staged, assess)
 
-    async def _job(self, served: ServedVersion, base: Deployment, order: Order) -> Quantize:
-        tokenizer = served.version.contents.companions.get(TOKENIZER)
+    async def _job(self, entry: VersionEntry, base: Deployment, order: Order) -> Quantize:
+        tokenizer = entry.version.contents.companions.get(TOKENIZER)
         return Quantize(
-            model=str(base.model.file),
+            model=str(base.model.facts.file),
             config=base.config.model_dump_json(exclude_defaults=True),
-            tokenizer=str(await self._lifecycle.file(tokenizer)) if tokenizer else None,
+            tokenizer=str(await self._warmer.file(tokenizer)) if tokenizer else None,
             samples=tuple((name, str(path)) for name, path in order.samples),
             precision=order.precision,
             floor=order.floor.model_dump_json(),
@@ -167,23 +170,38 @@ class Variants:
             max_bytes=self._settings.max_upload_mib << 20,
         )
 
-    def _admit(self, base: Deployment, warm: Deployment, variant: Variant) -> None:
-        report = Report.model_validate(variant.report)
-        self._check_devices(report.precision)  # another replica may have made it
-        warm.suits_auto = report.suits_auto
 
-    def _check_devices(self, precision: Precision) -> None:
-        if precision == "fp16" and not any(device.has_fp16 for device in self._devices):
-            names = ", ".join(f"{device.name} ({device.backend})" for device in self._devices)
-            raise BadInput(
-                "FP16 needs a CUDA GPU or an OpenCL device with cl_khr_fp16, and this server uses "
-                f"neither: {names}. Ask for int8 instead."
-            )
-
-
-def no_variant(served: ServedVersion, precision: str) -> NotFound:
-    name, number = served.version.name, served.version.number
+def no_variant(entry: VersionEntry, precision: str) -> NotFound:
+    name, number = entry.version.name, entry.version.number
     return NotFound(
         f"Version {number} of {name!r} has no {precision!r:.20} variant. "
         f"POST /models/{name}/quantize makes one."
     )
+
+
+async def measure_speedup(
+    dispatcher: Dispatcher, original: Deployment, variant: Deployment, sample: Path
+) -> dict[str, Speed]:
+    """Time a variant beside its original, in each lane that runs both."""
+    inputs = await asyncio.to_thread(load_tensors, sample)
+    speeds = {}
+    for lane in sorted(_lanes(original, inputs) & _lanes(variant, inputs)):
+        rounds: list[tuple[int, int]] = []
+        while wants_another_round(rounds):
+            before_ns = await _run_ns(dispatcher, original, lane, inputs)
+            rounds.append((before_ns, await _run_ns(dispatcher, variant, lane, inputs)))
+        speeds[lane] = Speed.of(rounds)
+    return speeds
+
+
+def _lanes(deployment: Deployment, inputs: Tensors) -> set[str]:
+    return {target.worker.mode for target in deployment.route(inputs)[0].targets}
+
+
+async def _run_ns(
+    dispatcher: Dispatcher, deployment: Deployment, lane: str, inputs: Tensors
+) -> int:
+    routes, rows = deployment.route(inputs)
+    target = next(target for target in routes.targets if target.worker.mode == lane)
+    with routes.plan.leases.take() if routes.plan else nullcontext():  # or tuning could unload it
+        return (await probe(dispatcher, deployment.id, target, inputs, rows)).run_ns

@@ -7,21 +7,23 @@ from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
+from duolane.backends.catalog import Inventory
 from duolane.models.errors import DuolaneError
 from duolane.models.registry.store.blobs import Blobs
 from duolane.models.registry.store.staging import StagedFile
-from duolane.models.registry.versions import Contents
-from duolane.server.deployments.deployment import Deployment
+from duolane.models.registry.versions import Contents, Variant, Version
+from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.deployments.loader import Loader, Report
 
 # Keeps a file, new or stored, until the block ends, and gives its hash.
-Hold: TypeAlias = Callable[[StagedFile | str], Awaitable[str]]
+KeepFile: TypeAlias = Callable[[StagedFile | str], Awaitable[str]]
 
 log = logging.getLogger(__name__)
 
 
 class Warmer:
-    def __init__(self, blobs: Blobs, loader: Loader) -> None:
+    def __init__(self, blobs: Blobs, loader: Loader, inventory: Inventory) -> None:
+        self._inventory = inventory
         self._blobs = blobs
         self._loader = loader
         self._held: dict[Deployment, list[str]] = {}
@@ -34,6 +36,13 @@ class Warmer:
         async with self.unloading_on_error(deployment):
             await self.warm(deployment, report)
         return deployment
+
+    async def load_variant(
+        self, version: Version, base: Deployment, precision: str, variant: Variant
+    ) -> Deployment:
+        self._inventory.check_precision(precision)  # another replica may have made it
+        label = f"{base.label} in {precision}"
+        return await self.load(version.name, label, variant.contents(version.contents))
 
     async def open(
         self, name: str, label: str, contents: Contents, report: Report = lambda step: None
@@ -75,7 +84,7 @@ class Warmer:
         return await asyncio.to_thread(self._blobs.fetch, blob)
 
     @asynccontextmanager
-    async def holding(self) -> AsyncIterator[Hold]:
+    async def holding(self) -> AsyncIterator[KeepFile]:
         held: list[str] = []
 
         async def hold(file: StagedFile | str) -> str:

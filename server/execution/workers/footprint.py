@@ -1,8 +1,10 @@
-"""A worker's own memory: how it has grown, and a cap on what a run may add."""
+"""What a worker uses: its memory, with a cap on a run's, and its waits for a processor."""
 
 import ctypes
 import os
 import resource
+from contextlib import suppress
+from pathlib import Path
 
 _PAGE_BYTES = resource.getpagesize()
 
@@ -40,3 +42,12 @@ def return_freed_memory() -> None:
     """glibc keeps what is freed in the middle of its heap until it is told."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def total_delay_ns() -> int:
+    """How long its threads have waited for a processor, or 0 if the kernel does not count it."""
+    delay_ns = 0
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            delay_ns += int((thread / "schedstat").read_bytes().split()[1])
+    return delay_ns

@@ -19,6 +19,7 @@ from duolane.backends.base import Device, Survey
 from duolane.backends.catalog import Catalog
 from duolane.models.errors import DuolaneError, WorkerFailed
 from duolane.models.spec import Tensors
+from duolane.server.background import Signal
 from duolane.server.execution.batching import Padding, merge
 from duolane.server.execution.workers.arena import Arena, Placed
 from duolane.server.execution.workers.channel import Channel
@@ -51,7 +52,7 @@ _calls = itertools.count(1)
 
 
 @dataclass(slots=True)
-class _Seat:
+class _RunnerInfo:
     """A runner, whether or not the process has it now."""
 
     load: Load
@@ -83,7 +84,7 @@ class WorkerProcess:
         self._arena = Arena()
         self._copier = ThreadPoolExecutor(1, "arena")
         self._answers: dict[int, Answer] = {}  # in the order in which the worker gets to them
-        self._seats: dict[int, _Seat] = {}
+        self._runners: dict[int, _RunnerInfo] = {}
         self._held: set[int] = set()  # loading, ready or about to leave
         self._ready: set[int] = set()
         self._running: Work | None = None
@@ -94,7 +95,7 @@ class WorkerProcess:
         self.is_missed = False  # it is stuck, and another caller's request has asked for it
         self.unstuck = asyncio.Event()
         self.unstuck.set()
-        self.on_death: list[Callable[[Death], None]] = []  # called before the run is ended
+        self.died: Signal[[Death]] = Signal()  # before the run is ended
         self._started_ns, self._has_answered = 0, False
 
     @property
@@ -125,13 +126,13 @@ class WorkerProcess:
         return runner in self._held
 
     def size_bytes(self, runners: Collection[int]) -> int:
-        return sum(self._seats[runner].size_bytes for runner in runners)
+        return sum(self._runners[runner].size_bytes for runner in runners)
 
     def wait_ns(self, runners: Collection[int]) -> int:
         """How long it should take until all of these can run."""
         now_ns = monotonic_ns()
-        ahead = {*self._answers, *runners} & self._seats.keys()
-        loads_ns = sum(self._seats[runner].load_ns for runner in ahead - self._ready)
+        ahead = {*self._answers, *runners} & self._runners.keys()
+        loads_ns = sum(self._runners[runner].load_ns for runner in ahead - self._ready)
         if self._stuck_until_ns:
             return self.stuck_ns + self._start_up_ns + loads_ns
         if not self._has_answered:
@@ -146,7 +147,7 @@ class WorkerProcess:
 
     async def load(self, device: Device, source: Path) -> int:
         runner = next(_calls)
-        self._seats[runner] = _Seat(Load(runner, device, str(source)))
+        self._runners[runner] = _RunnerInfo(Load(runner, device, str(source)))
         try:
             with suppress(Interrupted):  # another model may have been the cause
                 await self.until_ready(runner)
@@ -167,10 +168,10 @@ class WorkerProcess:
 
     def warm(self, runner: int) -> Answer:
         """Bring a runner into memory. Others may wait for the same answer: do not cancel it."""
-        if runner not in self._seats:
+        if runner not in self._runners:
             raise WorkerFailed("The model has been unloaded.")
         self._held.add(runner)
-        return self._answers.get(runner) or self._ask(self._seats[runner].load)
+        return self._answers.get(runner) or self._ask(self._runners[runner].load)
 
     def hold_off(self, runner: int) -> None:
         """Let `can_run` deny it, so that its queue drains."""
@@ -187,7 +188,7 @@ class WorkerProcess:
 
     def unload(self, runner: int) -> None:
         self.cool(runner)
-        self._seats.pop(runner, None)
+        self._runners.pop(runner, None)
 
     def run(self, work: Work) -> None:
         """Unless this raises, `on_ran` is called exactly once, later."""
@@ -209,13 +210,17 @@ class WorkerProcess:
         self._stuck_until_ns = until_ns
         self.unstuck.clear()
 
+    def note_missed(self) -> None:
+        """A request has asked for it. That counts only while it is stuck."""
+        self.is_missed = not self.unstuck.is_set()
+
     def kill(self, cause: Cause, how: str) -> None:
         self._stop()
         self._replace(Death(cause, how, self._running_runner))
 
     def stop_if_empty(self) -> None:
         """Give back what the process itself takes, until it is needed again."""
-        if not (self._seats or self._running):
+        if not (self._runners or self._running):
             self._stop()
 
     def close(self) -> None:
@@ -276,8 +281,8 @@ class WorkerProcess:
             self.cool(reply.call)
             return
         if reply.call in self._held:
-            seat = self._seats[reply.call]
-            seat.load_ns, seat.size_bytes = reply.load_ns or seat.load_ns, reply.size_bytes
+            info = self._runners[reply.call]
+            info.load_ns, info.size_bytes = reply.load_ns or info.load_ns, reply.size_bytes
             if reply.call in self._answers:
                 self._ready.add(reply.call)
         self._settle(reply.call, reply)
@@ -301,8 +306,8 @@ class WorkerProcess:
     def _on_ran(self, ran: Ran) -> None:
         if (work := self._running) is None:
             return
-        if ran.grown_bytes and (seat := self._seats.get(work.runner)):
-            seat.size_bytes += ran.grown_bytes
+        if ran.grown_bytes and (info := self._runners.get(work.runner)):
+            info.size_bytes += ran.grown_bytes
         if ran.failure:
             self._fail_run(ran.failure.as_error())
             return
@@ -357,8 +362,7 @@ class WorkerProcess:
         for call in list(self._answers):
             self._settle(call, Interrupted(death))
         self._ready.clear()
-        for tell in self.on_death:
-            tell(death)
+        self.died.emit(death)
         self._held.clear()
         # One that never answered would die again at once, so it waits until it is needed.
         if self._has_answered:

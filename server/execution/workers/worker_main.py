@@ -17,7 +17,11 @@ from duolane.server.execution.batching import check_output_size, run_in_sizes, s
 from duolane.server.execution.integrity import verify
 from duolane.server.execution.workers.arena import Arena
 from duolane.server.execution.workers.child import Failure, enter_child, from_argument
-from duolane.server.execution.workers.footprint import Footprint, return_freed_memory
+from duolane.server.execution.workers.footprint import (
+    Footprint,
+    return_freed_memory,
+    total_delay_ns,
+)
 from duolane.server.execution.workers.messages import (
     LARGEST_PACKET,
     Command,
@@ -29,7 +33,6 @@ from duolane.server.execution.workers.messages import (
     Run,
     Unload,
 )
-from duolane.server.execution.workers.run_queue import total_delay_ns
 
 Steps: TypeAlias = Generator[None, None, Done]
 

@@ -31,14 +31,16 @@ _HEAD_BYTES = 1 << 16  # all that is looked at to tell what a body is
 _EXAMPLE = '{"inputs": {"name": [[1, 2, 3]]}}'
 
 
-def unwrap(body: bytes, content_type: bytes) -> bytes | Media:
-    """What a form holds."""
+def read_form(
+    content_type: bytes, spec: ModelSpec, body: bytes, limits: BodyLimits
+) -> tuple[None, Media | bytes]:
+    """Its texts or pictures, or its one file, which is then read as a body."""
     first_line = body[2:200].splitlines()[0] if len(body) > 2 else b""
     parts = split_parts(boundary_of(content_type) or first_line, body)
     if texts := _texts_of(parts):
-        return texts
+        return None, texts
     files = [data for _, data in parts]
-    return Images(files) if len(files) > 1 else b"".join(files)
+    return None, Images(files) if len(files) > 1 else b"".join(files)
 
 
 def is_parsed(spec: ModelSpec, body: bytes) -> bool:

@@ -1,23 +1,22 @@
 """POST /models/{name}/predict: its query and its answer."""
 
-import asyncio
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import Any, TypeAlias
+from functools import lru_cache, partial
+from typing import Any
 
 import orjson
-from msgspec import Struct, structs
+from msgspec import Raw, Struct, structs
 
 from duolane.models.errors import BadInput
-from duolane.models.processing.media import Media, Options, Prepared, Presenter
+from duolane.models.processing.media import Options, Prepared, Presenter
 from duolane.models.processing.tensors import NPY_MAGIC, ZIP_MAGIC
 from duolane.models.spec import ModelSpec, Tensors, TensorSpec
-from duolane.server.inference.body_reader import COPIED_BYTES, QUICK_BYTES, in_use, is_slow_json
-from duolane.server.inference.door import Call, Service, Sla
-from duolane.server.inference.items import Outcome
+from duolane.server.inference.body_process import Read
+from duolane.server.inference.body_reader import QUICK_BYTES, is_slow_json, place_for
+from duolane.server.inference.call import Call, Place
+from duolane.server.inference.items import ItemOutputs
 from duolane.server.protocols import sla
-from duolane.server.protocols.common import Incoming, select_outputs, served_headers
 from duolane.server.protocols.encoding import (
     GAP,
     PLAIN,
@@ -30,17 +29,20 @@ from duolane.server.protocols.encoding import (
     json_object,
     json_tensor,
     plain_json,
+    select_outputs,
+    served_headers,
+    to_json_text,
     written,
 )
 from duolane.server.protocols.native import body as native
 from duolane.server.protocols.numbers import whole_number
+from duolane.server.scheduling.messages import Sla
+from duolane.server.telemetry.record import Served
 from duolane.server.transport.budget import Hold
 from duolane.server.transport.buffers import Piece
 from duolane.server.transport.status import JSON, OK, Reply
 
 QUERY_KEYS = (*sla.KEYS, "top_k", "threshold", "outputs")
-
-Presented: TypeAlias = tuple[dict[str, Any], list[Piece]]  # fields, and the text for their GAP
 
 
 class Terms(Struct, frozen=True):
@@ -51,12 +53,7 @@ class Terms(Struct, frozen=True):
     options: Options
 
 
-_DEFAULT = Terms(Sla(), (), Options())
-
-
 def parse_terms(query: Mapping[str, str], headers: Mapping[bytes, bytes]) -> Terms:
-    if not query and b"x-deadline-ms" not in headers:
-        return _DEFAULT
     for key in query:
         if key not in QUERY_KEYS:
             raise BadInput(f"Unknown parameter {key!r:.40}. Known: {', '.join(QUERY_KEYS)}.")
@@ -70,49 +67,91 @@ def parse_terms(query: Mapping[str, str], headers: Mapping[bytes, bytes]) -> Ter
     )
 
 
-async def predict(service: Service, call: Call, incoming: Incoming) -> Reply:
-    terms = parse_terms(incoming.query, incoming.headers)
-    answer, large = await answer_body(service, call, terms, incoming)
-    headers = [JSON, *served_headers(answer["served"])]
-    if large:
-        return Reply(OK, headers, b"", filled(orjson.dumps(answer), [large]))
-    return Reply(OK, headers, orjson.dumps(answer))
+@lru_cache(maxsize=64)  # most callers send the same again and again
+def terms_of(query: bytes, header: bytes | None) -> Terms:
+    headers = {} if header is None else {b"x-deadline-ms": header}
+    return parse_terms(sla.parse_query(query), headers)
 
 
-async def answer_body(
-    service: Service, call: Call, terms: Terms, incoming: Incoming
-) -> tuple[dict[str, Any], list[Piece]]:
-    """The answer and, if it is large, the text that goes in its GAP."""
-    wanted = select_outputs(call.deployment.spec, terms.outputs)
-    inputs = await _read(call, terms.sla, incoming)
-    granted = incoming.grant.capped(terms.sla)
-    if isinstance(inputs, Media):
-        presenter = None if terms.outputs else call.deployment.interpreter.presenter
-        each = partial(_present_each, incoming.hold, wanted, presenter, terms.options)
-        (found, large), served = await service.interpret(call, granted, inputs, each)
-    else:
-        present = partial(_present, incoming.hold, wanted)
-        (found, large), served = await service.infer(call, granted, inputs, present)
-    version = call.version
-    return {"model": version.name, "version": version.number, **found, "served": served}, large
+class NativeCodec:
+    _is_form_read = False
+    _large: Sequence[Piece] = ()  # the text for the GAP in `_fields`
 
+    def __init__(self, terms: Terms | None = None, frame: int | None = None) -> None:
+        """A stream gives its terms, and the number of the frame."""
+        self._given_terms = terms
+        self._frame = frame
 
-async def _read(call: Call, asked: Sla, incoming: Incoming) -> Tensors | Media:
-    body: bytes | Media = incoming.body
-    if incoming.body.startswith(native.FORM_START):
-        unwrap = partial(native.unwrap, incoming.body, incoming.headers.get(b"content-type", b""))
-        with in_use(call):
-            body = await asyncio.to_thread(unwrap) if len(incoming.body) > QUICK_BYTES else unwrap()
-    if not isinstance(body, bytes):
-        return body
-    is_slow = len(body) > QUICK_BYTES and _is_slow_to_parse(call.deployment.spec, body)
-    if not (is_slow or body.startswith(ZIP_MAGIC)):  # a small zip may expand a thousandfold
-        if len(body) > COPIED_BYTES:
-            return (await incoming.intake.read_in_a_thread(call, native.read, body))[1]
-        return incoming.intake.read_here(call, native.read, body)[1]
-    if asked.deadline_ms is None:
-        asked = structs.replace(asked, deadline_ms=call.deployment.config.deadline_ms)
-    return (await incoming.intake.read_apart(call, native.read, body, asked))[1]
+    def reader(self, call: Call, body: bytes) -> tuple[Read, Place]:
+        self._terms = self._given_terms or terms_of(call.query, call.headers.get(b"x-deadline-ms"))
+        spec, call.wants_items = call.deployment.spec, True
+        self._wanted = select_outputs(spec, self._terms.outputs)
+        if body.startswith(native.FORM_START) and not self._is_form_read:
+            self._is_form_read = True
+            read = partial(native.read_form, call.headers.get(b"content-type", b""))
+            return read, "thread" if len(body) > QUICK_BYTES else "here"
+        is_slow = len(body) > QUICK_BYTES and _is_slow_to_parse(spec, body)
+        # A small zip may expand a thousandfold.
+        return native.read, place_for(body, is_slow or body.startswith(ZIP_MAGIC))
+
+    def sla(self, call: Call, rest: None) -> Sla:
+        """No body can change it, so the model's default deadline holds while that is read."""
+        asked, default_ms = self._terms.sla, call.deployment.config.deadline_ms
+        if default_ms and asked.deadline_ms is None:
+            return structs.replace(asked, deadline_ms=default_ms)
+        return asked
+
+    def encode(self, call: Call, outputs: Tensors) -> Awaitable[None] | None:
+        if call.items:
+            return self._encode_items(call, call.items)
+        if not is_small(outputs):
+            return self._encode_large(call.hold, outputs)
+        self._encode_small(outputs)
+        return None
+
+    def reply(self, call: Call, served: Served) -> Reply:
+        answer = {"model": call.record.model, "version": call.version, **self._fields}
+        if self._frame is not None:
+            answer = {"frame": self._frame, **answer}
+        answer["served"] = served
+        text, headers = to_json_text(answer), JSON + served_headers(served)
+        if self._large:
+            return Reply(OK, headers, b"", filled(text, [self._large]))
+        return Reply(OK, headers, text)
+
+    def _encode_small(self, outputs: Tensors) -> None:
+        found = {}
+        for tensor in self._wanted:
+            write = STRUCTURED.small if tensor.structured else plain_json
+            found[tensor.name] = Raw(write(outputs[tensor.name]))
+        self._fields: dict[str, Any] = {"outputs": found}
+
+    async def _encode_large(self, hold: Hold, outputs: Tensors) -> None:
+        hold_outputs(hold, outputs.values())
+        texts = ((t.name, json_tensor(outputs[t.name], _notation(t))) for t in self._wanted)
+        self._fields, self._large = {"outputs": GAP}, await written(hold, json_object(texts))
+
+    async def _encode_items(self, call: Call, items: ItemOutputs) -> None:
+        hold, terms, outputs = call.hold, self._terms, items.outputs
+        if not terms.outputs and (presenter := call.deployment.interpreter.presenter):
+            results = map(partial(_result, presenter, terms.options), items.items, outputs)
+            if len(outputs) == 1:
+                self._fields = {"results": [Raw(next(results))]}
+            else:
+                self._large = await written(hold, json_array(zip(results)))
+                self._fields = {"results": GAP}
+            return
+        if len(outputs) > 1:
+            # An entry for each item, so that texts of different lengths need no padding.
+            hold_outputs(hold, (tensor for each in outputs for tensor in each.values()))
+            entries = ((t.name, json_array(map(partial(_entry, t), outputs))) for t in self._wanted)
+            self._fields, self._large = {"outputs": GAP}, await written(hold, json_object(entries))
+        elif is_small(outputs[0]):
+            self._encode_small(outputs[0])
+        else:
+            await self._encode_large(hold, outputs[0])
+        if any(cuts := [item.truncated for item in items.items]):
+            self._fields["truncated"] = cuts
 
 
 def _is_slow_to_parse(spec: ModelSpec, body: bytes) -> bool:
@@ -124,42 +163,6 @@ def _threshold(text: str) -> float:
         if 0 <= float(text) <= 1:
             return float(text)
     raise BadInput(f"threshold must be a number from 0 to 1, not {text!r:.40}.")
-
-
-async def _present(hold: Hold, wanted: Sequence[TensorSpec], outputs: Tensors) -> Presented:
-    if is_small(outputs):
-        found = {}
-        for tensor in wanted:
-            write = STRUCTURED.small if tensor.structured else plain_json
-            found[tensor.name] = orjson.Fragment(write(outputs[tensor.name]))
-        return {"outputs": found}, []
-    hold_outputs(hold, outputs.values())
-    texts = json_object((t.name, json_tensor(outputs[t.name], _notation(t))) for t in wanted)
-    return {"outputs": GAP}, await written(hold, texts)
-
-
-async def _present_each(
-    hold: Hold,
-    wanted: Sequence[TensorSpec],
-    presenter: Presenter | None,
-    options: Options,
-    outcome: Outcome,
-) -> Presented:
-    is_one = len(outcome.items) == 1
-    if presenter:
-        results = map(partial(_result, presenter, options), outcome.items, outcome.outputs)
-        if is_one:
-            return {"results": [orjson.Fragment(next(results))]}, []
-        return {"results": GAP}, await written(hold, json_array(zip(results)))
-    if is_one:
-        found, large = await _present(hold, wanted, outcome.outputs[0])
-    else:
-        # An entry for each item, so that texts of different lengths need no padding.
-        hold_outputs(hold, (tensor for each in outcome.outputs for tensor in each.values()))
-        entries = ((t.name, json_array(map(partial(_entry, t), outcome.outputs))) for t in wanted)
-        found, large = {"outputs": GAP}, await written(hold, json_object(entries))
-    cuts = [item.truncated for item in outcome.items]
-    return found | ({"truncated": cuts} if any(cuts) else {}), large
 
 
 def _result(presenter: Presenter, options: Options, item: Prepared, outputs: Tensors) -> bytes:

@@ -32,26 +32,28 @@ class Output(Struct):
     parameters: dict[str, Any] | None = None
 
 
-class Request(Struct):
+class InferRequest(Struct):
     inputs: list[Input]
     outputs: list[Output] | None = None
     id: str | None = None
     parameters: dict[str, Any] | None = None
 
 
-_decoder = msgspec.json.Decoder(Request)
+_decoder = msgspec.json.Decoder(InferRequest)
 
 
 def read(
     json_bytes: int | None, spec: ModelSpec, body: bytes, limits: BodyLimits
-) -> tuple[Request, Tensors]:
+) -> tuple[InferRequest, Tensors]:
     """The request without its inputs, and those. `json_bytes` is the value of HEADER_LENGTH."""
     if json_bytes and json_bytes > len(body):
         raise BadInput(f"{HEADER_LENGTH} is {json_bytes}, but the body has only {len(body)} bytes.")
     text = body[:json_bytes]
     limits.check_json(text)
     if json_bytes == 0:
-        return Request([], parameters={"binary_data_output": True}), _one_raw_tensor(spec, body)
+        return InferRequest([], parameters={"binary_data_output": True}), _one_raw_tensor(
+            spec, body
+        )
     request = _parse(text)
     refuse_unsupported(request)
     _share_out(memoryview(body)[len(text) :], request.inputs)
@@ -59,8 +61,12 @@ def read(
     return request, inputs
 
 
-def refuse_unsupported(request: Request) -> None:
-    parts: list[Request | Input | Output] = [request, *request.inputs, *(request.outputs or ())]
+def refuse_unsupported(request: InferRequest) -> None:
+    parts: list[InferRequest | Input | Output] = [
+        request,
+        *request.inputs,
+        *(request.outputs or ()),
+    ]
     for part in parts:
         if part.parameters and (key := next(filter(part.parameters.get, UNSUPPORTED), None)):
             raise BadInput(f"The parameter {key} is not supported. Leave it out.")
@@ -88,12 +94,12 @@ def read_inputs(spec: ModelSpec, inputs: Sequence[Input]) -> Tensors:
     return tensors
 
 
-def _parse(text: bytes) -> Request:
+def _parse(text: bytes) -> InferRequest:
     try:
         try:
             return _decoder.decode(text)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
-            return msgspec.convert(parse_json(text), Request, strict=False)
+            return msgspec.convert(parse_json(text), InferRequest, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise BadInput(f"The body is not a valid inference request: {error}.") from error
 

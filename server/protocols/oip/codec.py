@@ -1,104 +1,111 @@
 """POST /v2/models/{name}/infer: the Open Inference Protocol, with Triton's binary tensors."""
 
+from collections.abc import Awaitable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
-import orjson
+from msgspec import Raw
 
 from duolane.models.processing.raw_tensors import to_raw
 from duolane.models.processing.tensors import has_strings
-from duolane.models.spec import DATATYPES, Tensors
-from duolane.server.inference.body_reader import COPIED_BYTES, QUICK_BYTES, is_slow_json
-from duolane.server.inference.door import Call, Service
-from duolane.server.protocols.common import Incoming, served_headers
-from duolane.server.protocols.encoding import (
-    GAP,
-    PLAIN,
-    filled,
-    hold_outputs,
-    is_small,
-    json_tensor,
-    plain_json,
-    raw_pieces,
-    written,
-)
+from duolane.models.spec import DATATYPES, Tensor, Tensors
+from duolane.server.inference.body_process import Read
+from duolane.server.inference.body_reader import QUICK_BYTES, is_slow_json, place_for
+from duolane.server.inference.call import Call, Place
+from duolane.server.protocols import encoding
+from duolane.server.protocols.encoding import is_small, plain_json, served_headers, to_json_text
 from duolane.server.protocols.numbers import whole_number
-from duolane.server.protocols.oip import body as v2
-from duolane.server.protocols.oip.outputs import output_picker
-from duolane.server.protocols.sla import parse_sla
+from duolane.server.protocols.oip import body as oip
+from duolane.server.protocols.oip.outputs import Classify, choose_outputs
+from duolane.server.protocols.sla import sla_of
+from duolane.server.scheduling.messages import Sla
+from duolane.server.telemetry.record import Served
+from duolane.server.transport.budget import Hold
 from duolane.server.transport.buffers import Piece
 from duolane.server.transport.status import JSON, OK, Reply
 
-HEADER_LENGTH = v2.HEADER_LENGTH.lower().encode()
-_BINARY = (b"content-type", b"application/octet-stream")
+_HEADER_LENGTH = oip.HEADER_LENGTH.lower().encode()
+_BINARY = b"content-type: application/octet-stream\r\n" + _HEADER_LENGTH + b": %d\r\n"
+_read_json = partial(oip.read, None)
 
-Texts: TypeAlias = list[list[Piece]]  # of a large answer, one for each GAP
 
+class OipCodec:
+    _names: Sequence[str] = ()  # of the outputs, if the request chose some
+    _classify: Classify | None = None
+    _binary: Sequence[str] = ()  # the names of the outputs that follow the JSON
+    _texts: Sequence[list[Piece]] = ()  # of large outputs, one for each GAP
 
-async def infer(service: Service, call: Call, incoming: Incoming) -> Reply:
-    body, length = incoming.body, incoming.headers.get(HEADER_LENGTH)
-    json_bytes = (
-        None if length is None else whole_number(v2.HEADER_LENGTH, length.decode("latin-1"))
-    )
-    read = partial(v2.read, json_bytes)
-    if len(body) > QUICK_BYTES and (
-        is_slow_json(body, json_bytes)
-        or (json_bytes is not None and has_strings(call.deployment.spec))
-    ):
-        known = parse_sla(incoming.query, incoming.headers, {})
-        request, inputs = await incoming.intake.read_apart(call, read, body, known)
-    elif len(body) > COPIED_BYTES:
-        request, inputs = await incoming.intake.read_in_a_thread(call, read, body)
-    else:
-        request, inputs = incoming.intake.read_here(call, read, body)
-    parameters, asked = request.parameters or {}, request.outputs or []
-    terms = incoming.grant.capped(parse_sla(incoming.query, incoming.headers, parameters))
-    pick = output_picker(call.deployment, asked) if asked else None
-    all_binary = parameters.get("binary_data_output", False)
-    is_binary = {o.name: (o.parameters or {}).get("binary_data", all_binary) for o in asked}
+    def reader(self, call: Call, body: bytes) -> tuple[Read, Place]:
+        read, json_bytes = _read_json, None
+        if (length := call.headers.get(_HEADER_LENGTH)) is not None:
+            json_bytes = whole_number(oip.HEADER_LENGTH, length.decode("latin-1"))
+            read = partial(oip.read, json_bytes)
+        if len(body) <= QUICK_BYTES:
+            return read, "here"
+        has_raw_strings = json_bytes is not None and has_strings(call.deployment.spec)
+        return read, place_for(body, has_raw_strings or is_slow_json(body, json_bytes))
 
-    async def present(outputs: Tensors) -> tuple[list[dict[str, Any]], list[Piece], Texts | None]:
-        if pick:
-            outputs = await pick(outputs)
-        texts: Texts | None = None if is_small(outputs) else []
-        if texts is not None:
-            hold_outputs(incoming.hold, outputs.values())
-        described = []
-        raw: list[Piece] = []
+    def sla(self, call: Call, request: oip.InferRequest | None) -> Sla:
+        parameters = (request and request.parameters) or {}
+        sla = sla_of(call.query, call.headers, parameters)
+        self._id = (request and request.id) or call.record.id
+        if request and (request.outputs or parameters):
+            asked = request.outputs or ()
+            self._names, self._classify = choose_outputs(call.deployment, asked)
+            default = parameters.get("binary_data_output", False)
+            own = {each.name: (each.parameters or {}).get("binary_data", default) for each in asked}
+            self._binary = [name for name in self._names if own.get(name, default)]
+        return sla
+
+    def encode(self, call: Call, outputs: Tensors) -> Awaitable[None] | None:
+        self._outputs: list[dict[str, Any]] = []
+        self._raw: list[Piece] = []
+        if self._names:
+            outputs = {name: outputs[name] for name in self._names}
+        if self._classify or not is_small(outputs):
+            return self._encode_in_slices(call.hold, outputs)
         for name, tensor in outputs.items():
-            entry: dict[str, Any] = {
-                "name": name,
-                "datatype": DATATYPES[tensor.dtype],
-                "shape": tensor.shape,
-            }
-            if not is_binary.get(name, all_binary):
-                if texts is None:
-                    entry["data"] = orjson.Fragment(plain_json(tensor.ravel()))
-                else:
-                    entry["data"] = GAP
-                    texts.append(await written(incoming.hold, json_tensor(tensor.ravel(), PLAIN)))
-            elif texts is None:
-                raw.append(data := to_raw(tensor))
+            entry = _describe(name, tensor)
+            if name in self._binary:
+                self._raw.append(data := to_raw(tensor))
                 entry["parameters"] = {"binary_data_size": len(data)}
             else:
-                raw += (pieces := await raw_pieces(incoming.hold, tensor))
-                entry["parameters"] = {"binary_data_size": sum(map(len, pieces))}
-            described.append(entry)
-        return described, raw, texts
+                entry["data"] = Raw(plain_json(tensor.ravel()))
+            self._outputs.append(entry)
+        return None
 
-    (outputs, raw, texts), served = await service.infer(call, terms, inputs, present)
-    header = orjson.dumps(
-        {
-            "model_name": call.version.name,
-            "model_version": str(call.version.number),
-            "id": request.id or call.id,
-            "parameters": served,
-            "outputs": outputs,
-        }
-    )
-    if texts is None:
-        framing = [_BINARY, (HEADER_LENGTH, b"%d" % len(header))] if raw else [JSON]
-        return Reply(OK, framing + served_headers(served), b"".join([header, *raw]))
-    pieces = filled(header, texts)
-    framing = [_BINARY, (HEADER_LENGTH, b"%d" % sum(map(len, pieces)))] if raw else [JSON]
-    return Reply(OK, framing + served_headers(served), b"", pieces + raw)
+    def reply(self, call: Call, served: Served) -> Reply:
+        text = to_json_text(
+            {
+                "model_name": call.record.model,
+                "model_version": str(call.version),
+                "id": self._id,
+                "parameters": served,
+                "outputs": self._outputs,
+            }
+        )
+        if not (self._texts or self._raw):
+            return Reply(OK, JSON + served_headers(served), text)
+        pieces = encoding.filled(text, self._texts)
+        framing = _BINARY % sum(map(len, pieces)) if self._raw else JSON
+        return Reply(OK, framing + served_headers(served), b"", pieces + self._raw)
+
+    async def _encode_in_slices(self, hold: Hold, outputs: Tensors) -> None:
+        if self._classify:
+            outputs = await self._classify(outputs)
+        encoding.hold_outputs(hold, outputs.values())
+        self._texts = texts = []
+        for name, tensor in outputs.items():
+            entry = _describe(name, tensor)
+            if name in self._binary:
+                self._raw += (pieces := await encoding.raw_pieces(hold, tensor))
+                entry["parameters"] = {"binary_data_size": sum(map(len, pieces))}
+            else:
+                entry["data"] = encoding.GAP
+                values = encoding.json_tensor(tensor.ravel(), encoding.PLAIN)
+                texts.append(await encoding.written(hold, values))
+            self._outputs.append(entry)
+
+
+def _describe(name: str, tensor: Tensor) -> dict[str, Any]:
+    return {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": tensor.shape}

@@ -1,24 +1,40 @@
 """The Open Inference Protocol's health and metadata, and Triton's model config."""
 
 from importlib import metadata
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
 from duolane.models.config import ModelConfig
 from duolane.models.errors import NotReady
-from duolane.models.spec import TensorSpec
-from duolane.server.admin.description import TensorDescription
-from duolane.server.protocols.dependencies import Server
+from duolane.models.spec import VARIABLE, TensorSpec
+from duolane.server.protocols.dependencies import (
+    TheIndex,
+    TheReconciler,
+    provided,
+)
 from duolane.server.protocols.oip.outputs import has_batch_axis
 from duolane.server.protocols.permissions import needs
+from duolane.server.telemetry.readiness import Readiness
 from duolane.server.transport.status import HTTP_STATUS, OK
 
 router = APIRouter(tags=["Open Inference Protocol"])
 
 VERSION = metadata.version("duolane")
+TheReadiness = Annotated[Readiness, provided(Readiness)]
 PLATFORM = "onnxruntime_onnx"  # Triton's name for any model in ONNX format
+
+
+class TensorDescription(BaseModel):
+    name: str
+    datatype: str
+    shape: list[int] = Field(description="-1 is any size.")
+
+    @classmethod
+    def of(cls, tensor: TensorSpec) -> "TensorDescription":
+        shape = [VARIABLE] if tensor.shape is None else list(tensor.shape)
+        return cls(name=tensor.name, datatype=tensor.datatype, shape=shape)
 
 
 class Health(BaseModel):
@@ -85,16 +101,16 @@ class TritonConfig(BaseModel):
 
 @router.get("/v2/health/live")
 @needs("public")
-async def live(server: Server) -> Health:
-    return Health(ready=server.is_ready)
+async def live(readiness: TheReadiness) -> Health:
+    return Health(ready=readiness.is_ready)
 
 
 @router.get("/v2/health/ready")
 @needs("public")
-async def ready(response: Response, server: Server) -> Health:
+async def ready(response: Response, readiness: TheReadiness) -> Health:
     """Ready once each version that takes traffic is warm or has failed, and until SIGTERM."""
-    response.status_code = _status(server.is_ready)
-    return Health(ready=server.is_ready)
+    response.status_code = _status(readiness.is_ready)
+    return Health(ready=readiness.is_ready)
 
 
 @router.get("/v2")
@@ -105,11 +121,13 @@ async def server_metadata() -> ServerMetadata:
 
 @router.get("/v2/models/{name}")
 @router.get("/v2/models/{name}/versions/{version}", include_in_schema=False)
-async def model_metadata(name: str, server: Server, version: str | None = None) -> ModelMetadata:
-    _, deployment = await server.lifecycle.ready(name, version)
+async def model_metadata(
+    name: str, index: TheIndex, reconciler: TheReconciler, version: str | None = None
+) -> ModelMetadata:
+    _, deployment = await reconciler.ready(name, version)
     return ModelMetadata(
         name=name,
-        versions=[str(number) for number in server.lifecycle.models[name]],
+        versions=[str(number) for number in index.models[name]],
         inputs=[TensorDescription.of(tensor) for tensor in deployment.spec.inputs],
         outputs=[TensorDescription.of(tensor) for tensor in deployment.spec.outputs],
     )
@@ -118,9 +136,9 @@ async def model_metadata(name: str, server: Server, version: str | None = None) 
 @router.get("/v2/models/{name}/ready")
 @router.get("/v2/models/{name}/versions/{version}/ready", include_in_schema=False)
 async def model_ready(
-    name: str, response: Response, server: Server, version: str | None = None
+    name: str, response: Response, index: TheIndex, version: str | None = None
 ) -> ModelReady:
-    is_ready = server.lifecycle.find(name, version).state == "ready"
+    is_ready = index.find(name, version).status == "ready"
     response.status_code = _status(is_ready)
     return ModelReady(name=name, ready=is_ready)
 
@@ -131,9 +149,11 @@ async def model_ready(
     include_in_schema=False,
     response_model_exclude_none=True,
 )
-async def model_config(name: str, server: Server, version: str | None = None) -> TritonConfig:
+async def model_config(
+    name: str, reconciler: TheReconciler, version: str | None = None
+) -> TritonConfig:
     """As Triton words it. `dims` leave the batch axis out when `max_batch_size` is over 0."""
-    _, deployment = await server.lifecycle.ready(name, version, is_timed=True)
+    _, deployment = await reconciler.ready(name, version, is_timed=True)
     max_rows, _ = deployment.model.throughput[0].batch_sizes(deployment.config.max_batch)
     spec, config = deployment.spec, deployment.config
     is_batched = has_batch_axis(deployment)

@@ -11,8 +11,8 @@ from duolane.models.errors import BadInput
 from duolane.models.processing.classes import labelled_output
 from duolane.models.processing.tensors import check_count
 from duolane.models.spec import VARIABLE, Tensor, Tensors
-from duolane.server.deployments.deployment import Deployment
-from duolane.server.protocols.common import select_outputs
+from duolane.server.deployments.loaded_model import Deployment
+from duolane.server.protocols.encoding import select_outputs
 from duolane.server.protocols.numbers import whole_number
 from duolane.server.protocols.oip.body import Output
 from duolane.server.transport.slices import in_slices
@@ -21,10 +21,13 @@ SORTED_AT_ONCE = 16 << 10
 TEXTS_AT_ONCE = 256
 
 
-def output_picker(
+Classify = Callable[[Tensors], Awaitable[Tensors]]
+
+
+def choose_outputs(
     deployment: Deployment, asked: Sequence[Output]
-) -> Callable[[Tensors], Awaitable[Tensors]]:
-    """From a model's outputs to those that were asked for. Refuses bad ones before the run."""
+) -> tuple[list[str], Classify | None]:
+    """The names to answer with and, if some are to be classes, how to make those of scores."""
     wanted = select_outputs(deployment.spec, [output.name for output in asked])
     counts = {
         output.name: whole_number("classification", output.parameters["classification"])
@@ -35,14 +38,14 @@ def output_picker(
         if counts.get(tensor.name) and tensor.dtype.kind not in "fiu":
             raise BadInput(f"classification needs scores, but {tensor.name!r} is not numeric.")
 
-    async def pick(outputs: Tensors) -> Tensors:
-        picked = {tensor.name: outputs[tensor.name] for tensor in wanted}
+    async def classify(outputs: Tensors) -> Tensors:
+        classified = dict(outputs)
         for name, count in counts.items():
             if count:
-                picked[name] = await _top_classes(deployment, name, picked[name], count)
-        return picked
+                classified[name] = await _top_classes(deployment, name, outputs[name], count)
+        return classified
 
-    return pick
+    return [tensor.name for tensor in wanted], classify if counts else None
 
 
 def has_batch_axis(deployment: Deployment) -> bool:

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 import orjson
@@ -16,8 +18,14 @@ from duolane.models.json_text import decode_text, parse_json
 from duolane.models.names import check_name
 from duolane.models.registry.store.staging import StagedFile
 from duolane.server.auth.grant import Grant
+from duolane.server.deployments.versions.control import ModelControl
+from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.protocols import openapi
-from duolane.server.protocols.dependencies import Context, Server
+from duolane.server.protocols.dependencies import (
+    TheControl,
+    TheIndex,
+    provided,
+)
 from duolane.server.protocols.oip.load_body import FILE, LoadBody
 from duolane.server.protocols.permissions import Caller, needs
 from duolane.server.transport.budget import SMALL_BYTES
@@ -42,89 +50,97 @@ class _Body(msgspec.Struct):
     parameters: dict[str, msgspec.Raw] | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class RepositoryLoads:
+    """Triton's load call, over HTTP or gRPC."""
+
+    control: ModelControl
+    staging: Path
+    max_upload_mib: int
+
+    async def load(self, name: str, parameters: Mapping[str, object]) -> None:
+        check_name(name)
+        files = {}
+        for key, value in parameters.items():
+            if key.startswith(FILE) and isinstance(value, File):
+                files[key.removeprefix(FILE)] = value
+            elif key != "config" or not isinstance(value, str):
+                raise BadInput(
+                    f"The parameter {key!r:.200} is unknown or of the wrong type. Send `config` "
+                    f"as a string, and files such as `{FILE}1/model.onnx` as bytes."
+                )
+        text = str(parameters.get("config", ""))
+        config = parse_json(text.encode() or b"{}", "The config", BadConfig)
+        if files:
+            await self._upload(name, config, files)
+        elif text:
+            settings = orjson.dumps(triton_settings(config))
+            await self.control.reread(name)
+            await self.control.reconfigure(name, lambda old: parse_config(settings, old))
+        else:
+            await self.control.load(name)
+
+    async def _upload(self, name: str, config: object, files: Mapping[str, File]) -> None:
+        limit_mib = self.max_upload_mib
+        if (
+            sum(len(data) for data in files.values() if not isinstance(data, StagedFile))
+            > limit_mib << 20
+        ):
+            raise TooLarge(f"The upload is over {limit_mib} MiB (--max-upload-mib).")
+
+        def stage(data: File) -> StagedFile:
+            if isinstance(data, StagedFile):
+                return data
+            staged = stack.enter_context(StagedFile(self.staging))
+            staged.write(data)
+            staged.close()
+            return staged
+
+        async with closed_in_a_thread() as stack:
+            staged = {path: await asyncio.to_thread(stage, data) for path, data in files.items()}
+            bundle = await asyncio.to_thread(bundle_from_triton, config, staged)
+            await self.control.upload(name, bundle)
+
+
 @router.post("/index", openapi_extra=openapi.INDEX)
 @needs("infer")
-async def repository_index(request: Request, server: Server, caller: Caller) -> list[IndexEntry]:
+async def repository_index(request: Request, index: TheIndex, caller: Caller) -> list[IndexEntry]:
     text = await receive_text(request, "body", SMALL_BYTES)
-    return index(server, caller, bool(text) and _parse(text).ready)
+    return list_versions(index, caller, bool(text) and _parse(text).ready)
 
 
 @router.post("/models/{name}/load", openapi_extra=openapi.LOAD)
-async def load_a_model(name: str, request: Request, server: Server) -> dict[str, Any]:
+async def load_a_model(
+    name: str, request: Request, loads: Annotated[RepositoryLoads, provided(RepositoryLoads)]
+) -> dict[str, Any]:
     """Files make a new version, and so does a config alone. With neither, undoes an unload."""
     async with closed_in_a_thread() as stack:
-        body = LoadBody(lambda: stack.enter_context(StagedFile(server.staging)))
-        await receive_body(request, body.write, server.settings.max_upload_mib << 20)
-        await load(server, name, await asyncio.to_thread(_parameters, body))
+        body = LoadBody(lambda: stack.enter_context(StagedFile(loads.staging)))
+        await receive_body(request, body.write, loads.max_upload_mib << 20)
+        await loads.load(name, await asyncio.to_thread(_parameters, body))
     return {}
 
 
 @router.post("/models/{name}/unload")
-async def unload_a_model(name: str, server: Server) -> dict[str, Any]:
+async def unload_a_model(name: str, control: TheControl) -> dict[str, Any]:
     """Frees its memory and keeps its files. Requests under way finish first."""
-    await server.lifecycle.unload(name)
+    await control.unload(name)
     return {}
 
 
-def index(server: Context, caller: Grant, only_ready: bool) -> list[IndexEntry]:
+def list_versions(index: VersionIndex, caller: Grant, only_ready: bool) -> list[IndexEntry]:
     return [
         IndexEntry(
             name=name,
             version=str(number),
-            state=_STATES.get(served.state, "UNAVAILABLE"),
-            reason="" if served.state in _STATES else served.failure or served.state,
+            state=_STATES.get(entry.status, "UNAVAILABLE"),
+            reason="" if entry.status in _STATES else entry.failure or entry.status,
         )
-        for name, versions in sorted(server.lifecycle.models.items())
+        for name, versions in sorted(index.models.items())
         if caller.sees(name)
-        for number, served in versions.items()
-        if served.state == "ready" or not only_ready
+        for number, entry in versions.items()
+        if entry.status == "ready" or not only_ready
     ]
-
-
-async def load(server: Context, name: str, parameters: Mapping[str, object]) -> None:
-    check_name(name)
-    files = {}
-    for key, value in parameters.items():
-        if key.startswith(FILE) and isinstance(value, File):
-            files[key.removeprefix(FILE)] = value
-        elif key != "config" or not isinstance(value, str):
-            raise BadInput(
-                f"The parameter {key!r:.200} is unknown or of the wrong type. Send `config` as a "
-                f"string, and files such as `{FILE}1/model.onnx` as bytes."
-            )
-    text = str(parameters.get("config", ""))
-    config = parse_json(text.encode() or b"{}", "The config", BadConfig)
-    if files:
-        await _upload(server, name, config, files)
-    elif text:
-        settings = orjson.dumps(triton_settings(config))
-        if server.lifecycle.reread:
-            await server.lifecycle.reread(name)
-        await server.lifecycle.reconfigure(name, lambda old: parse_config(settings, old))
-    else:
-        await server.lifecycle.load(name)
-
-
-async def _upload(server: Context, name: str, config: object, files: Mapping[str, File]) -> None:
-    limit_mib = server.settings.max_upload_mib
-    if (
-        sum(len(data) for data in files.values() if not isinstance(data, StagedFile))
-        > limit_mib << 20
-    ):
-        raise TooLarge(f"The upload is over {limit_mib} MiB (--max-upload-mib).")
-
-    def stage(data: File) -> StagedFile:
-        if isinstance(data, StagedFile):
-            return data
-        staged = stack.enter_context(StagedFile(server.staging))
-        staged.write(data)
-        staged.close()
-        return staged
-
-    async with closed_in_a_thread() as stack:
-        staged = {path: await asyncio.to_thread(stage, data) for path, data in files.items()}
-        bundle = await asyncio.to_thread(bundle_from_triton, config, staged)
-        await server.lifecycle.upload(name, bundle)
 
 
 def _parse(text: bytes) -> _Body:

@@ -6,9 +6,13 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
 from duolane.models.registry.registry import Version
-from duolane.server.deployments.deployment import Deployment
+from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.deployments.usage import Tally
-from duolane.server.protocols.dependencies import Server
+from duolane.server.deployments.versions.index import VersionIndex
+from duolane.server.protocols.dependencies import (
+    TheIndex,
+    TheReconciler,
+)
 from duolane.server.protocols.permissions import Caller
 
 router = APIRouter(tags=["Open Inference Protocol"])
@@ -46,27 +50,29 @@ class Statistics(BaseModel):
 
 
 @router.get("/v2/models/stats")
-async def all_statistics(server: Server, caller: Caller) -> Statistics:
-    names = sorted(filter(caller.sees, server.lifecycle.models))
-    return Statistics(model_stats=_loaded(server, names))
+async def all_statistics(index: TheIndex, caller: Caller) -> Statistics:
+    names = sorted(filter(caller.sees, index.models))
+    return Statistics(model_stats=_loaded(index, names))
 
 
 @router.get("/v2/models/{name}/stats")
 @router.get("/v2/models/{name}/versions/{version}/stats", include_in_schema=False)
-async def model_statistics(name: str, server: Server, version: str | None = None) -> Statistics:
+async def model_statistics(
+    name: str, index: TheIndex, reconciler: TheReconciler, version: str | None = None
+) -> Statistics:
     """Of each loaded version, over all protocols, since it was loaded."""
     if version:
-        return Statistics(model_stats=[_statistics(*await server.lifecycle.ready(name, version))])
-    server.lifecycle.find(name)
-    return Statistics(model_stats=_loaded(server, [name]))
+        return Statistics(model_stats=[_statistics(*await reconciler.ready(name, version))])
+    index.find(name)
+    return Statistics(model_stats=_loaded(index, [name]))
 
 
-def _loaded(server: Server, names: list[str]) -> list[VersionStatistics]:
+def _loaded(index: VersionIndex, names: list[str]) -> list[VersionStatistics]:
     return [
-        _statistics(served.version, served.deployment)
+        _statistics(entry.version, entry.deployment)
         for name in names
-        for served in server.lifecycle.models[name].values()
-        if served.deployment
+        for entry in index.models[name].values()
+        if entry.deployment
     ]
 
 

@@ -14,17 +14,19 @@ from duolane.server.inference.body_limits import BodyLimits
 SIGNATURE = "serving_default"
 
 
-class Request(NamedTuple):
+class PredictRequest(NamedTuple):
     is_rows: bool
     parameters: dict[str, Any]
 
 
-def read(spec: ModelSpec, body: bytes, limits: BodyLimits) -> tuple[Request, Tensors | Images]:
+def read(
+    spec: ModelSpec, body: bytes, limits: BodyLimits
+) -> tuple[PredictRequest, Tensors | Images]:
     limits.check_json(body)
     request = _parse(body)
     is_rows = "instances" in request
     columns = _stack(spec, request["instances"]) if is_rows else _by_name(spec, request["inputs"])
-    return Request(is_rows, request.get("parameters") or {}), _read_inputs(spec, columns)
+    return PredictRequest(is_rows, request.get("parameters") or {}), _read_inputs(spec, columns)
 
 
 def _parse(body: bytes) -> dict[str, Any]:

@@ -1,8 +1,7 @@
 """POST /v1/models/{name}:predict: TensorFlow Serving's REST API, and KServe's v1 protocol."""
 
 import json
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Awaitable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,9 @@ import numpy as np
 from duolane.models.errors import BadInput
 from duolane.models.processing.tensors import check_count
 from duolane.models.spec import ModelSpec, Tensor, Tensors, TensorSpec
+from duolane.server.inference.body_process import Read
 from duolane.server.inference.body_reader import QUICK_BYTES, is_slow_json
-from duolane.server.inference.door import Call, Service
-from duolane.server.protocols.common import Incoming, served_headers
+from duolane.server.inference.call import Call, Place
 from duolane.server.protocols.encoding import (
     BASE64,
     PLAIN,
@@ -24,48 +23,52 @@ from duolane.server.protocols.encoding import (
     json_object,
     json_tensor,
     plain_json,
+    served_headers,
     written,
 )
-from duolane.server.protocols.sla import parse_sla
+from duolane.server.protocols.sla import sla_of
 from duolane.server.protocols.tf import body as tf
+from duolane.server.scheduling.messages import Sla
+from duolane.server.telemetry.record import Served
 from duolane.server.transport.budget import Hold
 from duolane.server.transport.buffers import Piece
 from duolane.server.transport.status import JSON, OK, Reply
 
 
-async def predict(service: Service, call: Call, incoming: Incoming) -> Reply:
-    spec = call.deployment.spec
-    if len(incoming.body) > QUICK_BYTES and is_slow_json(incoming.body):
-        known = parse_sla(incoming.query, incoming.headers, {})
-        request, inputs = await incoming.intake.read_apart(call, tf.read, incoming.body, known)
-    else:
-        request, inputs = incoming.intake.read_here(call, tf.read, incoming.body)
-    is_rows, parameters = request
-    terms = incoming.grant.capped(parse_sla(incoming.query, incoming.headers, parameters))
+class TfCodec:
+    _more: Sequence[Piece] = ()
 
-    present = partial(_present, incoming.hold, spec, is_rows)
-    (body, more), served = await service.infer(call, terms, inputs, present)
-    return Reply(OK, [JSON, *served_headers(served)], body, more)
+    def reader(self, call: Call, body: bytes) -> tuple[Read, Place]:
+        return tf.read, "process" if len(body) > QUICK_BYTES and is_slow_json(body) else "here"
 
+    def sla(self, call: Call, request: tf.PredictRequest | None) -> Sla:
+        self._is_rows, parameters = request or (False, {})
+        return sla_of(call.query, call.headers, parameters)
 
-async def _present(
-    hold: Hold, spec: ModelSpec, is_rows: bool, outputs: Tensors
-) -> tuple[bytes, Sequence[Piece]]:
-    key = b'{"predictions":' if is_rows else b'{"outputs":'
-    if is_rows:
-        _check_rows(spec, outputs)
-    if len(spec.outputs) == 1 and is_small(outputs):
+    def encode(self, call: Call, outputs: Tensors) -> Awaitable[None] | None:
+        spec = call.deployment.spec
+        self._body = b'{"predictions":' if self._is_rows else b'{"outputs":'
+        if self._is_rows:
+            _check_rows(spec, outputs)
+        if len(spec.outputs) > 1 or not is_small(outputs):
+            return self._encode_in_slices(call.hold, spec, outputs)
         [only] = spec.outputs
-        return key + _notation(only).small(outputs[only.name]) + b"}", ()
-    if is_rows and len(spec.outputs) > 1:
-        count = len(outputs[spec.outputs[0].name])
-        if not any(tensor.size for tensor in outputs.values()):
-            check_count(count, "An output has", "empty rows")
-        texts = json_array(_named(spec, outputs, (row, ...)) for row in range(count))
-    else:
-        texts = _named(spec, outputs, (...,))
-    hold_outputs(hold, outputs.values())
-    return key, [*await written(hold, texts), b"}"]
+        self._body += _notation(only).small(outputs[only.name]) + b"}"
+        return None
+
+    def reply(self, call: Call, served: Served) -> Reply:
+        return Reply(OK, JSON + served_headers(served), self._body, self._more)
+
+    async def _encode_in_slices(self, hold: Hold, spec: ModelSpec, outputs: Tensors) -> None:
+        if self._is_rows and len(spec.outputs) > 1:
+            count = len(outputs[spec.outputs[0].name])
+            if not any(tensor.size for tensor in outputs.values()):
+                check_count(count, "An output has", "empty rows")
+            texts = json_array(_named(spec, outputs, (row, ...)) for row in range(count))
+        else:
+            texts = _named(spec, outputs, (...,))
+        hold_outputs(hold, outputs.values())
+        self._more = [*await written(hold, texts), b"}"]
 
 
 def _check_rows(spec: ModelSpec, outputs: Tensors) -> None:

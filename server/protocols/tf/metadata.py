@@ -6,8 +6,11 @@ from typing import Any
 from fastapi import APIRouter
 
 from duolane.models.spec import TensorSpec
-from duolane.server.deployments.versions.index import ServedVersion
-from duolane.server.protocols.dependencies import Server
+from duolane.server.deployments.versions.states import VersionEntry
+from duolane.server.protocols.dependencies import (
+    TheIndex,
+    TheReconciler,
+)
 from duolane.server.protocols.tf.body import SIGNATURE
 
 router = APIRouter(prefix="/v1/models/{name}", tags=["TensorFlow Serving"])
@@ -19,22 +22,24 @@ _TYPES = {"FP16": "HALF", "FP32": "FLOAT", "FP64": "DOUBLE", "BYTES": "STRING"}
 @router.get("")
 @router.get("/versions/{version}", include_in_schema=False)
 @router.get("/labels/{version}", include_in_schema=False)
-async def model_status(name: str, server: Server, version: str | None = None) -> dict[str, Any]:
+async def model_status(name: str, index: TheIndex, version: str | None = None) -> dict[str, Any]:
     """Every version, newest first. Add /versions/{version} or /labels/{alias} for one."""
-    found = server.lifecycle.find(name, version)
-    listed = [found] if version else reversed(server.lifecycle.models[name].values())
+    found = index.find(name, version)
+    listed = [found] if version else reversed(index.models[name].values())
     return {
         "name": name,
-        "ready": found.state == "ready",
-        "model_version_status": [_status(served) for served in listed],
+        "ready": found.status == "ready",
+        "model_version_status": [_status(entry) for entry in listed],
     }
 
 
 @router.get("/metadata")
 @router.get("/versions/{version}/metadata", include_in_schema=False)
 @router.get("/labels/{version}/metadata", include_in_schema=False)
-async def model_signature(name: str, server: Server, version: str | None = None) -> dict[str, Any]:
-    found, deployment = await server.lifecycle.ready(name, version)
+async def model_signature(
+    name: str, reconciler: TheReconciler, version: str | None = None
+) -> dict[str, Any]:
+    found, deployment = await reconciler.ready(name, version)
     signature = {
         "inputs": _tensors(deployment.spec.inputs),
         "outputs": _tensors(deployment.spec.outputs),
@@ -46,13 +51,13 @@ async def model_signature(name: str, server: Server, version: str | None = None)
     }
 
 
-def _status(served: ServedVersion) -> dict[str, Any]:
+def _status(entry: VersionEntry) -> dict[str, Any]:
     return {
-        "version": str(served.version.number),
-        "state": _STATES.get(served.state, "END"),
+        "version": str(entry.version.number),
+        "state": _STATES.get(entry.status, "END"),
         "status": {
-            "error_code": "UNKNOWN" if served.failure else "OK",
-            "error_message": served.failure or "",
+            "error_code": "UNKNOWN" if entry.failure else "OK",
+            "error_message": entry.failure or "",
         },
     }
 

@@ -17,17 +17,18 @@ from duolane.server.transport.http2.frames import (
     Code,
     Violation,
 )
-from duolane.server.transport.http2.link import WINDOW_BYTES, Link, Port
-from duolane.server.transport.http2.metadata import HeaderReader
+from duolane.server.transport.http2.metadata import HeaderReader, refusal
 from duolane.server.transport.http2.rpc import Rpc
-from duolane.server.transport.pace import CHECK_EVERY_S
+from duolane.server.transport.http2.sender import WINDOW_BYTES, Sender
+from duolane.server.transport.port import CHECK_EVERY_S, LAST_CALL_S, Port
+from duolane.server.transport.status import stopping
 
 MOST_CALLS = 4096  # on one connection; its client holds the others back
 TURN_FRAMES = 64  # read in one turn of the event loop
 TURN_BYTES = 128 << 10
 QUICK_BLOCK_BYTES = 1 << 10  # of headers, decoded in one turn; a larger block goes to a thread
 MOST_UNSENT_BYTES = 1 << 20  # past this, a client that does not read is not listened to either
-LAST_CALL_S = 1  # at shutdown, for calls that are on their way, and again for the client to leave
+LEAVING_CHECK_S = 0.02
 
 _ALIVE, _LEAVING = b"alive?\0\0", b"leaving\0"
 
@@ -46,11 +47,9 @@ class Http2Connection(asyncio.Protocol):
     def __init__(
         self,
         port: Port,
-        connections: set["Http2Connection"],
         serve: Callable[[Rpc], Coroutine[Any, Any, None]],
     ) -> None:
         self._port = port
-        self._connections = connections
         self._serve = serve
         self._loop = asyncio.get_running_loop()
         self._header_bytes = port.settings.max_header_kib << 10
@@ -69,24 +68,24 @@ class Http2Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         port = self._port
         self._transport = cast(asyncio.Transport, transport)
-        self._link = Link(self._transport, port)
-        self._calls: dict[int, Rpc] = self._link.calls
-        self._connections.add(self)
+        self._sender = Sender(self._transport, port)
+        self._calls: dict[int, Rpc] = self._sender.calls
+        self._port.connections.add(self)
         ours = {
             frames.MAX_CONCURRENT_STREAMS: MOST_CALLS,
             frames.INITIAL_WINDOW_SIZE: WINDOW_BYTES,
             frames.MAX_HEADER_LIST_SIZE: min(self._header_bytes, LARGEST),
         }
         opened = frames.window_update(0, LARGEST - frames.FIRST_WINDOW_BYTES)
-        self._link.write(frames.settings(ours) + opened)
-        if len(self._connections) > (most := port.settings.max_connections):
+        self._sender.write(frames.settings(ours) + opened)
+        if len(self._port.connections) > (most := port.settings.max_connections):
             problem = f"There are {most} connections already (--max-connections)."
             self._end(Violation(problem, Code.ENHANCE_YOUR_CALM))
-        elif port.is_stopping:
+        elif port.readiness.is_closed:
             self.shutdown()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._connections.discard(self)
+        self._port.connections.discard(self)
         for rpc in list(self._calls.values()):
             rpc.cancel()
 
@@ -98,15 +97,14 @@ class Http2Connection(asyncio.Protocol):
             self._read_frames()
 
     def pause_writing(self) -> None:
-        self._link.is_full = True
+        self._sender.is_full = True
 
     def resume_writing(self) -> None:
-        self._link.emptied()
+        self._sender.emptied()
         if not self._is_behind:
             self._transport.resume_reading()
 
     def check_pace(self) -> None:
-        """Called every CHECK_EVERY_S, which spares each call a timer."""
         timeout_s = self._port.settings.client_timeout_s
         for rpc in list(self._calls.values()):
             rpc.check_pace()
@@ -114,47 +112,52 @@ class Http2Connection(asyncio.Protocol):
         if self._block:
             self._block.waited_s += CHECK_EVERY_S
         # A client that is reading a long answer may be far from a ping's place in it.
-        if self._link.is_full:
+        if self._sender.is_full:
             self._silent_s = 0
         if (
-            self._link.is_stuck()
+            self._sender.is_stuck()
             or self._silent_s > timeout_s * (2 if self._is_settled else 1) + CHECK_EVERY_S
             or (self._block and self._block.waited_s > timeout_s)
         ):
             self._transport.abort()
         elif self._is_settled and was_s <= timeout_s < self._silent_s:
-            self._link.write(frames.frame(frames.PING, 0, 0, _ALIVE))
+            self._sender.write(frames.frame(frames.PING, 0, 0, _ALIVE))
 
     def shutdown(self) -> None:
         """Calls that are on their way are still served: the ping's answer comes behind them."""
-        self._link.write(frames.goaway(LARGEST) + frames.frame(frames.PING, 0, 0, _LEAVING))
+        self._sender.write(frames.goaway(LARGEST) + frames.frame(frames.PING, 0, 0, _LEAVING))
         for rpc in self._calls.values():
             rpc.wake()
 
-    def check_leaving(self, since_s: float) -> None:
-        """Called again and again after `shutdown`."""
+        self._check_leaving()
+
+    def _check_leaving(self) -> None:
+        """Calls on their way get LAST_CALL_S to come, and then the client as long to leave."""
+        if self._transport.is_closing():
+            return
+        self._loop.call_later(LEAVING_CHECK_S, self._check_leaving)
         if self._calls and self._last < LARGEST:
             self._leaving_s = 0
             return
-        self._leaving_s += since_s
+        self._leaving_s += LEAVING_CHECK_S
         if self._leaving_s > LAST_CALL_S:
             if self._last == LARGEST:
                 self._take_no_more()
             else:
                 self._transport.close()
 
-    def abort(self, trailers: bytes) -> None:
+    def abort(self) -> None:
         for rpc in list(self._calls.values()):
-            rpc.cancel(trailers)
+            rpc.cancel(refusal(stopping()))
         self._transport.abort()
 
     def _take_no_more(self) -> None:
         if self._last == LARGEST:
             self._last, self._leaving_s = self._newest, 0
-            self._link.write(frames.goaway(self._last))
+            self._sender.write(frames.goaway(self._last))
 
     def _end(self, violation: Violation) -> None:
-        self._link.write(
+        self._sender.write(
             frames.goaway(min(self._newest, self._last), violation.code, str(violation))
         )
         self._transport.close()
@@ -184,7 +187,7 @@ class Http2Connection(asyncio.Protocol):
                 self._catch_up_later()
         except Violation as violation:
             self._end(violation)
-        if self._link.is_full and self._transport.get_write_buffer_size() > MOST_UNSENT_BYTES:
+        if self._sender.is_full and self._transport.get_write_buffer_size() > MOST_UNSENT_BYTES:
             self._transport.pause_reading()
 
     def _catch_up_later(self) -> None:
@@ -281,9 +284,9 @@ class Http2Connection(asyncio.Protocol):
             return
         self._newest = stream
         if stream > self._last or len(self._calls) >= MOST_CALLS:
-            self._link.write(frames.reset(stream, Code.REFUSED_STREAM))
+            self._sender.write(frames.reset(stream, Code.REFUSED_STREAM))
             return
-        rpc = Rpc(self._link, stream, headers, size_bytes, self._first_window_bytes, ends_stream)
+        rpc = Rpc(self._sender, stream, headers, size_bytes, self._first_window_bytes, ends_stream)
         self._calls[stream] = rpc
         rpc.task = self._loop.create_task(self._serve(rpc))
 
@@ -291,7 +294,7 @@ class Http2Connection(asyncio.Protocol):
         # Only each call's own window holds a client back, so one that is stuck stops no other.
         self._received_bytes += (size_bytes := len(payload))
         if self._received_bytes > WINDOW_BYTES:
-            self._link.write(frames.window_update(0, self._received_bytes))
+            self._sender.write(frames.window_update(0, self._received_bytes))
             self._received_bytes = 0
         if rpc := self._call(stream):
             rpc.receive(frames.unpadded(flags, payload), size_bytes, bool(flags & END_STREAM))
@@ -300,14 +303,14 @@ class Http2Connection(asyncio.Protocol):
         if not more_bytes:
             raise Violation("A window cannot grow by 0.")
         if not stream:
-            self._link.widen(more_bytes)
+            self._sender.widen(more_bytes)
         elif rpc := self._call(stream):
             rpc.widen(more_bytes)
 
     def _on_ping(self, flags: int, payload: memoryview) -> None:
         if not flags & frames.ACK:  # however often: clients ping to keep idle streams open
-            self._link.write(frames.frame(frames.PING, frames.ACK, 0, payload))
-        elif payload == _LEAVING and self._port.is_stopping:
+            self._sender.write(frames.frame(frames.PING, frames.ACK, 0, payload))
+        elif payload == _LEAVING and self._port.readiness.is_closed:
             self._take_no_more()
 
     def _on_settings(self, flags: int, payload: memoryview) -> None:
@@ -320,7 +323,7 @@ class Http2Connection(asyncio.Protocol):
         if window_bytes > LARGEST:
             raise Violation("A window is over 2 GiB.", Code.FLOW_CONTROL_ERROR)
         self._is_settled = True
-        self._link.write(frames.frame(frames.SETTINGS, frames.ACK, 0))
+        self._sender.write(frames.frame(frames.SETTINGS, frames.ACK, 0))
         if more_bytes := window_bytes - self._first_window_bytes:
             self._first_window_bytes = window_bytes
             for rpc in self._calls.values():

@@ -21,8 +21,8 @@ from duolane.server.transport.http2.frames import (
     Violation,
     frame,
 )
-from duolane.server.transport.http2.link import WINDOW_BYTES, Link, widened
-from duolane.server.transport.pace import Pace
+from duolane.server.transport.http2.sender import WINDOW_BYTES, Sender, widened
+from duolane.server.transport.port import Pace
 from duolane.server.transport.slices import STEP_BYTES, in_slices, next_turn
 from duolane.server.transport.status import GrpcStatus, for_the_caller, stopping
 
@@ -58,14 +58,14 @@ class Rpc:
 
     def __init__(
         self,
-        link: Link,
+        sender: Sender,
         stream: int,
         headers: Mapping[bytes, bytes],
         header_bytes: int,
         window_bytes: int,
         has_ended: bool,
     ) -> None:
-        self._link = link
+        self._sender = sender
         self._stream = stream
         self.headers = headers
         self.header_bytes = header_bytes
@@ -118,12 +118,10 @@ class Rpc:
 
     def hold(self) -> Hold:
         self._is_served = True
-        hold = Hold(self._link.port.budget)
-        hold.caller = self._caller or self._link.address
-        return hold
+        return Hold(self._sender.port.budget, self._caller or self._sender.address)
 
     def hold_for(self, grant: Grant) -> Hold:
-        self._caller = grant.key_id or self._link.address
+        self._caller = grant.key_id or self._sender.address
         return self.hold()
 
     async def read(self, hold: Hold, may_idle: bool = False) -> bytes | None:
@@ -143,12 +141,12 @@ class Rpc:
 
     async def write(self, pieces: Sequence[Piece], hold: Hold, is_last: bool = False) -> None:
         """One message. It lasts until the client has taken nearly all of it."""
-        link, size_bytes = self._link, sum(map(len, pieces))
+        sender, size_bytes = self._sender, sum(map(len, pieces))
         pieces = PREFIX.pack(False, size_bytes), *pieces
         size_bytes += PREFIX_BYTES
         if (
-            size_bytes <= min(FRAME_BYTES, self._window_bytes, link.window_bytes)
-            and not link.is_full
+            size_bytes <= min(FRAME_BYTES, self._window_bytes, sender.window_bytes)
+            and not sender.is_full
         ):
             data = self._start() + self._data(b"".join(pieces))
             return self.finish(metadata.SUCCESS, data) if is_last else self._send(data)
@@ -169,23 +167,23 @@ class Rpc:
             block = trailers if self._is_answering else metadata.RESPONSE + trailers
             last = before + frame(HEADERS, END_HEADERS | END_STREAM, self._stream, block)
             stop = b"" if self._has_ended else frames.reset(self._stream, Code.NO_ERROR)
-            self._link.write(last + stop)
+            self._sender.write(last + stop)
 
     def _forget(self) -> bool:
         """Whether it was still open."""
         if self._backlog:
             self._backlog.release()
-        return self._link.calls.pop(self._stream, None) is not None
+        return self._sender.calls.pop(self._stream, None) is not None
 
     def _paced(self, pace: Pace | None, is_waiting: bool) -> Pace | None:
         if not is_waiting:
             return None
         if pace and pace.is_too_slow(0):
-            self.cancel(metadata.refusal(for_the_caller(pace.refusal(), self._link.port.errors)))
-        return pace or self._link.new_pace()
+            self.cancel(metadata.refusal(for_the_caller(pace.refusal(), self._sender.port.errors)))
+        return pace or self._sender.port.new_pace()
 
     def _spare_if_few(self, hold: Hold) -> None:
-        if len(self._link.calls) > FEW_CALLS:
+        if len(self._sender.calls) > FEW_CALLS:
             hold.spared_bytes = 0
 
     def _hold_backlog(self) -> None:
@@ -215,10 +213,10 @@ class Rpc:
                 if may_idle and not self._received:
                     return False
                 raise BadInput("The call ended without a whole request.")
-            if not self._is_inside and self._link.port.is_stopping:
+            if not self._is_inside and self._sender.port.readiness.is_closed:
                 raise stopping()
             if self._allowed_bytes < WINDOW_BYTES // 2:
-                self._link.write(
+                self._sender.write(
                     frames.window_update(self._stream, WINDOW_BYTES - self._allowed_bytes)
                 )
                 self._allowed_bytes = WINDOW_BYTES
@@ -234,7 +232,7 @@ class Rpc:
             return None
         self.message_ns = monotonic_ns()
         is_compressed, size_bytes = PREFIX.unpack(self._take(PREFIX_BYTES))
-        most_bytes = self._link.port.settings.max_body_mib << 20
+        most_bytes = self._sender.port.settings.max_body_mib << 20
         if size_bytes > most_bytes:
             raise TooLarge(f"The message is over {most_bytes >> 20} MiB (--max-body-mib).")
         if len(self._received) < size_bytes:
@@ -264,23 +262,25 @@ class Rpc:
             raise NoRoom(error, b"") from None
 
     async def _write_in_pieces(self, pieces: Sequence[Piece]) -> None:
-        link = self._link
+        sender = self._sender
         self._send(self._start())
         async for piece in in_slices(cut(pieces, WRITE_BYTES)):
             while piece:
                 if self._window_bytes <= 0:
                     self._widening = asyncio.get_running_loop().create_future()
                     await self._widening
-                elif link.is_full or link.window_bytes <= 0:
-                    await link.wait_for_room()
+                elif sender.is_full or sender.window_bytes <= 0:
+                    await sender.wait_for_room()
                 else:
-                    room_bytes = min(self._window_bytes, link.window_bytes, len(piece))
+                    room_bytes = min(self._window_bytes, sender.window_bytes, len(piece))
                     self._send(b"".join(map(self._data, cut([piece[:room_bytes]], FRAME_BYTES))))
                     piece = piece[room_bytes:]
 
     def _send(self, data: bytes) -> None:
-        if self._stream in self._link.calls:  # a handler's other tasks hear of its end a turn later
-            self._link.write(data)
+        if (
+            self._stream in self._sender.calls
+        ):  # a handler's other tasks hear of its end a turn later
+            self._sender.write(data)
 
     def _start(self) -> bytes:
         if self._is_answering:
@@ -291,7 +291,7 @@ class Rpc:
     def _data(self, payload: Piece) -> bytes:
         size_bytes = len(payload)
         self._window_bytes -= size_bytes
-        self._link.window_bytes -= size_bytes
+        self._sender.window_bytes -= size_bytes
         if self._write_pace:
             self._write_pace.moved_bytes += size_bytes
         return frame(DATA, 0, self._stream, payload)

@@ -14,7 +14,7 @@ from websockets.sync.client import connect
 
 from duolane.models.errors import SetupError
 from duolane.server.config import read_settings
-from duolane.server.transport.ports import Listeners
+from duolane.server.transport.server import Listeners
 from tests.browser import chromium
 from tests.live import DUOLANE, assert_error, free_port, running
 from tests.onnx_models import scale

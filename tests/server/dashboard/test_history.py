@@ -6,25 +6,35 @@ from types import SimpleNamespace
 import pytest
 
 from duolane.models.errors import Overloaded
+from duolane.server.background import Signal
 from duolane.server.dashboard import burst, cases, history, runs, seconds
 from duolane.server.dashboard.machine import Memory, nvidia_memory
 from duolane.server.dashboard.offer import Costs
-from duolane.server.execution.dispatcher import Batch
+from duolane.server.execution.dispatcher import EndedRun
 from duolane.server.scheduling.messages import Request, Worker
-from duolane.server.telemetry.metrics import Metrics
+from tests.records import answered, failed
 
 MS = 1_000_000
-CALL = SimpleNamespace(id="r", version=SimpleNamespace(name="m", number=1))
 
 
 def served(total_ms, deadline_ms=0):
-    facts = {"mode": "latency", "batch_size": 1, "queue_ms": 0, "total_ms": total_ms}
-    return facts | {"deadline_ms": deadline_ms, "deadline_met": total_ms <= deadline_ms}
+    return answered(round(total_ms * MS), deadline_ms * MS).served
+
+
+def recording():
+    """A history, with the recorder, the dispatcher and the index that it listens to."""
+    server = SimpleNamespace(models={"m", "other"})
+    server.ended, server.run_ended, server.model_deleted = Signal(), Signal(), Signal()
+    return history.History(server, server, server), server
+
+
+def refuse(server):
+    server.ended.emit([failed(Overloaded("No room."), monotonic_ns())])
 
 
 def batch(started_ms, ended_ms, model=1):
     target = SimpleNamespace(worker=Worker(0, "latency", "cpu"))
-    return Batch(target, [Request(0, model, [])], started_ms * MS, ended_ms * MS, 0, False)
+    return EndedRun(target, [Request(0, model, [])], started_ms * MS, ended_ms * MS, 0, False)
 
 
 def test_an_answer_is_counted_past_its_deadline_only_if_it_was_late():
@@ -55,22 +65,20 @@ def test_the_history_is_bounded_in_time_and_in_size(models, monkeypatch):
 
 def test_a_deleted_model_leaves_the_history_and_a_late_request_does_not_bring_it_back():
     async def scene():
-        watched, metrics, models = SimpleNamespace(watchers=[]), Metrics(None), {"m", "other"}
-        metrics.models = lambda: models
-        recorded = history.History(watched, SimpleNamespace(watchers=[]), metrics)
+        recorded, server = recording()
 
         def names():
             counted = {name for second in recorded.seconds.since(0) for name in second.models}
             return counted | {case.model for case in recorded.cases.since(0)}
 
-        recorded.failed(CALL, Overloaded("No room."))
+        refuse(server)
         recorded.seconds.count_error("other", "overloaded")
         recorded.seconds.close(0, 1)
         assert names() == {"m", "other"}
-        models.remove("m")
-        metrics.forget("m")
+        server.models.remove("m")
+        server.model_deleted.emit("m")
         assert names() == {"other"}
-        recorded.failed(CALL, Overloaded("No room."))
+        refuse(server)
         while not recorded.seconds.since(1):
             await asyncio.sleep(0.05)
         assert names() == {"other"}
@@ -79,12 +87,12 @@ def test_a_deleted_model_leaves_the_history_and_a_late_request_does_not_bring_it
 
 
 def test_short_runs_of_one_model_share_a_span_and_old_spans_go():
-    spans = runs.Runs()
+    spans = runs.Spans()
     for each in (batch(0, 1), batch(1, 2), batch(2, 3, model=2), batch(3, 40, model=2)):
-        spans.add(each, MS)
+        spans.add(each)
     assert [(span.deployment, span.runs) for span in spans] == [(1, 2), (2, 1), (2, 1)]
     for i in range(2 * runs.KEPT_SPANS):
-        spans.add(batch(100 * i, 100 * i + 50), MS)
+        spans.add(batch(100 * i, 100 * i + 50))
     assert len(list(spans)) == runs.KEPT_SPANS
 
 
@@ -93,7 +101,7 @@ def test_a_flood_is_sampled_at_a_steady_rate_into_a_bounded_list():
 
     def flood(from_ms, to_ms):
         for at_ms in range(from_ms, to_ms):
-            sample.add_error(CALL, Overloaded("x" * 10_000), start_ns + at_ms * MS)
+            sample.add(failed(Overloaded("x" * 10_000), start_ns + at_ms * MS))
         return sample.since(0)
 
     assert len(flood(0, 3000)) == pytest.approx(4 * cases.PER_SECOND, abs=1)  # a second ahead
@@ -104,18 +112,17 @@ def test_a_flood_is_sampled_at_a_steady_rate_into_a_bounded_list():
 
 def test_heavy_traffic_is_recorded_only_while_someone_looks():
     async def listens_after(requests, is_watched):
-        reporter, dispatcher = SimpleNamespace(watchers=[]), SimpleNamespace(watchers=[])
-        recorded = history.History(reporter, dispatcher, Metrics(None))
+        recorded, server = recording()
         if is_watched:
             recorded.look()
         for _ in range(requests):
-            recorded.failed(CALL, Overloaded("No room."))
+            refuse(server)
         while not recorded.seconds.since(0):
             await asyncio.sleep(0.05)
-        listening = len(reporter.watchers + dispatcher.watchers)
+        listening = len(server.ended.listeners + server.run_ended.listeners)
         assert recorded.is_busy == (requests >= history.HEAVY)
         recorded.look()
-        assert len(reporter.watchers) == len(dispatcher.watchers) == 1
+        assert len(server.ended.listeners) == len(server.run_ended.listeners) == 1
         return listening
 
     async def each():

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from duolane.models.errors import Overloaded
-from duolane.server.inference.preprocessing import Decoders
+from duolane.server.inference.preprocessing import Preprocessors
 from duolane.server.scheduling.occupancy import QueueLimits
 
 
@@ -29,5 +29,5 @@ def test_decoding_goes_by_deadline_is_bounded_and_skips_those_who_left():
         await decoders.run(partial(order.append, "later"), 0, 0, 1)
         return order
 
-    with closing(Decoders(1, QueueLimits(requests=3))) as decoders:
+    with closing(Preprocessors(1, QueueLimits(requests=3))) as decoders:
         assert asyncio.run(scene(decoders)) == [10, 30, "later"]

@@ -5,10 +5,12 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from duolane.server.background import Signal
 from duolane.server.telemetry.metrics import Metrics
 from duolane.server.telemetry.pressure import Pressure, Totals
 from tests.live import NO_OPENCL, eventually
 from tests.onnx_models import scale
+from tests.records import answered
 
 X = {"x": [[1, 2, 3]]}
 SECOND = 10**9
@@ -87,28 +89,33 @@ def test_the_servers_own_state_is_shown(server, double):
     assert server.metric("process_resident_memory_bytes") > 10**7
 
 
+def counting(*models):
+    index = SimpleNamespace(models=set(models), model_deleted=Signal())
+    dispatcher = SimpleNamespace(waiting=0, running=0, batches=0, run_ended=Signal())
+    return index, Metrics(index, dispatcher, [], list)
+
+
 def test_a_value_on_a_bound_falls_in_its_bucket_and_buckets_add_up():
-    metrics = Metrics(SimpleNamespace(waiting=0, running=0, batches=0))
-    metrics.models = lambda: ["m"]
-    for total_ns in (1_000_000, 1_000_001, 11 * SECOND):
-        metrics.lanes["m", "latency", "opencl"].observe(total_ns, 0, 0, 1, 1.0)
+    _, metrics = counting("m")
+    records = [answered(total_ns) for total_ns in (1_000_000, 1_000_001, 11 * SECOND)]
+    metrics.count_answers(records[0].run, records)
     found = samples(asyncio.run(metrics.render()).decode())
     buckets = {s.labels["le"]: s.value for s in found if s.name == "duolane_request_seconds_bucket"}
     assert [buckets[bound] for bound in ("0.001", "0.0025", "10.0", "+Inf")] == [1, 2, 2, 3]
+    assert {s.value for s in found if s.name.endswith("_count")} == {3}
 
 
 def test_a_request_that_ends_after_its_model_was_deleted_brings_no_series_back():
-    metrics, models = Metrics(SimpleNamespace(waiting=0, running=0, batches=0)), {"m"}
-    metrics.models = lambda: models
+    index, metrics = counting("m")
 
     def page_after_requests():
-        metrics.lanes[lane := ("m", "latency", "opencl")].observe(1, 0, 0, 1, 1.0)
-        metrics.late(lane, "long_queue", for_waiting=True)
-        metrics.failed("m", "worker_failed")
+        late = answered(2, allowed_ns=1)
+        metrics.count_answers(late.run, [late])
+        metrics.count_error("m", "worker_failed")
         return asyncio.run(metrics.render())
 
     assert b'model="m"' in page_after_requests()
-    metrics.forget(models.pop())
+    index.model_deleted.emit(index.models.pop())
     assert b'model="m"' not in page_after_requests()
 
 

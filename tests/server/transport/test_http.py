@@ -1,30 +1,39 @@
+"""Our HTTP/1.1, with clients that are unusual but within their rights."""
+
 import asyncio
+import json
 import socket
 from collections import Counter
-from types import SimpleNamespace
 
-import uvicorn
-from uvicorn.server import ServerState
+import pytest
 
 from duolane.server.config import read_settings
-from duolane.server.transport.http import CONNECTION, Connection
-from duolane.server.transport.pace import CHECK_EVERY_S
-from duolane.server.transport.server import KEEP_ALIVE_S
+from duolane.server.telemetry.readiness import Readiness
+from duolane.server.transport.budget import Budget
+from duolane.server.transport.http import KEEP_ALIVE_S, HttpConnection
+from duolane.server.transport.port import CHECK_EVERY_S, Port
 from duolane.server.transport.status import OK, Reply
-from tests.wire import head
+from tests.wire import ROW, connected, head, reply
+
+TWOS = {"y": [[2, 2, 2]]}
 
 
-async def say_hello(scope, receive, send):
-    await scope[CONNECTION].answer(scope, Reply(OK, [], b"hello"), send)
+def posted(model, *lines, body=ROW, version="1.1"):
+    lines = f"POST /models/{model}/predict HTTP/{version}", "Host: localhost", *lines
+    return "\r\n".join([*lines, "", ""]).encode() + body
+
+
+def answers(data):
+    """The status and the body of each answer in these bytes."""
+    return [
+        (int(part[:3]), part.partition(b"\r\n\r\n")[2]) for part in data.split(b"HTTP/1.1 ")[1:]
+    ]
 
 
 def test_an_idle_connection_outlasts_the_client_timeout_and_is_closed_at_its_own():
     async def idle_s():
-        context = SimpleNamespace(
-            settings=read_settings(), metrics=SimpleNamespace(api_errors=Counter())
-        )
-        config = uvicorn.Config(say_hello, timeout_keep_alive=KEEP_ALIVE_S, log_config=None)
-        connection = Connection(context, config=config, server_state=ServerState(), app_state={})
+        port = Port(read_settings(), Budget(1 << 20), Counter(), Readiness())
+        connection = HttpConnection(port, lambda request: request.respond(Reply(OK, b"", b"hello")))
         ours, theirs = socket.socketpair()
         await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, theirs)
         reader, writer = await asyncio.open_connection(sock=ours)
@@ -38,3 +47,58 @@ def test_an_idle_connection_outlasts_the_client_timeout_and_is_closed_at_its_own
         return None
 
     assert asyncio.run(idle_s()) == KEEP_ALIVE_S
+
+
+def test_an_offer_of_http2_is_ignored_and_the_body_is_read(server, double):
+    """Java's HttpClient makes it by default."""
+    offer = "Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk"
+    request = posted(double, *offer, f"Content-Length: {len(ROW)}")
+    with connected(server) as connection:
+        for _ in range(2):
+            connection.sendall(request)
+            assert reply(connection)[1]["outputs"] == TWOS
+
+
+def test_pipelined_requests_of_both_planes_are_answered_in_order(server, double):
+    sized = f"Content-Length: {len(ROW)}"
+    requests = [
+        posted(double, sized),
+        b"HEAD /dashboard/static/logo.svg HTTP/1.1\r\nHost: localhost\r\n\r\n",
+        posted("nobody", sized),
+        b"GET /v2/health/live HTTP/1.1\r\nHost: localhost\r\n\r\n",
+        posted(double, sized, "Connection: close"),
+    ]
+    with connected(server, b"".join(requests)) as connection:
+        found = answers(connection.makefile("rb").read())
+    assert [status for status, _ in found] == [200, 200, 404, 200, 200]
+    assert found[1][1] == b"" and json.loads(found[4][1])["outputs"] == TWOS
+
+
+def test_a_request_may_come_a_byte_at_a_time(server, double):
+    with connected(server) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for byte in posted(double, f"Content-Length: {len(ROW)}"):
+            connection.sendall(bytes([byte]))
+        assert reply(connection)[1]["outputs"] == TWOS
+
+
+def test_a_trailer_is_not_taken_for_a_header(server, double):
+    chunks = b"%x\r\n%b\r\n0\r\nX-Deadline-Ms: soon\r\n\r\n" % (len(ROW), ROW)
+    with connected(server, posted(double, "Transfer-Encoding: chunked", body=chunks)) as connection:
+        assert reply(connection)[1]["outputs"] == TWOS
+
+
+def test_a_body_is_asked_for_when_its_client_expects_that(server, double):
+    request = posted(double, f"Content-Length: {len(ROW)}", "Expect: 100-continue", body=b"")
+    with connected(server, request) as connection:
+        assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.sendall(ROW)
+        assert reply(connection)[1]["outputs"] == TWOS
+
+
+@pytest.mark.parametrize("lines", [(), ("Connection: keep-alive",)])
+def test_an_http_1_0_client_is_answered_and_its_connection_closed(server, double, lines):
+    request = posted(double, f"Content-Length: {len(ROW)}", *lines, version="1.0")
+    with connected(server, request) as connection:
+        [(status, body)] = answers(connection.makefile("rb").read())
+    assert (status, json.loads(body)["outputs"]) == (200, TWOS)

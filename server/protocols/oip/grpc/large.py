@@ -11,7 +11,7 @@ from duolane.models.spec import ModelSpec, Tensors
 from duolane.server.inference.body_limits import BodyLimits
 from duolane.server.inference.body_process import LARGEST_REST
 from duolane.server.inference.body_reader import QUICK_BYTES
-from duolane.server.protocols.oip.body import Request, read_inputs, refuse_unsupported
+from duolane.server.protocols.oip.body import InferRequest, read_inputs, refuse_unsupported
 from duolane.server.protocols.oip.grpc import messages
 from duolane.server.protocols.oip.grpc.fields import Field, fields
 from duolane.server.protocols.oip.grpc.schema import MESSAGES, values_of
@@ -44,7 +44,7 @@ class Inference:
         is_long = len(self.rest) > QUICK_FIELDS or sum(map(len, self.rest)) > 2 * QUICK_BYTES
         return is_long or has_strings(spec)
 
-    def read(self, spec: ModelSpec, _: bytes, limits: BodyLimits) -> tuple[Request, Tensors]:
+    def read(self, spec: ModelSpec, _: bytes, limits: BodyLimits) -> tuple[InferRequest, Tensors]:
         """As `messages.read`."""
         rest = messages.parse("InferRequest", b"".join(self.rest))
         whole = {name: getattr(rest, name) for name in rest.DESCRIPTOR.fields_by_name}

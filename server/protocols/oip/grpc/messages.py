@@ -8,9 +8,9 @@ from duolane.models.errors import BadInput
 from duolane.models.spec import ModelSpec, Tensors
 from duolane.server.inference.body_limits import BodyLimits
 from duolane.server.protocols.oip.body import (
+    InferRequest,
     Input,
     Output,
-    Request,
     read_inputs,
     refuse_unsupported,
 )
@@ -35,7 +35,7 @@ def parse(kind: str, data: bytes) -> Any:
         raise BadInput("The request is not a valid protobuf message for this method.") from error
 
 
-def read(spec: ModelSpec, data: bytes, limits: BodyLimits) -> tuple[Request, Tensors]:
+def read(spec: ModelSpec, data: bytes, limits: BodyLimits) -> tuple[InferRequest, Tensors]:
     """The request without its inputs, and those."""
     request = as_request(parse("InferRequest", data))
     refuse_unsupported(request)
@@ -43,7 +43,7 @@ def read(spec: ModelSpec, data: bytes, limits: BodyLimits) -> tuple[Request, Ten
     return request, inputs
 
 
-def as_request(message: Any) -> Request:
+def as_request(message: Any) -> InferRequest:
     tensors, raw = message.inputs, message.raw_input_contents
     if raw and (len(raw) != len(tensors) or any(t.contents.ByteSize() for t in tensors)):
         raise BadInput(
@@ -51,7 +51,7 @@ def as_request(message: Any) -> Request:
             "an entry there, or every input its `contents`, and not both."
         )
     data = [memoryview(entry) for entry in raw] or map(_typed, tensors)
-    return Request(
+    return InferRequest(
         inputs=[
             Input(t.name, list(t.shape), t.datatype, values, values_of(t.parameters))
             for t, values in zip(tensors, data, strict=True)

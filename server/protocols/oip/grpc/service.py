@@ -8,23 +8,22 @@ from typing import TypeAlias
 
 from duolane.models.errors import BadInput, DuolaneError, TooLarge
 from duolane.server.auth.gate import Gate
-from duolane.server.auth.grant import Grant
-from duolane.server.inference.body_reader import QUICK_BYTES, Intake
-from duolane.server.protocols.common import request_id
-from duolane.server.protocols.dependencies import Context
-from duolane.server.protocols.oip import repository as v2_repository
+from duolane.server.inference.body_reader import QUICK_BYTES
+from duolane.server.inference.door import Door
 from duolane.server.protocols.oip.grpc import health, large
-from duolane.server.protocols.oip.grpc.codec import Arrival, infer
-from duolane.server.protocols.oip.grpc.control import METHODS, model_of
+from duolane.server.protocols.oip.grpc.codec import GrpcCodec
+from duolane.server.protocols.oip.grpc.control import METHODS, GrpcControl, model_of
 from duolane.server.protocols.oip.grpc.fields import sized_field, text_in
 from duolane.server.protocols.oip.grpc.messages import parse
 from duolane.server.protocols.oip.grpc.schema import MESSAGES, SERVICE
 from duolane.server.protocols.permissions import NOTHING
+from duolane.server.telemetry.record import Record
 from duolane.server.transport.budget import SMALL_BYTES, Hold
 from duolane.server.transport.buffers import Piece
 from duolane.server.transport.http2 import metadata
 from duolane.server.transport.http2.rpc import NoRoom, Rpc
-from duolane.server.transport.status import GrpcStatus, for_the_caller
+from duolane.server.transport.port import Port, request_id
+from duolane.server.transport.status import GrpcStatus, Reply, for_the_caller
 
 STREAM_WINDOW = 64  # requests of one stream that may be under way at once
 
@@ -33,13 +32,14 @@ Owed: TypeAlias = asyncio.Queue[tuple[Awaitable[list[Piece]], Hold] | None]
 _INFER_RESPONSE = MESSAGES["StreamResponse"].DESCRIPTOR.fields_by_name["infer_response"].number
 
 
-class Calls:
-    def __init__(self, context: Context, gate: Gate, intake: Intake, probes: health.Health) -> None:
-        self._context = context
-        self._errors = context.metrics.api_errors
-        self._most_header_kib = context.settings.max_header_kib
+class GrpcService:
+    def __init__(self, port: Port, gate: Gate, door: Door, control: GrpcControl) -> None:
+        self._errors = port.errors
+        self._most_header_kib = port.settings.max_header_kib
         self._gate = gate
-        self._intake = intake
+        self._door = door
+        self._methods = control
+        probes = health.HealthService(port)
         ours: dict[str, Callable[[Rpc], Awaitable[None]]] = {
             **{name: partial(self._control, name) for name in METHODS},
             "RepositoryModelLoad": self._load,
@@ -54,7 +54,7 @@ class Calls:
 
     async def serve(self, rpc: Rpc) -> None:
         headers = rpc.headers
-        rpc.id = request_id(headers).decode()
+        rpc.id = request_id(headers)
         try:
             if rpc.header_bytes > (most_kib := self._most_header_kib) << 10:
                 raise TooLarge(f"The metadata is over {most_kib} KiB (--max-header-kib).")
@@ -86,7 +86,7 @@ class Calls:
                 raise TooLarge(f"The message is over {SMALL_BYTES >> 10} KiB.")
             request = parse(method.input_type.name, data)
             grant.require(grant.scope, model_of(request))
-            fields = await answer(self._context, grant, request)
+            fields = await answer(self._methods, grant, request)
             message = MESSAGES[method.output_type.name](**fields).SerializeToString()
             await rpc.write([message], hold, is_last=True)
 
@@ -96,15 +96,19 @@ class Calls:
             request, parameters = await large.split_load(await _only_message(rpc, hold))
             grant.require("admin", name := model_of(request) or "")
             # Shielded, because a call is cancelled at its deadline, and a change must not stop.
-            await asyncio.shield(v2_repository.load(self._context, name, parameters))
+            await asyncio.shield(self._methods.repository.load(name, parameters))
             await rpc.write([], hold, is_last=True)
 
     async def _infer(self, rpc: Rpc) -> None:
-        grant = self._gate.admit(rpc.headers, "infer")
-        with rpc.hold_for(grant) as hold:
-            arrival = _arrival(rpc, rpc.arrived_ns, rpc.id, hold)
-            answer = await self._run(await _only_message(rpc, hold), arrival, grant)
-            await rpc.write(answer, hold, is_last=True)
+        # The door admits it for its model. This keeps a stranger's message from being read at all.
+        with rpc.hold_for(self._gate.admit(rpc.headers, "infer", spends=False)) as hold:
+            answer = await self._ask(
+                rpc, await _only_message(rpc, hold), rpc.arrived_ns, rpc.id, hold
+            )
+            if isinstance(answer, DuolaneError):
+                rpc.finish(metadata.refusal(answer))
+            else:
+                await rpc.write(answer.pieces, hold, is_last=True)
 
     async def _stream(self, rpc: Rpc) -> None:
         """Requests are scheduled as they come, so they can share batches. Answers keep order."""
@@ -135,50 +139,46 @@ class Calls:
                     if (data := await rpc.read(hold, may_idle=True)) is None:
                         return metadata.SUCCESS
                     check_key()  # it may have been revoked
-                    arrival = _arrival(rpc, rpc.message_ns, request_id(rpc.headers).decode(), hold)
-                    answer = self._answer(data, arrival)
+                    answer = self._answer(rpc, data, rpc.message_ns, hold)
                     del data  # or an idle stream would keep its last one
                 except NoRoom as error:
-                    hold.release()
-                    answer = self._refuse(error, text_in(error.start, large.ID), rpc.id)
+                    answer = self._refuse(error, error.start, hold)
                 await owed.put((tasks.create_task(answer), hold))
                 del answer
         except DuolaneError as error:
             return metadata.refusal(for_the_caller(error, self._errors))
 
-    async def _answer(self, data: bytes, arrival: Arrival) -> list[Piece]:
+    async def _answer(self, rpc: Rpc, data: bytes, arrived_ns: int, hold: Hold) -> list[Piece]:
         """In a stream, an error is an answer like any other, and the stream goes on."""
         try:
-            grant = self._gate.admit(arrival.headers, "infer")
-            answer = sized_field(_INFER_RESPONSE, await self._run(data, arrival, grant))
-            arrival.hold.keep_answer(sum(map(len, answer)))
-            return answer
+            answer = await self._ask(rpc, data, arrived_ns, request_id(rpc.headers), hold)
+            if isinstance(answer, DuolaneError):
+                return _refusal(answer, data)
+            hold.keep_answer(answer.size_bytes)
         except Exception as problem:
-            arrival.hold.release()
-            return await self._refuse(problem, text_in(data, large.ID), arrival.id)
+            return await self._refuse(problem, data, hold)
+        return sized_field(_INFER_RESPONSE, answer.pieces)
 
-    async def _refuse(self, problem: Exception, their_id: str, our_id: str) -> list[Piece]:
-        error = for_the_caller(problem, self._errors, our_id)
-        refusal = MESSAGES["StreamResponse"](
-            error_message=str(error), infer_response={"id": their_id}
-        )
-        return [refusal.SerializeToString()]
+    async def _refuse(self, problem: Exception, start: bytes, hold: Hold) -> list[Piece]:
+        hold.release()
+        return _refusal(for_the_caller(problem, self._errors), start)
 
-    async def _run(self, data: bytes, arrival: Arrival, grant: Grant) -> list[Piece]:
+    async def _ask(
+        self, rpc: Rpc, data: bytes, arrived_ns: int, id: str, hold: Hold
+    ) -> Reply | DuolaneError:
         split = await large.split_inference(data) if len(data) > QUICK_BYTES else None
         outline = split.outline if split else parse("InferOutline", data)
-        try:
-            service = self._context.service
-            return await infer(service, self._intake, data, split, outline, arrival, grant)
-        except DuolaneError as error:
-            self._context.reporter.turned_away(
-                arrival.id,
-                arrival.ns,
-                outline.model_name,
-                arrival.headers.get(b"traceparent"),
-                error,
-            )
-            raise
+        record = Record(id, outline.model_name, arrived_ns, rpc.headers.get(b"traceparent"))
+        remaining_ns = rpc.deadline_ns - arrived_ns if rpc.deadline_ns else None
+        codec, version = GrpcCodec(outline.id or id, split, remaining_ns), outline.model_version
+        return await self._door.ask(record, version or None, rpc.headers, codec, hold, data)
+
+
+def _refusal(error: DuolaneError, start: bytes) -> list[Piece]:
+    """For the message in a stream that begins with `start`."""
+    response = {"id": text_in(start, large.ID)}
+    refusal = MESSAGES["StreamResponse"](error_message=str(error), infer_response=response)
+    return [refusal.SerializeToString()]
 
 
 async def _write(rpc: Rpc, owed: Owed, holds: set[Hold]) -> None:
@@ -192,8 +192,3 @@ async def _write(rpc: Rpc, owed: Owed, holds: set[Hold]) -> None:
 
 async def _only_message(rpc: Rpc, hold: Hold) -> bytes:
     return await rpc.read(hold) or b""
-
-
-def _arrival(rpc: Rpc, arrived_ns: int, id: str, hold: Hold) -> Arrival:
-    remaining_s = (rpc.deadline_ns - arrived_ns) / 1e9 if rpc.deadline_ns else None
-    return Arrival(arrived_ns, remaining_s, rpc.headers, id, hold)

@@ -15,16 +15,21 @@ from duolane.models.registry.registry import Registry
 from duolane.models.registry.store.base import StoreUnavailable
 from duolane.models.registry.store.disk import DiskStore
 from duolane.models.registry.store.staging import StagedFile
-from duolane.server.deployments.versions import index as roster
-from duolane.server.deployments.versions import replication
-from duolane.server.deployments.versions.control import Lifecycle
-from duolane.server.deployments.versions.repository import mount
+from duolane.server.deployments.versions import replication, states
+from duolane.server.deployments.versions.control import ModelControl
+from duolane.server.deployments.versions.index import VersionIndex
+from duolane.server.deployments.versions.reconciler import Reconciler
+from duolane.server.deployments.versions.repository import ModelRepository
+from duolane.server.deployments.versions.warming import Warmer
 
 
 class Opened:
     def __init__(self):
         self.variants, self.with_variants, self.label = {}, [self], ""
         self.model = SimpleNamespace(is_in_memory=False)
+
+    def rename(self, label):
+        self.label = label
 
 
 class GatedLoader:
@@ -53,12 +58,21 @@ class GatedLoader:
         pass
 
 
-class Replica(Lifecycle):
+class Replica:
+    """The index, the reconciler and the control of one server, whose methods it answers to."""
+
     def __init__(self, folder, shared):
         folder.mkdir()
         self.registry = Registry(DiskStore(folder, folder), shared)
         self.folder, self.loader = folder, GatedLoader(self.registry.blobs)
-        super().__init__(self.registry, self.loader, SimpleNamespace(forget=lambda _: None))
+        index, warmer = VersionIndex(), Warmer(self.registry.blobs, self.loader, None)
+        reconciler = Reconciler(index, self.registry, warmer)
+        repository = ModelRepository(folder, None, folder)
+        control = ModelControl(index, reconciler, self.registry, warmer, repository)
+        self.parts = control, reconciler, index
+
+    def __getattr__(self, name):
+        return next(getattr(part, name) for part in self.parts if hasattr(part, name))
 
     async def send(self, data, **options):
         with StagedFile(self.folder) as file:
@@ -242,9 +256,9 @@ async def test_any_failure_to_read_a_repositorys_model_costs_only_that_model(rep
 
     (file := tmp_path / "model.onnx").write_bytes(b"1")
     listed = [Broken("broken", 1), Listed("m", 1, {file.name: file}, root=tmp_path)]
-    await mount(a := replica(), listed, tmp_path)
+    await (a := replica()).mount(listed)
     await a.restore()
-    assert [a.find(name).state for name in ("broken", "m")] == ["failed", "ready"]
+    assert [a.find(name).status for name in ("broken", "m")] == ["failed", "ready"]
 
 
 async def restarted_with_two_versions(replica):
@@ -262,7 +276,7 @@ async def test_a_start_loads_only_the_versions_that_take_traffic(replica):
     await a.send(b"5", activate=False)
     await a.set_alias("m", "canary", {1: 1, 2: 0})
     await (b := replica()).restore()
-    assert [served.state for served in b.models["m"].values()] == ["ready"] * 5
+    assert [served.status for served in b.models["m"].values()] == ["ready"] * 5
     assert [number for number, served in b.models["m"].items() if served.is_warm] == [1, 4]
 
 
@@ -301,24 +315,24 @@ async def test_a_rollback_to_a_version_that_no_longer_loads_changes_nothing(repl
 
 @on_a_loop
 async def test_a_load_that_fails_for_a_passing_cause_is_tried_again(replica, monkeypatch):
-    monkeypatch.setattr(roster, "FIRST_RETRY_S", 0.01)
+    monkeypatch.setattr(states, "FIRST_RETRY_S", 0.01)
     await (a := replica()).send(b"1")
     await a.send(b"2")
     (b := replica()).loader.failures = [StorageFull("The disk is full.")]
     await b.restore()
     assert b.find("m", "1").is_warm
-    while b.find("m", "2").state != "ready":
+    while b.find("m", "2").status != "ready":
         await asyncio.sleep(0.01)
     assert b.answering() == 2
 
 
 @on_a_loop
 async def test_a_failed_upload_that_would_take_no_traffic_is_not_built_again(replica, monkeypatch):
-    monkeypatch.setattr(roster, "FIRST_RETRY_S", 0.01)
+    monkeypatch.setattr(states, "FIRST_RETRY_S", 0.01)
     await (a := replica()).send(b"1")
     a.loader.failures = [BuildFailed("It took too much memory.")]
     await a.send(b"2", waits=False, activate=False)
-    while a.find("m", "2").state != "failed":
+    while a.find("m", "2").status != "failed":
         await asyncio.sleep(0.01)
     await asyncio.sleep(0.1)  # a further try would succeed
-    assert a.find("m", "2").state == "failed"
+    assert a.find("m", "2").status == "failed"

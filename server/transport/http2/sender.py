@@ -1,29 +1,15 @@
 """The sending side of a connection, which its calls share."""
 
 import asyncio
-from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
-from duolane.server.config import Settings
-from duolane.server.transport.budget import Budget
 from duolane.server.transport.http2.frames import FIRST_WINDOW_BYTES, LARGEST, Code, Violation
-from duolane.server.transport.pace import BUFFER_BYTES, Pace
+from duolane.server.transport.port import BUFFER_BYTES, Port
 
 WINDOW_BYTES = 4 << 20  # how far a client may be ahead of a call's handler
 
 
-@dataclass(slots=True)
-class Port:
-    """What all connections share."""
-
-    settings: Settings
-    budget: Budget
-    errors: Counter[str]
-    is_stopping: bool = False
-
-
-class Link:
+class Sender:
     def __init__(self, transport: asyncio.Transport, port: Port) -> None:
         self._transport = transport
         self.port = port
@@ -33,11 +19,7 @@ class Link:
         self.is_full = False  # the transport has all that it should hold
         self._has_room = asyncio.Event()
         self._turn = asyncio.Lock()
-        self._pace = self.new_pace()
-
-    def new_pace(self) -> Pace:
-        settings = self.port.settings
-        return Pace(settings.client_timeout_s, settings.min_client_kib_s * 1024)
+        self._pace = port.new_pace()
 
     def write(self, frames: bytes) -> None:
         if not self._transport.is_closing():

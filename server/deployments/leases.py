@@ -1,0 +1,47 @@
+"""Leases: whoever holds one keeps a version, a plan or a model from being unloaded."""
+
+import asyncio
+from typing import Self
+
+
+class Leases:
+    """Those that are out on one thing. Its owner stops handing it out, and then waits for them."""
+
+    __slots__ = ("_all_returned", "count")
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._all_returned: asyncio.Event | None = None
+
+    def take(self) -> "Lease":
+        self.count += 1
+        return Lease(self)
+
+    async def until_returned(self) -> None:
+        while self.count:
+            self._all_returned = self._all_returned or asyncio.Event()
+            await self._all_returned.wait()
+
+    def _give_back(self) -> None:
+        self.count -= 1
+        if self._all_returned and not self.count:
+            self._all_returned.set()
+            self._all_returned = None
+
+
+class Lease:
+    __slots__ = ("_leases",)
+
+    def __init__(self, leases: Leases) -> None:
+        self._leases: Leases | None = leases
+
+    def release(self, *_: object) -> None:
+        """Only the first call counts."""
+        if leases := self._leases:
+            self._leases = None
+            leases._give_back()
+
+    def __enter__(self) -> Self:
+        return self
+
+    __exit__ = release

@@ -1,0 +1,79 @@
+"""How every request ends: its outputs or its error are encoded, recorded and sent."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Coroutine, Sequence
+from functools import partial
+from time import monotonic_ns
+from typing import Any
+
+from duolane.models.errors import NotReady
+from duolane.models.spec import Tensors
+from duolane.server.execution.dispatcher import Completion
+from duolane.server.inference.call import Call
+from duolane.server.telemetry.recorder import Recorder
+from duolane.server.transport.budget import SMALL_BYTES
+from duolane.server.transport.status import for_the_caller
+
+
+class Responder:
+    def __init__(self, recorder: Recorder, errors: Counter[str]) -> None:
+        self._recorder = recorder
+        self._errors = errors
+
+    def answer(self, calls: Sequence[Call], outputs: Sequence[Tensors], run: Completion) -> None:
+        """For calls that ran together. They are recorded together, too."""
+        answered = []
+        for call, own in zip(calls, outputs, strict=True):
+            if not call.on_end:
+                continue
+            try:
+                if encoding := call.codec.encode(call, own):
+                    self.continue_in_task(call, self._answer_later(call, encoding, run))
+                else:
+                    self._send(call, run)
+                    answered.append(call)
+            except Exception as error:
+                self.fail(call, error)
+        if answered:
+            self._record(answered, run)
+
+    def fail(self, call: Call, problem: Exception) -> None:
+        if on_end := call.on_end:
+            call.end()
+            call.hold.release()
+            record = call.record
+            record.error = for_the_caller(problem, self._errors, record.id)
+            record.ended_ns = monotonic_ns()
+            self._recorder.failed(record)
+            on_end(record.error)
+
+    def continue_in_task(self, call: Call, step: Coroutine[Any, Any, None]) -> None:
+        """For a step that has to wait. If it raises, the call fails."""
+        call.work = task = asyncio.create_task(step)
+        task.add_done_callback(partial(self._check, call))
+
+    def _check(self, call: Call, task: asyncio.Task[None]) -> None:
+        if task.cancelled():
+            self.fail(call, NotReady("The version was unloaded, or the server is stopping."))
+        elif isinstance(error := task.exception(), Exception):
+            self.fail(call, error)
+
+    async def _answer_later(self, call: Call, encoding: Awaitable[None], run: Completion) -> None:
+        await encoding
+        self._send(call, run)
+        self._record([call], run)
+
+    def _send(self, call: Call, run: Completion) -> None:
+        reply = call.codec.reply(call, call.record.note_answer(run, monotonic_ns()))
+        if reply.more or call.hold.body_bytes or len(reply.body) > SMALL_BYTES:
+            call.hold.keep_answer(reply.size_bytes)
+        if on_end := call.on_end:
+            call.end()
+            on_end(reply)
+
+    def _record(self, calls: Sequence[Call], run: Completion) -> None:
+        last, request = calls[-1], run.request
+        now_ns, size_bytes = last.record.ended_ns, request.size_bytes // len(request.callers)
+        last.deployment.handling.answering.note(size_bytes, now_ns - run.ended_ns, now_ns)
+        self._recorder.answered([call.record for call in calls])

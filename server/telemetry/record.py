@@ -1,0 +1,107 @@
+"""One record for each request. The answer, metrics, logs, traces and dashboard all read it."""
+
+import socket
+from typing import Any
+
+from msgspec import Struct, to_builtins
+
+from duolane.models.errors import DuolaneError
+from duolane.server.deployments.loaded_model import Deployment
+from duolane.server.execution.dispatcher import Completion
+
+_REPLICA = socket.gethostname()
+
+
+class Served(Struct, omit_defaults=True, gc=False):
+    """How a request was served, as its answer tells it."""
+
+    mode: str
+    backend: str
+    device: str
+    precision: str
+    batch_size: int
+    reason: str
+    deadline_ms: float
+    predicted_ms: float
+    deadline_met: bool
+    replica: str
+    receive_ms: float
+    preprocess_ms: float
+    queue_ms: float
+    run_ms: float
+    preempted_ms: float
+    postprocess_ms: float
+    total_ms: float
+    fallback: str | None = None
+    miss_cause: str | None = None
+
+
+class Record(Struct):
+    """Filled in as the request goes on. In the end it has `run` and `served`, or `error`."""
+
+    id: str
+    model: str
+    arrived_ns: int  # its first byte
+    traceparent: bytes | None = None
+    received_ns: int = 0  # its last byte
+    ready_ns: int = 0  # its tensors were ready to run
+    ended_ns: int = 0
+    # These three are set once it has been decoded and handed to its model.
+    version: int | None = None
+    deployment: Deployment | None = None
+    rows: int = 0
+    run: Completion | None = None
+    served: Served | None = None
+    error: DuolaneError | None = None
+
+    def note_answer(self, run: Completion, now_ns: int) -> Served:
+        arrived_ns, received_ns, ready_ns = self.arrived_ns, self.received_ns, self.ready_ns
+        target, admitted, allowed_ns = run.target, run.admitted, run.request.allowed_ns
+        device, total_ns = target.device, now_ns - arrived_ns
+        self.run, self.ended_ns = run, now_ns
+        self.served = served = Served(  # by position, which is much faster than by name
+            target.worker.mode,
+            device.backend,
+            device.name,
+            target.precision,
+            run.batch_rows,
+            admitted.reason,
+            allowed_ns / 1e6,
+            (admitted.finish_ns - arrived_ns) // 1000 / 1000,
+            not 0 < allowed_ns < total_ns,
+            _REPLICA,
+            (received_ns - arrived_ns) // 1000 / 1000,
+            (ready_ns - received_ns) // 1000 / 1000,
+            (run.started_ns - ready_ns) // 1000 / 1000,
+            (run.ended_ns - run.started_ns - run.paused_ns) // 1000 / 1000,
+            run.paused_ns // 1000 / 1000,
+            (now_ns - run.ended_ns) // 1000 / 1000,
+            total_ns // 1000 / 1000,
+            target.fallback,
+        )
+        if not served.deadline_met:
+            served.miss_cause = _miss_cause(served, run)
+        return served
+
+
+def _miss_cause(served: Served, run: Completion) -> str:
+    """The stage that took the most time beyond what it needs."""
+    if served.reason == "late":
+        return "admitted_late"
+    excess_ms = {
+        "slow_receive": served.receive_ms,
+        "slow_preprocess": served.preprocess_ms,
+        "long_queue": served.queue_ms - run.admitted.wait_ns / 1e6,
+        "slow_run": served.run_ms - run.target.costs.fastest_ns(run.batch_rows) / 1e6,
+        "preempted": served.preempted_ms,
+        "slow_postprocess": served.postprocess_ms,
+    }
+    return max(excess_ms, key=excess_ms.__getitem__)
+
+
+def fields_of(record: Record) -> dict[str, Any]:
+    """What a log line or a span says about a request that has ended."""
+    fields: dict[str, Any] = {"request_id": record.id, "model": record.model}
+    if record.version is not None:
+        fields["version"] = record.version
+    return fields | (record.error.details if record.error else to_builtins(record.served))
