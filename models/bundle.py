@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from duolane.models.config import ModelConfig, parse_config
 from duolane.models.errors import BadConfig, BadInput, BadModel, TooLarge
 from duolane.models.file_names import normal_name
-from duolane.models.json_text import parse_json
+from duolane.models.json_text import parse_json_file
 from duolane.models.library import Document, Files, Settings, is_librarys_config, read_settings
 from duolane.models.processing.labels import Labels, parse_labels
 from duolane.models.registry.store.staging import StagedFile
@@ -33,7 +33,7 @@ class Bundle:
 
     def with_config(self, text: bytes) -> "Bundle":
         """The library's settings give way here, since a parsed config no longer shows a null."""
-        config, keys = parse_config(text), parse_json(text)
+        config, keys = parse_config(text), parse_json_file(text, "The config", BadConfig)
         overruling = {key: keys[key] for key in keys.keys() & self.library.sections}
         return replace(self, config=config, library=self.library.under(overruling))
 
@@ -114,7 +114,7 @@ def own_config(files: Files) -> tuple[str | None, Document]:
     for name in files.nearby(*CONFIGS):
         text = files.read(name)
         try:
-            if not is_librarys_config(keys := parse_json(text, "The config", BadConfig)):
+            if not is_librarys_config(keys := parse_json_file(text, "The config", BadConfig)):
                 parse_config(text)
                 return name, keys
         except BadConfig as error:

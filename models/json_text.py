@@ -1,5 +1,9 @@
-"""Text and JSON as people and their tools write them."""
+"""Text and JSON from bytes. Only this module works out an encoding.
 
+Windows tools save UTF-16, or UTF-8 with a byte order mark, which must read as plain UTF-8 does.
+"""
+
+import codecs
 import json
 import math
 from collections import Counter
@@ -9,29 +13,44 @@ import orjson
 
 from duolane.models.errors import BadInput, DuolaneError
 
+ENCODING_BYTES = 4  # enough to tell UTF-8 from UTF-16 and UTF-32
+
+
+def text_decoder(head: bytes, errors: str = "strict") -> codecs.IncrementalDecoder:
+    """A decoder for the text whose first ENCODING_BYTES, or more, are `head`."""
+    return codecs.getincrementaldecoder(json.detect_encoding(head))(errors)
+
 
 def decode_text(data: bytes, what: str, error: type[DuolaneError] = BadInput) -> str:
-    """UTF-8, or the UTF-16 and UTF-32 of Windows tools, with or without a byte order mark."""
-    encoding = json.detect_encoding(data)
+    """Decode UTF-8, UTF-16 or UTF-32. `what` names the text in the error."""
     try:
-        return data.decode(encoding).lstrip("\ufeff")
+        # A tool that saves a marked file again may add a second mark.
+        return text_decoder(data).decode(data, final=True).lstrip("\ufeff")
     except UnicodeDecodeError as problem:
         # Which of the older code pages it is in cannot be told, and a guess would garble it.
-        line = data.count(b"\n", 0, problem.start) + 1
+        line = problem.object.count(b"\n", 0, problem.start) + 1
         raise error(
             f"{what} is not UTF-8 or UTF-16 text (line {line}). Save it as UTF-8."
         ) from problem
 
 
-def parse_json(
-    text: bytes, what: str = "The body", error: type[DuolaneError] = BadInput, strict: bool = False
+def parse_json(body: bytes, what: str = "The body", error: type[DuolaneError] = BadInput) -> Any:
+    """Parse a request's body: as `parse_json_file` does, but fast enough for the event loop."""
+    # For 256 KiB of numbers orjson takes 0.5 to 1.5 ms and json.loads 4 to 13 ms, which is too long
+    # for one step of the loop. For four numbers it is 0.4 against 3.4 microseconds.
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError:  # it takes no NaN, no byte order mark and no UTF-16
+        return parse_json_file(body, what, error)
+
+
+def parse_json_file(
+    data: bytes, what: str, error: type[DuolaneError] = BadInput, unique_keys: bool = False
 ) -> Any:
-    """`strict` is slower, and is for files written by hand: it refuses a key that comes twice."""
-    if not strict:
-        try:
-            return orjson.loads(text)
-        except orjson.JSONDecodeError:
-            pass
+    """Parse JSON in any encoding that `decode_text` takes. NaN and Infinity are numbers.
+
+    `unique_keys` refuses a key that comes twice, which in a file written by hand is a mistake.
+    """
 
     def finite(digits: str) -> float:
         if math.isinf(number := float(digits)):
@@ -44,10 +63,11 @@ def parse_json(
             raise error(f"{what} has the key {key!r:.40} twice.")
         return members
 
-    # The slower parser also takes NaN and Infinity.
+    text = decode_text(data, what, error)
     try:
-        decoded = decode_text(text, what, error)
-        return json.loads(decoded, parse_float=finite, object_pairs_hook=unique)
+        return json.loads(
+            text, parse_float=finite, object_pairs_hook=unique if unique_keys else None
+        )
     except json.JSONDecodeError as problem:
         place = f"line {problem.lineno}, column {problem.colno}"
         raise error(f"{what} is not valid JSON: {_cause(problem)} ({place}).") from problem
@@ -58,7 +78,7 @@ def parse_json(
 
 
 def _cause(problem: json.JSONDecodeError) -> str:
-    """The parser says what it expected, which hides the usual slips."""
+    """Name the common mistakes, for which the parser only says what it expected."""
     before, after = problem.doc[: problem.pos].rstrip(), problem.doc[problem.pos :]
     if not problem.doc.strip():
         return "it is empty"

@@ -10,7 +10,7 @@ from duolane.models.config.processing import IMAGE_PRESETS, DetectConfig, ImageC
 from duolane.models.config.reshape import Reshape
 from duolane.models.config.section import Section
 from duolane.models.errors import BadConfig
-from duolane.models.json_text import parse_json
+from duolane.models.json_text import parse_json_file
 from duolane.models.spec import ModelSpec, Shape, TensorSpec
 
 BackendName = Literal["auto", "opencl", "onnxruntime"]
@@ -97,7 +97,7 @@ def find_output(spec: ModelSpec, key: str, name: str | None) -> TensorSpec:
 
 def parse_config(text: bytes, base: ModelConfig | None = None) -> ModelConfig:
     """Keys in `text` replace those of `base`, also inside `image` and `text`. Null resets one."""
-    document = parse_json(text, "The config", BadConfig, strict=True)
+    document = parse_json_file(text, "The config", BadConfig, unique_keys=True)
     if not isinstance(document, dict):
         raise BadConfig(f"The config must be a JSON object, not {type(document).__name__}.")
     try:

@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from duolane.models.errors import BadConfig, TooLarge
-from duolane.models.json_text import parse_json
+from duolane.models.json_text import parse_json_file
 
 LARGEST_FILE = 16 << 20
 
@@ -74,4 +74,4 @@ class Files:
         return next(filter(is_librarys_config, map(self._parse, self.nearby(CONFIG))), {})
 
     def _parse(self, path: str) -> Any:
-        return parse_json(self.read(path), f"{path!r:.200}", BadConfig)
+        return parse_json_file(self.read(path), f"{path!r:.200}", BadConfig)

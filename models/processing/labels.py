@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from duolane.models.errors import BadConfig
-from duolane.models.json_text import decode_text, parse_json
+from duolane.models.json_text import decode_text, parse_json_file
 
 _WHAT = "The labels file"
 
@@ -27,7 +27,9 @@ class Labels(tuple[str, ...]):
 def parse_labels(data: bytes) -> Labels:
     text, document = decode_text(data, _WHAT, BadConfig), None
     if _JSON_START.match(text):
-        labels = _from_document(document := parse_json(data, _WHAT, BadConfig, strict=True))
+        labels = _from_document(
+            document := parse_json_file(data, _WHAT, BadConfig, unique_keys=True)
+        )
     else:
         labels = [line.strip() for line in re.split(r"\r*\n|\r", text.rstrip())]
         if "" in labels and len(labels) > 1:

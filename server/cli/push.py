@@ -33,14 +33,16 @@ def push(
     """Upload a model as a new version, converting it to ONNX first if need be."""
     # Imported here so that the other commands start fast.
     from duolane.models.importers import hub, local
-    from duolane.models.json_text import parse_json
+    from duolane.models.json_text import parse_json_file
     from duolane.models.names import check_name
     from duolane.server.cli.uploader import Uploader
 
     check_name(name)
     try:
         keys = (
-            parse_json(config.read_bytes(), str(config), BadConfig, strict=True) if config else {}
+            parse_json_file(config.read_bytes(), str(config), BadConfig, unique_keys=True)
+            if config
+            else {}
         )
         if not isinstance(keys, dict):
             raise BadConfig(f"{config} must hold a JSON object.")

@@ -1,6 +1,6 @@
 """The tensors that a load test sends: made up from a model's metadata, or read from a file."""
 
-import json
+import io
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from duolane.models.errors import BadInput
+from duolane.models.formats import ZIP_MAGIC
+from duolane.models.json_text import parse_json_file
 from duolane.models.processing.synthetic import is_mask
 from duolane.models.spec import VARIABLE, Shape, Tensor, Tensors, TensorSpec
 
@@ -41,7 +43,7 @@ def read_inputs(specs: Sequence[TensorSpec], path: Path) -> Tensors:
         given = _load(path)
     except OSError as error:
         raise BadInput(f"Cannot read the input {path}: {error.strerror}.") from error
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (BadInput, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise BadInput(f"The input {path} is not sound .npy, .npz or JSON: {error}") from error
     if not isinstance(given, Mapping):
         given = {specs[0].name: given}
@@ -109,13 +111,11 @@ def _fill(spec: TensorSpec, shape: Shape, random: np.random.Generator) -> Tensor
 
 
 def _load(path: Path) -> Any:
-    with path.open("rb") as file:
-        is_numpy = file.read(6).startswith((b"\x93NUMPY", b"PK"))
-        file.seek(0)
-        if is_numpy:
-            loaded = np.load(file)
-            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-        document = json.load(file)  # unlike orjson, it takes UTF-16 and a byte order mark
+    data = path.read_bytes()
+    if data.startswith((b"\x93NUMPY", ZIP_MAGIC)):
+        loaded = np.load(io.BytesIO(data))
+        return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+    document = parse_json_file(data, "it")
     return document.get("inputs", document) if isinstance(document, dict) else document
 
 

@@ -9,7 +9,7 @@ import msgspec
 
 from duolane.backends.base import HOST
 from duolane.models.errors import BadInput
-from duolane.models.json_text import parse_json
+from duolane.models.json_text import parse_json_file
 from duolane.server.loadgen.arrivals import poisson, replay
 from duolane.server.loadgen.mix import Arrival, Mix, assign
 from duolane.server.loadgen.report import OK, Outcome, Report, summarize
@@ -59,7 +59,7 @@ class _Profile(msgspec.Struct):
 
 def parse_profile(text: bytes) -> Lanes:
     """From a model's description, or from anything else that has its `lanes`."""
-    document = parse_json(text, "The profile")
+    document = parse_json_file(text, "The profile")
     try:
         return msgspec.convert(document, _Profile, strict=False, str_keys=True).lanes
     except msgspec.ValidationError as error:

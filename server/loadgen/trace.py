@@ -1,6 +1,5 @@
 """Reads arrival times from a file, however an editor or a spreadsheet saved it."""
 
-import codecs
 import csv
 import math
 from collections.abc import Iterator, Sequence
@@ -8,6 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from duolane.models.errors import BadInput
+from duolane.models.json_text import text_decoder
 
 COLUMN = "TIMESTAMP"
 _DELIMITERS = ",;\t|"
@@ -22,9 +22,11 @@ def read_trace(path: Path) -> list[float]:
     dates, which become seconds, or plain numbers, which keep their unit.
     """
     try:
-        text = _decode(path.read_bytes())
+        data = path.read_bytes()
     except OSError as error:
         raise BadInput(f"Cannot read the trace {path}: {error.strerror}.") from error
+    # Times are ASCII, so another code page can only spoil columns that are not read.
+    text = text_decoder(data, errors="replace").decode(data, final=True)
     lines = [
         (number, line)
         for number, line in enumerate(text.splitlines(), start=1)
@@ -34,17 +36,6 @@ def read_trace(path: Path) -> list[float]:
         return _offsets(list(_time_cells(lines)))
     except (ValueError, csv.Error) as error:
         raise BadInput(f"Cannot use the trace {path}: {error}.") from error
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    # Times are ASCII, so another code page can only spoil columns that are not read.
-    return data.decode(encoding, errors="replace")
 
 
 def _time_cells(lines: Sequence[Line]) -> Iterator[Line]:

@@ -1,6 +1,6 @@
-"""The JSON of Triton's load call, whose files go to disk as they arrive.
+"""A streaming reader for the JSON of Triton's load call, which writes its files to disk.
 
-It may hold a whole model in base64, which no parser could take without holding the GIL.
+The body may hold a whole model in base64, and a JSON parser would hold the GIL for all of it.
 """
 
 import binascii
@@ -13,19 +13,18 @@ from contextlib import suppress
 from duolane.models.archive import MOST_FILES
 from duolane.models.bundle import LARGEST_CONFIG
 from duolane.models.errors import BadInput, TooLarge
+from duolane.models.json_text import ENCODING_BYTES, text_decoder
 from duolane.models.registry.store.staging import StagedFile
 
 FILE = "file:"
 
 STEP_BYTES = 64 << 10
-ENCODING_BYTES = 4  # enough to tell UTF-8 from UTF-16 and UTF-32
-
 
 _INSIDE = re.compile(r'(?:[^"\\]++|\\[^u]|\\u.{4})*+', re.DOTALL)  # of a string, in whole escapes
 
 
 class LoadBody:
-    """Finds only where strings begin and end. The rest of the JSON is left for a parser."""
+    """Decodes the value of each `file:` key into a staged file, and keeps the rest for a parser."""
 
     def __init__(self, stage: Callable[[], StagedFile]) -> None:
         self.files: list[StagedFile] = []
@@ -55,7 +54,7 @@ class LoadBody:
             self._start = data = self._start + data
             if len(data) < ENCODING_BYTES and not is_last:
                 return
-            self._decoder = codecs.getincrementaldecoder(json.detect_encoding(data))()
+            self._decoder = text_decoder(data)
         try:
             text = self._unread + self._decoder.decode(data, is_last)
         except UnicodeError as error:
