@@ -7,9 +7,16 @@ WITH_TOOLS := PATH="$(TOOLS)/conda/bin:$(TOOLS)/debian/usr/bin:$$PATH:/usr/sbin"
 CHECK := $(WITH_TOOLS) $(BIN)/pytest -m 'slow or not slow'
 BUILDAH := buildah --root $(IMAGES)/storage --runroot $(IMAGES)/run --storage-driver vfs
 S3_TESTS := tests/models/registry/store tests/models/registry/test_shared_registry.py tests/server/deployments/versions/test_replicas.py
+PROTOS := server/protocols/oip/grpc/inference.proto models/importers/triton_config.proto
 TARGET ?= cpu
 
-.PHONY: test-helm test-s3 test-alerts test-image image
+.PHONY: descriptors test-helm test-s3 test-alerts test-image image
+
+descriptors: $(READY)  ## Compile each .proto to the descriptor set beside it, which is committed.
+	for name in $(PROTOS:.proto=); do \
+		$(BIN)/python -m grpc_tools.protoc --proto_path=$$(dirname $$name) \
+			--descriptor_set_out=$$name.binpb $$name.proto || exit; \
+	done
 
 test-helm: $(READY)  ## Install and upgrade the chart on a real Kubernetes API server.
 	@$(WITH_TOOLS) deploy/install-tools.sh helm kubectl kube-apiserver kube-controller-manager \

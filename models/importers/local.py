@@ -7,10 +7,9 @@ from duolane.models import external_data, formats
 from duolane.models.bundle import MODEL, choose_model
 from duolane.models.errors import BadInput, BadModel
 from duolane.models.importers import tensorflow
-from duolane.models.importers.pbtxt import parse_pbtxt
 from duolane.models.importers.repository import version_folders
 from duolane.models.importers.source import Source
-from duolane.models.importers.triton import REPEATED, TRITON_CONFIG, read_triton_config
+from duolane.models.importers.triton import TRITON_CONFIG, read_config_file
 from duolane.models.library import Files
 from duolane.models.onnx_file import parse_model
 
@@ -90,9 +89,7 @@ def _from_folder(folder: Path, name: str, scratch: Path) -> Source:
 
 
 def _from_versions(folder: Path, scratch: Path) -> Source:
-    file = folder / TRITON_CONFIG
-    document = parse_pbtxt(file.read_bytes(), lists=REPEATED) if file.is_file() else {}
-    config = read_triton_config(document, engines=("onnx", "tensorflow"))
+    config = read_config_file(folder, engines=("onnx", "tensorflow"))
     versions = version_folders(folder)
     version = versions[max(config.served_versions(versions))]
     usual = (config.default_model_filename or MODEL, "model.savedmodel")

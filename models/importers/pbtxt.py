@@ -1,50 +1,45 @@
-"""Protobuf's text format, read without a schema into what its JSON form would be."""
+"""Reads Triton's config.pbtxt with protobuf's text format, by the schema in triton_config.proto."""
 
-from collections.abc import Collection
+import re
+from importlib import resources
 from typing import Any
 
-from google.protobuf import text_format
+from google.protobuf import json_format, message_factory, text_format
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.message import Message
+from pydantic.alias_generators import to_snake
 
 from duolane.models.errors import BadConfig
 from duolane.models.json_text import decode_text
 
-_CLOSING = {"{": "}", "<": ">"}
+_set = (resources.files(__package__) / "triton_config.binpb").read_bytes()
+_classes = message_factory.GetMessages(FileDescriptorSet.FromString(_set).file, DescriptorPool())
+CONFIG_MESSAGE: type[Message] = _classes["triton.ModelConfig"]
+
+_GAP = r"(?:\s|#.*)*+"
+_SPELLINGS = re.compile(
+    # text_format cannot skip an unknown list that has no colon, as in `instance_group [ {...} ]`.
+    rf"(?P<missing_colon>(?<=\w)(?={_GAP}\[))"
+    rf"|(?P<trailing_comma>,(?={_GAP}\]))"
+    # It would skip JSON's spelling of a field, such as maxBatchSize, as unknown.
+    r"|(?P<camel_case>\b[a-z]+(?:[A-Z][a-z]+)+\b)"
+    # Strings and comments are matched so that they stay as they are.
+    r"""|"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|#.*"""
+)
 
 
-def parse_pbtxt(data: bytes, lists: Collection[str]) -> dict[str, Any]:
-    """`lists` names the repeated fields, which look like any other when they are given once."""
-    tokens = text_format.Tokenizer(decode_text(data, "config.pbtxt", BadConfig).split("\n"))
+def parse_pbtxt(data: bytes, schema: type[Message] = CONFIG_MESSAGE) -> dict[str, Any]:
+    """The config in its JSON form, without the fields that `schema` lacks."""
+    text = _SPELLINGS.sub(_respell, decode_text(data, "config.pbtxt", BadConfig))
     try:
-        return _message(tokens, "", lists)
-    except (text_format.ParseError, RecursionError) as error:
-        raise BadConfig(f"config.pbtxt cannot be read: {error}") from error
+        message = text_format.Merge(text, schema(), allow_unknown_field=True)
+    except (text_format.ParseError, ValueError, RecursionError) as error:
+        raise BadConfig(f"config.pbtxt cannot be read: {error!s:.500}") from error
+    return json_format.MessageToDict(message, preserving_proto_field_name=True)
 
 
-def _message(tokens: text_format.Tokenizer, end: str, lists: Collection[str]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    while not (tokens.TryConsume(end) if end else tokens.AtEnd()):
-        name = tokens.ConsumeIdentifier()
-        tokens.TryConsume(":")
-        value = _value(tokens, lists)
-        if name in lists:
-            fields.setdefault(name, []).extend(value if isinstance(value, list) else [value])
-        else:
-            fields[name] = value
-        _ = tokens.TryConsume(",") or tokens.TryConsume(";")
-    return fields
-
-
-def _value(tokens: text_format.Tokenizer, lists: Collection[str]) -> Any:
-    if tokens.TryConsume("["):
-        values = []
-        while not tokens.TryConsume("]"):
-            values.append(_value(tokens, lists))
-            tokens.TryConsume(",")
-        return values
-    token = tokens.token
-    if not token:
-        raise text_format.ParseError("it ends too soon.")
-    if token[0] in "'\"":
-        return tokens.ConsumeString()
-    tokens.NextToken()
-    return _message(tokens, _CLOSING[token], lists) if token in _CLOSING else token
+def _respell(match: re.Match[str]) -> str:
+    if match.lastgroup == "camel_case":
+        return to_snake(match[0])
+    return {"missing_colon": ":", "trailing_comma": ""}.get(match.lastgroup or "", match[0])

@@ -23,13 +23,11 @@ from duolane.models.bundle import (
 from duolane.models.config import parse_config
 from duolane.models.errors import BadConfig, BadInput, BadModel, DuolaneError, SetupError
 from duolane.models.file_names import normal_name
-from duolane.models.importers.pbtxt import parse_pbtxt
 from duolane.models.importers.triton import (
-    REPEATED,
     TRITON_CONFIG,
-    TritonConfig,
+    TritonModelConfig,
     is_version_name,
-    read_triton_config,
+    read_config_file,
 )
 from duolane.models.library import SETTINGS_FILES, Settings
 from duolane.models.names import check_name
@@ -58,7 +56,7 @@ class Listed:
     name: str
     number: int
     files: dict[str, Path] = field(default_factory=dict)  # by their names in the model's folder
-    triton: TritonConfig = field(default_factory=TritonConfig)
+    triton: TritonModelConfig = field(default_factory=TritonModelConfig)
     fault: str | None = None
     root: Path = Path()  # of the repository
 
@@ -196,7 +194,7 @@ def _models(root: Path) -> Iterator[Listed]:
 
 def _unversioned(name: str, files: dict[str, Path], folder: Path | None) -> Listed:
     try:
-        return Listed(name, 1, files, _triton_config(folder) if folder else TritonConfig())
+        return Listed(name, 1, files, read_config_file(folder) if folder else TritonModelConfig())
     except DuolaneError as error:
         return Listed(name, 1, fault=str(error))
 
@@ -204,7 +202,7 @@ def _unversioned(name: str, files: dict[str, Path], folder: Path | None) -> List
 def _versions(name: str, folder: Path) -> Iterator[Listed]:
     folders = version_folders(folder)
     try:
-        triton = _triton_config(folder)
+        triton = read_config_file(folder)
         named = (out.label_filename for out in triton.output if out.label_filename)
         wanted = (*_KNOWN, *map(check_file_name, named))
         served = triton.served_versions(folders)
@@ -215,11 +213,6 @@ def _versions(name: str, folder: Path) -> Iterator[Listed]:
     for number in served:
         own = _tree(folders[number], f"{number}/")
         yield Listed(name, number, common | own, triton)
-
-
-def _triton_config(folder: Path) -> TritonConfig:
-    file = folder / TRITON_CONFIG
-    return read_triton_config(parse_pbtxt(file.read_bytes(), REPEATED) if file.is_file() else {})
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -1,18 +1,24 @@
-"""A model as Triton keeps it: a config, and a folder for each version."""
+"""Triton's model config, translated to Duolane's, and Triton's folder for each version.
+
+A load call sends the config as JSON, and pbtxt.py gives a config.pbtxt the same form. A field that
+is added here must be added to triton_config.proto too.
+"""
 
 import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 
 from duolane.models.bundle import MODEL, Bundle, by_normal_name, check_file_name, gather, read_text
 from duolane.models.config import parse_config
 from duolane.models.errors import BadConfig, BadModel
+from duolane.models.importers.pbtxt import CONFIG_MESSAGE, parse_pbtxt
 from duolane.models.processing.labels import parse_labels
 from duolane.models.registry.store.staging import StagedFile
 from duolane.models.spec import VARIABLE
@@ -20,10 +26,9 @@ from duolane.models.spec import VARIABLE
 LARGEST_BATCH = 4096
 TRITON_CONFIG = "config.pbtxt"
 
-# Its fields that are lists even if given once.
-REPEATED = ("input", "output", "versions", "dims", "shape", "parameters", "priority_queue_policy")
+REPEATED = CONFIG_MESSAGE  # the name by which tests/fuzz/targets.py imports it
 
-# Those of its settings that change answers and cannot be followed, and why.
+# Triton's settings that change results and that Duolane cannot follow, each with the reason.
 _UNSUPPORTED = {
     "sequence_batching": "each request runs one model once",
     "ensemble_scheduling": "each request runs one model once",
@@ -32,7 +37,7 @@ _UNSUPPORTED = {
     "model_repository_agents": "a model's files are served as they are",
 }
 
-# The keys of Duolane's config that a config of Triton's speaks for, even by leaving them out.
+# The keys of Duolane's config that a Triton config replaces. Those that it leaves out are reset.
 _REPLACED = (
     "deadline_ms",
     "queue_timeout_ms",
@@ -44,27 +49,20 @@ _REPLACED = (
 
 
 def is_version_name(name: str) -> bool:
-    """As in Triton, a number with a leading zero is none."""
+    """Whether a folder's name is a version number. As in Triton, a leading zero rules it out."""
     return bool(re.fullmatch(r"0|[1-9][0-9]{0,17}", name))
 
 
-class _Message(BaseModel):
+class _TritonMessage(BaseModel):
     # What is not listed tunes Triton's own engines and scheduler. Duolane measures instead.
     model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True, frozen=True)
 
 
-def _as_map(entries: Any) -> Any:
-    """The text format gives a map as a list of entries, and JSON as an object."""
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        return entries
-    return {str(entry.get("key", "")): entry.get("value", {}) for entry in entries}
-
-
-class _Reshape(_Message):
+class _Reshape(_TritonMessage):
     shape: tuple[int, ...] = ()
 
 
-class _Tensor(_Message):
+class _Tensor(_TritonMessage):
     name: str = ""
     dims: tuple[int, ...] = ()
     label_filename: str = ""
@@ -72,11 +70,11 @@ class _Tensor(_Message):
     allow_ragged_batch: bool = False
 
 
-class _Parameter(_Message):
+class _Parameter(_TritonMessage):
     string_value: str = ""
 
 
-class _QueuePolicy(_Message):
+class _QueuePolicy(_TritonMessage):
     """`allow_timeout_override` is not read: a request's own `timeout` is always its deadline."""
 
     timeout_action: Literal["REJECT", "DELAY", "0", "1", 0, 1] = "REJECT"
@@ -84,39 +82,39 @@ class _QueuePolicy(_Message):
 
     @property
     def timeout_ms(self) -> float:
-        """0 for none. A request that is only delayed still runs."""
+        """The queue timeout, or 0 for none. DELAY gives 0, since a delayed request still runs."""
         rejects = self.timeout_action in ("REJECT", "0", 0)
         return min(self.default_timeout_microseconds, 10**12) / 1000 if rejects else 0
 
 
-class _DynamicBatching(_Message):
+class _DynamicBatching(_TritonMessage):
     default_queue_policy: _QueuePolicy = _QueuePolicy()
-    priority_queue_policy: Annotated[dict[int, _QueuePolicy], BeforeValidator(_as_map)] = {}
+    priority_queue_policy: dict[int, _QueuePolicy] = {}
     default_priority_level: int = 0
 
     @property
     def timeouts_ms_by_priority(self) -> dict[str, float]:
-        """Priority 0 is that of a request which states none."""
+        """The queue timeout of each priority. A request that states none has priority 0."""
         policies = dict(self.priority_queue_policy)
         if unstated := policies.get(self.default_priority_level):
             policies[0] = unstated
         return {str(level): policy.timeout_ms for level, policy in policies.items()}
 
 
-class _Specific(_Message):
+class _Specific(_TritonMessage):
     versions: tuple[int, ...] = ()
 
 
-class _Latest(_Message):
+class _Latest(_TritonMessage):
     num_versions: Annotated[int, Field(ge=0)] = 0
 
 
-class _VersionPolicy(_Message):
+class _VersionPolicy(_TritonMessage):
     latest: _Latest = _Latest()
     specific: _Specific = _Specific()
 
 
-class TritonConfig(_Message):
+class TritonModelConfig(_TritonMessage):
     platform: str = ""
     backend: str = ""
     default_model_filename: str = ""
@@ -125,7 +123,7 @@ class TritonConfig(_Message):
     output: tuple[_Tensor, ...] = ()
     dynamic_batching: _DynamicBatching = _DynamicBatching()
     version_policy: _VersionPolicy = _VersionPolicy()
-    parameters: Annotated[dict[str, _Parameter], BeforeValidator(_as_map)] = {}
+    parameters: dict[str, _Parameter] = {}
     sequence_batching: dict[str, Any] | None = None
     ensemble_scheduling: dict[str, Any] | None = None
     batch_input: Any = None
@@ -138,11 +136,11 @@ class TritonConfig(_Message):
 
     @property
     def labels_file(self) -> str | None:
-        """Labels belong to the first output that has any."""
+        """The labels file of the first output that has one."""
         return next((out.label_filename for out in self.output if out.label_filename), None)
 
     def settings(self) -> dict[str, Any]:
-        """The keys of Duolane's config that say the same."""
+        """The equivalent keys of Duolane's config."""
         settings: dict[str, Any] = {}
         is_reshaped = any(tensor.reshape for tensor in (*self.input, *self.output))
         if self.max_batch_size == 0 or (is_reshaped and self.max_batch_size is None):
@@ -161,7 +159,7 @@ class TritonConfig(_Message):
         return settings | {key: value for key, value in others.items() if value}
 
     def other_labels(self, read: Callable[[str], bytes]) -> dict[str, Any]:
-        """The key of Duolane's config for later outputs' labels. `read` gets a file's name."""
+        """The `other_labels` key of Duolane's config. `read` gives a labels file by its name."""
         later = [out for out in self.output if out.label_filename][1:]
         found = {out.name: list(parse_labels(read(out.label_filename))) for out in later}
         return {"other_labels": found} if found else {}
@@ -177,7 +175,7 @@ class TritonConfig(_Message):
         return found
 
     def served_versions(self, numbers: Collection[int]) -> list[int]:
-        """In ascending order. Without a policy, all of them."""
+        """Those of `numbers` that the version policy allows, ascending. By default, all."""
         allowed = self.version_policy.specific.versions
         served = sorted(number for number in numbers if not allowed or number in allowed)
         if not served:
@@ -185,15 +183,15 @@ class TritonConfig(_Message):
         return served[-self.version_policy.latest.num_versions :]
 
     def newest_version(self, folders: Collection[str]) -> str:
-        """Of those that Triton would serve."""
+        """The folder of the highest version that the version policy allows."""
         numbered = {int(name): name for name in folders if is_version_name(name)}
         return numbered[self.served_versions(numbered)[-1]]
 
 
-def read_triton_config(document: object, engines: tuple[str, ...] = ("onnx",)) -> TritonConfig:
-    """From its JSON form. What would give other answers here than on Triton is refused."""
+def read_triton_config(document: object, engines: tuple[str, ...] = ("onnx",)) -> TritonModelConfig:
+    """Validate a config in its JSON form, and refuse what would change results if ignored."""
     try:
-        config = TritonConfig.model_validate(document)
+        config = TritonModelConfig.model_validate(document)
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))
@@ -213,15 +211,21 @@ def read_triton_config(document: object, engines: tuple[str, ...] = ("onnx",)) -
     return config
 
 
+def read_config_file(folder: Path, engines: tuple[str, ...] = ("onnx",)) -> TritonModelConfig:
+    """The config.pbtxt in a model's folder, or the defaults if there is none."""
+    file = folder / TRITON_CONFIG
+    return read_triton_config(parse_pbtxt(file.read_bytes()) if file.is_file() else {}, engines)
+
+
 def triton_settings(document: object) -> dict[str, Any]:
-    """With a null for each setting that Triton's config leaves at its default."""
+    """The equivalent keys of Duolane's config, with a null for each one that is to be reset."""
     config = read_triton_config(document)
     resets = (*_REPLACED, *(() if config.max_batch_size is None else ("batching", "max_batch")))
     return dict.fromkeys(resets) | config.settings()
 
 
 def bundle_from_triton(document: object, files: Mapping[str, StagedFile]) -> Bundle:
-    """`files` are by their paths in the model's folder, such as 1/model.onnx."""
+    """The newest version in a load call. `files` are keyed by paths such as 1/model.onnx."""
     config = read_triton_config(document)
     files = by_normal_name(files)
     version = config.newest_version({name.partition("/")[0] for name in files if "/" in name})

@@ -1,18 +1,21 @@
 """What each of Triton's settings becomes, from the text format and from JSON."""
 
+from typing import get_args
+
 import pytest
 from google.protobuf import json_format, text_format
+from pydantic import BaseModel
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from duolane.models.errors import BadConfig
-from duolane.models.importers.pbtxt import parse_pbtxt
-from duolane.models.importers.triton import REPEATED, read_triton_config
+from duolane.models.importers.pbtxt import CONFIG_MESSAGE, parse_pbtxt
+from duolane.models.importers.triton import TritonModelConfig, read_triton_config
 
 TIMEOUT = "default_timeout_microseconds: 2500"
 
 
 def as_text(pbtxt):
-    return parse_pbtxt(pbtxt.encode(), REPEATED)
+    return parse_pbtxt(pbtxt.encode())
 
 
 def as_json(pbtxt):
@@ -76,3 +79,77 @@ def test_a_setting_that_would_change_answers_is_refused_by_name(form, pbtxt, men
 def test_a_value_that_could_not_be_stored_is_refused(document):
     with pytest.raises(BadConfig):
         read_triton_config(document)
+
+
+TUNED = """
+name: "net"  # it's [tuned
+max_batch_size: 8
+instance_group  # one for each GPU
+[
+  { count: 2 kind: KIND_GPU gpus: [ 0, 1 ] rate_limiter { resources [ { name: "R" count: 4 } ] } }
+]
+optimization { graph: { level: -1 } execution_accelerators {
+  gpu_execution_accelerator [ { name : "tensorrt" parameters { key: "mode" value: "FP16" } } ]
+} }
+model_warmup [{ name: "w" inputs { key: "x" value: { dims: [3] zero_data: True } } }]
+dynamic_batching { preferred_batch_size: [ 4, 8 ] max_queue_delay_microseconds: 100 }
+response_cache { enable: true }
+parameters [ { key: "someKey [a,]" value: { string_value: 'b [ # "c' } } ]
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_what_only_tunes_triton_is_passed_over(encoding):
+    config = read_triton_config(parse_pbtxt(TUNED.replace("\n", "\r\n").encode(encoding)))
+    assert config == read_triton_config(as_json(TUNED))
+    assert config.settings() == {"max_batch": 8, "parameters": {"someKey [a,]": 'b [ # "c'}}
+
+
+@pytest.mark.parametrize(
+    "pbtxt",
+    [
+        'max_batch_size: 2 of_a_later_triton [ { list [ 1.5, -2 ] }, ] output { name: "y" }',
+        'max_batch_size: 2 output [ { name: "y" dims [ 2, ] }, # the only one\n ]',
+        "maxBatchSize: 2",
+    ],
+)
+def test_a_looser_spelling_than_tritons_is_read_too(pbtxt):
+    assert read_triton_config(as_text(pbtxt)).settings() == {"max_batch": 2}
+
+
+def test_an_ensemble_is_refused_by_name():
+    pbtxt = 'ensemble_scheduling { step [ { model_name: "a" input_map { key: "x" value: "y" } } ] }'
+    with pytest.raises(BadConfig, match="ensemble_scheduling"):
+        read_triton_config(as_text(pbtxt))
+
+
+def test_a_number_too_large_for_its_field_is_refused():
+    with pytest.raises(BadConfig, match="99999999999"):
+        as_text("dynamic_batching { default_queue_policy { timeout_action: 99999999999 } }")
+
+
+def test_a_mistake_is_named_with_its_line():
+    with pytest.raises(BadConfig, match=r"cannot be read: 3:.*max_batch_size"):
+        as_text("instance_group\n[ {} ]\nmax_batch_size: many")
+
+
+def test_the_proto_has_each_field_that_is_read_under_tritons_name():
+    """The text format would silently skip one that it lacks."""
+
+    def inner(field):
+        kind = field.message_type
+        return inner(kind.fields_by_name["value"]) if kind.GetOptions().map_entry else kind
+
+    def compare(model, ours, tritons):
+        assert set(model.model_fields) == set(ours.fields_by_name)
+        for name, field in model.model_fields.items():
+            theirs = [each.fields_by_name[name] for each in tritons if name in each.fields_by_name]
+            assert {each.is_repeated for each in theirs} == {ours.fields_by_name[name].is_repeated}
+            for kind in get_args(field.annotation) or [field.annotation]:
+                if isinstance(kind, type) and issubclass(kind, BaseModel):
+                    # One message of ours stands for both an input and an output.
+                    names = ("input", "output") if name in ("input", "output") else (name,)
+                    others = [inner(each.fields_by_name[n]) for each in tritons for n in names]
+                    compare(kind, inner(ours.fields_by_name[name]), others)
+
+    compare(TritonModelConfig, CONFIG_MESSAGE.DESCRIPTOR, [ModelConfig.DESCRIPTOR])
