@@ -157,9 +157,6 @@ class Registry:
             return routing.changed(deleted=numbers)
 
         with self._changing():
-            # The first release left no marks. Only this step needs room, so it comes first.
-            for version in versions:
-                self._store.create(key_of("retired", name, version.number), b"")
             self.refresh()
             # A new record would pass a damaged one off as having had no aliases.
             if self.shared and not self.stored(name).routing.fault:
@@ -237,9 +234,8 @@ class Registry:
 
     def _take_number(self, name: str) -> int:
         """The mark outlasts its version, so that the number is never given out again."""
-        keys = [*self._store.listing(key_of("retired", name))]
-        keys += self._records.under(key_of("versions", name))
-        number = max([0, *map(serial, keys), *self.stored(name).versions]) + 1
+        marks = self._store.listing(key_of("retired", name))
+        number = max([0, *map(serial, marks), *self.stored(name).versions]) + 1
         while not self._store.create(key_of("retired", name, number), name.encode()):
             number += 1
         return number

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from duolane.models.registry.store.base import Entry, Store, StoreUnavailable
 
-# The last member covers the bytes before it. Records of the first release have none.
+# A record's last member is the checksum of the bytes before it.
 _SEALED = re.compile(rb'(.*)"checksum":"([^"]*)"}\s*', re.DOTALL)
 _ENOUGH_TURNS, _MOST_TURNS = 3, 20
 
@@ -106,9 +106,9 @@ def _sealed(record: BaseModel) -> bytes:
 
 def _parse(text: bytes, kind: type[BaseModel]) -> BaseModel | Unreadable:
     seal = _SEALED.fullmatch(text)
-    if seal and hashlib.sha256(seal[1]).hexdigest().encode() != seal[2]:
+    if not seal or hashlib.sha256(seal[1]).hexdigest().encode() != seal[2]:
         return DAMAGED
     try:
         return kind.model_validate_json(text)
     except ValidationError:
-        return _TOO_NEW if seal else DAMAGED
+        return _TOO_NEW

@@ -30,6 +30,11 @@ def found(registry):
     return [version for model in registry.models.values() for version in model.versions.values()]
 
 
+def sealed(record):
+    body = record[:-1] + b","
+    return b'%s"checksum":"%s"}' % (body, hashlib.sha256(body).hexdigest().encode())
+
+
 def test_a_file_stays_until_the_last_version_that_uses_it_goes(store, add):
     registry = Registry(store)
     first, second = add(registry, "Model", b"same"), add(registry, "model", b"same")
@@ -92,15 +97,17 @@ def test_a_store_in_format_1_opens_whole(store, add):
     store.create("format.json", b'{"format":1}')
     store.create("blobs/f1", b"file")
     store.create("blobs/5a", b"samples")
-    store.create(f"retired/{folder}/3", b"")
+    store.create(f"retired/{folder}/3", b"cats")
     store.create(
         f"versions/{folder}/2",
-        b'{"name":"cats","number":2,"created":"2026-12-25T06:00:00Z","contents":{"file":"f1",'
-        b'"config":{"image":{"resize":256,"mean":[0.485,0.456,0.406],"std":[0.229,0.224,0.225]},'
-        b'"labels":["a"],"max_batch":4},"samples":"5a"}}',
+        sealed(
+            b'{"name":"cats","number":2,"created":"2026-12-25T06:00:00Z","contents":{"file":"f1",'
+            b'"config":{"image":{"resize":256,"mean":[0.485,0.456,0.406],"std":[0.229,0.224,0.225]},'
+            b'"labels":["a"],"max_batch":4},"samples":"5a"}}'
+        ),
     )
-    store.create(f"routing/{folder}/9", b'{"aliases":{"old":{"1":1.0}}}')
-    store.create(f"routing/{folder}/10", b'{"aliases":{"a":{"2":1.0}},"activated":[2]}')
+    store.create(f"routing/{folder}/9", sealed(b'{"aliases":{"old":{"1":1.0}}}'))
+    store.create(f"routing/{folder}/10", sealed(b'{"aliases":{"a":{"2":1.0}},"activated":[2]}'))
     registry = Registry(store)
     assert registry.stored("cats").routing == Routing(aliases={"a": {2: 1}}, activated={2})
     [version] = found(registry)
@@ -115,8 +122,10 @@ def test_companions_and_flags_are_part_of_format_1(store):
         store.create(f"blobs/{blob}", b"")
     store.create(
         f"versions/{hashlib.sha256(b'm').hexdigest()}/1",
-        b'{"name":"m","number":1,"created":"2026-12-25T06:00:00Z","contents":{"file":"f1",'
-        b'"config":{},"companions":{"w.bin":"d2"}},"staged":true,"unchecked":true}',
+        sealed(
+            b'{"name":"m","number":1,"created":"2026-12-25T06:00:00Z","contents":{"file":"f1",'
+            b'"config":{},"companions":{"w.bin":"d2"}},"staged":true,"unchecked":true}'
+        ),
     )
     [version] = found(Registry(store))
     assert version.staged and version.unchecked and version.contents.companions == {"w.bin": "d2"}
@@ -131,14 +140,14 @@ def test_a_newer_format_is_refused_untouched(store):
     assert sorted(store.listing("")) == ["blobs/unknown", "format.json"]
 
 
-def test_any_changed_byte_of_a_record_is_noticed_or_changes_nothing(store, add):
+def test_any_changed_byte_of_a_record_is_noticed(store, add):
     version = add(Registry(store), "m", b"file")
     path = store.path(*store.listing("versions"))
     whole = path.read_bytes()
     for i in range(len(whole)):
         path.write_bytes(whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :])
         [seen] = found(Registry(store))
-        assert seen == version or (seen.fault and (seen.name, seen.number) == ("m", 1))
+        assert "damaged" in seen.fault and (seen.name, seen.number) == ("m", 1)
     assert store.listing("blobs").keys() == {f"blobs/{version.contents.file}"}
 
 
@@ -188,7 +197,7 @@ def test_a_record_that_may_not_be_read_is_not_called_damaged(store, add):
         assert fault.endswith("Permission denied. Put that right and restart.")
 
 
-def test_a_damaged_record_of_the_first_release_is_listed_and_can_be_removed(store):
+def test_a_damaged_record_whose_mark_is_lost_is_listed_and_can_be_removed(store):
     store.create("blobs/f1", b"file")
     store.create(f"versions/{hashlib.sha256(b'm').hexdigest()}/1", b'{"name":"m","number":1,"cr')
     [version] = found(registry := Registry(store))
@@ -205,18 +214,16 @@ def test_a_damaged_variant_does_not_stop_the_clean_up(store, add):
     assert found(Registry(store)) == [version] and not store.has("blobs/orphan")
 
 
-def test_a_removal_that_finds_no_room_for_a_mark_removes_nothing(store, add):
+def test_a_removal_needs_no_room(store, add):
     registry = Registry(store)
     versions = [add(registry, "m", data) for data in (b"1", b"2")]
 
     def create(key, value):
-        if key.endswith("/2"):
-            raise StorageFull("full")
+        raise StorageFull("full")
 
     store.create = create
-    with pytest.raises(StorageFull):
-        registry.remove(*versions)
-    assert len(store.listing("versions")) == 2
+    registry.remove(*versions)
+    assert store.listing("versions") == {}
 
 
 # Dies, as by kill -9, before its n-th use of a file. It prints each step that has been completed.

@@ -1,4 +1,4 @@
-"""Upgrades, crashes, full disks and damaged files, on a real server."""
+"""Crashes, full disks and damaged files, on a real server."""
 
 import hashlib
 import shutil
@@ -16,7 +16,6 @@ from tests.live import assert_error, eventually, running
 from tests.onnx_models import assert_matches, mlp, normal, scale
 from tests.uploads import with_external_data, zipped
 
-RELEASED_STORE = Path(__file__).parents[3] / "models/registry/store/format-1"
 CPU_ONLY = ("--opencl-device", "none")
 ONES = {"x": [[1, 1, 1]]}
 
@@ -37,28 +36,6 @@ def replace(path, old, new):
     content = path.read_bytes()
     assert old in content
     path.write_bytes(content.replace(old, new))
-
-
-def test_the_store_of_the_first_release_opens_whole_and_unchanged(tmp_path):
-    shutil.copytree(RELEASED_STORE, tmp_path / "data/store")
-    with running(tmp_path / "data", *CPU_ONLY) as server:
-        assert [each["name"] for each in server.get("/models").json()["models"]] == [
-            "Net.v2",
-            "scale",
-        ]
-        versions = [server.get(f"/models/scale/versions/{n}").json() for n in range(1, 6)]
-        assert [each["state"] for each in versions] == ["unloaded", *["ready"] * 4]
-        assert [each["staged"] for each in versions] == [*[False] * 4, True]
-        assert [each["aliases"] for each in versions] == [[], ["trial"], ["default"], ["trial"], []]
-        assert versions[4]["config"] == {"deadline_ms": 60000}
-        assert [factor(server, f"scale/versions/{n}") for n in (2, 4, 5)] == [2, 4, 5]
-        assert factor(server, "scale") == 3
-        inputs = {"x": normal(2, 4)}
-        assert_matches(server.answer("Net.v2", inputs)["outputs"], mlp(4, 8, 2), inputs)
-        assert server.get("/models/Net.v2").json()["config"] == {"labels": ["chat", "chien é"]}
-        assert contents(tmp_path / "data/store") == contents(RELEASED_STORE)
-        assert server.upload("scale", scale(2))["version"] == 7
-        assert server.upload("gone", scale(2), {"deadline_ms": 60000})["version"] == 2
 
 
 @pytest.mark.slow
