@@ -7,9 +7,8 @@ import httpx
 from benchmarks.figures import Figures, flags, in_turn
 from benchmarks.reference import Reference
 from benchmarks.servers import Server, duolane_serving, upload
-from duolane.server.loadgen.client import closed_loop
-from duolane.server.loadgen.target import require_ok
-from duolane.server.loadgen.wire import Request
+from duolane.server.loadgen.client import closed_loop, require_ok
+from duolane.server.loadgen.wire import EncodedRequest
 
 MODELS = ("wide", "minilm")
 CONNECTIONS = 32
@@ -54,7 +53,7 @@ def main() -> None:
     print(figures.markdown())
 
 
-def _rate(server: Server, requests: Sequence[Request], seconds: float) -> float:
+def _rate(server: Server, requests: Sequence[EncodedRequest], seconds: float) -> float:
     answers = list(map(require_ok, closed_loop(server.address, requests, CONNECTIONS, seconds)))
     return len(answers) / (max(a.done_s for a in answers) - min(a.sent_s for a in answers))
 

@@ -13,7 +13,7 @@ from typing import TypeVar
 import orjson
 from platformdirs import user_cache_path
 
-from duolane.server.loadgen.report import Report
+from duolane.server.loadgen.report import LoadReport
 
 Item = TypeVar("Item")
 
@@ -48,7 +48,7 @@ def in_turn(items: Iterable[Item], round_: int) -> list[Item]:
     return ordered[first:] + ordered[:first]
 
 
-def on_time(report: Report) -> dict[str, float]:
+def on_time(report: LoadReport) -> dict[str, float]:
     return {f"{name} on time, %": 100 * t.on_time_share for name, t in report.classes.items()}
 
 

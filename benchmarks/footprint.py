@@ -11,9 +11,7 @@ import orjson
 from benchmarks.figures import Figures, flags
 from benchmarks.reference import Reference
 from benchmarks.servers import Server, duolane, duolane_serving, upload
-from duolane.server.loadgen.client import closed_loop
-from duolane.server.loadgen.connections import Answer
-from duolane.server.loadgen.target import require_ok
+from duolane.server.loadgen.client import TimedResponse, closed_loop, require_ok
 
 MODEL = "resnet18"
 MODES = ("latency", "throughput")
@@ -75,11 +73,11 @@ def _overheads(server: Server, reference: Reference, seconds: float) -> dict[str
     return figures
 
 
-def _p50_ms(answers: Iterable[Answer]) -> float:
+def _p50_ms(answers: Iterable[TimedResponse]) -> float:
     return statistics.median(require_ok(answer).latency_ms for answer in answers)
 
 
-def _run_ms(answer: Answer) -> float:
+def _run_ms(answer: TimedResponse) -> float:
     length = int(answer.headers[b"inference-header-content-length"])
     return orjson.loads(answer.body[:length])["parameters"]["run_ms"]
 

@@ -18,9 +18,8 @@ from benchmarks.figures import Figures, flags, in_turn, on_time
 from benchmarks.reference import Reference
 from benchmarks.servers import Server, duolane, duolane_serving, send_model, upload
 from duolane.server.loadgen import wire
-from duolane.server.loadgen.arrivals import poisson
+from duolane.server.loadgen.arrivals import assign, poisson, tight_and_relaxed
 from duolane.server.loadgen.client import open_loop
-from duolane.server.loadgen.mix import assign, tight_and_relaxed
 from duolane.server.loadgen.report import summarize
 
 SERVED = "resnet18"

@@ -12,8 +12,7 @@ import numpy as np
 from benchmarks.figures import Figures, flags, in_turn
 from benchmarks.servers import Server, duolane, upload
 from duolane.server.loadgen import wire
-from duolane.server.loadgen.client import closed_loop
-from duolane.server.loadgen.target import require_ok
+from duolane.server.loadgen.client import closed_loop, require_ok
 
 INPUTS = {"x": np.ones((1, 16), np.float32)}
 CONNECTIONS = 32

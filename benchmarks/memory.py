@@ -14,10 +14,8 @@ from benchmarks.figures import Figures, flags
 from benchmarks.servers import Server, duolane, send_model
 from benchmarks.workloads import mlp
 from duolane.server.loadgen import wire
-from duolane.server.loadgen.arrivals import poisson
-from duolane.server.loadgen.client import ask, open_loop
-from duolane.server.loadgen.mix import RequestClass, assign
-from duolane.server.loadgen.target import require_ok
+from duolane.server.loadgen.arrivals import RequestClass, assign, poisson
+from duolane.server.loadgen.client import ask, open_loop, require_ok
 
 WIDTH = 512
 SLICE_S = 10
@@ -63,7 +61,9 @@ def _network(number: int) -> bytes:
     return mlp((WIDTH, 2048 + 16 * number, WIDTH)).SerializeToString()
 
 
-def _request(server: Server, name: str, rows: int, parameters: wire.Parameters) -> wire.Request:
+def _request(
+    server: Server, name: str, rows: int, parameters: wire.Parameters
+) -> wire.EncodedRequest:
     return wire.infer(server.address, name, {"x": np.ones((rows, WIDTH), np.float32)}, parameters)
 
 

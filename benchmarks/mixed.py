@@ -15,18 +15,16 @@ from benchmarks.peers import launch
 from benchmarks.reference import Reference
 from benchmarks.servers import Server, duolane_serving
 from duolane.server.loadgen import wire
-from duolane.server.loadgen.arrivals import poisson
-from duolane.server.loadgen.capacity import TARGET
+from duolane.server.loadgen.arrivals import RequestClass, assign, poisson, tight_and_relaxed
 from duolane.server.loadgen.client import open_loop
-from duolane.server.loadgen.mix import RequestClass, assign, tight_and_relaxed
 from duolane.server.loadgen.plot import panels
-from duolane.server.loadgen.report import Report, summarize
+from duolane.server.loadgen.report import TARGET, LoadReport, summarize
 
 OURS = "duolane"
 LOADS = (0.15, 0.25, 0.35, 0.5, 0.75, 0.8, 0.9, 1.0, 1.5)
 HEADLINE_LOADS = (0.5, 0.75, 1.5)  # a peer runs these even after it has failed a lower one
 
-Rounds = Mapping[float, Sequence[Report]]  # by load
+Rounds = Mapping[float, Sequence[LoadReport]]  # by load
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +67,9 @@ def main() -> None:
 
     reference = Reference("resnet18")
     figures = Figures(options.json, "Load", "Server")
-    history: dict[str, dict[float, list[Report]]] = {n: defaultdict(list) for n in options.servers}
+    history: dict[str, dict[float, list[LoadReport]]] = {
+        n: defaultdict(list) for n in options.servers
+    }
     with ExitStack() as stack:
         servers = {
             name: stack.enter_context(CONTENDERS[name].start(reference, options.data_dir))
@@ -104,7 +104,7 @@ class Run:
     seconds: float
     seed: int
 
-    def on(self, server: Server, contender: Contender) -> Report:
+    def on(self, server: Server, contender: Contender) -> LoadReport:
         mix = tight_and_relaxed(self.unit_ms)
         times = poisson(1000 * self.load / self.unit_ms, self.seconds, self.seed)
         requests = {
@@ -119,7 +119,7 @@ def _worth_running(name: str, load: float, rounds: Rounds) -> bool:
     return name == OURS or load in HEADLINE_LOADS or _bracket(rounds)[1] is None
 
 
-def _figures(report: Report, unit_ms: float) -> dict[str, float]:
+def _figures(report: LoadReport, unit_ms: float) -> dict[str, float]:
     total = report.total
     figures = on_time(report) | {
         "goodput, per T": report.goodput * unit_ms / 1000,
@@ -133,7 +133,7 @@ def _figures(report: Report, unit_ms: float) -> dict[str, float]:
     return figures
 
 
-def _pooled_share(reports: Sequence[Report], name: str) -> float:
+def _pooled_share(reports: Sequence[LoadReport], name: str) -> float:
     """One round has too few tight requests to tell 95% from 100%, so rounds are pooled."""
     tallies = [report.classes[name] for report in reports if name in report.classes]
     return sum(tally.on_time for tally in tallies) / sum(tally.sent for tally in tallies)

@@ -16,9 +16,9 @@ import uvloop
 from benchmarks.figures import Figures, flags
 from benchmarks.reference import Reference
 from benchmarks.servers import duolane_serving
-from duolane.server.loadgen.connections import Answer, Pool
+from duolane.server.loadgen.client import ConnectionPool, TimedResponse
 from duolane.server.loadgen.report import OK
-from duolane.server.loadgen.wire import Address, Request
+from duolane.server.loadgen.wire import Address, EncodedRequest
 
 MODEL = "resnet18"
 
@@ -71,19 +71,19 @@ def _settings(rate: float, bound_ms: float, seconds: float, seed: int) -> loadge
 
 
 async def _drive(
-    address: Address, request: Request, settings: loadgen.TestSettings
+    address: Address, request: EncodedRequest, settings: loadgen.TestSettings
 ) -> dict[str, str]:
     """LoadGen keeps the clock on its own thread, and the event loop only carries its queries."""
     loop = asyncio.get_running_loop()
     failures: list[int] = []
 
-    def complete(query_id: int, answer: Answer) -> None:
+    def complete(query_id: int, answer: TimedResponse) -> None:
         if answer.status != OK:
             failures.append(answer.status)
         loadgen.QuerySamplesComplete([loadgen.QuerySampleResponse(query_id, 0, 0)])
 
     with ThreadPoolExecutor(max_workers=1) as thread:
-        async with Pool(address, size=16) as pool:
+        async with ConnectionPool(address, size=16) as pool:
 
             def issue(queries: Sequence[loadgen.QuerySample]) -> None:
                 for query in queries:

@@ -14,10 +14,9 @@ from benchmarks.figures import Figures, flags, in_turn, on_time
 from benchmarks.reference import Reference
 from benchmarks.servers import Server, duolane_serving
 from duolane.server.loadgen import wire
-from duolane.server.loadgen.arrivals import poisson, replay
+from duolane.server.loadgen.arrivals import Mix, assign, poisson, replay, tight_and_relaxed
 from duolane.server.loadgen.client import open_loop
-from duolane.server.loadgen.mix import Mix, assign, tight_and_relaxed
-from duolane.server.loadgen.report import Report, summarize
+from duolane.server.loadgen.report import LoadReport, summarize
 from duolane.server.loadgen.trace import read_trace
 
 PINNED = ("latency", "throughput")
@@ -86,7 +85,7 @@ class Run:
     seconds: float
     seed: int
 
-    def in_mode(self, mode: str) -> Report:
+    def in_mode(self, mode: str) -> LoadReport:
         address = self.server.address
         requests = {
             c: self.reference.requests(address, {**wire.sla(c), "mode": mode}) for c in self.mix
@@ -95,7 +94,7 @@ class Run:
         return summarize(outcomes, self.mix, self.seconds)
 
 
-def _figures(mode: str, reports: dict[str, Report], unit_ms: float) -> dict[str, float]:
+def _figures(mode: str, reports: dict[str, LoadReport], unit_ms: float) -> dict[str, float]:
     report = reports[mode]
     figures = on_time(report) | {"goodput, per T": report.goodput * unit_ms / 1000}
     best_pinned = max(reports[pinned].goodput for pinned in PINNED)

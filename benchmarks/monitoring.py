@@ -7,8 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from benchmarks.figures import Figures, flags, in_turn
 from benchmarks.reference import Reference
 from benchmarks.servers import LOOPBACK, Server, duolane, upload
-from duolane.server.loadgen.client import closed_loop
-from duolane.server.loadgen.target import require_ok
+from duolane.server.loadgen.client import closed_loop, require_ok
 
 PLAIN = "metrics only"
 CONNECTIONS = 32

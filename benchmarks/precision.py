@@ -10,10 +10,9 @@ from benchmarks.figures import Figures, flags, in_turn, on_time
 from benchmarks.reference import Reference
 from benchmarks.servers import Server, duolane_serving
 from duolane.server.loadgen import wire
-from duolane.server.loadgen.arrivals import poisson
+from duolane.server.loadgen.arrivals import assign, poisson, tight_and_relaxed
 from duolane.server.loadgen.client import open_loop
-from duolane.server.loadgen.mix import assign, tight_and_relaxed
-from duolane.server.loadgen.report import Report, summarize
+from duolane.server.loadgen.report import LoadReport, summarize
 
 MODEL = "resnet18"
 PRECISIONS = ("fp32", "auto", "int8")
@@ -84,7 +83,7 @@ def _run(
     load: float,
     seconds: float,
     seed: int,
-) -> tuple[Report, float]:
+) -> tuple[LoadReport, float]:
     """And the share of the answers that came from the variant."""
     mix = tight_and_relaxed(unit_ms)
     times = poisson(1000 * load / unit_ms, seconds, seed)

@@ -14,9 +14,8 @@ import onnxruntime as ort
 from benchmarks.workloads import model_file
 from duolane.models.spec import VARIABLE, Tensor, Tensors, TensorSpec
 from duolane.server.loadgen import wire
-from duolane.server.loadgen.client import ask
+from duolane.server.loadgen.client import ask, require_ok
 from duolane.server.loadgen.inputs import make_inputs
-from duolane.server.loadgen.target import require_ok
 
 CORES = sorted(os.sched_getaffinity(0))
 
@@ -56,11 +55,14 @@ class Reference:
 
     def requests(
         self, address: wire.Address, parameters: wire.Parameters, name: str | None = None
-    ) -> list[wire.Request]:
+    ) -> list[wire.EncodedRequest]:
         return [wire.infer(address, name or self.model, s, parameters) for s in self.samples]
 
     def check(
-        self, address: wire.Address, requests: Sequence[wire.Request], tolerance: float = _TOLERANCE
+        self,
+        address: wire.Address,
+        requests: Sequence[wire.EncodedRequest],
+        tolerance: float = _TOLERANCE,
     ) -> None:
         """Sends one binary request for each sample, in order, and compares the answers."""
         for request, expected in zip(requests, self.expected, strict=True):

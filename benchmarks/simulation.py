@@ -13,10 +13,9 @@ from benchmarks.figures import Figures, flags
 from benchmarks.mixed import CONTENDERS, OURS, Run
 from benchmarks.reference import Reference
 from benchmarks.servers import Server, duolane_serving
-from duolane.server.loadgen.client import closed_loop
-from duolane.server.loadgen.mix import tight_and_relaxed
+from duolane.server.loadgen.arrivals import tight_and_relaxed
+from duolane.server.loadgen.client import closed_loop, require_ok
 from duolane.server.loadgen.simulation import Simulation, parse_profile
-from duolane.server.loadgen.target import require_ok
 
 
 def main() -> None:

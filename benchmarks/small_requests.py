@@ -16,8 +16,7 @@ from benchmarks.peers import launch
 from benchmarks.reference import Reference, assert_close
 from benchmarks.servers import Server, duolane_serving
 from duolane.server.loadgen import wire
-from duolane.server.loadgen.client import ask
-from duolane.server.loadgen.target import require_ok
+from duolane.server.loadgen.client import ask, require_ok
 
 OURS = "duolane"
 PATH = f"{wire.model_path('tiny')}/infer"

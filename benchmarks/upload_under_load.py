@@ -15,10 +15,9 @@ from benchmarks.reference import Reference
 from benchmarks.servers import Server, duolane, duolane_serving, upload
 from benchmarks.workloads import model_file
 from duolane.server.loadgen import wire
-from duolane.server.loadgen.arrivals import poisson
+from duolane.server.loadgen.arrivals import assign, poisson, tight_and_relaxed
 from duolane.server.loadgen.client import open_loop
-from duolane.server.loadgen.mix import assign, tight_and_relaxed
-from duolane.server.loadgen.report import Outcome, summarize
+from duolane.server.loadgen.report import RequestResult, summarize
 
 SERVED, UPLOADED = "resnet18", "resnet50"
 
@@ -60,19 +59,19 @@ def before_and_during(
     requests = {c: reference.requests(server.address, wire.sla(c)) for c in mix}
     seeds = count()
 
-    def run() -> list[Outcome]:
+    def run() -> list[RequestResult]:
         seed = next(seeds)
         times = poisson(1000 * options.load / unit_ms, options.seconds, seed)
         return open_loop(server.address, assign(times, mix, seed), requests)
 
-    def add(phase: str, outcomes: list[Outcome], seconds: float) -> None:
+    def add(phase: str, outcomes: list[RequestResult], seconds: float) -> None:
         shares = on_time(summarize(outcomes, mix, seconds))
         figures.add((phase,), shares | {"requests": len(outcomes), "seconds": seconds})
 
     add("before", run(), options.seconds)
 
     # The work's length is unknown, so runs follow each other until it ends.
-    sent: list[tuple[float, Outcome]] = []
+    sent: list[tuple[float, RequestResult]] = []
     with ThreadPoolExecutor(max_workers=1) as thread:
         start_s = perf_counter()
         working = thread.submit(work)

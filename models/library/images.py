@@ -1,14 +1,22 @@
-"""Transformers' image processors and timm's transforms, as the `image` section."""
+"""Transformers' image processors and timm's transforms, as the `image` section.
 
+A preprocessor_config.json holds only some settings. The rest are the defaults of its processor.
+"""
+
+import re
 from typing import TypeAlias, get_args
 
 import numpy as np
 
 from duolane.models.config.processing import Filter
 from duolane.models.library.files import PREPROCESSOR, PROCESSOR, Files
-from duolane.models.library.processors import defaults_of, kind_of
 from duolane.models.library.settings import Document, Settings
 from duolane.models.signature import Signature
+
+_BILINEAR, _BICUBIC = 2, 3
+_HALF = [0.5] * 3, [0.5] * 3
+_IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+_CLIP = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
 
 Sides: TypeAlias = int | list[int]  # the shorter side, or height and width
 
@@ -17,7 +25,80 @@ _WITHOUT_CROP = ("Detr", "RTDetr", "Segformer")  # whatever their file says
 _STRETCHED_FROM = 384  # from this size up, ConvNeXt's processor stretches a picture
 
 
-class _Unfollowable(Exception):
+def _processor(
+    resample: int,
+    statistics: tuple[list[float], list[float]],
+    size: int | list[int],
+    **others: object,
+) -> Document:
+    return {
+        "resample": resample,
+        "do_normalize": True,
+        "image_mean": statistics[0],
+        "image_std": statistics[1],
+        "size": size,
+        "default_to_square": True,  # else a size of one number is the shorter side
+        **others,
+    }
+
+
+_CROPS = {"default_to_square": False, "do_center_crop": True, "crop_size": 224}
+_PROCESSORS = {
+    "Beit": _processor(_BICUBIC, _HALF, 224, crop_size=224),
+    "Bit": _processor(_BICUBIC, _CLIP, 224) | _CROPS,
+    "Blip": _processor(_BICUBIC, _CLIP, 384),
+    "ChineseCLIP": _processor(_BICUBIC, _CLIP, 224) | _CROPS,
+    "CLIP": _processor(_BICUBIC, _CLIP, 224) | _CROPS,
+    "ConvNext": _processor(_BICUBIC, _HALF, 384, default_to_square=False, crop_pct=0.875),
+    "DeiT": _processor(_BICUBIC, _HALF, 256, do_center_crop=True, crop_size=224),
+    "Detr": _processor(_BILINEAR, _IMAGENET, 800, default_to_square=False),
+    "EfficientNet": _processor(_BICUBIC, _HALF, 346, crop_size=289, include_top=True),
+    "Levit": _processor(_BICUBIC, _IMAGENET, 224) | _CROPS,
+    "MobileNetV1": _processor(_BILINEAR, _HALF, 256) | _CROPS,
+    "MobileNetV2": _processor(_BILINEAR, _HALF, 256) | _CROPS,
+    "MobileViT": _processor(_BICUBIC, _HALF, 224, do_flip_channel_order=True)
+    | (_CROPS | {"crop_size": 256}),
+    "PoolFormer": _processor(_BICUBIC, _IMAGENET, 224, crop_pct=0.9) | _CROPS,
+    "Pvt": _processor(_BICUBIC, _IMAGENET, 224),
+    "RTDetr": _processor(_BILINEAR, _IMAGENET, 640, do_normalize=False),
+    "Segformer": _processor(_BILINEAR, _IMAGENET, 512),
+    "Siglip": _processor(_BICUBIC, _HALF, [224, 224], default_to_square=False),
+    "ViT": _processor(_BILINEAR, _HALF, 224),
+}
+
+# For a file that names no processor. These architectures use another's.
+_MODEL_TYPES = {
+    "Beit": "data2vec-vision",
+    "Bit": "dinov2 focalnet hiera",
+    "ConvNext": "convnextv2 cvt regnet resnet",
+    "MobileViT": "mobilevitv2",
+    "Pvt": "pvt_v2",
+    "ViT": "dinat ijepa swiftformer swin swinv2 vit_mae vit_msn",
+}
+_BY_MODEL_TYPE = {kind.lower(): kind for kind in _PROCESSORS} | {
+    name.replace("_", ""): kind for kind, names in _MODEL_TYPES.items() for name in names.split()
+}
+
+
+def _kind_of(saved: Document, config: Document) -> str:
+    """Such as ViT. Empty if nothing says."""
+    if code := saved.get("auto_map"):
+        code = code.get("AutoImageProcessor") or code.get("AutoFeatureExtractor")
+    if name := code or saved.get("image_processor_type") or saved.get("feature_extractor_type"):
+        return re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", str(name))
+    return _BY_MODEL_TYPE.get(str(config.get("model_type")).replace("_", ""), "")
+
+
+def _defaults_of(kind: str, saved: Document) -> Document | None:
+    """None for a processor that is not known. A file that names none is taken at its word."""
+    if kind:
+        return _PROCESSORS.get(kind)
+    crops = saved.get("do_center_crop") or saved.get("crop_pct")
+    normalizes = "image_mean" in saved
+    return _processor(_BILINEAR, _HALF, 224, default_to_square=not crops, do_normalize=normalizes)
+
+
+class _Unsupported(Exception):
     pass
 
 
@@ -35,10 +116,10 @@ def read_image(files: Files, model: Signature, settings: Settings) -> None:
             _from_timm(config["pretrained_cfg"], keys)
         elif processor:
             file = PREPROCESSOR
-            _from_transformers(processor, kind_of(processor, config), keys)
+            _from_transformers(processor, _kind_of(processor, config), keys)
         else:
             return
-    except _Unfollowable as setting:
+    except _Unsupported as setting:
         settings.cannot_follow(f"In {file}, {setting}.", "image", "image.resize", "image.crop")
     settings.keys["image"] = keys
 
@@ -56,29 +137,29 @@ def _from_timm(config: Document, keys: Document) -> None:
     resize = [int(side / (config.get("crop_pct") or 0.875)) for side in crop]
     mode = config.get("crop_mode") or "center"
     if mode != "squash" and (mode != "center" or resize[0] != resize[1]):
-        raise _Unfollowable(f"Duolane lacks `crop_mode` {mode!r} for a size of {crop}")
+        raise _Unsupported(f"Duolane lacks `crop_mode` {mode!r} for a size of {crop}")
     keys |= {"resize": resize if mode == "squash" else resize[0], "crop": crop}
 
 
 def _from_transformers(saved: Document, kind: str, keys: Document) -> None:
     saved = {key: value for key, value in saved.items() if value is not None}
-    defaults = defaults_of(kind, saved)
-    processor = (defaults or defaults_of("", saved) or {}) | saved
+    defaults = _defaults_of(kind, saved)
+    processor = (defaults or _defaults_of("", saved) or {}) | saved
     keys |= _values(processor, kind)
     keys |= {"resample": _FILTERS[processor["resample"]], "crop_rounding": "down"}
     if defaults is None:
-        raise _Unfollowable(f"the processor is {kind}'s, whose steps Duolane does not know")
+        raise _Unsupported(f"the processor is {kind}'s, whose steps Duolane does not know")
     if processor.get("do_pad") and processor.get("pad_size"):
-        raise _Unfollowable("`do_pad` pads pictures, which Duolane does not")
+        raise _Unsupported("`do_pad` pads pictures, which Duolane does not")
     if not processor.get("do_resize", True):
-        raise _Unfollowable("`do_resize` is off, and Duolane resizes every picture")
+        raise _Unsupported("`do_resize` is off, and Duolane resizes every picture")
 
     resize, crop = _geometry(processor, kind)
     if crop is None and isinstance(resize, int):
-        raise _Unfollowable("`size` keeps each picture's shape, and Duolane needs a fixed one")
+        raise _Unsupported("`size` keeps each picture's shape, and Duolane needs a fixed one")
     crop = crop or _both(resize)
     if any(kept > side for kept, side in zip(crop, _both(resize), strict=True)):
-        raise _Unfollowable("`crop_size` is over `size`, which pads pictures, as Duolane does not")
+        raise _Unsupported("`crop_size` is over `size`, which pads pictures, as Duolane does not")
     keys |= {"resize": resize, "crop": crop}
 
 
@@ -116,7 +197,7 @@ def _geometry(processor: Document, kind: str) -> tuple[Sides, list[int] | None]:
             return [side, side], crop
         # Two crops in a row are one, unless both leave an odd margin.
         if crop and any(kept > side or (side - kept) % 2 for kept in crop):
-            raise _Unfollowable("`crop_size` crops again, off the centre of what `crop_pct` left")
+            raise _Unsupported("`crop_size` crops again, off the centre of what `crop_pct` left")
         return int(side / processor["crop_pct"]), crop or [side, side]
     if share and kind in ("PoolFormer", ""):
         height, width = (int(side / share) for side in _both(size))
@@ -138,7 +219,7 @@ def _sides(processor: Document, key: str, is_square: bool) -> Sides:
         return [int(size["height"]), int(size["width"])]
     if size.keys() == {"shortest_edge"}:
         return int(size["shortest_edge"])
-    raise _Unfollowable(f"`{key}` is {size}, and Duolane needs a fixed shape")
+    raise _Unsupported(f"`{key}` is {size}, and Duolane needs a fixed shape")
 
 
 def _both(size: Sides) -> list[int]:

@@ -1,1 +1,1 @@
-"""Arguments in, calls out. One file per command."""
+"""The `duolane` commands. Each imports what it needs only when it runs, to start fast."""

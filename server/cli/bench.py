@@ -1,22 +1,40 @@
-"""`duolane bench`: open-loop load on a running server."""
+"""`duolane bench` and `duolane simulate`: open-loop load, on a server or on a virtual clock."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from duolane.models.errors import BadInput
-from duolane.server.cli import load_options as options
 from duolane.server.cli.remote import LOCAL, CaFile, Key, Remote, Url
+
+STANDARD_OUTPUT = Path("-")
+NOTICE = "Simulated: the real scheduler on a virtual clock, with the profile's costs."
 
 # Under this, the network and the client's timers matter as much as the model does.
 _SHORTEST_UNIT_MS = 5.0
 
-
-class OnMiss(StrEnum):
-    REJECT = "reject"
-    RUN = "run"
+Rate = Annotated[
+    float | None, Option(help="Requests/s. Without it, the SLA capacity is searched for.")
+]
+Seconds = Annotated[float, Option(help="The length of each run.")]
+Deadlines = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME=MS:SHARE",
+        help="A class of requests, as in 60 or tight=60:25. Repeat it for a mix. "
+        "Default: 25% at 3 times the model's own time, and 75% at 40 times.",
+    ),
+]
+PinnedMode = Annotated[
+    Literal["auto", "latency", "throughput"], Option(help="Pins every request to a lane.")
+]
+Trace = Annotated[Path | None, Option(help="Arrival times to replay, rescaled. Default: Poisson.")]
+TargetPercent = Annotated[
+    float, Option(min=1, max=100, help="The percentage of each class that must be on time.")
+]
+Seed = Annotated[int, Option(help="For the arrivals and their classes.")]
+JsonFile = Annotated[Path | None, Option(help="Writes the report here; - is stdout.")]
 
 
 def bench(
@@ -24,12 +42,14 @@ def bench(
     url: Url = LOCAL,
     key: Key = None,
     ca_file: CaFile = None,
-    rate: options.Rate = None,
-    seconds: options.Seconds = 10,
-    deadline: options.Deadlines = None,
-    mode: options.PinnedMode = options.Mode.AUTO,
-    on_miss: Annotated[OnMiss, Option(help="For requests that would be late.")] = OnMiss.REJECT,
-    trace: options.Trace = None,
+    rate: Rate = None,
+    seconds: Seconds = 10,
+    deadline: Deadlines = None,
+    mode: PinnedMode = "auto",
+    on_miss: Annotated[
+        Literal["reject", "run"], Option(help="For requests that would be late.")
+    ] = "reject",
+    trace: Trace = None,
     shape: Annotated[
         list[str] | None,
         Option(help="For variable inputs: 1x128, mixed as in 1x8-64, or NAME=1x128."),
@@ -38,27 +58,26 @@ def bench(
         list[Path] | None,
         Option("--input", help="A .npy, .npz or JSON file to send. Repeat it for a mix."),
     ] = None,
-    target: options.TargetPercent = 95,
-    seed: options.Seed = 0,
-    json: options.JsonFile = None,
+    target: TargetPercent = 95,
+    seed: Seed = 0,
+    json: JsonFile = None,
     plot: Annotated[Path | None, Option(help="Draws a .png, .svg or .pdf here.")] = None,
 ) -> None:
     """Put a model under open-loop load, and see how many answers come on time."""
-    # Imported here so that the other commands start fast.
     from rich.console import Console
 
-    from duolane.server.loadgen import tables, wire
-    from duolane.server.loadgen.bench import Bench
-    from duolane.server.loadgen.capacity import find_capacity
+    from duolane.server.loadgen import report as reports
+    from duolane.server.loadgen import wire
+    from duolane.server.loadgen.arrivals import RequestClass, parse_mix, tight_and_relaxed
+    from duolane.server.loadgen.bench import LoadTest
+    from duolane.server.loadgen.client import input_specs, solo_ms
     from duolane.server.loadgen.inputs import make_inputs, read_inputs
-    from duolane.server.loadgen.mix import RequestClass, parse_mix, tight_and_relaxed
-    from duolane.server.loadgen.target import input_specs, solo_ms
     from duolane.server.loadgen.trace import read_trace
 
     if shape and input_file:
         raise BadInput("Give --shape or --input, not both: a file has its own shapes.")
-    options.check_writable(json)
-    options.check_writable(plot)
+    _check_writable(json)
+    _check_writable(plot)
     if plot:
         from duolane.server.loadgen import plot as plots
 
@@ -72,28 +91,109 @@ def bench(
     samples = [read_inputs(specs, path) for path in input_file or ()]
     samples = samples or make_inputs(specs, shape or ())
 
-    def encode(request_class: RequestClass) -> list[wire.Request]:
+    def encode(request_class: RequestClass) -> list[wire.EncodedRequest]:
         parameters = {**wire.sla(request_class), "mode": mode, "on_miss": on_miss}
         return [wire.infer(address, model, sample, parameters) for sample in samples]
 
-    notes = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    results = Console(stderr=json == options.STANDARD_OUTPUT, markup=False, highlight=False)
+    progress = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    console = Console(stderr=json == STANDARD_OUTPUT, markup=False, highlight=False)
     unit_ms = solo_ms(address, encode(RequestClass("solo", deadline_ms=None)))
     mix = mix or tight_and_relaxed(max(unit_ms, _SHORTEST_UNIT_MS))
-    notes.print(f"Alone, {model} answers in {unit_ms:.1f} ms. Sending {tables.describe(mix)}.")
-    test = Bench(address, {c: encode(c) for c in mix}, times, seconds, seed, notes)
+    progress.print(
+        f"Alone, {model} answers in {unit_ms:.1f} ms. Sending {reports.describe_mix(mix)}."
+    )
+    test = LoadTest(address, {c: encode(c) for c in mix}, times, seconds, seed, progress)
 
     if rate is None:
-        capacity = find_capacity(test.report, guess=500 / unit_ms, target=target / 100)
-        results.print(tables.sweep_table(capacity.runs))
-        results.print(tables.run_table(capacity.held or capacity.runs[0]))
-        results.print(tables.verdict(capacity))
-        options.write_json(capacity, json)
+        capacity = reports.find_capacity(test.report, guess=500 / unit_ms, target=target / 100)
+        console.print(reports.sweep_table(capacity.runs))
+        console.print(reports.run_table(capacity.held or capacity.runs[0]))
+        console.print(reports.verdict(capacity))
+        _write_json(capacity, json)
         if plot:
             plots.plot_capacity(capacity, model, plot)
     else:
-        report, outcomes = test.run(rate)
-        results.print(tables.run_table(report))
-        options.write_json(report, json)
+        report, results = test.run(rate)
+        console.print(reports.run_table(report))
+        _write_json(report, json)
         if plot:
-            plots.plot_run(outcomes, mix, f"{model} at {rate:g} requests/s", plot)
+            plots.plot_run(results, mix, f"{model} at {rate:g} requests/s", plot)
+
+
+def simulate(
+    profile: Annotated[Path, Argument(help="JSON with the lanes' costs: a model's description.")],
+    rate: Rate = None,
+    devices: Annotated[
+        int | None,
+        Option(min=1, max=64, help="Copies of the hardware. With --rate, default: as few as do."),
+    ] = None,
+    seconds: Seconds = 60,
+    deadline: Deadlines = None,
+    mode: PinnedMode = "auto",
+    trace: Trace = None,
+    target: TargetPercent = 95,
+    jitter: Annotated[float, Option(min=0, max=2, help="The spread of run times.")] = 0.1,
+    overhead_ms: Annotated[
+        float, Option(min=0, max=1e6, help="The host's time for a request, besides its run.")
+    ] = 0,
+    seed: Seed = 0,
+    json: JsonFile = None,
+) -> None:
+    """Predict what share of a load is on time, or how many devices it needs. Runs no model."""
+    from rich.console import Console
+
+    from duolane.server.loadgen import report as reports
+    from duolane.server.loadgen.arrivals import parse_mix, tight_and_relaxed
+    from duolane.server.loadgen.simulation import MOST_DEVICES, Simulation, parse_profile
+    from duolane.server.loadgen.trace import read_trace
+
+    _check_writable(json)
+    try:
+        lanes = parse_profile(profile.read_bytes())
+    except OSError as error:
+        raise BadInput(f"Cannot read {profile}: {error.strerror}.") from error
+    mix = parse_mix(deadline or ()) or tight_and_relaxed(lanes.unit_ms)
+    times = read_trace(trace) if trace else None
+    pinned = None if mode == "auto" else mode
+    simulation = Simulation(lanes, mix, times, seconds, seed, pinned, jitter, overhead_ms)
+
+    console = Console(stderr=json == STANDARD_OUTPUT, markup=False, highlight=False)
+    console.print(NOTICE, f"Sending {reports.describe_mix(mix)}.", sep="\n")
+    result: dict[str, object]
+    if rate is None:
+        copies = devices or 1
+        guess = 500 * copies / lanes.unit_ms
+        capacity = reports.find_capacity(
+            lambda rate: simulation.report(rate, copies), guess, target / 100
+        )
+        console.print(reports.sweep_table(capacity.runs), f"Simulated. {reports.verdict(capacity)}")
+        result = {"devices": copies, "capacity": capacity}
+    elif devices:
+        report = simulation.report(rate, devices)
+        console.print(reports.run_table(report))
+        result = {"devices": devices, "report": report}
+    else:
+        goal = f"{target:g}% of each class on time"
+        needed, best = simulation.fewest_devices(rate, target / 100) or (None, None)
+        if best:
+            console.print(reports.run_table(best), f"Simulated devices needed for {goal}: {needed}")
+        else:
+            console.print(f"Simulated: even {MOST_DEVICES} devices do not keep {goal}.")
+        result = {"devices": needed, "report": best}
+    _write_json({"simulated": True, **result}, json)
+
+
+def _check_writable(path: Path | None) -> None:
+    """Called before the test, so that minutes of results are not lost to a typing error."""
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise BadInput(f"Cannot write {path}: name a file in a folder that exists.")
+
+
+def _write_json(result: object, path: Path | None) -> None:
+    import orjson
+
+    text = orjson.dumps(result, option=orjson.OPT_INDENT_2 | orjson.OPT_NON_STR_KEYS).decode()
+    if path == STANDARD_OUTPUT:
+        print(text)
+    elif path:
+        path.write_text(text + "\n")

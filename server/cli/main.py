@@ -5,14 +5,13 @@ import sys
 import typer
 
 from duolane.models.errors import DuolaneError
-from duolane.server.cli.bench import bench
+from duolane.server.cli.bench import bench, simulate
 from duolane.server.cli.devices import devices
 from duolane.server.cli.fpga import fpga
 from duolane.server.cli.inspect import inspect
 from duolane.server.cli.push import push
 from duolane.server.cli.quantize import quantize
 from duolane.server.cli.serve import serve
-from duolane.server.cli.simulate import simulate
 
 app = typer.Typer(
     help="An inference server for ONNX models that schedules each request by its deadline.",

@@ -31,11 +31,10 @@ def push(
     activate: Annotated[bool, Option(help="Off, the version is staged without traffic.")] = True,
 ) -> None:
     """Upload a model as a new version, converting it to ONNX first if need be."""
-    # Imported here so that the other commands start fast.
     from duolane.models.importers import hub, local
     from duolane.models.json_text import parse_json_file
     from duolane.models.names import check_name
-    from duolane.server.cli.uploader import Uploader
+    from duolane.server.cli.uploader import upload
 
     check_name(name)
     try:
@@ -46,9 +45,8 @@ def push(
         )
         if not isinstance(keys, dict):
             raise BadConfig(f"{config} must hold a JSON object.")
-        remote = Remote(url, key, ca_file)
-        with Uploader(remote) as uploader, tempfile.TemporaryDirectory() as scratch:
-            uploader.check(name)
+        with Remote(url, key, ca_file) as remote, tempfile.TemporaryDirectory() as scratch:
+            remote.check_upload(name)
             if source.startswith(hub.PREFIX):
                 found = hub.import_from_hub(source.removeprefix(hub.PREFIX))
             else:
@@ -57,6 +55,6 @@ def push(
                 found.config.pop("labels", None)
             found.config |= keys
             found.labels, found.tokenizer = labels or found.labels, tokenizer or found.tokenizer
-            uploader.send(name, found, samples, activate, has_config=config is not None)
+            upload(remote, name, found, samples, activate, has_config=config is not None)
     except OSError as error:
         raise BadInput(f"{error.filename or source} cannot be read: {error.strerror}.") from error

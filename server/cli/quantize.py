@@ -1,20 +1,25 @@
 """`duolane quantize`: gives a served model a variant, or writes one for a local file."""
 
 import tempfile
+import time
 import zipfile
-from enum import StrEnum
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
+from urllib.parse import quote
 
 from typer import Argument, Option
 
 from duolane.models.errors import BadInput
+from duolane.models.names import check_name
 from duolane.server.cli.remote import LOCAL, CaFile, Key, Remote, Url
 
+if TYPE_CHECKING:
+    from duolane.models.quantize.report import Order, Report
+    from duolane.server.build.messages import Tell
 
-class PrecisionFlag(StrEnum):
-    INT8 = "int8"
-    FP16 = "fp16"
+POLL_S = 0.25
 
 
 def quantize(
@@ -26,7 +31,7 @@ def quantize(
         Path | None,
         Option("--output", "-o", help="Where to write the variant. A local file needs it."),
     ] = None,
-    precision: Annotated[PrecisionFlag, Option(help="Of the variant.")] = PrecisionFlag.INT8,
+    precision: Annotated[Literal["int8", "fp16"], Option(help="Of the variant.")] = "int8",
     min_agreement: Annotated[
         float | None, Option(min=0, max=1, help="The least top-1 agreement with FP32.")
     ] = None,
@@ -44,11 +49,9 @@ def quantize(
     ca_file: CaFile = None,
 ) -> None:
     """Make an INT8 or FP16 variant from 8 to 1,000 unlabelled samples, and tell what it costs."""
-    # Imported here so that the other commands start fast.
     from pydantic import ValidationError
 
     from duolane.models.quantize.report import Floor, Order
-    from duolane.server.cli.quantize_text import print_report, showing_progress
 
     try:
         floor = Floor(min_agreement=min_agreement, max_error=max_error)
@@ -67,9 +70,9 @@ def quantize(
         raise BadInput("-o names the original. Choose another file.")
 
     try:
-        with tempfile.TemporaryDirectory() as scratch, showing_progress() as tell:
+        with tempfile.TemporaryDirectory() as scratch, _progress_bar() as tell:
             files = [_as_file(path, Path(scratch, f"{i}.zip")) for i, path in enumerate(samples)]
-            order = Order(precision.value, floor, Path(scratch), files)
+            order = Order(precision, floor, Path(scratch), files)
             if is_local:
                 from duolane.server.cli.quantize_file import quantize_file, read_config
 
@@ -77,13 +80,11 @@ def quantize(
                 settings = read_config(config, image)
                 report = quantize_file(Path(model), settings, tokenizer, order, output, tell)
             else:
-                from duolane.server.cli.quantize_served import quantize_served
-
-                remote = Remote(url, key, ca_file)
-                report = quantize_served(remote, model, version, order, output, tell)
+                with Remote(url, key, ca_file) as remote:
+                    report = _quantize_served(remote, model, version, order, output, tell)
     except OSError as error:
         raise BadInput(f"{error.filename or model}: {error.strerror}.") from error
-    print_report(report)
+    _print_report(report)
     if output:
         print(f"Wrote {output}.")
     if not is_local:
@@ -99,3 +100,74 @@ def _as_file(path: Path, archive: Path) -> tuple[str, Path]:
             if file.is_file():
                 zipped.write(file, file.relative_to(path))
     return path.resolve().name, archive
+
+
+def _quantize_served(
+    remote: Remote,
+    name: str,
+    version: str | None,
+    order: "Order",
+    output: Path | None,
+    tell: "Tell",
+) -> "Report":
+    from duolane.models.quantize.report import Report
+    from duolane.server.build.messages import Progress
+
+    check_name(name)
+    path = f"/models/{name}" + (f"/versions/{quote(version, safe='')}" if version else "")
+    which = {"precision": order.precision}
+    options = which | {"wait": "none"} | order.floor.model_dump(exclude_none=True)
+    remote.check_upload(name)
+    with ExitStack() as stack:
+        tell(Progress("sending the samples", 0))
+        files = [("samples", (n, stack.enter_context(p.open("rb")))) for n, p in order.samples]
+        variant = remote.ask("POST", f"{path}/quantize", files=files, params=options).json()
+        path = f"/models/{name}/versions/{variant['version']}"
+        while progress := variant.get("progress"):
+            tell(Progress(progress["step"], progress["share"]))
+            time.sleep(POLL_S)
+            variant = remote.ask("GET", f"{path}/quantize", params=which).json()
+        if variant["state"] != "ready":
+            raise BadInput(variant.get("reason") or f"The version is {variant['state']}.")
+        if output:
+            output.write_bytes(remote.ask("GET", f"{path}/file", params=which).content)
+    return Report.model_validate(variant["report"])
+
+
+@contextmanager
+def _progress_bar() -> Iterator["Tell"]:
+    from rich import progress as bars
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    with bars.Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("starting", total=1)
+        yield lambda progress: bar.update(task, description=progress.step, completed=progress.share)
+
+
+def _print_report(report: "Report") -> None:
+    quantized = report.layers - len(report.float_layers)
+    rows = {"Layers": f"{quantized} of {report.layers} in {report.precision}"}
+    rows["Samples"] = f"{report.samples}, of which {report.held_out} were held out to judge by"
+    if report.method:
+        tried = (f"{method} {error:.2%}" for method, error in report.error_by_method.items())
+        rows["Ranges"] = f"by {report.method} (error: {', '.join(tried)})"
+    if report.top1_agreement is not None:
+        floor = "" if report.min_agreement is None else f" (floor {report.min_agreement:.1%})"
+        rows["Top-1 agreement"] = f"{report.top1_agreement:.1%}{floor}"
+    limit = "" if report.max_error is None else f" (limit {report.max_error:.2%})"
+    rows["Output error"] = f"{report.output_error:.2%}{limit}"
+    rows["Size"] = f"{report.size_bytes / 1e6:.3g} MB, from {report.original_size_bytes / 1e6:.3g}"
+    for lane, speed in report.speed.items():
+        times = f"{speed.ms:.3g} ms, from {speed.original_ms:.3g}"
+        rows[f"Speed, {lane}"] = f"{speed.speedup:.2f}x: {times}"
+    width = max(map(len, rows))
+    for label, text in rows.items():
+        print(f"{label:{width}}  {text}")
+    if report.worst_layers:
+        print("The output error when only this layer is quantized:")
+    for layer in report.worst_layers:
+        kept = ", left in float" if layer.in_float else ""
+        print(f"  {layer.error:6.2%}  {layer.name!r} ({layer.op}{kept})")
+    for warning in report.warnings:
+        print(f"Warning: {warning}")

@@ -1,4 +1,4 @@
-"""Quantizing a local file, with no server."""
+"""Quantizing a local file, with no server. It is apart because it imports ONNX Runtime."""
 
 import time
 from pathlib import Path

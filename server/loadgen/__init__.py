@@ -1,1 +1,1 @@
-"""Open-loop load: when requests arrive, how they are sent, and what became of them."""
+"""The load generator behind `duolane bench` and `duolane simulate`."""

@@ -121,7 +121,7 @@ def _load(path: Path) -> Any:
 
 def _convert(spec: TensorSpec, values: Any) -> Tensor:
     try:
-        tensor = np.asarray(values)
+        tensor = np.asarray(values, str if spec.datatype == "BYTES" else None)
         # "same_kind" would refuse JSON's signed integers for an unsigned input.
         if tensor.dtype.kind == "i" and spec.dtype.kind == "u":
             tensor = np.array(tensor.tolist(), spec.dtype)

@@ -1,13 +1,12 @@
-"""Pictures of a load test. Importing this module without matplotlib says how to get it."""
+"""Plots of a load test. Without matplotlib, the import raises an error that names the extra."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from duolane.models.errors import BadInput, SetupError
-from duolane.server.loadgen.capacity import Capacity
-from duolane.server.loadgen.mix import Mix
-from duolane.server.loadgen.report import OK, Outcome
+from duolane.server.loadgen.arrivals import Mix
+from duolane.server.loadgen.report import OK, Capacity, RequestResult
 
 try:
     from matplotlib.axes import Axes
@@ -52,19 +51,21 @@ def plot_capacity(capacity: Capacity, title: str, path: Path) -> None:
         goodput.set(xlabel="Requests/s", ylabel="Answers on time per second", ylim=(0, None))
 
 
-def plot_run(outcomes: Sequence[Outcome], mix: Mix, title: str, path: Path) -> None:
+def plot_run(results: Sequence[RequestResult], mix: Mix, title: str, path: Path) -> None:
     """Each request's latency over the run, under its deadline's line."""
 
-    def scatter(axes: Axes, points: Sequence[Outcome], label: str, color: str, mark: str) -> None:
+    def scatter(
+        axes: Axes, points: Sequence[RequestResult], label: str, color: str, mark: str
+    ) -> None:
         if points:
-            times_s = [outcome.arrival.at_s for outcome in points]
-            latencies_ms = [outcome.latency_ms for outcome in points]
+            times_s = [result.arrival.at_s for result in points]
+            latencies_ms = [result.latency_ms for result in points]
             axes.scatter(times_s, latencies_ms, 14, color, marker=mark, label=label)
 
     with panels(path, 1, title) as (axes,):
         for index, request_class in enumerate(mix):
             name, color = request_class.name, f"C{index}"
-            members = [o for o in outcomes if o.arrival.request_class == request_class]
+            members = [o for o in results if o.arrival.request_class == request_class]
             scatter(axes, [o for o in members if o.status == OK], name, color, ".")
             scatter(axes, [o for o in members if o.status != OK], f"{name}, failed", color, "x")
             if request_class.deadline_ms:

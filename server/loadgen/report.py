@@ -1,19 +1,27 @@
-"""What became of each request of a run, and the figures that sum it up."""
+"""The results of load tests: a run's summary, the search for capacity, and their tables."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from duolane.server.loadgen.mix import Arrival, Mix
+from rich import box
+from rich.table import Table
+
+from duolane.server.loadgen.arrivals import Mix, PlannedRequest
 
 OK = 200
 NO_ANSWER = 0  # the connection failed, or the run ended first
 
+TARGET = 0.95  # the share of each class that must be on time
+_PRECISION = 1.1  # the search ends when the lowest failed rate is this near the highest held
+_MAX_HALVINGS = 3  # a deadline that is missed at an eighth of the guess is not missed for load
+_MAX_RUNS = 14
+
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
-    arrival: Arrival
+class RequestResult:
+    arrival: PlannedRequest
     status: int
     latency_ms: float  # from the planned send time, so a slow client cannot flatter the server
     lane: str | None = None
@@ -39,7 +47,7 @@ class Percentiles:
 
 
 @dataclass(frozen=True, slots=True)
-class Tally:
+class ResultSummary:
     """Every request sent is on time, late, refused or unanswered."""
 
     sent: int
@@ -54,54 +62,54 @@ class Tally:
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class LoadReport:
     rate: float  # offered, in requests/s
     seconds: float
     goodput: float  # answers on time, per second
     mix: Mix
-    classes: Mapping[str, Tally]  # only those that had a request
-    total: Tally
+    classes: Mapping[str, ResultSummary]  # only those that had a request
+    total: ResultSummary
     send_lag_ms: Percentiles | None
 
     @property
     def worst_share(self) -> float:
         """The share on time of the class that fared worst."""
-        return min(tally.on_time_share for tally in self.classes.values())
+        return min(summary.on_time_share for summary in self.classes.values())
 
 
-def summarize(outcomes: Sequence[Outcome], mix: Mix, seconds: float) -> Report:
+def summarize(results: Sequence[RequestResult], mix: Mix, seconds: float) -> LoadReport:
     """Sums up a run whose arrivals were spread over `seconds`."""
-    by_class: dict[str, list[Outcome]] = {request_class.name: [] for request_class in mix}
-    for outcome in outcomes:
-        by_class[outcome.arrival.request_class.name].append(outcome)
+    by_class: dict[str, list[RequestResult]] = {request_class.name: [] for request_class in mix}
+    for result in results:
+        by_class[result.arrival.request_class.name].append(result)
     # A backlog is worked off after the last arrival. Leaving that time out would credit a short
     # run with more goodput than the server can sustain.
-    finishes_s = [o.arrival.at_s + o.latency_ms / 1000 for o in outcomes if o.on_time]
-    return Report(
-        rate=len(outcomes) / seconds,
+    finishes_s = [o.arrival.at_s + o.latency_ms / 1000 for o in results if o.on_time]
+    return LoadReport(
+        rate=len(results) / seconds,
         seconds=seconds,
         goodput=len(finishes_s) / max([seconds, *finishes_s]),
         mix=mix,
-        classes={name: _tally(members) for name, members in by_class.items() if members},
-        total=_tally(outcomes),
-        send_lag_ms=percentiles(outcome.send_lag_ms for outcome in outcomes),
+        classes={name: _summary(members) for name, members in by_class.items() if members},
+        total=_summary(results),
+        send_lag_ms=percentiles(result.send_lag_ms for result in results),
     )
 
 
-def _tally(outcomes: Sequence[Outcome]) -> Tally:
-    served = [outcome for outcome in outcomes if outcome.status == OK]
-    refused = [outcome for outcome in outcomes if outcome.refused]
-    on_time = sum(outcome.on_time for outcome in served)
-    return Tally(
-        sent=len(outcomes),
+def _summary(results: Sequence[RequestResult]) -> ResultSummary:
+    served = [result for result in results if result.status == OK]
+    refused = [result for result in results if result.refused]
+    on_time = sum(result.on_time for result in served)
+    return ResultSummary(
+        sent=len(results),
         on_time=on_time,
         late=len(served) - on_time,
-        refused=dict(Counter(sorted(outcome.status for outcome in refused))),
-        unanswered=len(outcomes) - len(served) - len(refused),
-        on_time_share=on_time / len(outcomes),
-        latency_ms=percentiles(outcome.latency_ms for outcome in served),
-        refusal_ms=percentiles(outcome.latency_ms for outcome in refused),
-        lanes=dict(Counter(sorted(outcome.lane for outcome in served if outcome.lane))),
+        refused=dict(Counter(sorted(result.status for result in refused))),
+        unanswered=len(results) - len(served) - len(refused),
+        on_time_share=on_time / len(results),
+        latency_ms=percentiles(result.latency_ms for result in served),
+        refusal_ms=percentiles(result.latency_ms for result in refused),
+        lanes=dict(Counter(sorted(result.lane for result in served if result.lane))),
     )
 
 
@@ -111,3 +119,117 @@ def percentiles(values: Iterable[float]) -> Percentiles | None:
     if not ranked:
         return None
     return Percentiles(*(ranked[math.ceil(len(ranked) * p / 100) - 1] for p in (50, 95, 99, 100)))
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """The SLA capacity is the highest rate at which each class has its `target` share on time."""
+
+    target: float
+    held: LoadReport | None  # the fastest run that met the target, if any did
+    failed: LoadReport | None  # the slowest run that missed it, if any did
+    runs: Sequence[LoadReport]  # by rate
+
+
+def find_capacity(
+    run_at: Callable[[float], LoadReport], guess: float, target: float = TARGET
+) -> Capacity:
+    """Doubles or halves the rate from `guess` until the capacity is bracketed, then bisects."""
+    runs: dict[float, LoadReport] = {}
+    held, failed = 0.0, math.inf
+    rate = guess
+    while len(runs) < _MAX_RUNS and failed > held * _PRECISION and rate >= guess / 2**_MAX_HALVINGS:
+        runs[rate] = run_at(rate)
+        if runs[rate].worst_share >= target:
+            held = rate
+        else:
+            failed = rate
+        rate = _next_rate(held, failed)
+    return Capacity(target, runs.get(held), runs.get(failed), [runs[r] for r in sorted(runs)])
+
+
+def _next_rate(held: float, failed: float) -> float:
+    if failed == math.inf:
+        return held * 2
+    return math.sqrt(held * failed) if held else failed / 2
+
+
+def run_table(report: LoadReport) -> Table:
+    """One run in detail, with a column for each class."""
+    deadlines = {request_class.name: request_class.deadline_ms for request_class in report.mix}
+    columns = [
+        (name, {"Deadline, ms": _ms(deadlines[name]), **_cells(summary)})
+        for name, summary in report.classes.items()
+    ]
+    if len(columns) > 1:
+        columns.append(("all", _cells(report.total)))
+    table = _table("", *(name for name, _ in columns))
+    table.title = f"{report.rate:,.1f} requests/s for {report.seconds:g} s"
+    table.caption = f"Goodput {report.goodput:,.1f} answers/s"
+    table.columns[0].justify = "left"
+    for label in columns[0][1]:
+        table.add_row(label, *(cells.get(label, "") for _, cells in columns))
+    return table
+
+
+def sweep_table(reports: Sequence[LoadReport]) -> Table:
+    """Several runs of one mix, with a row for each."""
+    names = [request_class.name for request_class in reports[0].mix]
+    table = _table("Requests/s", *(f"{n} on time" for n in names), "Late", "Refused", "Goodput/s")
+    for report in reports:
+        table.add_row(
+            f"{report.rate:,.1f}",
+            *(f"{t.on_time_share:.1%}" if (t := report.classes.get(n)) else "-" for n in names),
+            f"{report.total.late:,}",
+            f"{sum(report.total.refused.values()):,}",
+            f"{report.goodput:,.1f}",
+        )
+    return table
+
+
+def describe_mix(mix: Mix) -> str:
+    total = sum(request_class.share for request_class in mix)
+    return " and ".join(
+        f"{c.share / total:.0%} with "
+        + (f"a deadline of {_ms(c.deadline_ms)} ms" if c.deadline_ms else "no deadline")
+        for c in mix
+    )
+
+
+def verdict(capacity: Capacity) -> str:
+    goal = f"{capacity.target * 100:g}% of each class on time"
+    if capacity.held is None:
+        return f"No rate kept {goal}, down to {capacity.runs[0].rate:,.1f} requests/s."
+    bound = "" if capacity.failed else "at least "
+    return f"SLA capacity: {bound}{capacity.held.rate:,.1f} requests/s with {goal}."
+
+
+def _table(*headers: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, title_justify="left", caption_justify="left")
+    for header in headers:
+        table.add_column(header, justify="right")
+    return table
+
+
+def _cells(summary: ResultSummary) -> dict[str, str]:
+    latency, refusal = summary.latency_ms, summary.refusal_ms
+    return {
+        "Sent": f"{summary.sent:,}",
+        "On time": f"{summary.on_time_share:.1%}",
+        "Late 200s": f"{summary.late:,}",
+        "Refused": _counts({str(status): n for status, n in summary.refused.items()}),
+        "Unanswered": f"{summary.unanswered:,}",
+        "Median refusal, ms": _ms(refusal.p50 if refusal else None),
+        "Latency p50, ms": _ms(latency.p50 if latency else None),
+        "Latency p95, ms": _ms(latency.p95 if latency else None),
+        "Latency p99, ms": _ms(latency.p99 if latency else None),
+        "Lanes": _counts(summary.lanes),
+    }
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return "\n".join(f"{name}: {count:,}" for name, count in counts.items()) or "-"
+
+
+def _ms(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.{1 if value < 100 else 0}f}"

@@ -1,4 +1,4 @@
-"""Load tests on the virtual clock: the real scheduler, with devices that only take time."""
+"""Load tests on the virtual clock: the real scheduler, with run times in place of devices."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,9 +10,8 @@ import msgspec
 from duolane.backends.base import HOST
 from duolane.models.errors import BadInput
 from duolane.models.json_text import parse_json_file
-from duolane.server.loadgen.arrivals import poisson, replay
-from duolane.server.loadgen.mix import Arrival, Mix, assign
-from duolane.server.loadgen.report import OK, Outcome, Report, summarize
+from duolane.server.loadgen.arrivals import Mix, PlannedRequest, plan_requests
+from duolane.server.loadgen.report import OK, LoadReport, RequestResult, summarize
 from duolane.server.scheduling.estimator import Estimator
 from duolane.server.scheduling.messages import Mode, Request, Route, Worker
 from duolane.server.scheduling.simulator import Ending, simulate
@@ -41,8 +40,11 @@ class _Throughput(msgspec.Struct):
     hardware: str = HOST
 
 
-class Lanes(msgspec.Struct):
-    """Lanes on the same `hardware` take turns. Only on HOST can a batch be paused."""
+class LaneCosts(msgspec.Struct):
+    """Each lane's run times. Lanes on the same `hardware` take turns.
+
+    Only on HOST can a batch be paused.
+    """
 
     latency: _Latency
     throughput: _Throughput
@@ -54,11 +56,11 @@ class Lanes(msgspec.Struct):
 
 
 class _Profile(msgspec.Struct):
-    lanes: Lanes
+    lanes: LaneCosts
 
 
-def parse_profile(text: bytes) -> Lanes:
-    """From a model's description, or from anything else that has its `lanes`."""
+def parse_profile(text: bytes) -> LaneCosts:
+    """Read the `lanes` of a JSON object, such as a model's description."""
     document = parse_json_file(text, "The profile")
     try:
         return msgspec.convert(document, _Profile, strict=False, str_keys=True).lanes
@@ -71,7 +73,7 @@ def parse_profile(text: bytes) -> Lanes:
 
 @dataclass(frozen=True, slots=True)
 class Simulation:
-    lanes: Lanes
+    lanes: LaneCosts
     mix: Mix
     trace: Sequence[float] | None = None  # None for Poisson arrivals
     seconds: float = 60
@@ -80,16 +82,12 @@ class Simulation:
     jitter: float = 0.1  # the spread of run times, as a part of their median
     overhead_ms: float = 0  # the host's time for a request, besides its run
 
-    def report(self, rate: float, devices: int = 1) -> Report:
-        if self.trace:
-            times = replay(self.trace, rate, self.seconds)
-        else:
-            times = poisson(rate, self.seconds, self.seed)
-        arrivals = assign(times, self.mix, self.seed)
+    def report(self, rate: float, devices: int = 1) -> LoadReport:
+        arrivals = plan_requests(self.mix, self.trace, rate, self.seconds, self.seed)
         return summarize(self.play(arrivals, devices), self.mix, self.seconds)
 
-    def fewest_devices(self, rate: float, target: float) -> tuple[int, Report] | None:
-        """With which every class is on time in a `target` part of its requests."""
+    def fewest_devices(self, rate: float, target: float) -> tuple[int, LoadReport] | None:
+        """The fewest devices that keep a `target` share of each class on time, and that run."""
         failed, devices, held = 0, 1, None
         while held is None or held[0] > failed + 1:
             report = self.report(rate, devices)
@@ -102,20 +100,20 @@ class Simulation:
             devices = (failed + held[0]) // 2 if held else 2 * devices
         return held
 
-    def play(self, arrivals: Sequence[Arrival], devices: int) -> list[Outcome]:
+    def play(self, arrivals: Sequence[PlannedRequest], devices: int) -> list[RequestResult]:
         routes = self._routes(devices)
         overhead_ns = int(self.overhead_ms * 1e6)
         # Handling requests takes this part of the cores from a lane that runs on them.
         taken = min(0.9, overhead_ns * len(arrivals) / (self.seconds * 1e9) / devices)
-        dice = Random(self.seed)
+        random = Random(self.seed)
         true_costs = {route: self._costs(route.worker.mode) for route in routes}
 
         def run_time(route: Route, rows: int, now_ns: int) -> int:
             slowdown = 1 / (1 - taken) if route.worker.device.startswith(f"{HOST}#") else 1
             run_ns = true_costs[route].profiled_ns(rows) * slowdown
-            return 1 + int(run_ns * dice.lognormvariate(0, self.jitter))
+            return 1 + int(run_ns * random.lognormvariate(0, self.jitter))
 
-        def request(id: int, arrival: Arrival) -> tuple[int, Request]:
+        def request(id: int, arrival: PlannedRequest) -> tuple[int, Request]:
             arrived_ns = int(arrival.at_s * 1e9)
             allowed_ns = int((arrival.request_class.deadline_ms or 0) * 1e6)
             return arrived_ns + overhead_ns, Request(
@@ -131,7 +129,7 @@ class Simulation:
 
         workers = [route.worker for route in routes]
         return [
-            Outcome(
+            RequestResult(
                 arrivals[outcome.request.id],
                 _STATUS[outcome.ending],
                 (outcome.ended_ns - outcome.arrived_ns + overhead_ns) / 1e6,

@@ -1,19 +1,21 @@
-"""Requests as the bytes that go on the wire, made before a run so that sending costs little."""
+"""Requests, encoded before a run so that sending costs little, and the errors of sending one."""
 
 import ssl
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import Self
 from urllib.parse import quote, urlsplit
 
 import orjson
 
-from duolane.models.errors import BadInput
-from duolane.models.spec import DATATYPES, Tensor, Tensors
-from duolane.server.loadgen.mix import RequestClass
+from duolane.models.errors import BadInput, SetupError
+from duolane.models.processing.raw_tensors import to_raw
+from duolane.models.spec import DATATYPES, Tensors
+from duolane.server.loadgen.arrivals import RequestClass
 
-Request = Sequence[bytes]  # in pieces, so that a large body is never copied
+EncodedRequest = Sequence[bytes]  # in pieces, so that a large body is never copied
 Parameters = Mapping[str, str | float]
 
 _PORTS = {"http": 80, "https": 443}
@@ -44,11 +46,13 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def get(address: Address, path: str) -> Request:
+def get(address: Address, path: str) -> EncodedRequest:
     return [_head("GET", address, path, {})]
 
 
-def post(address: Address, path: str, *body: bytes, headers: Parameters | None = None) -> Request:
+def post(
+    address: Address, path: str, *body: bytes, headers: Parameters | None = None
+) -> EncodedRequest:
     length = {"Content-Length": sum(map(len, body))}
     return [_head("POST", address, path, {**length, **(headers or {})}), *body]
 
@@ -57,9 +61,9 @@ def model_path(model: str) -> str:
     return f"/v2/models/{quote(model)}"
 
 
-def infer(address: Address, model: str, inputs: Tensors, parameters: Parameters) -> Request:
+def infer(address: Address, model: str, inputs: Tensors, parameters: Parameters) -> EncodedRequest:
     """An Open Inference Protocol request with binary tensors both ways."""
-    data = {name: _raw(tensor) for name, tensor in inputs.items()}
+    data = {name: to_raw(tensor) for name, tensor in inputs.items()}
     described = [
         {
             "name": name,
@@ -92,8 +96,19 @@ def _head(method: str, address: Address, path: str, headers: Parameters) -> byte
     return f"{method} {path} HTTP/1.1\r\nHost: {address}\r\n{fields}\r\n".encode()
 
 
-def _raw(tensor: Tensor) -> bytes:
-    if tensor.dtype != object:
-        return tensor.tobytes()
-    texts = (str(text).encode() for text in tensor.flat)
-    return b"".join(len(text).to_bytes(4, "little") + text for text in texts)
+def no_answer(url: str, error: Exception) -> SetupError:
+    advice = (
+        "Name the certificate of the server's authority with --ca-file."
+        if "CERTIFICATE_VERIFY_FAILED" in str(error)
+        else "Start `duolane serve`, or set --url, with https:// if the server has TLS."
+    )
+    return SetupError(f"No answer from {url}: {str(error).rstrip('.')}. {advice}")
+
+
+def refusal(status: int, body: bytes) -> BadInput:
+    try:
+        reason = orjson.loads(body)["error"]
+    except (ValueError, KeyError, TypeError):
+        reason = body[:200].decode(errors="replace")
+    advice = " Set DUOLANE_API_KEY or --api-key." if status == HTTPStatus.UNAUTHORIZED else ""
+    return BadInput(f"The server answered {status}: {reason}{advice}")

@@ -5,8 +5,7 @@ from itertools import pairwise
 import pytest
 
 from duolane.models.errors import BadInput
-from duolane.server.loadgen.arrivals import poisson, replay
-from duolane.server.loadgen.mix import RequestClass, assign, parse_mix
+from duolane.server.loadgen.arrivals import RequestClass, assign, parse_mix, poisson, replay
 
 
 def test_poisson_arrivals_have_the_rate_asked_for_and_exponential_gaps() -> None:

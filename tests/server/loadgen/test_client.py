@@ -10,10 +10,9 @@ import pytest
 
 from duolane.models.errors import BadInput, SetupError
 from duolane.server.loadgen import wire
-from duolane.server.loadgen.client import ask, closed_loop, open_loop
-from duolane.server.loadgen.mix import Arrival, RequestClass
-from duolane.server.loadgen.report import NO_ANSWER, Outcome
-from duolane.server.loadgen.target import require_ok
+from duolane.server.loadgen.arrivals import PlannedRequest, RequestClass
+from duolane.server.loadgen.client import ask, closed_loop, open_loop, require_ok
+from duolane.server.loadgen.report import NO_ANSWER, RequestResult
 from duolane.server.loadgen.wire import Address
 
 CROWD = 100  # more than the client has connections for at first
@@ -72,10 +71,10 @@ def address() -> Iterator[Address]:
 
 def send(
     address: Address, paths: list[str], at_s: float = 0, deadline_ms: float | None = None
-) -> list[Outcome]:
+) -> list[RequestResult]:
     classes = {path: RequestClass(path, deadline_ms) for path in paths}
     requests = {classes[path]: [wire.post(address, path)] for path in classes}
-    return open_loop(address, [Arrival(at_s, classes[path]) for path in paths], requests)
+    return open_loop(address, [PlannedRequest(at_s, classes[path]) for path in paths], requests)
 
 
 def test_a_large_body_in_pieces_arrives_whole(address: Address) -> None:

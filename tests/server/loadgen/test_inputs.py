@@ -66,3 +66,9 @@ def test_a_bad_file_is_explained(text: str, cause: str, tmp_path: Path) -> None:
     (tmp_path / "input.json").write_text(text)
     with pytest.raises(BadInput, match=cause):
         read_inputs(TEXT, tmp_path / "input.json")
+
+
+def test_a_number_for_a_text_input_is_sent_as_text(tmp_path: Path) -> None:
+    (tmp_path / "input.json").write_text('{"zip": [10115]}')
+    inputs = read_inputs([TensorSpec("zip", "BYTES", (1,))], tmp_path / "input.json")
+    assert inputs["zip"].tolist() == ["10115"]

@@ -2,44 +2,44 @@ from collections.abc import Callable
 
 import pytest
 
-from duolane.server.loadgen.capacity import find_capacity
-from duolane.server.loadgen.mix import Arrival, RequestClass
+from duolane.server.loadgen.arrivals import PlannedRequest, RequestClass
 from duolane.server.loadgen.report import (
     NO_ANSWER,
-    Outcome,
+    LoadReport,
     Percentiles,
-    Report,
+    RequestResult,
+    find_capacity,
     percentiles,
     summarize,
+    verdict,
 )
-from duolane.server.loadgen.tables import verdict
 
 TIGHT, BULK = RequestClass("tight", 10), RequestClass("bulk", None)
 
 
 def test_only_a_200_within_its_deadline_is_on_time() -> None:
-    tight = Arrival(0, TIGHT)
+    tight = PlannedRequest(0, TIGHT)
     outcomes = [
-        Outcome(tight, 200, 10, "latency"),
-        Outcome(tight, 200, 11, "throughput"),
-        Outcome(tight, 429, 1),
-        Outcome(tight, 429, 2),
-        Outcome(tight, 504, 9),
-        Outcome(tight, NO_ANSWER, 3),
-        Outcome(Arrival(0, BULK), 200, 900, "throughput"),
+        RequestResult(tight, 200, 10, "latency"),
+        RequestResult(tight, 200, 11, "throughput"),
+        RequestResult(tight, 429, 1),
+        RequestResult(tight, 429, 2),
+        RequestResult(tight, 504, 9),
+        RequestResult(tight, NO_ANSWER, 3),
+        RequestResult(PlannedRequest(0, BULK), 200, 900, "throughput"),
     ]
     report = summarize(outcomes, [TIGHT, BULK], seconds=1)
-    tally = report.classes["tight"]
-    assert (tally.on_time, tally.late, tally.unanswered) == (1, 1, 1)
-    assert tally.refused == {429: 2, 504: 1}
-    assert tally.refusal_ms and tally.refusal_ms.p50 == 2
-    assert tally.latency_ms and tally.latency_ms.p50 == 10
+    summary = report.classes["tight"]
+    assert (summary.on_time, summary.late, summary.unanswered) == (1, 1, 1)
+    assert summary.refused == {429: 2, 504: 1}
+    assert summary.refusal_ms and summary.refusal_ms.p50 == 2
+    assert summary.latency_ms and summary.latency_ms.p50 == 10
     assert report.total.lanes == {"latency": 1, "throughput": 2}
     assert (report.rate, report.goodput, report.worst_share) == (7, 2, 1 / 6)
 
 
 def test_working_off_a_backlog_does_not_pass_for_goodput() -> None:
-    one_a_second = [Outcome(Arrival(0, BULK), 200, 1000 * n) for n in (1, 2, 3, 4)]
+    one_a_second = [RequestResult(PlannedRequest(0, BULK), 200, 1000 * n) for n in (1, 2, 3, 4)]
     assert summarize(one_a_second, [BULK], seconds=1).goodput == 1
 
 
@@ -48,12 +48,12 @@ def test_percentiles_are_by_nearest_rank() -> None:
     assert percentiles([]) is None
 
 
-def server_holding(limit: float) -> Callable[[float], Report]:
+def server_holding(limit: float) -> Callable[[float], LoadReport]:
     """Above `limit` it fails the tight class, which is too small to show in the total."""
 
-    def run_at(rate: float) -> Report:
-        bulk = [Outcome(Arrival(0, BULK), 200, 1)] * 99
-        tight = Outcome(Arrival(0, TIGHT), 200 if rate <= limit else 429, 1)
+    def run_at(rate: float) -> LoadReport:
+        bulk = [RequestResult(PlannedRequest(0, BULK), 200, 1)] * 99
+        tight = RequestResult(PlannedRequest(0, TIGHT), 200 if rate <= limit else 429, 1)
         return summarize([tight, *bulk], [TIGHT, BULK], seconds=100 / rate)
 
     return run_at
