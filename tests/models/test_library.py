@@ -90,8 +90,11 @@ def unzipped(tmp_path):
 
 
 @pytest.fixture
-def read(repositories, unzipped):
-    """The config that a push, a hub, a zip and a model repository all give, or their error."""
+def read(repositories, unzipped, caplog):
+    """The config that a push, a hub, a zip and a model repository all give, or their error.
+
+    If a setting cannot be followed, a model repository logs that and uses none of the library's.
+    """
 
     def mounted(folder):
         with ExitStack() as stack:
@@ -115,7 +118,14 @@ def read(repositories, unzipped):
         )
         assert found == outcome(lambda: unzipped(files, given=given))
         write_files(folder, as_files({"duolane.json": given} if given else {}))
-        assert found == outcome(lambda: mounted(folder))
+        caplog.clear()
+        served = outcome(lambda: mounted(folder))
+        if isinstance(found, str) and found.startswith("The results would differ"):
+            [warning] = caplog.messages
+            why = warning.partition("gives only tensors, without its library's settings. ")[2]
+            assert why and why in found and served == (given or {})
+        else:
+            assert served == found and not caplog.messages
         return found
 
     return read
