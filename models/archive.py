@@ -1,4 +1,4 @@
-"""Unpacking an uploaded zip. Its names stay text: each entry goes to a staged file."""
+"""Unpacks an uploaded zip into staged files. An entry's name never becomes a path on disk."""
 
 import io
 import stat
@@ -17,11 +17,11 @@ LARGEST_DIRECTORY = 4 << 20
 
 _ENCRYPTED, _UTF8 = 0x1, 0x800
 _DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError)
-_LITTER = {"__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini"}
+_SYSTEM_FILES = {"__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
-class _Archive(io.BufferedReader):
-    """`zipfile` reads the whole directory at once, and makes an object of every entry in it."""
+class _LimitedReader(io.BufferedReader):
+    """Refuses a huge directory, which `zipfile` would read at once and turn into objects."""
 
     def read(self, size: int | None = -1) -> bytes:
         if size and size > LARGEST_DIRECTORY:
@@ -30,9 +30,9 @@ class _Archive(io.BufferedReader):
 
 
 def unzip(path: Path, stage: Callable[[], StagedFile], max_bytes: int) -> dict[str, StagedFile]:
-    """The files by name, without what file managers add."""
+    """The zip's files by name, without those that file managers add, such as .DS_Store."""
     try:
-        with _Archive(io.FileIO(path)) as file, zipfile.ZipFile(file) as archive:
+        with _LimitedReader(io.FileIO(path)) as file, zipfile.ZipFile(file) as archive:
             entries = _entries(archive)
             # `zipfile` never gives more of an entry than it declares.
             if sum(entry.file_size for entry in entries.values()) > max_bytes:
@@ -47,7 +47,7 @@ def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
     for entry in archive.infolist():
         name = _name(entry)
         parts = name.split("/")
-        if not parts[-1] or parts[-1].startswith("._") or _LITTER.intersection(parts):
+        if not parts[-1] or parts[-1].startswith("._") or _SYSTEM_FILES.intersection(parts):
             continue
         if problem := "is there twice" if name in entries else _problem(entry):
             raise BadModel(f"In the zip, {name!r:.200} {problem}.")

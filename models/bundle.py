@@ -1,4 +1,4 @@
-"""The files that make one version, and which is which."""
+"""An upload's files, sorted by role: the model, its config, its labels and its companions."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -9,7 +9,13 @@ from duolane.models.config import ModelConfig, parse_config
 from duolane.models.errors import BadConfig, BadInput, BadModel, TooLarge
 from duolane.models.file_names import normal_name
 from duolane.models.json_text import parse_json_file
-from duolane.models.library import Document, Files, Settings, is_librarys_config, read_settings
+from duolane.models.library import (
+    Document,
+    LibrarySettings,
+    ModelFiles,
+    is_library_config,
+    read_settings,
+)
 from duolane.models.processing.labels import Labels, parse_labels
 from duolane.models.registry.store.staging import StagedFile
 
@@ -29,34 +35,45 @@ class Bundle:
     config: ModelConfig | None = None  # None keeps the newest version's
     labels: Labels | None = None
     samples: StagedFile | None = None
-    library: Settings = field(default_factory=Settings)
+    library: LibrarySettings = field(default_factory=LibrarySettings)
 
     def with_config(self, text: bytes) -> "Bundle":
-        """The library's settings give way here, since a parsed config no longer shows a null."""
+        """Add the user's config, which overrides the library's settings.
+
+        They are overridden here, because a parsed config no longer shows which keys were null.
+        """
         config, keys = parse_config(text), parse_json_file(text, "The config", BadConfig)
         overruling = {key: keys[key] for key in keys.keys() & self.library.sections}
-        return replace(self, config=config, library=self.library.under(overruling))
+        return replace(self, config=config, library=self.library.with_overrides(overruling))
 
     def config_after(self, inherited: ModelConfig) -> ModelConfig:
-        """What the model's files say replaces what is inherited, but not a config sent with it."""
-        found = self.library.beside(TOKENIZER in self.companions, bool(self.labels))
+        """The new version's config, given that of the version before it.
+
+        A config in the upload wins, then the upload's other files. `inherited` fills in the rest
+        only if no config was sent.
+        """
+        found = self.library.for_files(TOKENIZER in self.companions, bool(self.labels))
         given = self.config.model_dump(mode="json", exclude_unset=True) if self.config else None
         if self.labels and not (self.config and self.config.labels):
-            found = found.under({"labels": list(self.labels), **self.labels.scoring})
+            found = found.with_overrides({"labels": list(self.labels), **self.labels.scoring})
             if given:
                 given.pop("labels", None)
         if not found:
             return self.config or inherited
-        found = found.over(inherited.as_json()) if given is None else found.under(given)
+        found = (
+            found.with_defaults(inherited.as_json())
+            if given is None
+            else found.with_overrides(given)
+        )
         return parse_config(json.dumps(found.config()).encode())
 
 
 def gather(files: Mapping[str, StagedFile], model: str | None = None) -> Bundle:
-    """Sort a folder's files, given by their paths in it. `model` names the ONNX file."""
+    """Sort a folder's files, keyed by their paths in it. `model` names the ONNX file."""
     staged = by_normal_name(files)
     model = model or choose_model(staged)
     folder = PurePosixPath(model).parent
-    found = Files(staged, lambda name: staged[name].path, model)
+    found = ModelFiles(staged, lambda name: staged[name].path, model)
     config, keys = own_config(found)
     labels, tokenizer = found.nearest(*LABELS), found.nearest(TOKENIZER)
     companions = {
@@ -68,7 +85,7 @@ def gather(files: Mapping[str, StagedFile], model: str | None = None) -> Bundle:
     }
     library = read_settings(found)
     if folder.name.isdecimal():
-        library = library.within(keys)
+        library = library.only_sections(keys)
     bundle = Bundle(
         staged[model],
         companions | ({TOKENIZER: staged[tokenizer]} if tokenizer else {}),
@@ -109,12 +126,12 @@ def read_text(file: StagedFile, what: str) -> bytes:
     return file.path.read_bytes()
 
 
-def own_config(files: Files) -> tuple[str | None, Document]:
-    """The name and the keys of the nearest config that is Duolane's, and not a library's."""
+def own_config(files: ModelFiles) -> tuple[str | None, Document]:
+    """The name and the keys of the nearest Duolane config. A library's config.json is skipped."""
     for name in files.nearby(*CONFIGS):
         text = files.read(name)
         try:
-            if not is_librarys_config(keys := parse_json_file(text, "The config", BadConfig)):
+            if not is_library_config(keys := parse_json_file(text, "The config", BadConfig)):
                 parse_config(text)
                 return name, keys
         except BadConfig as error:

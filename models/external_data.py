@@ -64,7 +64,7 @@ def _missing(tensor: onnx.TensorProto) -> BadModel:
 
 
 def _external(message: Message) -> Iterator[onnx.TensorProto]:
-    """However deep in attributes, subgraphs or functions."""
+    """The tensors that have external data, including those in subgraphs and functions."""
     if isinstance(message, onnx.TensorProto):
         if message.data_location == onnx.TensorProto.EXTERNAL:
             yield message

@@ -5,7 +5,7 @@ import unicodedata
 
 
 def normal_name(name: str) -> str | None:
-    """One spelling for every system's. None if it leads outside the folder that it starts in."""
+    """The name with forward slashes and in NFC, or None if it leads outside its folder."""
     path = unicodedata.normalize("NFC", name).replace("\\", "/")
     parts = [part for part in path.split("/") if part not in ("", ".")]
     if not parts or ".." in parts or re.match(r"/|[A-Za-z]:/", path):

@@ -1,4 +1,4 @@
-"""Files that are mistaken for an ONNX model, told by how they look. None is ever opened."""
+"""Recognises files that people mistake for ONNX models, without loading them."""
 
 from collections.abc import Collection, Mapping
 
@@ -35,13 +35,13 @@ def is_tflite(head: bytes) -> bool:
 
 
 def other_format(head: bytes) -> str | None:
-    """What a file that starts so is, and what to do about it. None if it may be ONNX."""
+    """The format that `head` starts, and what to do about it. None if it may be ONNX."""
     if is_tflite(head):
         return f"a TFLite model. {_PUSH}"
     return next((what for magic, what in _BY_START.items() if head.startswith(magic)), None)
 
 
 def other_archive(names: Collection[str]) -> str | None:
-    """The same for an archive of these files."""
+    """As `other_format`, for an archive with these file names."""
     last = {name.rpartition("/")[2] for name in names}
     return next((what for member, what in _BY_MEMBER.items() if member in last), None)

@@ -1,4 +1,4 @@
-"""What models and aliases may be called."""
+"""Validation of model names and aliases."""
 
 import re
 

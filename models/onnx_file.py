@@ -33,21 +33,21 @@ LARGEST_FILE = 2**31 - 1  # protobuf's limit
 
 
 def read_model(path: Path) -> onnx.ModelProto:
-    """A stored or linked model, without its external data."""
+    """Read and check a stored or linked model, without loading its external data."""
     model = parse_model(path)
     external_data.check_linked(model, path.parent)
     return model
 
 
 def read_whole_model(path: Path) -> onnx.ModelProto:
-    """The same, with all its weights in it."""
+    """As `read_model`, with the external data loaded."""
     model = read_model(path)
     onnx.load_external_data_for_model(model, str(path.parent))
     return model
 
 
 def parse_model(path: Path) -> onnx.ModelProto:
-    """Its external data may be anywhere, so no engine may be given the same file."""
+    """Parse a model whose external data may point anywhere, so no engine may get this file."""
     with path.open("rb") as file:
         head = file.read(HEAD_BYTES)
     if not head:
@@ -101,7 +101,7 @@ def describe_model(model: onnx.ModelProto) -> ModelSpec:
 
 
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    """However deep in subgraphs or functions."""
+    """Every node, including those in subgraphs and functions."""
 
     def within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         for node in nodes:
@@ -120,7 +120,7 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 
 def declared_shape(value: onnx.ValueInfoProto) -> Shape | None:
-    """None when not even the rank is declared."""
+    """The value's shape, or None if not even its rank is declared."""
     tensor = value.type.tensor_type
     if not tensor.HasField("shape"):
         return None
@@ -151,7 +151,7 @@ def _probability_outputs(graph: onnx.GraphProto) -> tuple[str, ...]:
 
 
 def _precision(model: onnx.ModelProto) -> str:
-    """The one that a variant names, or else that of most of the weights."""
+    """The precision that a variant declares, or else that of most of the weights."""
     weights = dict.fromkeys(("fp32", "fp16", "int8"), 0)
     for entry in model.metadata_props:
         if entry.key == PRECISION_KEY and entry.value in weights:

@@ -30,7 +30,7 @@ _VARINT, _BYTES, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 
 
 @dataclass(frozen=True, slots=True)
-class Signature:
+class OnnxSignature:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
 
@@ -38,31 +38,31 @@ class Signature:
         return next((tensor for tensor in self.outputs if tensor.name == name), None)
 
 
-def read_signature(path: Path) -> Signature | None:
-    """None if it is no ONNX file. Loading it will say what it is."""
+def read_signature(path: Path) -> OnnxSignature | None:
+    """None if the file is not ONNX. The builder then reports what it is."""
     found: dict[int, list[TensorSpec]] = {_INPUT: [], _OUTPUT: []}
     weights = set()  # which an exporter may list among the inputs
     try:
         with path.open("rb") as file:
-            reader = _Reader(file)
+            reader = _FieldReader(file)
             for graph in reader.messages(range(path.stat().st_size), _GRAPH):
                 for number, value in reader.fields(graph):
                     if number in found and isinstance(value, range):
                         found[number].append(reader.tensor(value))
                     elif number == _INITIALIZER and isinstance(value, range):
                         weights.add(reader.text(value, _INITIALIZER_NAME))
-    except _Damaged:
+    except _Malformed:
         return None
     inputs = tuple(tensor for tensor in found[_INPUT] if tensor.name not in weights)
-    return Signature(inputs, tuple(found[_OUTPUT])) if found[_OUTPUT] else None
+    return OnnxSignature(inputs, tuple(found[_OUTPUT])) if found[_OUTPUT] else None
 
 
-class _Damaged(Exception):
+class _Malformed(Exception):
     pass
 
 
-class _Reader:
-    """A message or a text is the range of the file's bytes that holds it."""
+class _FieldReader:
+    """Reads protobuf fields. A message or a string is given as its range of bytes in the file."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -97,12 +97,12 @@ class _Reader:
             self._file.seek(place)
             number, wire_type = divmod(self._varint(), 8)
             if not number or wire_type not in (_VARINT, _BYTES, *_FIXED_SIZES):
-                raise _Damaged
+                raise _Malformed
             value = _FIXED_SIZES.get(wire_type) or self._varint()
             start = self._file.tell()
             place = start if wire_type == _VARINT else start + value
             if place > message.stop:
-                raise _Damaged
+                raise _Malformed
             yield number, value if wire_type == _VARINT else range(start, place)
 
     def _shape(self, shape: range) -> tuple[int, ...]:
@@ -120,4 +120,4 @@ class _Reader:
             value |= (byte[0] & 0x7F) << shift
             if byte[0] < 0x80:
                 return value
-        raise _Damaged
+        raise _Malformed

@@ -1,4 +1,4 @@
-"""The parts of a config that say what a model's inputs and outputs mean."""
+"""The `image`, `text` and `detect` sections, which configure pre- and postprocessing."""
 
 from typing import Annotated, Literal
 
@@ -54,7 +54,7 @@ class TextConfig(Section):
 
 
 class DetectConfig(Section):
-    """Which outputs of a detector mean what, and which boxes are worth telling."""
+    """Which outputs of a detector hold boxes and scores, and which boxes are returned."""
 
     boxes: str = "boxes"
     scores: str = "scores"  # for each box and class or, with `classes`, for each box

@@ -1,4 +1,4 @@
-"""A shape for callers that differs from the model's own."""
+"""The `reshape` section: a tensor has one shape for callers and another in the model."""
 
 from math import prod
 from typing import Annotated, Self
@@ -12,7 +12,7 @@ Sizes = Annotated[tuple[Annotated[int, Field(ge=VARIABLE, lt=1 << 62)], ...], Fi
 
 
 class Reshape(Section):
-    """As Triton's, with the batch axis written out. The -1s are paired in order."""
+    """Triton's `reshape`, with the batch axis written out. The -1s are paired in order."""
 
     dims: Sizes  # what callers send or get
     shape: Sizes | None = None  # the model's; None is a scalar, and leaves any other tensor alone
@@ -26,15 +26,15 @@ class Reshape(Section):
 
     @model_validator(mode="after")
     def _hold_the_same_values(self) -> Self:
-        if _stretches(self.dims) != _stretches(self.shape or ()):
+        if _fixed_runs(self.dims) != _fixed_runs(self.shape or ()):
             raise ValueError(
                 "dims and shape must have as many -1s, and as many values before and after each"
             )
         return self
 
 
-def _stretches(sizes: Shape) -> list[int]:
-    """The number of values in each stretch of fixed axes."""
+def _fixed_runs(sizes: Shape) -> list[int]:
+    """The number of values in each run of fixed axes between the -1s."""
     cuts = [axis for axis, size in enumerate(sizes) if size == VARIABLE]
     spans = zip([-1, *cuts], [*cuts, len(sizes)], strict=True)
     return [prod(sizes[start + 1 : end]) for start, end in spans]

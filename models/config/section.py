@@ -1,4 +1,4 @@
-"""What every part of a config has in common."""
+"""The base class of a config's sections, which refuses unknown keys and wrong types."""
 
 from typing import Any, get_args
 

@@ -9,7 +9,7 @@ from duolane.models import external_data
 from duolane.models.bundle import MODEL, choose_model
 from duolane.models.errors import BadModel, NotFound
 from duolane.models.importers.source import Source
-from duolane.models.library import Files, read_settings
+from duolane.models.library import ModelFiles, read_settings
 from duolane.models.library.files import MODULES
 from duolane.models.onnx_file import parse_model
 
@@ -17,7 +17,7 @@ PREFIX = "hf:"
 
 
 class Repository:
-    """One commit of it, so that all the files belong together."""
+    """A Hugging Face repository, pinned to one commit so that its files belong together."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read at import
@@ -34,7 +34,7 @@ class Repository:
 
     @property
     def original(self) -> str | None:
-        """The repository that this one is a conversion of, not one that it was trained from."""
+        """The repository that this one was converted from. A fine-tune's base does not count."""
         tags = (tag.partition("base_model:quantized:") for tag in self._info.tags or ())
         return next((name for before, found, name in tags if found and not before), None)
 
@@ -56,8 +56,8 @@ def import_from_hub(address: str) -> Source:
     for location in external_data.locations(model):
         source.data[location] = repository.fetch(str(PurePosixPath(file).parent / location))
 
-    files = Files(repository.files, repository.fetch, file)
-    source.add_neighbours(files)
+    files = ModelFiles(repository.files, repository.fetch, file)
+    source.add_companions(files)
     is_encoder = all(output.name != "logits" for output in model.graph.output)
     lacks_modules = "text" in source.library.keys and not files.nearest(MODULES)
     if is_encoder and lacks_modules and repository.original:
@@ -77,16 +77,16 @@ def _choose(repository: Repository) -> str:
         raise BadModel(f"{error} Write {PREFIX}{repository.name}/FILE.") from error
 
 
-def _consult_original(source: Source, files: Files, name: str) -> None:
-    """A conversion seldom takes the files of sentence-transformers along."""
+def _consult_original(source: Source, files: ModelFiles, name: str) -> None:
+    """Read the pooling from the original, since conversions seldom include those files."""
     source.notes.append(f"Looking for its pooling in its original, {name}.")
     try:
         original = Repository(name)
-        files.original = Files(original.files, original.fetch, MODEL)
+        files.original = ModelFiles(original.files, original.fetch, MODEL)
         source.library = read_settings(files)
     except NotFound as error:
         what = f"Its pooling is unknown, since {error}"
-        source.library.cannot_follow(what, "text", "text.output", "text.pooling")
+        source.library.add_unsupported(what, "text", "text.output", "text.pooling")
 
 
 @contextmanager

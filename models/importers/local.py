@@ -1,4 +1,4 @@
-"""Models on the user's disk, told apart by how they look."""
+"""Imports a model from the user's disk, recognising its format by name and content."""
 
 import zipfile
 from pathlib import Path
@@ -10,7 +10,7 @@ from duolane.models.importers import tensorflow
 from duolane.models.importers.repository import version_folders
 from duolane.models.importers.source import Source
 from duolane.models.importers.triton import TRITON_CONFIG, read_config_file
-from duolane.models.library import Files
+from duolane.models.library import ModelFiles
 from duolane.models.onnx_file import parse_model
 
 SAVED_MODEL = "saved_model.pb"
@@ -48,7 +48,7 @@ def import_path(path: Path, name: str, scratch: Path) -> Source:
 
 
 def from_onnx(path: Path) -> Source:
-    """With its external data, from its own folder only: a model is untrusted here too."""
+    """An ONNX file and its external data, which must be in its folder: the file is untrusted."""
     source, folder = Source(path), path.parent
     for location, tensor in external_data.locations(parse_model(path)).items():
         file = source.data[location] = folder / location
@@ -82,8 +82,8 @@ def _from_folder(folder: Path, name: str, scratch: Path) -> Source:
     names = matching("*", "onnx/*")
     source = from_onnx(folder / (model := choose_model(names)))
     names |= matching("*/*.json")  # each module of sentence-transformers has a folder
-    source.add_neighbours(
-        Files(names, lambda file: _check_link(folder / file, folder, source.model), model)
+    source.add_companions(
+        ModelFiles(names, lambda file: _check_link(folder / file, folder, source.model), model)
     )
     return source
 
@@ -97,7 +97,7 @@ def _from_versions(folder: Path, scratch: Path) -> Source:
     source = import_path(_inside(folder, path), "", scratch)
     if config.labels_file:
         source.labels = _check_link(_inside(folder, folder / config.labels_file), folder, path)
-    source.library = source.library.within(source.config)
+    source.library = source.library.only_sections(source.config)
     source.config |= config.settings()
 
     def read_labels(name: str) -> bytes:
@@ -119,7 +119,7 @@ def _inside(folder: Path, path: Path) -> Path:
 
 
 def _check_zip(path: Path) -> None:
-    """The server would say the same, but only after the whole upload."""
+    """Refuse a zip of another format now. The server would too, but only after the upload."""
     try:
         with zipfile.ZipFile(path) as archive:
             what = formats.other_archive(archive.namelist())

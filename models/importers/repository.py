@@ -29,7 +29,7 @@ from duolane.models.importers.triton import (
     is_version_name,
     read_config_file,
 )
-from duolane.models.library import SETTINGS_FILES, Settings
+from duolane.models.library import SETTINGS_FILES, LibrarySettings
 from duolane.models.names import check_name
 from duolane.models.processing.labels import parse_labels
 from duolane.models.registry.store.disk import PIECE_BYTES
@@ -51,7 +51,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Listed:
-    """One version, not read yet."""
+    """One version in a model repository. Its files are read only when `bundle` is called."""
 
     name: str
     number: int
@@ -77,12 +77,12 @@ class Listed:
                 wanted[str(PurePosixPath(model).parent / location)] = path
         staged |= {name: _copy(name, path, places, stage) for name, path in wanted.items()}
         bundle = gather(staged, model)
-        # Nobody waits for an answer here, and tensors need none of the library's settings.
-        library = bundle.library.beside(TOKENIZER in bundle.companions, bool(bundle.labels))
+        # An upload would be refused. Here no caller would see that, and tensors still work.
+        library = bundle.library.for_files(TOKENIZER in bundle.companions, bool(bundle.labels))
         if library.unfollowed:
             why = " ".join(map(str, library.unfollowed))
             log.warning("%s gives only tensors, without its library's settings. %s", self.name, why)
-            bundle = replace(bundle, library=Settings())
+            bundle = replace(bundle, library=LibrarySettings())
 
         def read_labels(name: str) -> bytes:
             if (path := self.files.get(check_file_name(name))) is None:
@@ -109,7 +109,10 @@ def _copy(
 
 
 def _locations(model: Path) -> set[str]:
-    """Found by searching the bytes, since the server's own process never parses a model."""
+    """The names of a model's external data files.
+
+    They are found by searching its bytes, since the server's own process never parses a model.
+    """
     found, window = set(), b""
     with model.open("rb") as file:
         while piece := file.read(PIECE_BYTES):
@@ -124,7 +127,10 @@ def _locations(model: Path) -> set[str]:
 def list_repository(
     root: Path, lone_name: str | None = None, only: str | None = None
 ) -> list[Listed]:
-    """`lone_name` names the model, if there is just one. `only` is the one model that is wanted."""
+    """The versions in a model repository, or with `only` those of one model.
+
+    If the repository holds a single model, `lone_name` renames it.
+    """
     try:
         found = list(_versions(root.name, root) if _is_one_model(root) else _models(root))
     except OSError as error:
@@ -161,7 +167,7 @@ def version_folders(folder: Path) -> dict[int, Path]:
 
 
 def _is_one_model(root: Path) -> bool:
-    """Whether its numbered folders are versions. A model may have a name of digits too."""
+    """Whether `root`'s numbered folders are versions, and not models with numbers as names."""
     numbered = version_folders(root).values()
     if not (version := next(filter(_models_in, numbered), None)):
         return False
@@ -216,7 +222,7 @@ def _versions(name: str, folder: Path) -> Iterator[Listed]:
 
 
 def _entries(folder: Path) -> list[Path]:
-    """A Kubernetes volume keeps its files in hidden folders, and shows them through links."""
+    """A folder's entries, but not hidden ones, where a Kubernetes volume keeps second copies."""
     paths = folder.iterdir()
     return sorted(p for p in paths if p.name[0] != "." and p.name not in _CLUTTER)
 

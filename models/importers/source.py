@@ -1,10 +1,10 @@
-"""What an importer makes of a source: files on this machine, ready to be sent."""
+"""An imported model: the local files and the config that `duolane push` uploads."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from duolane.models.bundle import LABELS, TOKENIZER, own_config
-from duolane.models.library import Document, Files, Settings, read_settings
+from duolane.models.library import Document, LibrarySettings, ModelFiles, read_settings
 
 
 @dataclass(slots=True)
@@ -14,11 +14,11 @@ class Source:
     tokenizer: Path | None = None
     labels: Path | None = None
     config: Document = field(default_factory=dict)  # the user's own
-    library: Settings = field(default_factory=Settings)
+    library: LibrarySettings = field(default_factory=LibrarySettings)
     notes: list[str] = field(default_factory=list)  # what the user should know was done
 
-    def add_neighbours(self, files: Files) -> None:
-        """Take what came with the model, in a folder or in a hub's repository."""
+    def add_companions(self, files: ModelFiles) -> None:
+        """Add the tokenizer, labels and configs that came with the model."""
         tokenizer, labels = files.nearest(TOKENIZER), files.nearest(*LABELS)
         self.tokenizer = files.fetch(tokenizer) if tokenizer else None
         self.labels = files.fetch(labels) if labels else None

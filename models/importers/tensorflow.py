@@ -88,7 +88,7 @@ def from_tflite(file: Path, scratch: Path) -> Source:
 
 
 def compare(model: Path, original: Run) -> str:
-    """Say how closely the converted model agrees with the original, or raise that it does not."""
+    """A note on how closely the converted model matches the original. Raises if it does not."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read at import
     import onnxruntime
 

@@ -1,17 +1,17 @@
 """A classifier's labels, and how its logits become scores."""
 
 from duolane.models.errors import BadConfig
-from duolane.models.library.files import SENTENCE_CONFIG, Files
-from duolane.models.library.settings import SCORING, Document, Settings
+from duolane.models.library.files import SENTENCE_CONFIG, ModelFiles
+from duolane.models.library.settings import SCORING, Document, LibrarySettings
 from duolane.models.processing.labels import scoring
-from duolane.models.signature import Signature
+from duolane.models.signature import OnnxSignature
 from duolane.models.spec import VARIABLE
 
 _HEADS = ("ForSequenceClassification", "ForImageClassification", "ForAudioClassification")
 _MOST_UNNAMED = 100_000
 
 
-def read_classes(files: Files, model: Signature, settings: Settings) -> None:
+def read_classes(files: ModelFiles, model: OnnxSignature, settings: LibrarySettings) -> None:
     config, output = files.config(), model.output("logits") or model.outputs[0]
     shape = (VARIABLE, VARIABLE) if output.shape is None else output.shape
     if len(shape) != 2 or not config:
@@ -30,7 +30,7 @@ def read_classes(files: Files, model: Signature, settings: Settings) -> None:
         settings.keys["labels_output"] = None if output is model.outputs[0] else output.name
     elif is_classifier:
         what = f"config.json has {len(names)} labels, but {output.name!r} has {width} values."
-        settings.cannot_follow(what, "labels", "labels")
+        settings.add_unsupported(what, "labels", "labels")
 
     own = files.document(SENTENCE_CONFIG)
     is_cross_encoder = own.get("model_type") == "CrossEncoder"
@@ -38,7 +38,7 @@ def read_classes(files: Files, model: Signature, settings: Settings) -> None:
     try:
         settings.keys |= scoring(config, own.get("activation_fn")) or usual
     except BadConfig as error:
-        settings.cannot_follow(str(error), "softmax", *SCORING)
+        settings.add_unsupported(str(error), "softmax", *SCORING)
 
 
 def _names(config: Document) -> list[str]:

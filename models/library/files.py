@@ -1,4 +1,4 @@
-"""Finding a library's files among a model's."""
+"""Finds and reads the files that a library, such as Transformers, saved with a model."""
 
 from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
@@ -31,22 +31,23 @@ SETTINGS_FILES = (
     SENTENCE_CONFIG,
     *ENCODER_CONFIGS,
 )
-_LIBRARIES_KEYS = {"model_type", "architectures", "id2label", "problem_type", "pretrained_cfg"}
+_LIBRARY_KEYS = {"model_type", "architectures", "id2label", "problem_type", "pretrained_cfg"}
 
 
-def is_librarys_config(document: object) -> bool:
-    """Duolane's own config may be called config.json too."""
-    return isinstance(document, dict) and not _LIBRARIES_KEYS.isdisjoint(document)
+def is_library_config(document: object) -> bool:
+    """Whether a config.json is a library's. Duolane's own config may have that name too."""
+    return isinstance(document, dict) and not _LIBRARY_KEYS.isdisjoint(document)
 
 
-class Files:
+class ModelFiles:
     def __init__(self, names: Collection[str], fetch: Callable[[str], Path], model: str) -> None:
-        """`names` and `model` are paths in one folder. `fetch` says where such a file is."""
+        """`names` and `model` are paths in one folder. `fetch` gives a name's local file."""
         self.names = names
         self.fetch = fetch
         self.model = model
         self.opened: list[str] = []
-        self.original: Files | None = None  # of a conversion, which seldom takes all files along
+        # The files of the model that this one was converted from, which may have more settings.
+        self.original: ModelFiles | None = None
         folder = PurePosixPath(model).parent
         # A hub's repository keeps the model in onnx/, and the rest above it.
         self._places = (folder, *folder.parents)
@@ -66,12 +67,12 @@ class Files:
         return file.read_bytes()
 
     def document(self, *names: str) -> Any:
-        """The nearest JSON file of these names, which is empty if there is none."""
+        """Parse the nearest JSON file with one of these names. Gives {} if there is none."""
         path = self.nearest(*names)
         return self._parse(path) if path else {}
 
     def config(self) -> dict[str, Any]:
-        return next(filter(is_librarys_config, map(self._parse, self.nearby(CONFIG))), {})
+        return next(filter(is_library_config, map(self._parse, self.nearby(CONFIG))), {})
 
     def _parse(self, path: str) -> Any:
         return parse_json_file(self.read(path), f"{path!r:.200}", BadConfig)

@@ -9,9 +9,9 @@ from typing import TypeAlias, get_args
 import numpy as np
 
 from duolane.models.config.processing import Filter
-from duolane.models.library.files import PREPROCESSOR, PROCESSOR, Files
-from duolane.models.library.settings import Document, Settings
-from duolane.models.signature import Signature
+from duolane.models.library.files import PREPROCESSOR, PROCESSOR, ModelFiles
+from duolane.models.library.settings import Document, LibrarySettings
+from duolane.models.signature import OnnxSignature
 
 _BILINEAR, _BICUBIC = 2, 3
 _HALF = [0.5] * 3, [0.5] * 3
@@ -81,7 +81,7 @@ _BY_MODEL_TYPE = {kind.lower(): kind for kind in _PROCESSORS} | {
 
 
 def _kind_of(saved: Document, config: Document) -> str:
-    """Such as ViT. Empty if nothing says."""
+    """The image processor's name, such as ViT, or an empty string if no file names it."""
     if code := saved.get("auto_map"):
         code = code.get("AutoImageProcessor") or code.get("AutoFeatureExtractor")
     if name := code or saved.get("image_processor_type") or saved.get("feature_extractor_type"):
@@ -90,7 +90,7 @@ def _kind_of(saved: Document, config: Document) -> str:
 
 
 def _defaults_of(kind: str, saved: Document) -> Document | None:
-    """None for a processor that is not known. A file that names none is taken at its word."""
+    """A processor's defaults, or None if it is unknown. With no name, they follow from `saved`."""
     if kind:
         return _PROCESSORS.get(kind)
     crops = saved.get("do_center_crop") or saved.get("crop_pct")
@@ -102,7 +102,7 @@ class _Unsupported(Exception):
     pass
 
 
-def read_image(files: Files, model: Signature, settings: Settings) -> None:
+def read_image(files: ModelFiles, model: OnnxSignature, settings: LibrarySettings) -> None:
     shapes = [tensor.shape for tensor in model.inputs]
     if len(shapes) != 1 or shapes[0] is None or len(shapes[0]) != 4:
         return
@@ -120,7 +120,7 @@ def read_image(files: Files, model: Signature, settings: Settings) -> None:
         else:
             return
     except _Unsupported as setting:
-        settings.cannot_follow(f"In {file}, {setting}.", "image", "image.resize", "image.crop")
+        settings.add_unsupported(f"In {file}, {setting}.", "image", "image.resize", "image.crop")
     settings.keys["image"] = keys
 
 

@@ -1,4 +1,4 @@
-"""What a library's files ask for, and how that combines with the user's own config."""
+"""The config that a library's files imply, and how it is merged with the user's own."""
 
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -14,29 +14,29 @@ EMBEDDING = ("pooling", "output")
 
 
 @dataclass(frozen=True, slots=True)
-class Unfollowed:
-    """A setting that changes results, and that no config can stand for."""
+class UnsupportedSetting:
+    """A library's setting that changes results and has no equivalent in Duolane's config."""
 
     what: str
     section: str  # the key of the config that it belongs to, such as `text`
-    settled_by: tuple[str, ...]  # any of these keys, such as text.pooling
+    overridden_by: tuple[str, ...]  # any of these keys, such as text.pooling
 
-    def is_settled(self, given: Document) -> bool:
-        """Setting its whole section to null settles it too."""
+    def is_overridden(self, given: Document) -> bool:
+        """Whether the user's config sets one of `overridden_by`, or the whole section to null."""
         keys = set(given)
         if isinstance(section := _section(given, self.section), dict):
             keys |= {f"{self.section}.{key}" for key in section}
-        return not keys.isdisjoint(self.settled_by) or given.get(self.section, {}) is None
+        return not keys.isdisjoint(self.overridden_by) or given.get(self.section, {}) is None
 
     def __str__(self) -> str:
-        keys = " or ".join(self.settled_by)
+        keys = " or ".join(self.overridden_by)
         return f"{self.what:.300}" + (f" To go on anyway, set {keys} in a config." if keys else "")
 
 
 @dataclass(slots=True)
-class Settings:
+class LibrarySettings:
     keys: Document = field(default_factory=dict)  # of Duolane's config
-    unfollowed: list[Unfollowed] = field(default_factory=list)
+    unfollowed: list[UnsupportedSetting] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return bool(self.keys or self.unfollowed)
@@ -47,39 +47,42 @@ class Settings:
 
     @property
     def sections(self) -> set[str]:
-        """The keys of the config that it has something to say about."""
+        """The top-level config keys that these settings affect."""
         sections = {*self.keys, *(each.section for each in self.unfollowed)}
         return sections if sections.isdisjoint(SCORING) else sections.union(SCORING)
 
-    def cannot_follow(self, what: str, section: str, *settled_by: str) -> None:
-        self.unfollowed.append(Unfollowed(what, section, settled_by))
+    def add_unsupported(self, what: str, section: str, *overridden_by: str) -> None:
+        self.unfollowed.append(UnsupportedSetting(what, section, overridden_by))
 
-    def under(self, given: Document) -> "Settings":
-        """With the keys that the user has `given` in place of the library's."""
-        left = [each for each in self.unfollowed if not each.is_settled(given)]
-        return Settings(_merged(self.keys, given), left)
+    def with_overrides(self, given: Document) -> "LibrarySettings":
+        """These settings, with the user's `given` keys taking priority."""
+        left = [each for each in self.unfollowed if not each.is_overridden(given)]
+        return LibrarySettings(_merged(self.keys, given), left)
 
-    def over(self, inherited: Document) -> "Settings":
-        """Where the library says nothing, the newest version's config still holds."""
-        return Settings(_merged(inherited, self.keys), self.unfollowed)
+    def with_defaults(self, inherited: Document) -> "LibrarySettings":
+        """These settings, with the `inherited` config filling in what they leave out."""
+        return LibrarySettings(_merged(inherited, self.keys), self.unfollowed)
 
-    def without(self, *sections: str) -> "Settings":
-        return Settings(
+    def without(self, *sections: str) -> "LibrarySettings":
+        return LibrarySettings(
             {key: value for key, value in self.keys.items() if key not in sections},
             [each for each in self.unfollowed if each.section not in sections],
         )
 
-    def beside(self, has_tokenizer: bool, has_labels: bool) -> "Settings":
-        """What is left once the upload's other files are known."""
+    def for_files(self, has_tokenizer: bool, has_labels: bool) -> "LibrarySettings":
+        """Without `text` if there is no tokenizer, and without `labels` if a file gives them."""
         settings = self if has_tokenizer else self.without("text")
         return settings.without("labels") if has_labels else settings
 
-    def within(self, given: Document) -> "Settings":
-        """Only for the sections that are given. A model of Triton's gains no others."""
+    def only_sections(self, given: Document) -> "LibrarySettings":
+        """Without labels, and with `image` and `text` only if `given` has them.
+
+        This is for a model in Triton's layout, whose clients send and expect tensors.
+        """
         return self.without("labels", "labels_output", *(set(SECTIONS) - given.keys()))
 
     def config(self) -> Document:
-        """Raises BadConfig unless it gives what the library gives."""
+        """The keys for Duolane's config. Raises BadConfig if an unsupported setting remains."""
         if self.unfollowed:
             raise BadConfig(
                 "The results would differ from those of the model's library. "

@@ -11,11 +11,11 @@ from duolane.models.library.files import (
     SENTENCE_CONFIG,
     TOKENIZER,
     TOKENIZER_CONFIG,
-    Files,
+    ModelFiles,
 )
-from duolane.models.library.settings import Document, Settings
+from duolane.models.library.settings import Document, LibrarySettings
 from duolane.models.processing.text import DEFAULT_MAX_TOKENS, token_input
-from duolane.models.signature import Signature
+from duolane.models.signature import OnnxSignature
 from duolane.models.spec import VARIABLE
 
 POOLED = "sentence_embedding"  # an export with this output has all the modules in its graph
@@ -41,13 +41,13 @@ _POOLINGS = {
 
 
 class _Steps(msgspec.Struct):
-    """Of a tokenizer.json. Its vocabulary is skipped."""
+    """The parts of a tokenizer.json that are checked. The vocabulary is skipped."""
 
     normalizer: dict[str, Any] | None = None
     pre_tokenizer: dict[str, Any] | None = None
 
 
-def read_text_settings(files: Files, model: Signature, settings: Settings) -> None:
+def read_text_settings(files: ModelFiles, model: OnnxSignature, settings: LibrarySettings) -> None:
     if (ids := token_input(model.inputs)) is None:
         return
     sentence = files.original or files
@@ -81,10 +81,10 @@ def read_text_settings(files: Files, model: Signature, settings: Settings) -> No
     _check_tokenizer(files, tokenizer, settings)
     if encoder.get("processing_kwargs"):
         what = f"{ENCODER_CONFIGS[0]} has `processing_kwargs`, which Duolane does not apply."
-        settings.cannot_follow(what, "text")
+        settings.add_unsupported(what, "text")
     if "message" in (encoder.get("modality_config") or ()):
         what = f"`modality_config` in {ENCODER_CONFIGS[0]} puts each text in a chat template."
-        settings.cannot_follow(what, "text", "text.prompt")
+        settings.add_unsupported(what, "text", "text.prompt")
 
     after = [(kind, path) for kind, path in modules if kind not in ("Transformer", "Dropout")]
     if after or model.output(POOLED):
@@ -101,7 +101,10 @@ def _limit(tokenizer: Document, config: Document) -> int | None:
 
 
 def _read_embedding(
-    files: Files, modules: list[tuple[str, str]], model: Signature, settings: Settings
+    files: ModelFiles,
+    modules: list[tuple[str, str]],
+    model: OnnxSignature,
+    settings: LibrarySettings,
 ) -> None:
     keys, kinds = settings.keys["text"], [kind for kind, _ in modules]
     pooling = {}
@@ -127,7 +130,7 @@ def _read_embedding(
         if tokens and tokens is not model.outputs[0]:
             keys["output"] = tokens.name
         return
-    settings.cannot_follow(what, "text", "text.output", "text.pooling")
+    settings.add_unsupported(what, "text", "text.output", "text.pooling")
 
 
 def _modes(pooling: Document) -> list[str]:
@@ -137,8 +140,11 @@ def _modes(pooling: Document) -> list[str]:
     return list(filter(None, flags)) or ["mean"]
 
 
-def _check_tokenizer(files: Files, config: Document, settings: Settings) -> None:
-    """Duolane runs tokenizer.json as it is, and Transformers lets these keys overrule it."""
+def _check_tokenizer(files: ModelFiles, config: Document, settings: LibrarySettings) -> None:
+    """Flag the keys of tokenizer_config.json that contradict tokenizer.json.
+
+    Transformers lets them win, whereas Duolane runs tokenizer.json as it is.
+    """
     differing = ["split_special_tokens"] if config.get("split_special_tokens") else []
     path = files.nearest(TOKENIZER)
     if path and config and config.get("tokenizer_class") not in _PLAIN_TOKENIZERS:
@@ -154,7 +160,7 @@ def _check_tokenizer(files: Files, config: Document, settings: Settings) -> None
             built["add_prefix_space"] = steps.pre_tokenizer["add_prefix_space"]
         differing += [key for key, value in built.items() if config.get(key) not in (None, value)]
     for key in differing:
-        settings.cannot_follow(
+        settings.add_unsupported(
             f"`{key}` in {TOKENIZER_CONFIG} overrules {TOKENIZER}, which Duolane runs as it is. "
             "Saving the tokenizer again with Transformers makes them agree.",
             "text",

@@ -1,1 +1,1 @@
-"""Between what people send and tensors, and back."""
+"""Preprocessing of pictures and texts into tensors, and postprocessing of the outputs."""

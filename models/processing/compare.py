@@ -1,4 +1,4 @@
-"""Whether two runs gave the same answer."""
+"""Compares the outputs of two runs, allowing for rounding."""
 
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -28,7 +28,7 @@ def difference(expected: Tensors, actual: Tensors, slack: Slack | None = None) -
 
 
 def largest(tensor: Tensor) -> float:
-    """The largest size of its finite values."""
+    """The largest magnitude among its finite values."""
     values = tensor[np.isfinite(tensor)]
     return max(float(values.max(initial=0)), -float(values.min(initial=0)))
 

@@ -106,7 +106,7 @@ class Detector:
 
 
 def _per_box(outputs: Tensors, name: str, count: int) -> Tensor:
-    """With a row for each of `count` boxes."""
+    """The named output, reshaped to one row for each of `count` boxes."""
     tensor = outputs[name]
     if not tensor.size or (tensor.size != count and tensor.size != count * tensor.shape[-1]):
         raise BadConfig(f"There are {count} boxes, but output {name!r} is {list(tensor.shape)}.")
@@ -114,7 +114,7 @@ def _per_box(outputs: Tensors, name: str, count: int) -> Tensor:
 
 
 def _suppress(corners: Tensor, classes: Tensor, overlap: float, most: int) -> list[int]:
-    """Of boxes that come best first, those that no better one of their class overlaps too much."""
+    """Non-maximum suppression within each class, of boxes that are sorted best first."""
     areas = (corners[:, 2:] - corners[:, :2]).clip(0).prod(axis=1)
     kept: list[int] = []
     left = np.arange(len(corners))

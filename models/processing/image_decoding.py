@@ -50,7 +50,7 @@ logging.getLogger("PIL").setLevel(logging.CRITICAL)
 
 
 class Picture(Struct, frozen=True):
-    """Upright, and perhaps smaller than the original."""
+    """A decoded picture. It is upright, and may be smaller than the original."""
 
     image: Image.Image
     original: Size
@@ -74,7 +74,7 @@ class ImageDecoder:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, max_pixels)
 
     def decode(self, data: bytes, needed: Callable[[Size], Size]) -> Picture:
-        """Never reduced below what is `needed`."""
+        """Decode a picture. It may be scaled down, but not below the `needed` size."""
         try:
             image = self._open(data)
             width, height = image.size
@@ -114,7 +114,7 @@ class ImageDecoder:
         return self._in_colour(picture.image.resize(size, self._filter, within, gap))
 
     def _in_colour(self, image: Image.Image) -> Image.Image:
-        """Inks mean a colour only by way of their profile, which is slow: so it comes last."""
+        """Convert CMYK to RGB by its ICC profile. That is slow, so it is the last step."""
         if image.mode == "CMYK":
             try:
                 image = _from_inks(image.info["icc_profile"]).apply(image)
@@ -149,7 +149,7 @@ class ImageDecoder:
 
 
 def _reduce(jpeg: Image.Image, needed: Callable[[Size], Size]) -> float:
-    """A JPEG decodes faster at reduced scale. Twice what is needed looks the same to people."""
+    """Have a JPEG decoded at reduced scale, which is faster, but at twice the needed size."""
     is_sideways = _orientation(jpeg) in _SIDEWAYS
     width, height = needed(jpeg.size[::-1])[::-1] if is_sideways else needed(jpeg.size)
     full_width = jpeg.width

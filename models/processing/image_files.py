@@ -1,4 +1,4 @@
-"""Telling what kind of picture a caller sent, and undoing its base64."""
+"""Recognises the format of a picture that a caller sent, and decodes its base64."""
 
 import binascii
 import re
@@ -48,7 +48,7 @@ def format_of(data: bytes) -> str | None:
 
 
 def is_meant_as_image(data: bytes) -> bool:
-    """Also for what `image_file` will refuse, since its errors say the most."""
+    """True for unsupported picture formats too, so that `image_file` can name them."""
     return bool(format_of(data) or _DATA_URL.match(data) or _URL.match(data) or _BASE64.match(data))
 
 
@@ -70,7 +70,7 @@ def unsupported(kind: str) -> BadInput:
 
 
 def from_base64(text: bytes | str) -> bytes:
-    """Takes line breaks, the URL-safe alphabet and missing padding, and nothing else."""
+    """Decode strictly, but allow line breaks, the URL-safe alphabet and missing padding."""
     data = text.encode(errors="replace") if isinstance(text, str) else text
     if _URL.match(data):
         raise BadInput(

@@ -48,7 +48,7 @@ class ImageReader:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the tensor for one picture."""
+        """The shape of the tensor for one picture."""
         width, height = self._size
         channels = self._channels
         return (1, channels, height, width) if self._planar else (1, height, width, channels)

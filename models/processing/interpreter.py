@@ -1,4 +1,4 @@
-"""What a model's config says its inputs and outputs mean."""
+"""Chooses a model's preprocessing and postprocessing from its config."""
 
 from duolane.models.config import ModelConfig, TextConfig
 from duolane.models.errors import BadConfig, BadInput, TooLarge

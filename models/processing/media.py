@@ -33,7 +33,7 @@ class View(Struct, frozen=True):
 
 
 class Prepared(Struct, frozen=True):
-    """One picture or text as a batch of one, and what it takes to read the outputs for it."""
+    """One preprocessed picture or text: a batch of one, and what postprocessing needs."""
 
     inputs: Tensors
     view: View | None = None
@@ -43,7 +43,7 @@ class Prepared(Struct, frozen=True):
 
 
 class Reader(Protocol):
-    """Shared by the decoding threads."""
+    """Preprocesses one picture or text. The decoding threads share it."""
 
     noun: str
     most_items: int
@@ -51,16 +51,18 @@ class Reader(Protocol):
     def read(self, item: Any) -> Prepared: ...
 
     def blank(self) -> Tensors | None:
-        """Tensors of the shapes that an item will have, if those are known beforehand."""
+        """Dummy tensors of the shapes that an item will have, or None if those vary."""
 
 
 class Options(Struct, frozen=True):
-    """What a request may choose about its results. None leaves it to the model's config."""
+    """A request's postprocessing options. None leaves one to the model's config."""
 
     top_k: int | None = None
     threshold: float | None = None
 
 
 class Presenter(Protocol):
+    """Postprocesses outputs into classes, boxes or an embedding."""
+
     def result(self, item: Prepared, outputs: Tensors, options: Options) -> Result:
         """`outputs` are those for `item` alone."""

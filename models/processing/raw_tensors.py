@@ -8,7 +8,7 @@ from duolane.models.spec import Tensor, TensorSpec
 
 
 def from_raw(spec: TensorSpec, data: memoryview) -> Tensor:
-    """Flat. A numeric tensor shares `data`'s memory."""
+    """A flat tensor. A numeric one shares `data`'s memory."""
     if spec.datatype == "BYTES":
         return _texts(spec, data)
     if len(data) % spec.dtype.itemsize:

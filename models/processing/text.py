@@ -23,7 +23,7 @@ LONGEST_TEXT = 1 << 22  # characters; tokenizing more only to cut it would hold 
 
 class Tokenizer:
     def __init__(self, file: Path) -> None:
-        """The file is a stranger's, so the builder must have loaded it before the server does."""
+        """The file is untrusted, so the builder must have loaded it before the server does."""
         try:
             import tokenizers  # the rest of the server runs without it
         except ImportError as error:
@@ -124,7 +124,7 @@ class TextReader:
         return inputs
 
     def _in_case(self, text: str) -> str:
-        """As the tokenizers library lowers it: letter by letter, and [SEP] stays a token."""
+        """Lowercase, if configured, as tokenizers does: by letter, sparing tokens like [SEP]."""
         if not self._config.lowercase:
             return text
         parts = self._cased.split(text)
@@ -140,7 +140,7 @@ class TextReader:
 
 
 def token_input(inputs: Sequence[TensorSpec]) -> TensorSpec | None:
-    """The one for token ids, if a tokenizer can make all of these."""
+    """The input for token ids, or None unless a tokenizer can supply all of `inputs`."""
     ids = [tensor for tensor in inputs if _role(tensor) == "ids"]
     return ids[0] if len(ids) == 1 and all(map(_holds_tokens, inputs)) else None
 

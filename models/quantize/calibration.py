@@ -1,4 +1,4 @@
-"""What a network's tensors hold when it runs on the samples, in memory of a fixed size."""
+"""Collects the activations' statistics over the samples, in memory of a fixed size."""
 
 from collections.abc import Collection
 from math import isfinite
@@ -13,7 +13,7 @@ from duolane.models.spec import Tensor, Tensors
 
 
 def exposing(model: onnx.ModelProto, tensors: Collection[str]) -> onnx.ModelProto:
-    """With these tensors among its outputs."""
+    """A copy of the model that also outputs these tensors."""
     exposed = with_nodes(model, model.graph.node)
     for name in sorted(set(tensors) - {value.name for value in model.graph.output}):
         exposed.graph.output.append(onnx.ValueInfoProto(name=name))
@@ -31,7 +31,7 @@ class Calibration:
         self._counts = dict.fromkeys(network.layers, 0)
 
     def add(self, tensors: Tensors) -> None:
-        """One run of the model that exposes all the tensors with a histogram."""
+        """Add one run's outputs, which must include every tensor that has a histogram."""
         for name, histogram in self.histograms.items():
             if not np.isfinite(tensors[name]).all():
                 raise BadInput(f"It makes {name!r:.100} NaN or infinite, which no range can hold.")

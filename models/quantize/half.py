@@ -1,4 +1,4 @@
-"""A graph in 16-bit floats, with the inputs and outputs that it had."""
+"""Converts a graph to FP16, keeping the types of its inputs and outputs."""
 
 import numpy as np
 import onnx
@@ -22,7 +22,7 @@ def too_large(tensors: Tensors) -> set[str]:
 
 
 def overflowing_nodes(network: Network, large: set[str]) -> set[str]:
-    """Those that touch a `large` tensor, or such a constant."""
+    """The nodes that use a `large` tensor, or a constant too large for FP16."""
     large = large.union(*(too_large({name: network.values(name)}) for name in network.constants))
     nodes = network.model.graph.node
     return {node.name for node in nodes if large.intersection((*node.input, *node.output))}
@@ -39,7 +39,7 @@ def half_model(network: Network, in_float: set[str]) -> onnx.ModelProto:
 
 
 def _skip_round_trips(graph: onnx.GraphProto) -> None:
-    """The converter casts down and up again between two float nodes, which would overflow."""
+    """Remove the converter's casts down and up between two float nodes, which would overflow."""
     sources: dict[str, str] = {}
     same: dict[str, str] = {}
     floats = {

@@ -18,7 +18,7 @@ COMBINES = {"Add", "Concat", "AveragePool", "GlobalAveragePool"}
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Step:
-    """A node, and the Relu or Clip after it if quantizing the result can do that one's work."""
+    """A node, together with the Relu or Clip after it if quantizing its output does that work."""
 
     node: onnx.NodeProto
     inputs: tuple[str, ...]  # those that carry activations
@@ -68,9 +68,9 @@ class Network:
         return numpy_helper.to_array(self.constants[constant])
 
     def place(self, names: Collection[str]) -> Placement:
-        """For these layers in integers, and the others in float.
+        """The steps and tensors to quantize, if the named layers are and the others stay in float.
 
-        A step without weights joins them if integers reach it, and go on from it to a layer.
+        A step without weights is quantized if its inputs are and its output leads to such a layer.
         """
         layers = [self.layers[name] for name in names]
         inputs = {layer.inputs[0] for layer in layers}
@@ -88,7 +88,7 @@ class Network:
         return Placement(tuple(steps), frozenset(tensors))
 
     def _leading_to(self, tensors: set[str]) -> set[str]:
-        """These, and all that flow into them through steps without weights."""
+        """These tensors, and all that flow into them through steps without weights."""
         found = set(tensors)
         for step in reversed(self._steps):
             if step.name not in self.layers and step.output in found:
@@ -138,7 +138,7 @@ def channel_axis(layer: onnx.NodeProto) -> int:
 
 
 def reads(node: onnx.NodeProto) -> Iterator[str]:
-    """Its inputs, and whatever its subgraphs read."""
+    """The names that a node reads, including those in its subgraphs."""
     yield from node.input
     for each in node.attribute:
         for graph in (each.g, *each.graphs):

@@ -1,4 +1,4 @@
-"""A model as the quantizer wants it: constants and batch norms folded, and every node named."""
+"""Prepares a model for quantizing: folds constants and batch norms, and names every node."""
 
 from pathlib import Path
 

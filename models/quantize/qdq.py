@@ -29,7 +29,7 @@ def qdq_model(
     ranges: Mapping[str, Range],
     weights: Mapping[str, Weights],
 ) -> onnx.ModelProto:
-    """With these layers in integers."""
+    """The model with these layers quantized."""
     writer = _Writer(network.place(layers), ranges, weights)
     return with_nodes(network.model, writer.rewrite(network.model.graph.node), writer.constants)
 
@@ -37,7 +37,7 @@ def qdq_model(
 def switched_model(
     network: Network, ranges: Mapping[str, Range], weights: Mapping[str, Weights]
 ) -> onnx.ModelProto:
-    """Float, but for the layer whose index is the extra input CHOSEN_LAYER.
+    """A float model that quantizes the one layer chosen by the extra input CHOSEN_LAYER.
 
     One session can then try every layer, where opening one for each would take far longer.
     """

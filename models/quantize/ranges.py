@@ -17,7 +17,7 @@ KL_CANDIDATES = 48
 
 
 class Histogram:
-    """Of the values other than 0, which every range holds exactly. Its size is fixed."""
+    """A histogram of fixed size. It leaves out 0, which every range represents exactly."""
 
     def __init__(self) -> None:
         self.low = self.high = 0.0
@@ -25,7 +25,7 @@ class Histogram:
         self._reach = 2.0**-40  # the bins cover -reach to reach
 
     def add(self, values: Tensor) -> None:
-        """They must be finite."""
+        """Add values, which must be finite."""
         self.low = min(self.low, float(values.min(initial=0)))
         self.high = max(self.high, float(values.max(initial=0)))
         if (largest := max(-self.low, self.high)) > self._reach:

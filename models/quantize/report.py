@@ -1,4 +1,4 @@
-"""What is asked of a variant, and what it is found to cost."""
+"""A quantization's accuracy floor, and its report on accuracy, size and speed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -62,6 +62,8 @@ class Floor(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class Order:
+    """A request to quantize a model."""
+
     precision: Precision
     floor: Floor
     folder: Path  # scratch space

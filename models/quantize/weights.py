@@ -23,7 +23,10 @@ class Weights:
 def quantize_weights(
     network: Network, layer: Step, input_means: Tensor, input_scale: float
 ) -> Weights:
-    """`input_means` has one for each input channel. `input_scale` is the least that it may get."""
+    """Quantize a layer's weights, and correct its bias for the rounding.
+
+    `input_means` has each input channel's mean. `input_scale` is the input's smallest scale.
+    """
     node, axis = layer.node, channel_axis(layer.node)
     original = np.moveaxis(network.values(node.input[1]), axis, 0)
     values = original.reshape(*original.shape[:2], -1)  # outputs, inputs, taps

@@ -1,4 +1,4 @@
-"""Which key holds what, and the models that a store's records add up to. See docs/storage.md."""
+"""The store's keys, and how its records are assembled into models. See docs/storage.md."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
@@ -23,25 +23,25 @@ def variant_key(version: Version, precision: str) -> str:
 
 
 def assemble(
-    records: Mapping[str, BaseModel | Unreadable], recall_name: Callable[[str], str | None]
+    records: Mapping[str, BaseModel | Unreadable], recover_name: Callable[[str], str | None]
 ) -> dict[str, StoredModel]:
-    """`recall_name` is asked whose version an unreadable record's key is."""
+    """The models by name. `recover_name` gives the name for an unreadable version's key."""
     names = {_folder(v.name): v.name for v in records.values() if isinstance(v, Version)}
     models: dict[str, StoredModel] = {}
     # Versions first, and of the other records the newest last.
     for key in sorted(records, key=lambda key: (not key.startswith("versions"), serial(key))):
         kind, folder, *rest = key.split("/")
-        name = names.get(folder) or (recall_name(key) if kind == "versions" else None)
+        name = names.get(folder) or (recover_name(key) if kind == "versions" else None)
         if name and rest:
             names[folder] = name
-            _enter(models.setdefault(name, StoredModel()), name, kind, rest, records[key])
+            _add_record(models.setdefault(name, StoredModel()), name, kind, rest, records[key])
     for model in models.values():
-        _settle(model)
+        _drop_deleted(model)
     return {name: model for name, model in models.items() if model.versions}
 
 
-def leftovers(records: Mapping[str, BaseModel | Unreadable]) -> list[str]:
-    """The keys of the versions that count as deleted, each after those of its variants."""
+def deleted_keys(records: Mapping[str, BaseModel | Unreadable]) -> list[str]:
+    """The keys of versions that the routing marks as deleted, each after its variants' keys."""
     newest = {
         key.split("/")[1]: records[key]
         for key in sorted(records, key=serial)
@@ -57,8 +57,8 @@ def leftovers(records: Mapping[str, BaseModel | Unreadable]) -> list[str]:
     return sorted(filter(is_deleted, records))
 
 
-def strays(records: Mapping[str, BaseModel | Unreadable]) -> dict[str, str]:
-    """The variants whose version has no record, each with the key of that number's mark."""
+def orphaned_variants(records: Mapping[str, BaseModel | Unreadable]) -> dict[str, str]:
+    """The keys of variants whose version has no record, each with the key of its mark."""
     paths = {key: "/".join(key.split("/")[1:3]) for key in records if key.startswith("variants/")}
     return {
         key: f"retired/{path}" for key, path in paths.items() if f"versions/{path}" not in records
@@ -66,7 +66,10 @@ def strays(records: Mapping[str, BaseModel | Unreadable]) -> dict[str, str]:
 
 
 def needed_blobs(records: Iterable[tuple[str, BaseModel | Unreadable]]) -> set[str] | None:
-    """None if an unreadable record may need any. A damaged variant is made anew, so needs none."""
+    """The blobs that the records name, or None if an unreadable record may name any.
+
+    A damaged variant is quantized again, so it needs none.
+    """
     blobs: set[str] = set()
     for key, record in records:
         if isinstance(record, Version):
@@ -78,7 +81,7 @@ def needed_blobs(records: Iterable[tuple[str, BaseModel | Unreadable]]) -> set[s
     return blobs
 
 
-def _enter(model: StoredModel, name: str, kind: str, path: list[str], record: object) -> None:
+def _add_record(model: StoredModel, name: str, kind: str, path: list[str], record: object) -> None:
     if isinstance(record, Routing):
         model.routing = record
     elif isinstance(record, Version):
@@ -98,7 +101,7 @@ def _enter(model: StoredModel, name: str, kind: str, path: list[str], record: ob
         )
 
 
-def _settle(model: StoredModel) -> None:
+def _drop_deleted(model: StoredModel) -> None:
     for number in model.routing.deleted:
         if number in model.versions and not model.versions[number].mounted:
             del model.versions[number]

@@ -1,4 +1,4 @@
-"""Names and their immutable versions, kept in a store.
+"""The model registry: each name's immutable versions, kept in a store.
 
 Methods block on the store, and may be called from any thread.
 
@@ -6,8 +6,9 @@ A shared store has no transactions, and a replica may freeze or die at any step.
 a model is decided by creating one key, which only one replica can do:
 
 - An alias, an unload and a delete each create the model's next routing record.
-- A new version creates its number's mark, then looks at the versions before it, and is acknowledged
-  only if its record was there before any higher mark. So the next one cannot have missed it.
+- A new version reserves its number by creating a mark, the key `retired/NAME/N`. It then reads the
+  versions before it, and is acknowledged only if its record was there before any higher mark. So
+  the next version cannot have missed it.
 """
 
 import logging
@@ -24,10 +25,10 @@ from duolane.models.names import check_name
 from duolane.models.registry.layout import (
     KINDS,
     assemble,
+    deleted_keys,
     key_of,
-    leftovers,
     needed_blobs,
-    strays,
+    orphaned_variants,
     variant_key,
 )
 from duolane.models.registry.routing import Routing
@@ -41,7 +42,7 @@ from duolane.models.registry.versions import Contents, StoredModel, Variant, Ver
 
 __all__ = ["Check", "Contents", "Registry", "Variant", "Version", "check_name"]
 
-# Has a last look at a model before contents are added to it, and may raise.
+# Called just before a version is added to a model. It may raise to refuse the version.
 Check: TypeAlias = Callable[[StoredModel, Contents], None]
 
 _ATTEMPTS = 20
@@ -55,7 +56,7 @@ class Registry:
     def __init__(
         self, disk: DiskStore, shared: Store | None = None, read_only: bool = False
     ) -> None:
-        """With a `shared` store, `disk` holds only copies. `read_only` leaves that store as is."""
+        """With a `shared` store, `disk` is only its cache, and `read_only` forbids writes to it."""
         self.shared = shared
         self.models: dict[str, StoredModel] = {}  # replaced as a whole, and never changed
         self.outage: str | None = None  # why the last look at the shared store failed
@@ -78,7 +79,7 @@ class Registry:
         self.blobs.tidy()
 
     def refresh(self) -> None:
-        """Catch up with the other replicas."""
+        """Read the changes that other replicas have made to the shared store."""
         if self.shared is None:
             return
         try:
@@ -92,7 +93,7 @@ class Registry:
         self.outage = None
 
     def sweep(self) -> None:
-        """Remove the files that no version needs. Whatever cannot go now goes the next time."""
+        """Remove the files that no version needs. What fails now is retried at the next sweep."""
         self.blobs.tidy()
         if self.shared and self.may_write:
             with suppress(StoreUnavailable, StorageFull):
@@ -110,7 +111,7 @@ class Registry:
         staged: bool = False,
         unchecked: bool = False,
     ) -> Version:
-        """Give held files the name's next number."""
+        """Store the next version of `name`. The caller must hold its files in `blobs`."""
         check_name(name)
         with self.blobs.published(contents.blobs):
             for _ in range(_ATTEMPTS):
@@ -133,26 +134,26 @@ class Registry:
         raise Conflict(_CONTENDED)
 
     def mount(self, version: Version) -> None:
-        """List a version of held files without storing it.
+        """List a version from a model repository without storing it. Its files must be held.
 
-        It hides a stored one of its number, and replaces a mounted one.
+        It hides a stored version of the same number, and replaces a mounted one.
         """
         with self._changing():
             self._mounted[key_of("versions", version.name, version.number)] = version
 
     def unmount(self, version: Version) -> None:
-        """Its files stay until they are released or swept. A stored one that it hid is listed."""
+        """Undo `mount`. The version's files stay until they are released or swept."""
         with self._changing():
             self._mounted.pop(key_of("versions", version.name, version.number), None)
 
     def remove(self, *versions: Version, check: Callable[[], None] = lambda: None) -> None:
-        """Of one model, in this order. Their files stay until they are released or swept.
+        """Delete versions of one model, in this order. Their files stay until released or swept.
 
         `check` may raise. No replica changes the routing between its last call and the removal.
         """
         name, numbers = versions[0].name, frozenset(version.number for version in versions)
 
-        def condemn(routing: Routing) -> Routing:
+        def mark_deleted(routing: Routing) -> Routing:
             check()
             return routing.changed(deleted=numbers)
 
@@ -160,7 +161,7 @@ class Registry:
             self.refresh()
             # A new record would pass a damaged one off as having had no aliases.
             if self.shared and not self.stored(name).routing.fault:
-                self.change_routing(name, condemn)
+                self.change_routing(name, mark_deleted)
             else:
                 check()
             for version in versions:
@@ -172,13 +173,13 @@ class Registry:
         self._tidy_routing(name)
 
     def repair(self, version: Version) -> None:
-        """Write its held files to the shared store again, in case they are damaged there."""
+        """Write a version's held files to the shared store again, in case they are damaged."""
         if not version.mounted:
             with self.blobs.published(version.contents.blobs):
                 pass
 
     def attach(self, version: Version, precision: str, variant: Variant) -> None:
-        """In place of any other in that precision. Its file must be held."""
+        """Store a variant, replacing any other of that precision. Its file must be held."""
         # So that no key is used again after a detach, when a late removal of it may be under way.
         first = time.time_ns() // 1000 if self.shared else 1
         with self.blobs.published([variant.file]):
@@ -193,19 +194,20 @@ class Registry:
             self._delete(self._records.under(variant_key(version, precision)))
 
     def change_routing(self, name: str, change: Callable[[Routing], Routing]) -> None:
-        """`change` is called again if another replica got in between."""
+        """Store a changed routing. `change` is called again if another replica wrote first."""
 
         def make() -> Routing:
-            self._delete(leftovers(self._records.parsed))  # the new record will not name them
+            self._delete(deleted_keys(self._records.parsed))  # the new record will not name them
             return change(self.stored(name).routing)
 
         self._supersede(key_of("routing", name), make)
 
     def _tidy_routing(self, name: str) -> None:
-        """Aliases go after their versions, so that a delete that is cut short undoes no rollback.
+        """Remove deleted versions from the routing, and the routing of a deleted model.
 
-        In a shared store an empty record stays. Were the numbers to begin again, a replica that
-        had been frozen could write over a later model of that name.
+        This comes after the versions are gone, so that an interrupted delete undoes no rollback. A
+        shared store keeps an empty record: if its numbers began again, a replica that had been
+        frozen could write over a later model of that name.
         """
         with self._lock:
             model, keys = self.stored(name), self._records.under(key_of("routing", name))
@@ -217,13 +219,13 @@ class Registry:
                 self.change_routing(name, lambda routing: routing)
 
     def _finish_deletes(self) -> None:
-        """Those of replicas that died, and those that crossed the making of a variant."""
+        """Finish the deletes that a crash cut short, or that raced with a new variant."""
         with self._lock:
             self.refresh()
-            self._delete(leftovers(self._records.parsed))
+            self._delete(deleted_keys(self._records.parsed))
             # A model repository's version has no record either, but has no mark.
-            unowned = strays(self._records.parsed | self._mounted)
-            self._delete([key for key, mark in unowned.items() if self._store.has(mark)])
+            orphans = orphaned_variants(self._records.parsed | self._mounted)
+            self._delete([key for key, mark in orphans.items() if self._store.has(mark)])
 
     def _turn(self, name: str) -> AbstractContextManager[None]:
         return taking_turn(self.shared, key_of("turns", name)) if self.shared else nullcontext()
@@ -233,7 +235,7 @@ class Registry:
         return any(serial(key) > version.number for key in marks)
 
     def _take_number(self, name: str) -> int:
-        """The mark outlasts its version, so that the number is never given out again."""
+        """Reserve the next version number with a mark, which stays so that it is never reused."""
         marks = self._store.listing(key_of("retired", name))
         number = max([0, *map(serial, marks), *self.stored(name).versions]) + 1
         while not self._store.create(key_of("retired", name, number), name.encode()):
@@ -241,7 +243,7 @@ class Registry:
         return number
 
     def _drop_marks(self, name: str) -> None:
-        """With no replica to race for a number, the highest mark stands for the deleted ones."""
+        """Remove deleted versions' marks but the highest. Only replicas that race need them all."""
         for key in sorted(self._store.listing(key_of("retired", name)), key=serial)[:-1]:
             if key_of("versions", name, serial(key)) not in self._records.parsed:
                 self._store.delete(key)
@@ -262,7 +264,7 @@ class Registry:
     def _supersede(
         self, folder: str, make: Callable[[], Routing | Variant], first: int = 1
     ) -> None:
-        """Nothing is overwritten: a record with a higher number is added, and the older go."""
+        """Replace the record in `folder`: create one with a higher number, then delete the rest."""
         with self._changing():
             for _ in range(_ATTEMPTS):
                 self.refresh()
@@ -306,10 +308,10 @@ class Registry:
         records = self._records.parsed
         needed = needed_blobs([*records.items(), *self._mounted.items()])
         self._needed = needed if self._is_format_known else None
-        self.models = assemble(records | self._mounted, self._recall_name)
+        self.models = assemble(records | self._mounted, self._recover_name)
 
-    def _recall_name(self, key: str) -> str | None:
-        """Of a version whose record is unreadable: from its mark, or from what is left of it."""
+    def _recover_name(self, key: str) -> str | None:
+        """The model's name for an unreadable version: from its mark, or its record's remains."""
         for source in (key.replace("versions", "retired"), key):
             with suppress(OSError, StoreUnavailable):
                 text = self._store.read(source).decode(errors="replace")

@@ -1,4 +1,4 @@
-"""What can change about a model's versions: where its traffic goes."""
+"""A model's mutable state: its aliases, and the versions that are activated or unloaded."""
 
 from typing import Annotated, Self
 
@@ -25,7 +25,7 @@ class Routing(BaseModel):
         return self.model_copy(update=fields | {"fault": None})
 
     def settled(self) -> Self:
-        """As it is once the deleted versions are gone. An alias goes with its last share."""
+        """The routing without the deleted versions. An alias with no traffic left is removed."""
         if not (gone := self.deleted):
             return self
         aliases = {

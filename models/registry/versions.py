@@ -13,7 +13,7 @@ from duolane.models.registry.routing import Routing
 
 
 class Contents(BaseModel):
-    """All that decides how a version behaves. Files are named by their SHA-256."""
+    """The files and the config of a version. Files are named by their SHA-256."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -28,7 +28,7 @@ class Contents(BaseModel):
 
     @property
     def digest(self) -> str:
-        """Stands for the model and all its companions."""
+        """One hash of the model and all its companions."""
         files = json.dumps([self.file, self.companions], sort_keys=True)
         return hashlib.sha256(files.encode()).hexdigest()
 
@@ -45,9 +45,7 @@ class Version(BaseModel):
     contents: Contents
     staged: bool = False  # takes only the requests that name it, until it is activated
     unchecked: bool = False  # stored before it was loaded, so it may never have been able to serve
-    mounted: bool = Field(
-        default=False, exclude=True
-    )  # from the model repository, so not in the store
+    mounted: bool = Field(default=False, exclude=True)  # from the model repository, not the store
     fault: str | None = Field(default=None, exclude=True)  # why its contents are UNREADABLE
 
 

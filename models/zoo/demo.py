@@ -14,7 +14,7 @@ LABELS = "microsoft/resnet-50"  # ImageNet's class names; the repository of the 
 
 
 def trained_resnet18() -> tuple[onnx.ModelProto, list[str]]:
-    """From huggingface.co or its local cache. Raises NotFound with the reason."""
+    """ResNet-18 from huggingface.co or its local cache. Raises NotFound with the reason."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read at import
     try:
         from huggingface_hub import hf_hub_download
@@ -33,6 +33,6 @@ def trained_resnet18() -> tuple[onnx.ModelProto, list[str]]:
 
 
 def untrained_resnet10() -> tuple[onnx.ModelProto, list[str]]:
-    """Needs no download. Its answers mean nothing, but it costs what a real network does."""
+    """A ResNet with random weights, which needs no download and runs as long as a real one."""
     labels = [f"untrained class {index}" for index in range(10)]
     return resnet(untrained_weights((64, 128, 128, 256), len(labels))), labels

@@ -1,4 +1,4 @@
-"""The file of API keys. No error quotes it, since any word in the wrong place may be a key."""
+"""Parses the API key file. No error quotes the file, since any misplaced word may be a key."""
 
 import math
 import re
@@ -73,7 +73,7 @@ def _above_zero(text: str) -> float | None:
     return float(text) or None if _DECIMAL.fullmatch(text) else None
 
 
-# Each with its reader, which gives None for a bad value.
+# Each option's parser, which gives None for a bad value, and what it expects.
 _OPTIONS: Mapping[str, tuple[Callable[[str], Any], str]] = {
     "models": (_models, "names separated by commas, as in resnet18,team-*"),
     "rate": (_above_zero, "a number of requests per second, above 0"),

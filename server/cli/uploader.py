@@ -46,10 +46,10 @@ def upload(
 
 def _config(remote: Remote, name: str, source: Source, has_config: bool) -> Document | None:
     """The user's config over the library's or, without one, the library's over the last one."""
-    library = source.library.beside(bool(source.tokenizer), bool(source.labels))
+    library = source.library.for_files(bool(source.tokenizer), bool(source.labels))
     if source.config or has_config:
-        return library.under(source.config).config()
-    return library.over(_newest_config(remote, name)).config() if library else None
+        return library.with_overrides(source.config).config()
+    return library.with_defaults(_newest_config(remote, name)).config() if library else None
 
 
 def _newest_config(remote: Remote, name: str) -> Document:

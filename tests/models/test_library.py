@@ -68,8 +68,8 @@ def repositories(tmp_path, monkeypatch):
 
 
 def pushed(source, given=None):
-    library = source.library.beside(bool(source.tokenizer), bool(source.labels))
-    keys = library.under(source.config | (given or {})).config()
+    library = source.library.for_files(bool(source.tokenizer), bool(source.labels))
+    keys = library.with_overrides(source.config | (given or {})).config()
     labels = source.labels and parse_labels(source.labels.read_bytes())
     bundle = Bundle(None, config=parse_config(json.dumps(keys).encode()), labels=labels)
     return bundle.config_after(ModelConfig())

@@ -1,4 +1,4 @@
-"""The seam between the registry and where its bytes live."""
+"""The interface of a key-value store, which a folder and an S3 bucket both implement."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,10 +34,10 @@ class Store(Protocol):
     """
 
     def create(self, key: str, value: bytes) -> bool:
-        """False, with nothing changed, if the key exists. Of several callers, one succeeds."""
+        """Write a new key. Gives False if it exists. Of several callers, exactly one succeeds."""
 
     def put(self, key: str, file: Path) -> None:
-        """Replaces any value. The file stays the caller's to remove, but must not change."""
+        """Store a file, replacing any value. The caller may remove the file, but not change it."""
 
     def has(self, key: str) -> bool: ...
 

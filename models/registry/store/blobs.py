@@ -1,7 +1,7 @@
-"""Files named by their SHA-256: on this machine, and in the store that replicas share, if any.
+"""Files named by their SHA-256, on this machine and in the shared store if there is one.
 
-There, `spares/<SHA-256>/<claim>` is a second copy that the removal of that claim cannot reach: a
-remover lists the keys that are to go before it claims them.
+In a shared store, `spares/<SHA-256>/<claim>` is a second copy of a file that the claim may still
+remove. The spare is safe from it, because a remover lists the keys to delete before it claims them.
 """
 
 import hashlib
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from duolane.models.errors import DuolaneError
 from duolane.models.registry.store.base import Store, StoreUnavailable
-from duolane.models.registry.store.claims import Claim, Rival, claimed
+from duolane.models.registry.store.claims import Claim, OpposingClaim, claimed
 from duolane.models.registry.store.disk import DiskStore
 from duolane.models.registry.store.staging import StagedFile
 
@@ -49,12 +49,13 @@ class Blobs:
         return self._local.path(_key(blob))
 
     def hold(self, file: str | StagedFile) -> str:
+        """Keep a blob on this machine until `release`, storing it first if it is a staged file."""
         blob = file if isinstance(file, str) else file.sha256
         with self._lock:
             self._holds[blob] += 1
         if isinstance(file, StagedFile):
             try:
-                if not self._is_sound(blob):
+                if not self._is_intact(blob):
                     self._local.put(_key(blob), file.path)
             except BaseException:
                 self.release(blob)
@@ -68,8 +69,8 @@ class Blobs:
             self._collect(blob)
 
     def fetch(self, blob: str) -> Path:
-        """The file on this machine, checked against its name."""
-        if self._is_sound(blob):
+        """The local file, verified by its hash, and downloaded if it is missing or damaged."""
+        if self._is_intact(blob):
             return self.path(blob)
         if self._shared is None:
             raise DamagedBlob(blob)
@@ -86,12 +87,12 @@ class Blobs:
 
     @contextmanager
     def published(self, blobs: Collection[str]) -> Iterator[None]:
-        """Held files are in the store, and stay for a record that is written in this block."""
+        """Upload held files, and protect them from clean-up while the block writes their record."""
         if self._shared is None:
             yield
             return
         with claimed(self._shared, "keep", blobs) as claim:
-            removals = _outwait_removals(claim, blobs)
+            removals = _wait_for_removals(claim, blobs)
             for blob in blobs:
                 spares = [f"spares/{blob}/{each.id}" for each in removals if blob in each.blobs]
                 for key in (*spares, _key(blob)):
@@ -113,14 +114,14 @@ class Blobs:
                 self._collect(key.removeprefix("blobs/"))
 
     def sweep(self, refresh: Callable[[], None]) -> None:
-        """The same in the shared store. `refresh` brings `is_needed` up to date."""
+        """Remove the shared store's unneeded files. `refresh` brings `is_needed` up to date."""
         if self._shared is None:
             return
         keys = [*self._shared.listing("blobs"), *self._shared.listing("spares")]
         if unneeded := [key for key in keys if not self._is_needed(_blob(key))]:
             with claimed(self._shared, "remove", set(map(_blob, unneeded))) as claim:
                 # In this order: a keeper gives up its claim only once its record is there.
-                kept = {blob for rival in claim.rivals() for blob in rival.blobs}
+                kept = {blob for other in claim.opposing() for blob in other.blobs}
                 refresh()
                 for key in unneeded:
                     if claim.holds and _blob(key) not in kept and not self._is_needed(_blob(key)):
@@ -136,7 +137,7 @@ class Blobs:
                     with suppress(DamagedBlob):  # which loading it reports
                         shared.put(_key(blob), self.fetch(blob))
 
-    def _is_sound(self, blob: str) -> bool:
+    def _is_intact(self, blob: str) -> bool:
         try:
             with self.path(blob).open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest() == blob
@@ -151,12 +152,12 @@ class Blobs:
                 self._local.delete(_key(blob))
 
 
-def _outwait_removals(claim: Claim, blobs: Collection[str]) -> list[Rival]:
-    """Gives those that have not ended."""
+def _wait_for_removals(claim: Claim, blobs: Collection[str]) -> list[OpposingClaim]:
+    """Wait for other replicas' removals of these blobs. Gives those that have not ended."""
     limit_s = time.monotonic() + PATIENCE_S
     while True:
-        removals = [rival for rival in claim.rivals() if not rival.blobs.isdisjoint(blobs)]
-        if all(rival.is_abandoned for rival in removals) or time.monotonic() > limit_s:
+        removals = [other for other in claim.opposing() if not other.blobs.isdisjoint(blobs)]
+        if all(other.is_abandoned for other in removals) or time.monotonic() > limit_s:
             return removals
         time.sleep(0.1)
 

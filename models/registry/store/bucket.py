@@ -40,7 +40,7 @@ class BucketStore:
             raise SetupError(f"--store {url} cannot be used: {_summary(error)}") from error
 
     def create(self, key: str, value: bytes) -> bool:
-        with _explained():
+        with _as_store_errors():
             try:
                 self._creating.put(key, value, mode="create")
             except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
@@ -48,30 +48,30 @@ class BucketStore:
         return True
 
     def put(self, key: str, file: Path) -> None:
-        with _explained():
+        with _as_store_errors():
             self._files.put(key, file, chunk_size=PART_BYTES, max_concurrency=4)
 
     def has(self, key: str) -> bool:
         try:
-            with _explained(may_be_absent=True):
+            with _as_store_errors(may_be_absent=True):
                 self._records.head(key)
         except FileNotFoundError:
             return False
         return True
 
     def read(self, key: str) -> bytes:
-        with _explained(may_be_absent=True):
+        with _as_store_errors(may_be_absent=True):
             return bytes(self._records.get(key).bytes())
 
     def stream(self, key: str) -> Iterator[bytes]:
-        with _explained(may_be_absent=True):
+        with _as_store_errors(may_be_absent=True):
             size = self._records.head(key)["size"]
             for start in range(0, size, PART_BYTES):
                 end = min(start + PART_BYTES, size)
                 yield bytes(self._files.get_range(key, start=start, end=end))
 
     def listing(self, folder: str) -> dict[str, Entry]:
-        with _explained():
+        with _as_store_errors():
             found = self._records.list(folder or None).collect()
         return {
             each["path"]: Entry(
@@ -82,7 +82,7 @@ class BucketStore:
         }
 
     def delete(self, key: str) -> None:
-        with suppress(FileNotFoundError), _explained(may_be_absent=True):
+        with suppress(FileNotFoundError), _as_store_errors(may_be_absent=True):
             self._records.delete(key)
 
 
@@ -99,7 +99,7 @@ def _client(url: str, timeout: timedelta, retry_for: timedelta) -> S3Store:
 
 
 def _check_credentials() -> None:
-    """Without any, the client asks the machine's metadata service, whatever this variable says."""
+    """Enforce AWS_EC2_METADATA_DISABLED, which the client ignores if it has no credentials."""
     is_forbidden = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
     if is_forbidden and not any(all(map(os.environ.get, names)) for names in _CREDENTIALS):
         raise SetupError(
@@ -109,7 +109,7 @@ def _check_credentials() -> None:
 
 
 @contextmanager
-def _explained(may_be_absent: bool = False) -> Iterator[None]:
+def _as_store_errors(may_be_absent: bool = False) -> Iterator[None]:
     try:
         yield
     except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError) as error:

@@ -25,8 +25,8 @@ _TRUSTED_SHARE = 0.25
 
 
 @dataclass(frozen=True, slots=True)
-class Rival:
-    """A claim for the other purpose."""
+class OpposingClaim:
+    """Another claim with the opposite purpose: to remove, for a keeper, and the reverse."""
 
     id: str
     blobs: frozenset[str]
@@ -43,11 +43,11 @@ class Claim:
     def holds(self) -> bool:
         return time.time() < self.trusted_until_s  # the monotonic clock stops while a host sleeps
 
-    def rivals(self) -> list[Rival]:
+    def opposing(self) -> list[OpposingClaim]:
         entries = self.store.listing("claims")
         if self.key not in entries:
             raise StoreUnavailable("does not list what was just written to it")
-        rivals = []
+        opposing = []
         for key, entry in entries.items():
             id, _, purpose = key.removeprefix("claims/").rpartition(".")
             age_s = entries[self.key].written_s - entry.written_s
@@ -57,8 +57,8 @@ class Claim:
             elif not self.key.endswith(f".{purpose}"):
                 with suppress(FileNotFoundError):
                     blobs = self.store.read(key).decode(errors="replace").split()
-                    rivals.append(Rival(id, frozenset(blobs), is_abandoned))
-        return rivals
+                    opposing.append(OpposingClaim(id, frozenset(blobs), is_abandoned))
+        return opposing
 
 
 @contextmanager

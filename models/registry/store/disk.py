@@ -29,7 +29,7 @@ def reporting_a_full_disk() -> Iterator[None]:
 
 
 def check_room(folder: Path) -> None:
-    """For a process that has died, which on a full disk it does without a word."""
+    """Raise StorageFull if the disk is full, which explains a child process's silent death."""
     if shutil.disk_usage(folder).free < PIECE_BYTES:
         raise StorageFull(_FULL)
 

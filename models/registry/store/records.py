@@ -12,15 +12,15 @@ from pydantic import BaseModel, ValidationError
 from duolane.models.registry.store.base import Entry, Store, StoreUnavailable
 
 # A record's last member is the checksum of the bytes before it.
-_SEALED = re.compile(rb'(.*)"checksum":"([^"]*)"}\s*', re.DOTALL)
-_ENOUGH_TURNS, _MOST_TURNS = 3, 20
+_CHECKSUMMED = re.compile(rb'(.*)"checksum":"([^"]*)"}\s*', re.DOTALL)
+_ENOUGH_LISTINGS, _MOST_LISTINGS = 3, 20
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
 class Unreadable:
-    """Stands in for a record. Unless it is DAMAGED, the record may be sound and must be kept."""
+    """A placeholder for a record. Unless it is DAMAGED, the record may be intact, and is kept."""
 
     problem: str  # completes "The record ..."
 
@@ -30,7 +30,7 @@ _TOO_NEW = Unreadable("is whole, but this release does not understand it. Run a 
 
 
 class Records:
-    """Not for several threads at once."""
+    """The parsed records of a store, by key. It is not thread-safe."""
 
     def __init__(self, store: Store, kinds: Mapping[str, type[BaseModel]]) -> None:
         """`kinds` gives the type of the records in each top folder."""
@@ -43,7 +43,7 @@ class Records:
         """Catch up with the store. Only what has changed is read."""
         entries, parsed = self._entries, self.parsed
         # The folders are listed one after another, so only two equal listings show one moment.
-        for turn in range(_MOST_TURNS):
+        for turn in range(_MOST_LISTINGS):
             listed = {
                 key: entry
                 for folder in self._kinds
@@ -59,14 +59,14 @@ class Records:
                     parsed[key] = known[key] if is_known else self._read(key)
             entries = listed
             # A record that went before it was read may have a successor, which must not be missed.
-            if turn >= _ENOUGH_TURNS and listed.keys() == parsed.keys():
+            if turn >= _ENOUGH_LISTINGS and listed.keys() == parsed.keys():
                 break
         else:
             raise StoreUnavailable("lists records that cannot be read")
         self._entries, self.parsed = entries, parsed
 
     def create(self, key: str, record: BaseModel) -> bool:
-        if is_new := self._store.create(key, _sealed(record)):
+        if is_new := self._store.create(key, _with_checksum(record)):
             self.parsed[key] = record
         return is_new
 
@@ -75,7 +75,7 @@ class Records:
         self.parsed.pop(key, None)
 
     def under(self, folder: str) -> list[str]:
-        """The keys, oldest first."""
+        """The keys in a folder, oldest first."""
         return sorted((key for key in self.parsed if key.startswith(f"{folder}/")), key=serial)
 
     def _read(self, key: str) -> BaseModel | Unreadable:
@@ -97,7 +97,7 @@ def serial(key: str) -> int:
     return int(last) if last.isdecimal() else 0
 
 
-def _sealed(record: BaseModel) -> bytes:
+def _with_checksum(record: BaseModel) -> bytes:
     body = record.model_dump_json(exclude_defaults=True).encode()[:-1]
     if body != b"{":
         body += b","
@@ -105,8 +105,8 @@ def _sealed(record: BaseModel) -> bytes:
 
 
 def _parse(text: bytes, kind: type[BaseModel]) -> BaseModel | Unreadable:
-    seal = _SEALED.fullmatch(text)
-    if not seal or hashlib.sha256(seal[1]).hexdigest().encode() != seal[2]:
+    match = _CHECKSUMMED.fullmatch(text)
+    if not match or hashlib.sha256(match[1]).hexdigest().encode() != match[2]:
         return DAMAGED
     try:
         return kind.model_validate_json(text)

@@ -1,4 +1,4 @@
-"""An upload on its way to the store."""
+"""A temporary file that holds an upload until it is stored."""
 
 import hashlib
 import os
@@ -10,7 +10,7 @@ from duolane.models.registry.store.disk import PIECE_BYTES, reporting_a_full_dis
 
 
 class StagedFile:
-    """Written piece by piece and hashed on the way. Removed when its `with` block ends."""
+    """A file that is hashed as it is written, and removed when its `with` block ends."""
 
     def __init__(self, folder: Path) -> None:
         with reporting_a_full_disk():
@@ -34,7 +34,7 @@ class StagedFile:
         self.close()
 
     def close(self) -> None:
-        """End the writing. An upload may have more files than a process has descriptors."""
+        """End the writing. An upload may have more files than a process can keep open."""
         if self._is_open:
             self._is_open = False
             os.close(self._descriptor)

@@ -1,6 +1,7 @@
-"""Lets replicas add a model's versions one after another, which spares them a second attempt.
+"""An advisory lock in the shared store, so that replicas add a model's versions one at a time.
 
-Nothing's safety rests on it, so a turn is simply taken from a holder that may have died.
+It only saves retries, and correctness does not depend on it. So it is simply taken from a holder
+that seems to have died.
 """
 
 import time
