@@ -90,8 +90,11 @@ def unzipped(tmp_path):
 
 
 @pytest.fixture
-def read(repositories, unzipped):
-    """The config that a push, a hub, a zip and a model repository all give, or their error."""
+def read(repositories, unzipped, caplog):
+    """The config that a push, a hub, a zip and a model repository all give, or their error.
+
+    A model repository logs that error instead, and takes none of the library's settings.
+    """
 
     def mounted(folder):
         with ExitStack() as stack:
@@ -115,7 +118,14 @@ def read(repositories, unzipped):
         )
         assert found == outcome(lambda: unzipped(files, given=given))
         write_files(folder, as_files({"duolane.json": given} if given else {}))
-        assert found == outcome(lambda: mounted(folder))
+        caplog.clear()
+        served = outcome(lambda: mounted(folder))
+        if isinstance(found, str) and isinstance(served, dict):
+            assert served == parse_config(json.dumps(given or {}).encode()).as_json()
+            assert "gives only tensors" in caplog.text
+            assert caplog.messages[0].partition("settings. ")[2][:40] in found
+        else:
+            assert found == served
         return found
 
     return read

@@ -139,11 +139,11 @@ def test_a_model_that_fails_on_its_own_sample_is_set_aside_and_comes_back_by_its
 
 
 def test_other_requests_run_between_the_pieces_of_a_big_one(server, pool):
-    network, rows = mlp(4, 2048, 2048, 2), normal(20_000, 4)
+    network, rows = mlp(4, 2048, 2048, 2), normal(40_000, 4)
     server.upload("wide", network)
     big = pool.submit(server.answer, "wide", npy(rows), mode="throughput")
     eventually(lambda: server.metric("duolane_running_batches") == 1)
-    for params in ({}, {"mode": "throughput", "deadline_ms": 5000}):
+    for params in ({}, {"mode": "throughput", "deadline_ms": 1000}):
         assert server.answer("k", ONES, **params)["outputs"] == TWOS
     assert server.metric("duolane_answers_total", model="wide") == 0
     assert big.result()["served"]["batch_size"] == len(rows)
