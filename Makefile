@@ -3,7 +3,9 @@ BIN := .venv/bin
 READY := .venv/.ready
 FRAMEWORKS := tests/.frameworks
 PEERS := benchmarks/.peers
-LIGHT := $(addprefix tests/backends/opencl/test_,light_kernels.py odd_shapes.py fusion.py indices.py)
+LIGHT := $(addprefix tests/backends/opencl/test_,light_kernels.py odd_shapes.py indices.py) \
+	tests/backends/graph/test_fusion.py
+ENGINE := $(addprefix tests/backends/,graph opencl overlay inspection test_hybrid.py)
 INTEL := $(CURDIR)/build/intel
 EMULATOR := $(CURDIR)/build/fpga
 SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
@@ -34,7 +36,7 @@ conformance: $(READY)  ## Rewrite docs/operators.md, then check every operator a
 
 test-intel: $(READY) $(INTEL)/intel.icd  ## The engine's tests, on a second OpenCL compiler.
 	LD_LIBRARY_PATH=$(INTEL)/lib OCL_ICD_VENDORS=$(INTEL) \
-		$(BIN)/pytest tests/backends/opencl --opencl-driver Intel $(ARGS)
+		$(BIN)/pytest $(ENGINE) --opencl-driver Intel $(ARGS)
 	LD_LIBRARY_PATH=$(INTEL)/lib OCL_ICD_VENDORS=$(INTEL) \
 		$(BIN)/pytest tests/server/admin/test_quantize.py -m slow -k opencl
 

@@ -26,8 +26,8 @@ from duolane.models.errors import BadInput, BadModel, UnsupportedModel
 from duolane.models.spec import Shapes, Tensors
 
 if TYPE_CHECKING:
-    from duolane.backends.opencl.compiler.graph import Graph
-    from duolane.backends.opencl.compiler.partition import Partition
+    from duolane.backends.graph.ir import Graph
+    from duolane.backends.graph.partition import Partition
 
 _MANIFEST = "parts.json"
 
@@ -126,9 +126,9 @@ class Hybrid(Generic[EngineT]):
         return hashlib.sha256(identity).hexdigest()[:16]
 
     def build(self, request: BuildRequest, folder: Path) -> BuildReport:
-        from duolane.backends.opencl.compiler.exporter import export_part, pinned_nodes
-        from duolane.backends.opencl.compiler.importer import import_model
-        from duolane.backends.opencl.compiler.partition import summarize
+        from duolane.backends.graph.exporter import export_part, pinned_nodes
+        from duolane.backends.graph.importer import import_model
+        from duolane.backends.graph.partition import summarize
         from duolane.models.onnx_file import read_whole_model
 
         model = read_whole_model(request.model)

@@ -16,7 +16,7 @@ import onnx
 from onnx import helper
 
 from benchmarks.workloads import light
-from duolane.backends.opencl.compiler.importer import import_model
+from duolane.backends.graph.importer import import_model
 from duolane.backends.overlay.compiler.division import divide_graph
 from duolane.backends.overlay.compiler.lowering import lower
 from duolane.backends.overlay.compiler.pipeline import compile_network

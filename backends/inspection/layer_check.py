@@ -15,10 +15,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from duolane.backends.graph.exporter import export_part
+from duolane.backends.graph.ir import Graph, Node
+from duolane.backends.graph.partition import Partition
 from duolane.backends.hybrid import Tracer
-from duolane.backends.opencl.compiler.exporter import export_part
-from duolane.backends.opencl.compiler.graph import Graph, Node
-from duolane.backends.opencl.compiler.partition import Partition
 from duolane.backends.ort.cpu import SessionRunner
 from duolane.backends.ort.session import open_session
 from duolane.models.errors import BadInput, UnsupportedModel

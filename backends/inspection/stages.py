@@ -11,8 +11,8 @@ from typing import TypeAlias
 import numpy as np
 
 from duolane.backends.base import Runner
+from duolane.backends.graph.ir import Graph
 from duolane.backends.inspection.subjects import Subject
-from duolane.backends.opencl.compiler.graph import Graph
 from duolane.backends.opencl.runtime.runner import PlanRunner
 from duolane.backends.opencl.runtime.tiles import TiledRunner
 from duolane.models.spec import Shape, Tensors

@@ -8,12 +8,13 @@ from pathlib import Path
 import onnx
 
 from duolane.backends.base import BuildReport, BuildRequest, Runner, load_now
+from duolane.backends.graph.exporter import pinned_nodes
+from duolane.backends.graph.importer import import_model
+from duolane.backends.graph.ir import BYTE, Graph
+from duolane.backends.graph.partition import Partition
+from duolane.backends.graph.passes import optimize
 from duolane.backends.hybrid import HybridBackend, HybridRunner
-from duolane.backends.opencl.compiler.exporter import pinned_nodes
-from duolane.backends.opencl.compiler.graph import BYTE, Graph
-from duolane.backends.opencl.compiler.importer import import_model
-from duolane.backends.opencl.compiler.partition import Partition, partition
-from duolane.backends.opencl.compiler.passes import optimize
+from duolane.backends.opencl.compiler.families import partition
 from duolane.models.errors import BadInput, UnsupportedModel
 
 

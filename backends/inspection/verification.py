@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from duolane.backends.base import load_now
+from duolane.backends.graph.ir import Graph
 from duolane.backends.inspection.reference import (
     Reference,
     has_low_precision,
@@ -22,7 +23,6 @@ from duolane.backends.inspection.reference import (
     run_as_written,
 )
 from duolane.backends.inspection.subjects import Subject
-from duolane.backends.opencl.compiler.graph import Graph
 from duolane.models.processing.compare import Slack, difference, largest
 from duolane.models.spec import Tensor, Tensors
 

@@ -18,9 +18,9 @@ from duolane.backends.opencl.runtime.runner import PlanRunner
 from duolane.backends.opencl.runtime.tiles import TiledRunner
 
 if TYPE_CHECKING:
+    from duolane.backends.graph.ir import Graph
+    from duolane.backends.graph.partition import Partition
     from duolane.backends.opencl.builder import Builder
-    from duolane.backends.opencl.compiler.graph import Graph
-    from duolane.backends.opencl.compiler.partition import Partition
 
 
 class OpenCLBackend:
@@ -38,9 +38,8 @@ class OpenCLBackend:
     def fingerprint(self) -> str:
         digest = hashlib.sha256(f"{self.driver.identity} {self.target}".encode())
         # The engine's own source stands in for a version number that someone would forget to bump.
-        for path in sorted(Path(__file__).parent.rglob("*")):
-            if path.suffix in (".py", ".cl"):
-                digest.update(path.read_bytes())
+        for path in source_files():
+            digest.update(path.read_bytes())
         return digest.hexdigest()[:16]
 
     @property
@@ -55,7 +54,7 @@ class OpenCLBackend:
         return self.builder.build(request, folder)
 
     def divide(self, graph: "Graph", pinned: Collection[int]) -> "Partition":
-        from duolane.backends.opencl.compiler.partition import partition
+        from duolane.backends.opencl.compiler.families import partition
 
         return partition(graph, self.target, pinned)
 
@@ -70,3 +69,10 @@ class OpenCLBackend:
 
     def load(self, source: Path) -> Loading:
         return load_folder(source, self.driver, self.fingerprint)
+
+
+def source_files() -> list[Path]:
+    """Every file that decides what a built plan contains."""
+    backends = Path(__file__).parents[1]
+    paths = (path for folder in ("graph", "opencl") for path in (backends / folder).rglob("*"))
+    return sorted(path for path in paths if path.suffix in (".py", ".cl"))

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from duolane.backends.base import BuildReport, BuildRequest
-from duolane.backends.opencl.compiler.graph import Graph
-from duolane.backends.opencl.compiler.importer import import_model
-from duolane.backends.opencl.compiler.partition import obstacles
-from duolane.backends.opencl.compiler.passes import optimize
-from duolane.backends.opencl.compiler.passes.simplify import prune
-from duolane.backends.opencl.compiler.pipeline import Compiled, compile_graph
-from duolane.backends.opencl.compiler.tiler import Fitted, fit
+from duolane.backends.graph.importer import import_model
+from duolane.backends.graph.ir import Graph
+from duolane.backends.graph.passes import optimize
+from duolane.backends.graph.passes.simplify import prune
+from duolane.backends.graph.tiling.tiler import Fitted
+from duolane.backends.opencl.compiler.families import obstacles
+from duolane.backends.opencl.compiler.pipeline import Compiled, compile_graph, compile_within
 from duolane.backends.opencl.plan import Target
 from duolane.backends.opencl.probe import find_dot
 from duolane.backends.opencl.runtime.driver import Driver
@@ -55,12 +55,12 @@ class Builder:
             self._write(fitted.rest, folder / REST)
         return fitted.main
 
-    def _fit(self, graph: Graph, request: BuildRequest, tuner: Tuner) -> Fitted:
+    def _fit(self, graph: Graph, request: BuildRequest, tuner: Tuner) -> Fitted[Compiled]:
         def compile_(part: Graph) -> Compiled:
             return compile_graph(optimize(part), self.target, tuner.choices())
 
         limit = self.target.max_buffer_bytes
-        fitted = fit(graph, min(limit, request.memory_budget_bytes or limit), compile_)
+        fitted = compile_within(graph, min(limit, request.memory_budget_bytes or limit), compile_)
         weight_bytes = max(part.plan.weight_bytes for part in (fitted.main, fitted.rest) if part)
         if weight_bytes > limit:
             raise UnsupportedModel(

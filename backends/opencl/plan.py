@@ -7,6 +7,7 @@ outputs and everything in between. Every kernel takes both, then one byte offset
 from dataclasses import dataclass
 from typing import Literal
 
+from duolane.backends.graph.tiling.layout import Tiling
 from duolane.models.spec import Shape
 
 FP16 = "cl_khr_fp16"
@@ -90,34 +91,6 @@ class Crew:
     kernel: str
     groups: int
     state_bytes: int
-
-
-@dataclass(frozen=True, slots=True)
-class Cut:
-    """Where the tiles lie along one axis of a tensor."""
-
-    axis: int
-    starts: tuple[int, ...]
-    halo: int  # leading elements that come out wrong in every tile but the first
-
-
-@dataclass(frozen=True, slots=True)
-class Whole:
-    """The tensor of which a port holds one tile."""
-
-    shape: Shape
-    cuts: tuple[Cut | None, ...]  # for each axis of the tiling; None where all tiles are alike
-
-
-@dataclass(frozen=True, slots=True)
-class Tiling:
-    """How a plan for one tile serves an image that is too large for the device."""
-
-    counts: tuple[int, ...]  # tiles along each axis that is cut
-    wholes: dict[str, Whole]  # by port
-    outputs: tuple[str, ...]  # the model's own
-    has_rest: bool  # whether a second plan then runs on what the tiles put together
-    other_bytes: int  # that plan's arena, and the intermediates that are kept on the host
 
 
 @dataclass(frozen=True, slots=True)

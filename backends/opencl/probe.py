@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from duolane.backends.opencl.compiler.graph import Graph
+from duolane.backends.graph.ir import Graph
 from duolane.backends.opencl.compiler.lowering import Lowering
 from duolane.backends.opencl.compiler.pipeline import assemble
 from duolane.backends.opencl.dots import DOTS, PORTABLE, dot_of

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from duolane.backends.graph.ir import Graph
 from duolane.backends.opencl.cache import TUNING, Finding, read_findings, write_findings
-from duolane.backends.opencl.compiler.graph import Graph
 from duolane.backends.opencl.compiler.pipeline import Compiled, compile_graph
 from duolane.backends.opencl.plan import Plan, Target
 from duolane.backends.opencl.runtime.driver import Driver, explained

@@ -27,8 +27,8 @@ from duolane.backends.overlay.source import engine_source, revision
 from duolane.models.errors import SetupError, UnsupportedModel
 
 if TYPE_CHECKING:
-    from duolane.backends.opencl.compiler.graph import Graph
-    from duolane.backends.opencl.compiler.partition import Partition
+    from duolane.backends.graph.ir import Graph
+    from duolane.backends.graph.partition import Partition
     from duolane.backends.overlay.simulator import Simulator
 
 

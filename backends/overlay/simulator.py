@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from duolane.backends.opencl.compiler.graph import Graph
+from duolane.backends.graph.ir import Graph
 from duolane.backends.overlay.compiler.lowering import lower
 from duolane.backends.overlay.design import Design
 from duolane.backends.overlay.reference import evaluate

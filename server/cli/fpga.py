@@ -14,7 +14,7 @@ from duolane.server.config import read_settings
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from duolane.backends.opencl.compiler.partition import Partition
+    from duolane.backends.graph.partition import Partition
     from duolane.backends.overlay.program import Program
 
 fpga = Typer(help="Work with the overlay, the fixed INT8 engine for FPGAs.", no_args_is_help=True)
@@ -153,8 +153,8 @@ def _compile(
 ) -> tuple["Partition", list["Program"]]:
     import tempfile
 
-    from duolane.backends.opencl.compiler.exporter import pinned_nodes
-    from duolane.backends.opencl.compiler.importer import import_model
+    from duolane.backends.graph.exporter import pinned_nodes
+    from duolane.backends.graph.importer import import_model
     from duolane.backends.overlay.compiler.division import divide_graph
     from duolane.backends.overlay.compiler.pipeline import compile_part
     from duolane.models.onnx_file import describe_model, read_whole_model

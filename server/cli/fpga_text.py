@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType, group
 
-from duolane.backends.opencl.compiler.partition import Partition, summarize
+from duolane.backends.graph.partition import Partition, summarize
 from duolane.backends.overlay.design import Design, OverlaySetup, Schedule
 from duolane.backends.overlay.estimate import Estimate
 from duolane.backends.overlay.isa import Instruction, Unit, View, prerequisites

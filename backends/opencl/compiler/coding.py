@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from duolane.backends.opencl.compiler.graph import HALVES, Graph, Quantization, Step
-from duolane.backends.opencl.compiler.source import literal
+from duolane.backends.graph.formulas import literal, scaled
+from duolane.backends.graph.ir import HALVES, Graph, Quantization
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,19 +24,8 @@ class Coding:
             return f"{function}({place}, {value});"
         if known == HALVES:
             return f"{function}_halves({place}, {value});"
-        return f"{function}_bytes({place}, quantize({_scaled(value, known)}, {known.zero}));"
+        return f"{function}_bytes({place}, quantize({scaled(value, known)}, {known.zero}));"
 
 
 def coding_of(name: str, graph: Graph) -> Coding:
     return Coding(graph.quantization(name))
-
-
-def rounding(name: str, graph: Graph) -> tuple[Step, ...]:
-    """What storing a value in this tensor would do to it, for a fusion that skips the store."""
-    if not (known := graph.quantization(name)) or known == HALVES:
-        return ()
-    return (Step(f"nearest({_scaled('{a}', known)}, {known.zero}) * {literal(known.scale)}"),)
-
-
-def _scaled(value: str, quantization: Quantization) -> str:
-    return value if quantization.scale == 1 else f"({value}) * {literal(1 / quantization.scale)}"

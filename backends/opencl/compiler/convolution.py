@@ -7,11 +7,11 @@ from itertools import product
 from math import gcd
 from typing import Protocol, TypeAlias
 
+from duolane.backends.graph.ir import Graph, Node
+from duolane.backends.graph.window import Axis, Window, transposed_window_of, window_of
 from duolane.backends.opencl.compiler.epilogue import Epilogue, lower_epilogue
-from duolane.backends.opencl.compiler.graph import Graph, Node
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
 from duolane.backends.opencl.compiler.view import View
-from duolane.backends.opencl.compiler.window import Axis, Window, transposed_window_of, window_of
 from duolane.models.spec import Tensor
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from duolane.backends.graph.arena import Layout
+from duolane.backends.opencl.compiler.liveness import prerequisites
 from duolane.backends.opencl.compiler.lowering import Call
-from duolane.backends.opencl.compiler.memory import Layout, prerequisites
 from duolane.backends.opencl.compiler.source import render
 from duolane.backends.opencl.plan import Crew, Launch, Target
 

@@ -4,17 +4,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from duolane.backends.graph.ir import Node, Step
+from duolane.backends.graph.passes.epilogues import ROW_AXIS
 from duolane.backends.opencl.compiler.coding import coding_of
-from duolane.backends.opencl.compiler.graph import Node, Step
 from duolane.backends.opencl.compiler.lowering import Lowering
 from duolane.backends.opencl.compiler.view import View
-from duolane.models.spec import Shape
-
-# The operators that take an epilogue, and the axis of their result along which a row runs.
-ROW_AXIS: Mapping[str, int] = {
-    **dict.fromkeys(("Conv", "ConvTranspose", "QConv"), 1),
-    **dict.fromkeys(("Gemm", "MatMul", "QGemm"), -1),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,13 +27,6 @@ class Epilogue:
     def is_inline(self) -> bool:
         """Whether it calls none of the prelude's long functions, whose names start with v."""
         return not re.search(r"\bv\w+\(", "".join(self.statements))
-
-
-def fits(operand: Shape, result: Shape, axis: int) -> bool:
-    """Whether an epilogue can read this operand without first expanding it."""
-    padded = (1,) * (len(result) - len(operand)) + operand
-    per_column = tuple(n if i == axis % len(result) else 1 for i, n in enumerate(result))
-    return padded in (result, per_column)
 
 
 def lower_epilogue(node: Node, lowering: Lowering, bias: View | None = None) -> Epilogue:

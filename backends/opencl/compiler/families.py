@@ -1,9 +1,13 @@
-"""Which operator runs each node on each kind of device."""
+"""The operators of each family of devices, and from them which nodes a device can run."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import partial
 
+from duolane.backends.graph.ir import HALF, Graph, Node
+from duolane.backends.graph.partition import Partition, divide, unsupported_nodes
+from duolane.backends.graph.passes.halves import as_floats
+from duolane.backends.graph.passes.simplify import prune
 from duolane.backends.opencl.compiler import cpu, gpu, operators, quantized
-from duolane.backends.opencl.compiler.graph import HALF, Graph, Node
 from duolane.backends.opencl.compiler.lowering import Operator
 from duolane.backends.opencl.compiler.source import C_TYPES
 from duolane.backends.opencl.plan import FP16, Target
@@ -30,3 +34,15 @@ def decline(node: Node, graph: Graph, target: Target) -> str | None:
             return f"{node.op}: {graph.types[name].dtype} is not supported"
     reason = operator.decline(node, graph)
     return f"{node.op}: {reason}" if reason else None
+
+
+def obstacles(graph: Graph, target: Target) -> dict[int, str]:
+    """The reason for each node of an imported graph that the target cannot run, by position."""
+    typed = as_floats(graph) if FP16 in target.abilities else graph
+    return unsupported_nodes(typed, partial(decline, target=target))
+
+
+def partition(graph: Graph, target: Target, pinned: Collection[int] = ()) -> Partition:
+    """Divide an imported graph between the target and the host. Raises UnsupportedModel."""
+    graph = prune(graph)
+    return divide(graph, obstacles(graph, target), pinned)

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from duolane.backends.opencl.compiler.graph import FLOAT, Graph, Node
+from duolane.backends.graph.arena import Buffer
+from duolane.backends.graph.ir import FLOAT, Graph, Node
 from duolane.backends.opencl.compiler.source import Kernel, render_kernel
-from duolane.backends.opencl.compiler.view import Buffer, View, dense_strides, innermost, merge_axes
+from duolane.backends.opencl.compiler.view import View, dense_strides, innermost, merge_axes
 from duolane.backends.opencl.plan import Target
 from duolane.models.spec import Shape, Tensor
 

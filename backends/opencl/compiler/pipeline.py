@@ -1,14 +1,16 @@
 """An optimised graph to a plan: lower each node, then give every buffer an address."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from duolane.backends.opencl.compiler import memory
+from duolane.backends.graph.arena import ALIGNMENT, end_to_end, share_arena
+from duolane.backends.graph.ir import Graph
+from duolane.backends.graph.tiling.tiler import Fitted, fit
 from duolane.backends.opencl.compiler.crew import assemble_crew
 from duolane.backends.opencl.compiler.families import FAMILIES, decline
-from duolane.backends.opencl.compiler.graph import Graph
+from duolane.backends.opencl.compiler.liveness import lifetimes
 from duolane.backends.opencl.compiler.lowering import Decision, Lowering
 from duolane.backends.opencl.compiler.source import C_TYPES, render_program
 from duolane.backends.opencl.compiler.view import View
@@ -25,12 +27,20 @@ class Compiled:
     decisions: tuple[Decision, ...]
 
     @property
+    def arena_bytes(self) -> int:
+        return self.plan.arena_bytes
+
+    @property
+    def traceable(self) -> list[str]:
+        return [layer.port.name for layer in self.plan.layers]
+
+    @property
     def weights(self) -> Iterator[memoryview]:
         """The bytes of the plan's weights, piece by piece."""
         for array in self.constants:
             if array.size:
                 yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-            if padding := -array.nbytes % memory.ALIGNMENT:
+            if padding := -array.nbytes % ALIGNMENT:
                 yield memoryview(bytes(padding))
 
 
@@ -39,6 +49,18 @@ def compile_graph(
 ) -> Compiled:
     """`choices` holds the option to take for each decision's signature."""
     return assemble(*lower_graph(graph, target, choices))
+
+
+def compile_within(
+    graph: Graph, budget_bytes: int, compile_: Callable[[Graph], Compiled]
+) -> Fitted[Compiled]:
+    """Compile an imported graph whole, or as a plan for one tile if it is over the budget."""
+    fitted = fit(graph, budget_bytes, compile_)
+    if not (tiling := fitted.tiling):
+        return fitted
+    layers = tuple(layer for layer in fitted.main.plan.layers if layer.port.name in tiling.wholes)
+    plan = replace(fitted.main.plan, tiling=tiling, layers=layers)
+    return replace(fitted, main=replace(fitted.main, plan=plan))
 
 
 def lower_graph(
@@ -74,11 +96,11 @@ def assemble(
 ) -> Compiled:
     calls = lowering.calls
     read_back = (*outputs.values(), *(view for _, view, _ in lowering.indices))
-    alive = memory.lifetimes(
+    alive = lifetimes(
         calls, (view.buffer for view in inputs.values()), (view.buffer for view in read_back)
     )
-    arena = memory.share_arena(alive)
-    weights = memory.end_to_end(v.buffer for call in calls for v in call.reads if v.buffer.constant)
+    arena = share_arena(alive)
+    weights = end_to_end(v.buffer for call in calls for v in call.reads if v.buffer.constant)
     starts = {**arena.offsets, **weights.offsets}
 
     def address(view: View) -> int:

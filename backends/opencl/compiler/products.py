@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from duolane.backends.opencl.compiler.graph import Graph, Node, Step
+from duolane.backends.graph.formulas import literal
+from duolane.backends.graph.ir import Graph, Node, Step
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
-from duolane.backends.opencl.compiler.source import literal
 from duolane.backends.opencl.compiler.view import View
 from duolane.models.spec import Tensor
 

@@ -6,7 +6,6 @@ rendered: nothing that a model names reaches the source.
 """
 
 import hashlib
-import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -92,13 +91,3 @@ def render_program(kernels: Iterable[Kernel], target: Target) -> str:
     parts += [part for part, use in _OPTIONAL.items() if any(map(use.search, sources))]
     prelude = "".join(render(part, target=target, features=features) for part in parts)
     return "\n".join((prelude, *sources))
-
-
-def literal(value: float) -> str:
-    """A float as OpenCL C."""
-    value = float(value)
-    if math.isnan(value):
-        return "NAN"
-    if math.isinf(value):
-        return "INFINITY" if value > 0 else "(-INFINITY)"
-    return f"({value:.9e}f)"

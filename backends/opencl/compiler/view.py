@@ -11,13 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from duolane.backends.graph.arena import Buffer
 from duolane.models.spec import Shape
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Buffer:
-    size_bytes: int
-    constant: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,8 @@ from itertools import product
 
 import numpy as np
 
-from duolane.backends.opencl.plan import Port, Whole
+from duolane.backends.graph.tiling.layout import Whole
+from duolane.backends.opencl.plan import Port
 from duolane.backends.opencl.runtime.runner import PlanRunner, check_input
 from duolane.models.spec import Tensor, Tensors
 

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from duolane.backends.opencl.compiler.graph import Graph, Node
-from duolane.backends.opencl.compiler.partition import PINNED, Partition, divide, summarize
-from duolane.backends.opencl.compiler.passes.simplify import prune
+from duolane.backends.graph.ir import Graph, Node
+from duolane.backends.graph.partition import PINNED, Partition, divide, summarize
+from duolane.backends.graph.passes.simplify import prune
 from duolane.backends.overlay.compiler.lowering import FLOAT_RESULT, IN_FLOAT, NO_UNIT, lower
 from duolane.backends.overlay.design import Design
 from duolane.models.errors import UnsupportedModel

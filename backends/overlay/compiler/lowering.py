@@ -6,10 +6,10 @@ from math import inf, isnan, prod
 
 import numpy as np
 
-from duolane.backends.opencl.compiler.composites.sketch import Declined
-from duolane.backends.opencl.compiler.graph import CONVERT, REINTERPRET, Graph, Node, Quantization
-from duolane.backends.opencl.compiler.passes import FRONT, optimize
-from duolane.backends.opencl.compiler.window import Axis, window_of
+from duolane.backends.graph.composites.sketch import Declined
+from duolane.backends.graph.ir import CONVERT, REINTERPRET, Graph, Node, Quantization
+from duolane.backends.graph.passes import FRONT, optimize
+from duolane.backends.graph.window import Axis, window_of
 from duolane.backends.overlay.compiler.scales import clamp_of, fixed_point, terms_of
 from duolane.backends.overlay.compiler.tasks import bundle_size
 from duolane.backends.overlay.compiler.weights import folded_biases

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 
-from duolane.backends.opencl.compiler.memory import share_arena
-from duolane.backends.opencl.compiler.view import Buffer
+from duolane.backends.graph.arena import Buffer, share_arena
 from duolane.backends.overlay.compiler.tasks import Task, Work
 from duolane.backends.overlay.compiler.tiling import Tiler
 from duolane.backends.overlay.isa import Unit

@@ -5,7 +5,7 @@ from math import prod
 
 from msgspec import structs
 
-from duolane.backends.opencl.compiler.graph import Graph
+from duolane.backends.graph.ir import Graph
 from duolane.backends.overlay.compiler.emitter import Emitter
 from duolane.backends.overlay.compiler.flags import with_flags
 from duolane.backends.overlay.compiler.lowering import lower

@@ -5,7 +5,7 @@ from math import inf
 
 import numpy as np
 
-from duolane.backends.opencl.compiler.graph import Quantization
+from duolane.backends.graph.ir import Quantization
 from duolane.backends.overlay.isa import Clamp, Term
 from duolane.models.spec import Tensor
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from duolane.backends.base import Runner
 from duolane.backends.catalog import OVERLAY, Catalog
+from duolane.backends.graph.exporter import pinned_nodes
+from duolane.backends.graph.importer import import_model
 from duolane.backends.hybrid import Hybrid
 from duolane.backends.inspection.layer_check import check_layers, is_telling
 from duolane.backends.inspection.reference import Reference, has_low_precision, reference_for
-from duolane.backends.opencl.compiler.exporter import pinned_nodes
-from duolane.backends.opencl.compiler.importer import import_model
 from duolane.models.errors import BadInput, UnsupportedModel
 from duolane.models.onnx_file import describe_model, read_whole_model
 from duolane.models.processing.synthetic import is_mask

@@ -13,13 +13,13 @@ import orjson
 
 from duolane.backends.base import BuildRequest
 from duolane.backends.catalog import ONNX_RUNTIME, Catalog
+from duolane.backends.graph.exporter import pinned_nodes
+from duolane.backends.graph.importer import import_model
+from duolane.backends.graph.ir import Graph
+from duolane.backends.graph.partition import Part, Partition
+from duolane.backends.graph.passes import optimize
 from duolane.backends.hybrid import Hybrid, HybridBackend
 from duolane.backends.inspection import stages, subjects
-from duolane.backends.opencl.compiler.exporter import pinned_nodes
-from duolane.backends.opencl.compiler.graph import Graph
-from duolane.backends.opencl.compiler.importer import import_model
-from duolane.backends.opencl.compiler.partition import Part, Partition
-from duolane.backends.opencl.compiler.passes import optimize
 from duolane.backends.ort.session import CPU
 from duolane.models.onnx_file import read_model, read_whole_model
 from duolane.models.processing.tensor_files import load_tensors

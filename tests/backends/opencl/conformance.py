@@ -16,14 +16,13 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
 
 from duolane.backends.base import BuildRequest, load_now
-from duolane.backends.opencl.compiler.composites import COMPOSITES
-from duolane.backends.opencl.compiler.families import FAMILIES
-from duolane.backends.opencl.compiler.importer import import_model
-from duolane.backends.opencl.compiler.partition import obstacles
+from duolane.backends.graph.composites import COMPOSITES
+from duolane.backends.graph.importer import import_model
+from duolane.backends.opencl.compiler.families import FAMILIES, obstacles
 from duolane.backends.opencl.plan import Target
 from duolane.models.errors import UnsupportedModel
 from duolane.models.spec import Tensor, Tensors
-from tests.backends.opencl.engine import Engine
+from tests.backends.engine import Engine
 
 CLAIMED = sorted(op for op in {*FAMILIES["cpu"], *COMPOSITES} if onnx.defs.has(op))
 

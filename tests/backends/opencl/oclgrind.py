@@ -15,14 +15,15 @@ from typing import Self
 
 import numpy as np
 
+from duolane.backends.graph.arena import Buffer
+from duolane.backends.graph.passes import optimize
 from duolane.backends.opencl.compiler.lowering import Call
-from duolane.backends.opencl.compiler.passes import optimize
 from duolane.backends.opencl.compiler.pipeline import lower_graph
 from duolane.backends.opencl.compiler.source import render_program
-from duolane.backends.opencl.compiler.view import Buffer, View
+from duolane.backends.opencl.compiler.view import View
 from duolane.backends.opencl.plan import Target
 from duolane.models.spec import Tensor, Tensors
-from tests.backends.opencl.graphs import Net
+from tests.backends.graphs import Net
 
 _DISTANCE = """
 __kernel void distance_to(__global char *from, __global char *to, __global ulong *result) {

@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 from onnx import TensorProto
 
-from tests.backends.opencl.graphs import Net
+from tests.backends.graphs import Net
 
 _CHANNELS = (1, 3, 17)
 _SIZES = (1, 2, 5, 7, 19, 33)

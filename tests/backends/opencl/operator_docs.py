@@ -7,14 +7,15 @@ from tempfile import TemporaryDirectory
 
 import onnx
 
+from duolane.backends.graph.formulas import FORMULAS
+from duolane.backends.graph.passes import attention
 from duolane.backends.opencl import devices
 from duolane.backends.opencl.backend import OpenCLBackend
 from duolane.backends.opencl.compiler.families import FAMILIES, NO_HALVES
-from duolane.backends.opencl.compiler.formulas import FORMULAS
-from duolane.backends.opencl.compiler.operators import attention, movement
+from duolane.backends.opencl.compiler.operators import movement
 from duolane.backends.opencl.compiler.source import C_TYPES
+from tests.backends.engine import Engine
 from tests.backends.opencl.conformance import ARGUMENTS, CLAIMED, Case, all_cases, failures
-from tests.backends.opencl.engine import Engine
 
 PATH = Path(__file__).parents[3] / "docs/operators.md"
 

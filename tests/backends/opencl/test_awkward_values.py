@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from onnx import TensorProto
 
 from duolane.backends.base import load_now
-from duolane.backends.opencl.compiler.formulas import FORMULAS
+from duolane.backends.graph.formulas import FORMULAS
 from duolane.backends.ort.cpu import SessionRunner
 from duolane.backends.ort.session import open_session
-from tests.backends.opencl.graphs import Net
-from tests.backends.opencl.quantized import QuantizedNet
+from tests.backends.graphs import Net
+from tests.backends.quantized import QuantizedNet
 
 NO_DATA = -3.4e38
 AWKWARD = (300, -9999, 1e9, NO_DATA, np.nan, np.inf, -np.inf)

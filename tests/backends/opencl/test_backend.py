@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 from duolane.backends.base import load_now
+from duolane.backends.opencl.backend import OpenCLBackend
 from duolane.models.errors import BadInput, UnsupportedModel
-from tests.backends.opencl.engine import Engine, assert_agree, reference
-from tests.backends.opencl.graphs import Net
+from tests.backends.engine import Engine, assert_agree, reference
+from tests.backends.graphs import Net
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +44,8 @@ runner = load_now(OpenCLBackend(device, threads=2, cache_dir=cache), folder)
 libraries = set(cache.rglob("*.so"))
 np.save(folder / "y.npy", runner.run({"input0": np.load(folder / "x.npy")})["y"])
 assert set(cache.rglob("*.so")) == libraries, "the first launch compiled something"
-assert not [name for name in sys.modules if name == "onnx" or "opencl.compiler" in name]
+compiler = ("opencl.compiler", "graph.ir", "graph.passes")
+assert not [name for name in sys.modules if name == "onnx" or name.endswith(compiler)]
 """
 
 
@@ -78,6 +80,15 @@ def test_a_folder_from_another_compiler_is_refused(
     monkeypatch.setattr(engine.backend, "fingerprint", "another")
     with pytest.raises(UnsupportedModel, match="another device, driver or compiler"):
         load_now(engine.backend, built)
+
+
+@pytest.mark.parametrize("name", ["graph/passes/affine.py", "opencl/kernels/prelude.cl"])
+def test_the_fingerprint_changes_with_the_compilers_source(
+    engine: Engine, monkeypatch: pytest.MonkeyPatch, name: str
+) -> None:
+    before, read = OpenCLBackend.fingerprint.func(engine.backend), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(name))
+    assert OpenCLBackend.fingerprint.func(engine.backend) != before
 
 
 def test_outputs_belong_to_the_caller(engine: Engine, built: Path, net: Net) -> None:

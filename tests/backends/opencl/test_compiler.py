@@ -1,55 +1,32 @@
 """The compiler alone: nothing here touches a driver."""
 
-from itertools import combinations, pairwise
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duolane.backends.opencl.compiler.graph import FLOAT
+from duolane.backends.graph.arena import Buffer, Layout
+from duolane.backends.graph.formulas import COMPOSED
+from duolane.backends.graph.ir import FLOAT, REINTERPRET
+from duolane.backends.graph.passes import optimize
+from duolane.backends.graph.tiling import halos
+from duolane.backends.opencl.compiler.liveness import prerequisites
 from duolane.backends.opencl.compiler.lowering import Call
-from duolane.backends.opencl.compiler.memory import Layout, prerequisites, share_arena
-from duolane.backends.opencl.compiler.passes import optimize
+from duolane.backends.opencl.compiler.operators import elementwise, reductions
 from duolane.backends.opencl.compiler.pipeline import Compiled, compile_graph
 from duolane.backends.opencl.compiler.source import Kernel
-from duolane.backends.opencl.compiler.view import Buffer, View, dense_strides
+from duolane.backends.opencl.compiler.view import View, dense_strides
 from duolane.backends.opencl.plan import Target
 from duolane.models.errors import UnsupportedModel
-from tests.backends.opencl.graphs import Net
+from tests.backends.graphs import Net
 
 AVX2 = Target("cpu", lanes=8, registers=16, threads=2, max_buffer_bytes=1 << 30)
 
 
 def compiled(net: Net) -> Compiled:
     return compile_graph(optimize(net.graph()), AVX2)
-
-
-def test_shape_arithmetic_is_done_at_compile_time() -> None:
-    net = Net()
-    x = net.input(2, 3, 4)
-    batch = net.add("Gather", net.add("Shape", x), net.constant([0]))
-    y = net.add("Reshape", x, net.add("Concat", batch, net.constant([-1]), axis=0))
-    graph = net.graph()
-    assert [node.op for node in graph.nodes] == ["Reshape"]
-    assert graph.shape(y) == (2, 12)
-
-
-def test_batch_norm_residual_and_activation_become_part_of_the_convolution() -> None:
-    net = Net()
-    x = net.input(1, 8, 5, 5)
-    y = net.batch_norm(net.add("Conv", x, net.weights(8, 8, 1, 1)), 8)
-    net.add("Relu", net.add("Add", x, y))
-    (node,) = optimize(net.graph()).nodes
-    assert (node.op, node.origins) == ("Conv", (0, 1, 2, 3))
-    assert [step.operand for step in node.epilogue] == [x, None]
-
-
-def test_a_result_that_is_also_an_output_is_not_fused_away() -> None:
-    net = Net()
-    y = net.add("Conv", net.input(1, 8, 5, 5), net.weights(8, 8, 1, 1))
-    graph = optimize(net.graph(y, net.add("Relu", y)))
-    assert [node.op for node in graph.nodes] == ["Conv", "Relu"]
 
 
 def test_a_deep_chain_needs_memory_for_two_layers_and_code_for_one() -> None:
@@ -75,6 +52,11 @@ def test_a_step_waits_for_its_inputs_and_its_memory_but_not_for_other_branches()
     assert prerequisites(calls, apart) == [0, 0, 1]
 
 
+def test_tiling_can_see_through_every_elementwise_operator_and_reduction() -> None:
+    assert elementwise.OPERATORS.keys() - halos.ELEMENTWISE == {COMPOSED, REINTERPRET}  # not ONNX's
+    assert reductions.OPERATORS.keys() == halos.REDUCTIONS
+
+
 def test_names_from_the_model_never_reach_the_source() -> None:
     net = Net()
     x = net.feed(np.ones((1, 4), np.float32), name="first_user_name")
@@ -89,17 +71,6 @@ def test_every_operator_that_cannot_run_is_named() -> None:
     net.add("NonZero", x)
     with pytest.raises(UnsupportedModel, match=r"Det.*NonZero"):
         compiled(net)
-
-
-@given(st.lists(st.tuples(st.integers(1, 5000), st.integers(0, 9), st.integers(1, 5)), max_size=20))
-def test_buffers_that_are_alive_together_never_overlap(specs: list[tuple[int, int, int]]) -> None:
-    alive = {Buffer(size): range(start, start + length) for size, start, length in specs}
-    layout = share_arena(alive)
-    for pair in combinations(alive, 2):
-        low, high = sorted(pair, key=layout.offsets.__getitem__)
-        if set(alive[low]) & set(alive[high]):
-            assert layout.offsets[low] + low.size_bytes <= layout.offsets[high]
-    assert all(start + b.size_bytes <= layout.size_bytes for b, start in layout.offsets.items())
 
 
 @given(st.data())

@@ -2,9 +2,9 @@
 
 from random import Random
 
+from tests.backends.engine import Engine
 from tests.backends.opencl import operator_docs
 from tests.backends.opencl.conformance import CLAIMED, all_cases, failures
-from tests.backends.opencl.engine import Engine
 
 
 def test_no_case_that_the_compiler_accepts_fails(engine: Engine, exhaustive: bool) -> None:

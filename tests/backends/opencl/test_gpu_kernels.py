@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from duolane.backends.graph.passes import optimize
 from duolane.backends.opencl.compiler.gpu.blocks import best_blocks
-from duolane.backends.opencl.compiler.passes import optimize
 from duolane.backends.opencl.compiler.pipeline import compile_graph
 from duolane.backends.opencl.compiler.product import Product
 from duolane.backends.opencl.plan import Target
-from tests.backends.opencl.engine import Engine, assert_agree, reference
-from tests.backends.opencl.graphs import Net
+from tests.backends.engine import Engine, assert_agree, reference
+from tests.backends.graphs import Net
 from tests.backends.opencl.oclgrind import Trial
 from tests.backends.opencl.odd_shapes import FAMILIES, Draw, odd_net
 

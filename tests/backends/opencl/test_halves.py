@@ -8,13 +8,13 @@ import pytest
 from onnx import TensorProto
 
 from duolane.backends.base import load_now
+from duolane.backends.graph.ir import HALF
+from duolane.backends.graph.passes import optimize
 from duolane.backends.inspection.reference import run_as_written
-from duolane.backends.opencl.compiler.graph import HALF
-from duolane.backends.opencl.compiler.partition import partition
-from duolane.backends.opencl.compiler.passes import optimize
+from duolane.backends.opencl.compiler.families import partition
 from duolane.backends.opencl.plan import FP16, HALF_FLAGS, Target
 from duolane.models.errors import UnsupportedModel
-from tests.backends.opencl.graphs import Net
+from tests.backends.graphs import Net
 
 SAME = {"pads": [1] * 4}
 

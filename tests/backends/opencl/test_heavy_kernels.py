@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from duolane.backends.base import load_now
-from tests.backends.opencl.engine import Engine
-from tests.backends.opencl.graphs import Net
+from tests.backends.engine import Engine
+from tests.backends.graphs import Net
 
 CHANNELS = st.sampled_from([1, 3, 17, 32, 70])
 

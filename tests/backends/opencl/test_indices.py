@@ -8,8 +8,8 @@ import pytest
 
 from duolane.backends.base import Runner, load_now
 from duolane.models.errors import BadInput, UnsupportedModel
-from tests.backends.opencl.engine import Engine, assert_agree, reference
-from tests.backends.opencl.graphs import Net
+from tests.backends.engine import Engine, assert_agree, reference
+from tests.backends.graphs import Net
 
 
 @pytest.fixture(scope="module")

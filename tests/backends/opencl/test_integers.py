@@ -8,16 +8,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from duolane.backends.graph.passes import optimize
 from duolane.backends.inspection.reference import run_as_written
 from duolane.backends.opencl import probe
-from duolane.backends.opencl.compiler.passes import optimize
 from duolane.backends.opencl.compiler.pipeline import lower_graph
 from duolane.backends.opencl.compiler.quantized.chains import arrange
 from duolane.backends.opencl.compiler.quantized.words import Words
 from duolane.backends.opencl.dots import DOTS, PORTABLE
 from duolane.backends.opencl.plan import Target
 from tests.backends.opencl.oclgrind import Trial
-from tests.backends.opencl.quantized import QuantizedNet, check_exactly
+from tests.backends.quantized import QuantizedNet, check_exactly
 
 AVX2 = Target("cpu", 8, 16, 2, 1 << 30, dot="avx2")
 SAME = {"pads": [1] * 4}

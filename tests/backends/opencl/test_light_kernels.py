@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests.backends.opencl.engine import Engine
-from tests.backends.opencl.graphs import Net
+from tests.backends.engine import Engine
+from tests.backends.graphs import Net
 
 
 def test_activations_over_their_whole_range(engine: Engine) -> None:

@@ -12,7 +12,7 @@ from benchmarks.workloads import light, model_file
 from duolane.backends.opencl.plan import FP16
 from duolane.models.errors import UnsupportedModel
 from duolane.models.spec import Tensors
-from tests.backends.opencl.hybrid import Hybrid
+from tests.backends.hybrid_check import Hybrid
 
 SMALL = ("squeezenet", "shufflenet")
 LARGE = (

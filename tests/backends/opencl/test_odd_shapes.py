@@ -8,8 +8,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from duolane.backends.base import load_now
-from tests.backends.opencl.engine import Engine, assert_agree
-from tests.backends.opencl.graphs import Net
+from tests.backends.engine import Engine, assert_agree
+from tests.backends.graphs import Net
 from tests.backends.opencl.odd_shapes import FAMILIES, Draw, odd_net
 
 ACTIVATIONS = (

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from duolane.backends.base import load_now
-from duolane.backends.opencl.compiler.passes import optimize
-from duolane.backends.opencl.compiler.pipeline import compile_graph
-from duolane.backends.opencl.compiler.tiler import Fitted, fit
+from duolane.backends.graph.passes import optimize
+from duolane.backends.graph.tiling.tiler import Fitted
+from duolane.backends.opencl.compiler.pipeline import compile_graph, compile_within
 from duolane.backends.opencl.plan import Plan, Target
 from duolane.models.errors import BadInput, UnsupportedModel
-from tests.backends.opencl.engine import Engine
-from tests.backends.opencl.graphs import Net
+from tests.backends.engine import Engine
+from tests.backends.graphs import Net
 
 KIB = 1 << 10
 TARGET = Target("cpu", 8, 16, 2, 1 << 40)
@@ -26,7 +26,9 @@ def plan_in(folder: Path) -> Plan:
 
 
 def fitted(net: Net, budget_bytes: int) -> Fitted:
-    return fit(net.graph(), budget_bytes, lambda graph: compile_graph(optimize(graph), TARGET))
+    return compile_within(
+        net.graph(), budget_bytes, lambda graph: compile_graph(optimize(graph), TARGET)
+    )
 
 
 def conv(net: Net, x: str, inputs: int, outputs: int, side: int = 3, **attributes: object) -> str:

@@ -4,15 +4,15 @@ from pathlib import Path
 
 import pytest
 
+from duolane.backends.graph.passes import optimize
 from duolane.backends.opencl.backend import OpenCLBackend
-from duolane.backends.opencl.compiler.passes import optimize
 from duolane.backends.opencl.compiler.pipeline import compile_graph
 from duolane.backends.opencl.devices import list_devices
 from duolane.backends.opencl.runtime.runner import PlanRunner
 from duolane.backends.opencl.tuner import Tuner
 from duolane.models.spec import Tensors
-from tests.backends.opencl.engine import Engine
-from tests.backends.opencl.graphs import Net
+from tests.backends.engine import Engine
+from tests.backends.graphs import Net
 
 
 def convolution() -> Net:

@@ -8,7 +8,7 @@ from onnx import TensorProto
 from duolane.backends.ort.cpu import SessionRunner
 from duolane.backends.ort.repairs import repaired
 from duolane.backends.ort.session import open_session
-from tests.backends.opencl.graphs import Net
+from tests.backends.graphs import Net
 from tests.onnx_models import model, normal
 
 

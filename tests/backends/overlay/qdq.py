@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from tests.backends.opencl.graphs import Net
+from tests.backends.graphs import Net
 
 
 class QuantizedNet(Net):

@@ -20,7 +20,7 @@ from duolane.backends.overlay.design import Design
 from duolane.backends.overlay.isa import Unit
 from duolane.backends.overlay.program import Executable
 from duolane.models.errors import BadInput, SetupError, UnsupportedModel
-from tests.backends.opencl.graphs import Net
+from tests.backends.graphs import Net
 from tests.backends.overlay.qdq import QuantizedNet, small_cnn
 
 DESIGN = Design(8, 4, memory_kib=256)

@@ -19,8 +19,8 @@ from duolane.models.processing.tensor_files import load_tensors
 from duolane.server.build.jobs.expectations import write_expectations
 from duolane.server.build.messages import Compile
 from duolane.server.build.plan_check import check_plan
-from tests.backends.opencl.graphs import Net
-from tests.backends.opencl.quantized import QuantizedNet
+from tests.backends.graphs import Net
+from tests.backends.quantized import QuantizedNet
 
 SAME = {"pads": [1] * 4}
 

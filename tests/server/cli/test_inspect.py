@@ -8,12 +8,12 @@ import pytest
 
 from duolane.models.errors import BadInput, BadModel
 from duolane.server.cli import inspect as command
-from tests.backends.opencl.graphs import Net
+from tests.backends.graphs import Net
 from tests.live import DUOLANE
 
 HOSTILE = "[red]x[/bold]\x1b[2J:smile:"
 WITH_A_WRONG_KERNEL = """
-from duolane.backends.opencl.compiler.formulas import FORMULAS
+from duolane.backends.graph.formulas import FORMULAS
 from duolane.server.cli.main import main
 
 FORMULAS["Relu"] = "{a}"

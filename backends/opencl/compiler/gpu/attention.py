@@ -3,13 +3,13 @@
 The CPU's single kernel keeps a query's scores in private memory, of which a GPU has too little.
 """
 
+from duolane.backends.graph.formulas import literal
+from duolane.backends.graph.ir import Node
 from duolane.backends.opencl.compiler.coding import Coding
 from duolane.backends.opencl.compiler.epilogue import Epilogue
 from duolane.backends.opencl.compiler.gpu.matmul import multiply
-from duolane.backends.opencl.compiler.graph import Node
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
 from duolane.backends.opencl.compiler.operators.walks import walk_elements, walk_lines
-from duolane.backends.opencl.compiler.source import literal
 
 
 def _lower(node: Node, lowering: Lowering) -> None:

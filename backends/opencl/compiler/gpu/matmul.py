@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from math import prod
 
+from duolane.backends.graph.ir import Node
 from duolane.backends.opencl.compiler.epilogue import Epilogue, lower_epilogue
 from duolane.backends.opencl.compiler.gpu.blocks import Block, best_blocks
-from duolane.backends.opencl.compiler.graph import Node
 from duolane.backends.opencl.compiler.lowering import Grid, Lowering
 from duolane.backends.opencl.compiler.product import Product
 from duolane.backends.opencl.compiler.products import product_operators

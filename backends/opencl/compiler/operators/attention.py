@@ -2,12 +2,10 @@
 
 from math import prod
 
-from duolane.backends.opencl.compiler.graph import Node
+from duolane.backends.graph.formulas import literal
+from duolane.backends.graph.ir import Node
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
-from duolane.backends.opencl.compiler.source import literal
 from duolane.backends.opencl.compiler.view import View
-
-MAX_KEYS = 2048  # the scores of a few queries lie in private memory
 
 
 def _lower(node: Node, lowering: Lowering) -> None:

@@ -1,6 +1,6 @@
 """Concat. Parts that were written in their place to begin with are not copied."""
 
-from duolane.backends.opencl.compiler.graph import Node
+from duolane.backends.graph.ir import Node
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from duolane.backends.graph.formulas import COMPOSED, FORMULAS, as_step, has_formula
+from duolane.backends.graph.ir import FLOAT, REINTERPRET, Graph, Node
 from duolane.backends.opencl.compiler.coding import coding_of
-from duolane.backends.opencl.compiler.formulas import COMPOSED, FORMULAS, as_step, has_formula
-from duolane.backends.opencl.compiler.graph import FLOAT, REINTERPRET, Graph, Node
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator
 from duolane.backends.opencl.compiler.operators.walks import lower_steps, walk_elements
 from duolane.backends.opencl.compiler.source import C_TYPES

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from duolane.backends.opencl.compiler.graph import Graph, Node
+from duolane.backends.graph.ir import Graph, Node
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
 from duolane.backends.opencl.compiler.operators.walks import walk_elements
 from duolane.backends.opencl.compiler.view import View

@@ -1,6 +1,6 @@
 """Operators that only rearrange elements. They make new views, and copy only if strides fail."""
 
-from duolane.backends.opencl.compiler.graph import Graph, Node
+from duolane.backends.graph.ir import Graph, Node
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator
 
 

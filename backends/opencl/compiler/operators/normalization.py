@@ -1,19 +1,12 @@
 """Softmax, LRN, and the one kernel behind the other normalisations."""
 
+from duolane.backends.graph.formulas import literal
+from duolane.backends.graph.ir import Graph, Node, softmax_axes
 from duolane.backends.opencl.compiler.coding import coding_of
-from duolane.backends.opencl.compiler.graph import Graph, Node
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
 from duolane.backends.opencl.compiler.operators.walks import lower_steps, walk_lines
-from duolane.backends.opencl.compiler.source import literal
 
 _MAX_LRN_FLOATS = 4096  # a pixel's squares lie in private memory
-
-
-def softmax_axes(node: Node, graph: Graph) -> tuple[int, ...]:
-    rank = len(graph.shape(node.inputs[0]))
-    if graph.opset >= 13:
-        return (node.attributes.get("axis", -1) % rank,)
-    return tuple(range(rank))[node.attributes.get("axis", 1) :]
 
 
 def _softmax(node: Node, lowering: Lowering) -> None:

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from duolane.backends.graph.formulas import literal
+from duolane.backends.graph.ir import HALVES, Graph, Node
+from duolane.backends.graph.window import window_of
 from duolane.backends.opencl.compiler.coding import coding_of
-from duolane.backends.opencl.compiler.graph import HALVES, Graph, Node
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
-from duolane.backends.opencl.compiler.source import C_TYPES, literal
-from duolane.backends.opencl.compiler.window import window_of
+from duolane.backends.opencl.compiler.source import C_TYPES
 from duolane.models.spec import Shape
 
 

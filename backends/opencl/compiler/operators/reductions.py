@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from duolane.backends.opencl.compiler.graph import FLOAT, Graph, Node
+from duolane.backends.graph.ir import FLOAT, Graph, Node, reduced_axes
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
 from duolane.backends.opencl.compiler.operators.movement import constant_arguments
 from duolane.backends.opencl.compiler.operators.pooling import lower_pool
@@ -36,16 +36,6 @@ _FOLDS: Mapping[str, _Fold] = {
     "GlobalAveragePool": _MEAN,
     "GlobalMaxPool": _Fold("maximum", result="maximum(total, (vec)-FLT_MAX)"),  # as ONNX Runtime
 }
-
-
-def reduced_axes(node: Node, graph: Graph) -> tuple[int, ...]:
-    rank = len(graph.shape(node.inputs[0]))
-    if node.op.startswith("Global"):
-        return tuple(range(2, rank))
-    axes = graph.argument(node, "axes", 1)
-    if axes or node.attributes.get("noop_with_empty_axes"):
-        return tuple(sorted({axis % rank for axis in axes}))
-    return tuple(range(rank))
 
 
 def _decline(node: Node, graph: Graph) -> str | None:

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import prod
 from typing import Any
 
+from duolane.backends.graph.ir import Step
 from duolane.backends.opencl.compiler.epilogue import statement
-from duolane.backends.opencl.compiler.graph import Step
 from duolane.backends.opencl.compiler.lowering import Grid, Lowering
 from duolane.backends.opencl.compiler.view import View, merge_axes
 from duolane.backends.opencl.plan import Target

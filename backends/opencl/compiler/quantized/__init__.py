@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from duolane.backends.opencl.compiler.graph import Node
+from duolane.backends.graph.ir import Node
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator
 from duolane.backends.opencl.compiler.quantized import depthwise, direct, gpu, stem, winograd
 from duolane.backends.opencl.compiler.quantized.layer import Algorithm, Layer, layer_of

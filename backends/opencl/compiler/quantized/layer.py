@@ -5,13 +5,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from duolane.backends.graph.ir import HALF, Node
+from duolane.backends.graph.window import Axis, Window, window_of
 from duolane.backends.opencl.compiler.coding import Coding
 from duolane.backends.opencl.compiler.epilogue import Epilogue, lower_epilogue
-from duolane.backends.opencl.compiler.graph import HALF, Node
 from duolane.backends.opencl.compiler.lowering import Grid, Lowering
 from duolane.backends.opencl.compiler.product import Product
 from duolane.backends.opencl.compiler.view import View
-from duolane.backends.opencl.compiler.window import Axis, Window, window_of
 from duolane.models.spec import Tensor
 
 

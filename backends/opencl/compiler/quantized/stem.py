@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from duolane.backends.graph.window import Axis, Window
 from duolane.backends.opencl.compiler.lowering import Lowering
 from duolane.backends.opencl.compiler.quantized import winograd
 from duolane.backends.opencl.compiler.quantized.layer import Algorithm, Layer
 from duolane.backends.opencl.compiler.quantized.words import padded_copy
-from duolane.backends.opencl.compiler.window import Axis, Window
 from duolane.backends.opencl.plan import Target
 
 _TAPS = 4

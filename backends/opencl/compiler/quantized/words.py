@@ -9,12 +9,12 @@ from math import prod
 
 import numpy as np
 
-from duolane.backends.opencl.compiler.graph import HALF
+from duolane.backends.graph.ir import HALF
+from duolane.backends.graph.window import Window
 from duolane.backends.opencl.compiler.lowering import Lowering
 from duolane.backends.opencl.compiler.quantized.layer import Layer
 from duolane.backends.opencl.compiler.source import C_TYPES
 from duolane.backends.opencl.compiler.view import View
-from duolane.backends.opencl.compiler.window import Window
 from duolane.models.spec import Tensor
 
 WORD_BYTES = 4

@@ -1,0 +1,55 @@
+"""Memory planning: an offset for each buffer. Buffers that are never live together share bytes."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+ALIGNMENT = 128
+# Lets a kernel load whole vectors at the end of the last buffer, and ignore the spare lanes.
+SLACK = 1024
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Buffer:
+    size_bytes: int
+    constant: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    offsets: Mapping[Buffer, int]
+    size_bytes: int
+
+    def overlap(self, a: Buffer, b: Buffer) -> bool:
+        return -a.size_bytes < self.offsets[a] - self.offsets[b] < b.size_bytes
+
+
+def share_arena(alive: Mapping[Buffer, range]) -> Layout:
+    """Largest first, each in the lowest gap between the buffers that it must live beside."""
+    offsets: dict[Buffer, int] = {}
+    for buffer in sorted(alive, key=lambda buffer: -buffer.size_bytes):
+        life = alive[buffer]
+        taken = sorted(
+            (start, start + _padded(other))
+            for other, start in offsets.items()
+            if alive[other].start < life.stop and life.start < alive[other].stop
+        )
+        offset = 0
+        for start, end in taken:
+            if offset + buffer.size_bytes <= start:
+                break
+            offset = max(offset, end)
+        offsets[buffer] = offset
+    end = max((start + _padded(buffer) for buffer, start in offsets.items()), default=0)
+    return Layout(offsets, end + SLACK)
+
+
+def end_to_end(buffers: Iterable[Buffer]) -> Layout:
+    offsets, end = {}, 0
+    for buffer in dict.fromkeys(buffers):
+        offsets[buffer] = end
+        end += _padded(buffer)
+    return Layout(offsets, end + SLACK)
+
+
+def _padded(buffer: Buffer) -> int:
+    return buffer.size_bytes + -buffer.size_bytes % ALIGNMENT

@@ -1,0 +1,43 @@
+"""Rewrites of a graph that keep its outputs. Each is a function, and none knows the device."""
+
+from collections.abc import Callable, Sequence
+
+from duolane.backends.graph.composites import expand_composites
+from duolane.backends.graph.ir import Graph
+from duolane.backends.graph.passes.affine import fold_affine
+from duolane.backends.graph.passes.attention import fuse_attention
+from duolane.backends.graph.passes.chains import fuse_chains, fuse_formulas
+from duolane.backends.graph.passes.conversions import type_quantization
+from duolane.backends.graph.passes.epilogues import fuse_epilogues
+from duolane.backends.graph.passes.halves import type_halves
+from duolane.backends.graph.passes.normalization import fuse_normalization
+from duolane.backends.graph.passes.quantized import read_quantized, write_quantized
+from duolane.backends.graph.passes.simplify import prune, skip_identities
+
+# These leave one node for each operation, for any target to lower.
+FRONT: Sequence[Callable[[Graph], Graph]] = (
+    prune,
+    type_halves,
+    type_quantization,
+    expand_composites,
+    skip_identities,
+    fuse_normalization,
+    fuse_attention,
+    fuse_formulas,
+    read_quantized,
+    write_quantized,
+    fold_affine,
+    prune,
+)
+PASSES = (*FRONT, fuse_epilogues, fuse_chains, prune)
+
+
+def optimize(graph: Graph, passes: Sequence[Callable[[Graph], Graph]] = PASSES) -> Graph:
+    for rewrite in passes:
+        graph = rewrite(graph)
+        defined = {*graph.inputs, *graph.constants}
+        for node in graph.nodes:
+            if missing := set(node.reads) - defined:
+                raise AssertionError(f"{rewrite.__name__} left {sorted(missing)} undefined")
+            defined.update(node.outputs)
+    return graph

@@ -1,0 +1,1 @@
+"""Running a model on overlapping tiles of an image that is too large for the device."""
