@@ -7,12 +7,13 @@ LIGHT := $(addprefix tests/backends/opencl/test_,light_kernels.py odd_shapes.py 
 	tests/backends/graph/test_fusion.py
 ENGINE := $(addprefix tests/backends/,graph opencl overlay inspection test_hybrid.py)
 INTEL := $(CURDIR)/build/intel
+POCL := $(CURDIR)/build/pocl
 EMULATOR := $(CURDIR)/build/fpga
 SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: fuzz frameworks sentence-transformers openvino run test test-slow test-kernels test-intel test-fpga fpga-emulator conformance lint format setup gpu kserve peers pins
+.PHONY: fuzz frameworks sentence-transformers openvino run test test-slow test-kernels test-intel test-pocl test-fpga fpga-emulator conformance lint format setup gpu kserve peers pins
 
 run: $(READY)  ## Serve the demo model. Flags go in ARGS, as in ARGS="--port 9000".
 	$(BIN)/duolane serve --demo $(ARGS)
@@ -45,6 +46,16 @@ $(INTEL)/intel.icd:
 	$(PYTHON) -m venv $(INTEL)
 	$(INTEL)/bin/pip install intel-opencl-rt==2026.2.1 intel-cmplr-lib-rt==2026.2.1
 	echo $(INTEL)/lib/libintelocl.so > $@
+
+test-pocl: $(READY) $(POCL)/etc/OpenCL/vendors/pocl.icd  ## The engine's main tests, on a newer PoCL.
+	OCL_ICD_VENDORS=$(POCL)/etc/OpenCL/vendors $(BIN)/pytest --opencl-driver 'Language 7.' \
+		$(addprefix tests/backends/opencl/test_,backend.py heavy_kernels.py light_kernels.py integers.py tiling.py) \
+		tests/backends/opencl/pocl3 tests/backends/test_hybrid.py $(ARGS)
+
+# In a folder of its own: installed for the system, it would become every other test's driver.
+$(POCL)/etc/OpenCL/vendors/pocl.icd:
+	@command -v micromamba >/dev/null || { echo "PoCL comes from conda-forge by micromamba, which is not installed. See mamba.readthedocs.io." >&2; exit 1; }
+	micromamba create --yes --quiet --prefix $(POCL) --channel conda-forge pocl-cpu=7.1
 
 test-fpga: $(READY) fpga-emulator  ## The overlay's tests, and two whole networks, on the emulator.
 	LD_LIBRARY_PATH=$(EMULATOR)/lib OCL_ICD_VENDORS=$(EMULATOR) $(BIN)/pytest -m '' \

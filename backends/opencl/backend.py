@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from duolane.backends.base import BuildReport, BuildRequest, Device, Loading, load_now
 from duolane.backends.opencl import cache, devices
+from duolane.backends.opencl.devices import processor_flags
 from duolane.backends.opencl.dots import DOTS
 from duolane.backends.opencl.plan import FP16, HALF_FLAGS
-from duolane.backends.opencl.processor import processor_flags
 from duolane.backends.opencl.runtime.driver import Driver
 from duolane.backends.opencl.runtime.folder import load_folder
 from duolane.backends.opencl.runtime.runner import PlanRunner

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Literal
 from duolane.backends.base import HOST, Device
 from duolane.backends.opencl import cache
 from duolane.backends.opencl.plan import Target
-from duolane.backends.opencl.processor import name_if_unknown, processor_flags
+from duolane.backends.opencl.pocl3.cpu_name import name_if_unknown
+from duolane.backends.opencl.pocl3.threads import COUNT_VARIABLE, get_devices_and_pin
+from duolane.backends.opencl.pocl3.version import POCL, is_pocl3, prefer_newer
 from duolane.models.errors import SetupError
 
 # pyopencl reads its settings on import, so it is imported only after `configure` had its chance.
@@ -20,7 +22,6 @@ if TYPE_CHECKING:
     import pyopencl as cl
 
 BACKEND = "opencl"
-_POCL = "Portable Computing Language"
 _EMULATOR = "FPGA Emulation"  # Intel's poses as an accelerator, but uses the host's cores
 _AVX512 = ("avx512f", "avx512vl", "avx512dq", "avx512bw")
 
@@ -28,8 +29,8 @@ _AVX512 = ("avx512f", "avx512vl", "avx512dq", "avx512bw")
 def configure(threads: int, cache_dir: Path) -> None:
     """Call before anything else here: PoCL reads its settings once, at the first query."""
     os.environ.update(
-        POCL_MAX_PTHREAD_COUNT=str(threads),
-        POCL_CPU_MAX_CU_COUNT=str(threads),  # the same setting, since PoCL 4
+        {COUNT_VARIABLE: str(threads)},
+        POCL_CPU_MAX_CU_COUNT=str(threads),
         POCL_CACHE_DIR=str(cache_dir / cache.POCL),
         # Otherwise PoCL compiles each kernel again at its first launch, in the serving process.
         POCL_WORK_GROUP_SPECIALIZATION="0",
@@ -42,7 +43,10 @@ def list_devices() -> list[Device]:
 
 
 def select(found: Sequence[Device], wanted: str | None, kinds: Sequence[str]) -> tuple[Device, ...]:
-    """Those that match, or by default all of the first kind there is. One per piece of hardware."""
+    """The devices that match `wanted`, or else all of the first of `kinds` that was found.
+
+    Where several drivers offer the same hardware, only one of them is chosen.
+    """
     if wanted:
         matches = [d for d in found if wanted.lower() in f"{d.name} {d.driver} {d.kind}".lower()]
         if not matches:
@@ -52,7 +56,7 @@ def select(found: Sequence[Device], wanted: str | None, kinds: Sequence[str]) ->
         of_kinds = ([device for device in found if device.kind == kind] for kind in kinds)
         matches = next(filter(None, of_kinds), [])
     chosen: dict[str, Device] = {}
-    for device in matches:
+    for device in prefer_newer(matches):
         chosen.setdefault(device.hardware, device)
     return tuple(chosen.values())
 
@@ -76,7 +80,7 @@ def target_of(handle: cl.Device, threads: int) -> Target:
     threads = min(threads, handle.max_compute_units)
     # Drivers are no guide to x86: on Zen 4, PoCL 3 reports 16 lanes and generates code for 8.
     flags = processor_flags()
-    pocl = handle.platform.name == _POCL
+    pocl = handle.platform.name == POCL
     if flags.issuperset(_AVX512):
         return Target("cpu", 16, 32, threads, limit, _AVX512 if pocl else (), host_threads=pocl)
     if "sse2" in flags:
@@ -98,6 +102,15 @@ def gpu_target(handle: cl.Device) -> Target:
     )
 
 
+def processor_flags() -> set[str]:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return set()
+    listed = (line for line in lines if line.startswith(("flags", "Features")))
+    return set(next(listed, "").split())
+
+
 def _handles() -> list[cl.Device]:
     import pyopencl as cl
 
@@ -105,33 +118,16 @@ def _handles() -> list[cl.Device]:
         platforms = cl.get_platforms()
     except cl.Error:  # how the loader says that no driver is installed
         return []
-    handles = []
+    handles: list[cl.Device] = []
     for platform in platforms:
-        threads_before = _thread_ids()
-        try:
-            found = platform.get_devices()
-        except cl.Error:  # a driver whose hardware is absent
-            continue
-        started = sorted(_thread_ids() - threads_before)
-        if platform.name == _POCL and [len(started)] == [h.max_compute_units for h in found]:
-            _keep_apart(started)
-        handles += found
-    for handle in handles:
-        name_if_unknown(handle)
+        with suppress(cl.Error):  # a driver whose hardware is absent
+            if is_pocl3(platform):
+                handles += (found := get_devices_and_pin(platform))
+                for handle in found:
+                    name_if_unknown(handle, processor_flags)
+            else:
+                handles += platform.get_devices()
     return handles
-
-
-def _thread_ids() -> set[int]:
-    return {int(task.name) for task in Path("/proc/self/task").glob("*")}
-
-
-def _keep_apart(threads: list[int]) -> None:
-    """Give each thread cores of its own. Woken together, two often land on one and stay there."""
-    cores = sorted(os.sched_getaffinity(0))
-    if len(threads) <= len(cores):
-        for index, thread in enumerate(threads):
-            with suppress(OSError):  # a sandbox may forbid it, which costs only speed
-                os.sched_setaffinity(thread, cores[index :: len(threads)])
 
 
 def _describe(index: int, handle: cl.Device) -> Device:

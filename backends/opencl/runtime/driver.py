@@ -2,23 +2,20 @@
 
 import hashlib
 import mmap
-import os
-import shlex
-import sys
-import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import pyopencl as cl
 
 from duolane.backends.opencl.cache import write_atomically
+from duolane.backends.opencl.pocl3.linking import own_linker
+from duolane.backends.opencl.pocl3.version import is_bundled
 from duolane.models.errors import UnsupportedModel
 
 _OPTIONS = ["-cl-mad-enable", "-w"]
 _NEEDS_3 = "// Needs OpenCL C 3.0."  # a line of the source; drivers otherwise take it as 1.2
-_POCL_FROM_PIP = ("PoCL 3.0", "RELOC", "x86_64")
 _HUGE_PAGE = 2 << 20
 
 
@@ -51,7 +48,8 @@ class Driver:
             if digest == hashlib.sha256(binary).digest():
                 return binary
         language = ["-cl-std=CL3.0"] if _NEEDS_3 in source else []
-        with explained("build the model's kernels"), self._linker():
+        linker = own_linker(self._cache_dir) if is_bundled(self.device) else nullcontext()
+        with explained("build the model's kernels"), linker:
             binary = bytes(self._build(cl.Program(self.context, source), *language).binaries[0])
         write_atomically(path, hashlib.sha256(binary).digest() + binary)
         return binary
@@ -71,24 +69,6 @@ class Driver:
             with suppress(OSError):  # a kernel without them
                 memory.madvise(mmap.MADV_HUGEPAGE)
         return cl.Buffer(self.context, cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
-
-    @contextmanager
-    def _linker(self) -> Iterator[None]:
-        """Put linker.py first on the path, as `ld`, if this is the PoCL that pip installs."""
-        if not all(mark in self.identity for mark in _POCL_FROM_PIP):
-            yield
-            return
-        command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("linker.py"))]
-        self._cache_dir.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self._cache_dir) as folder:
-            Path(folder, "ld").write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
-            Path(folder, "ld").chmod(0o700)
-            search_path = os.environ.get("PATH", os.defpath)
-            os.environ["PATH"] = f"{folder}{os.pathsep}{search_path}"
-            try:
-                yield
-            finally:
-                os.environ["PATH"] = search_path
 
     @staticmethod
     def _build(program: cl.Program, *options: str) -> cl.Program:

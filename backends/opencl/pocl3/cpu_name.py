@@ -1,4 +1,4 @@
-"""What the host's processor can do, and telling PoCL 3 when its compiler does not recognise it.
+"""Gives PoCL 3 a name for the host's processor, when its compiler does not recognise it.
 
 That compiler calls a processor of a newer family, such as Zen 5, "generic", and then refuses to
 build anything for that name. PoCL 3 has no setting for the name, so it is replaced in PoCL's record
@@ -10,7 +10,7 @@ from __future__ import annotations
 import ctypes
 import logging
 import os
-from collections.abc import Set
+from collections.abc import Callable, Set
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -23,7 +23,7 @@ _UNKNOWN = b"generic"
 _POINTER_BYTES = 8
 _RECORD_BYTES = 1024  # the name lies within this much of the record's start
 # The closest first, each with the flags that tell a processor which can run its code.
-_STAND_INS: tuple[tuple[bytes, Set[str]], ...] = (
+_KNOWN_CPUS: tuple[tuple[bytes, Set[str]], ...] = (
     (b"znver3", {"avx2", "fma", "bmi2", "sse4a", "vaes"}),
     (b"haswell", {"avx2", "fma", "bmi2"}),
     (b"x86-64", set()),
@@ -32,19 +32,11 @@ _STAND_INS: tuple[tuple[bytes, Set[str]], ...] = (
 log = logging.getLogger(__name__)
 
 
-def processor_flags() -> set[str]:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        return set()
-    listed = (line for line in lines if line.startswith(("flags", "Features")))
-    return set(next(listed, "").split())
-
-
-def name_if_unknown(handle: cl.Device) -> None:
-    name = compilers_name(handle)
+def name_if_unknown(handle: cl.Device, read_flags: Callable[[], Set[str]]) -> None:
+    """`handle` must be a device of PoCL 3. `read_flags` gives the processor's flags."""
+    name = cpu_name_field(handle)
     if name is not None and name.value == _UNKNOWN:
-        name.value = stand_in(processor_flags())  # a constant, so the pointer stays valid
+        name.value = closest_known(read_flags())  # a constant, so the pointer stays valid
     elif name is None and "x86_64" in handle.version and handle.version.endswith("-generic"):
         log.warning(
             "PoCL does not know this processor, and could not be told through /proc/self/mem. "
@@ -52,13 +44,13 @@ def name_if_unknown(handle: cl.Device) -> None:
         )
 
 
-def stand_in(flags: Set[str]) -> bytes:
-    return next(name for name, needs in _STAND_INS if needs <= flags)
+def closest_known(flags: Set[str]) -> bytes:
+    return next(name for name, needs in _KNOWN_CPUS if needs <= flags)
 
 
-def compilers_name(handle: cl.Device) -> ctypes.c_char_p | None:
-    """The field itself, which can be assigned to. Only PoCL 3 on x86-64 has one."""
-    if "PoCL 3." not in handle.platform.version or "x86_64" not in handle.version:
+def cpu_name_field(handle: cl.Device) -> ctypes.c_char_p | None:
+    """The field of PoCL's record that holds the name, which can be assigned to. Only on x86-64."""
+    if "x86_64" not in handle.version:
         return None
     fields = range(handle.int_ptr, handle.int_ptr + _RECORD_BYTES, _POINTER_BYTES)
     with suppress(OSError), Path("/proc/self/mem").open("rb", buffering=0) as memory:

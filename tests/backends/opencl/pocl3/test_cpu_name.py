@@ -4,7 +4,7 @@ from uuid import uuid4
 import pytest
 
 from duolane.backends.opencl import devices
-from duolane.backends.opencl.processor import compilers_name, stand_in
+from duolane.backends.opencl.pocl3.cpu_name import closest_known, cpu_name_field
 from duolane.models.errors import UnsupportedModel
 
 HASWELL = {"sse2", "avx", "avx2", "fma", "bmi2"}
@@ -15,7 +15,7 @@ def test_a_processor_that_pocl_does_not_know_still_gets_kernels(engine):
     if "PoCL 3." not in driver.identity or "x86_64" not in driver.identity:
         pytest.skip("Only PoCL 3 on x86-64 needs to be told.")
     source = f"__kernel void k{uuid4().hex}(__global float *x) {{ x[0] = 1; }}"
-    name = compilers_name(driver.device)
+    name = cpu_name_field(driver.device)
     before = bytes(name)
     try:
         name.value = b"generic"
@@ -36,5 +36,5 @@ def test_a_processor_that_pocl_does_not_know_still_gets_kernels(engine):
         (set(), b"x86-64"),
     ],
 )
-def test_the_stand_in_asks_for_no_more_than_the_processor_has(flags, name):
-    assert stand_in(flags) == name
+def test_the_closest_known_processor_asks_for_no_more_than_the_processor_has(flags, name):
+    assert closest_known(flags) == name
