@@ -1,6 +1,5 @@
 """Where ONNX Runtime can run on this machine."""
 
-import ctypes
 import platform
 import re
 from importlib import metadata
@@ -10,6 +9,7 @@ import onnxruntime as ort
 
 from duolane.backends.base import HOST, Device, Survey
 from duolane.backends.ort.cuda import PROVIDER, open_cuda_session
+from duolane.backends.ort.nvidia import cuda_gpus
 from duolane.models.errors import BadModel
 
 NAME = "onnxruntime"
@@ -28,6 +28,8 @@ def survey() -> Survey:
     if PROVIDER in ort.get_available_providers():
         try:
             gpus = _list_gpus()
+            if not gpus:
+                raise OSError("no GPU is visible. See CUDA_VISIBLE_DEVICES.")
             ort.preload_dlls()
         except OSError as error:
             notes.append(f"CUDA is listed but failed to start: {error}")
@@ -46,28 +48,11 @@ def _cpu_name() -> str:
 
 
 def _list_gpus() -> list[Device]:
-    """From the driver, which numbers them as CUDA does and honours CUDA_VISIBLE_DEVICES."""
-    driver = ctypes.CDLL("libcuda.so.1")
-
-    def call(function: str, *arguments: object) -> None:
-        if status := getattr(driver, function)(*arguments):
-            raise OSError(f"NVIDIA's driver answered {function} with error {status}.")
-
-    count, handle = ctypes.c_int(), ctypes.c_int()
-    name, bus = ctypes.create_string_buffer(256), ctypes.create_string_buffer(32)
-    call("cuInit", 0)
-    call("cuDeviceGetCount", ctypes.byref(count))
-    gpus = []
-    for index in range(count.value):
-        call("cuDeviceGet", ctypes.byref(handle), index)
-        call("cuDeviceGetName", name, len(name), handle)
-        call("cuDeviceGetPCIBusId", bus, len(bus), handle)
-        hardware = "pci:" + bus.value.decode().lower().rpartition(".")[0]
-        provider = f"{PROVIDER} {ort.__version__}"
-        gpus.append(
-            Device(NAME, index, name.value.decode(), "gpu", provider, hardware, has_fp16=True)
-        )
-    return gpus
+    provider = f"{PROVIDER} {ort.__version__}"
+    return [
+        Device(NAME, index, gpu.name, "gpu", provider, gpu.hardware, has_fp16=True)
+        for index, gpu in enumerate(cuda_gpus())
+    ]
 
 
 def _trivial_model() -> bytes:
