@@ -56,9 +56,9 @@ def encode(findings: Findings) -> bytes:
 
 
 def decode(stored: bytes) -> Findings:
-    """Damaged findings are as good as none. Those of the first release have no checksum."""
+    """The findings that `encode` stored, or none if they are damaged."""
     text, _, checksum = stored.partition(b"\n")
-    if checksum in (b"", hashlib.sha256(text).hexdigest().encode()):
+    if checksum == hashlib.sha256(text).hexdigest().encode():
         with suppress(msgspec.DecodeError, UnicodeError):
             return msgspec.json.decode(text, type=Findings)
     log.warning("Some tuning results are damaged. Their layers will be tuned again.")
@@ -87,7 +87,7 @@ def merge(several: Iterable[Findings]) -> Findings:
 
 
 def forget_unchecked(cache_dir: Path) -> None:
-    """Remove PoCL's caches, while no process uses any."""
+    """Remove the PoCL caches that earlier processes left. Call it while no process uses one."""
     shutil.rmtree(cache_dir / _ALL_POCL, ignore_errors=True)
 
 

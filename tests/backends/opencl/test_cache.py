@@ -37,3 +37,9 @@ def test_pocl_keeps_what_running_processes_have_of_stored_plans_and_their_newest
     cache.trim(tmp_path)
     assert list((tmp_path / "pocl").iterdir()) == [tmp_path / cache.POCL]
     assert names(tmp_path / cache.POCL / "AB") == ["NEWEST", "OLDEST"]
+
+
+def test_findings_that_have_lost_their_checksum_are_not_used():
+    findings = {"layer": cache.Finding("a", frozenset("ab"))}
+    assert cache.decode(stored := cache.encode(findings)) == findings
+    assert cache.decode(stored.partition(b"\n")[0]) == {}
