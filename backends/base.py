@@ -1,4 +1,4 @@
-"""The seam between the server and an engine."""
+"""The interface between the server and an inference engine."""
 
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Device:
 
 @dataclass(frozen=True, slots=True)
 class Survey:
-    """What one backend found on this machine."""
+    """The devices that one backend found on this machine, and those that it will use."""
 
     found: tuple[Device, ...] = ()
     chosen: tuple[Device, ...] = ()
@@ -59,6 +59,8 @@ class Backend(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class BuildRequest:
+    """What to compile a plan for."""
+
     model: Path
     shapes: Shapes  # of every input; the plan serves exactly these
     host_nodes: tuple[str, ...] = ()
@@ -68,6 +70,8 @@ class BuildRequest:
 
 @dataclass(frozen=True, slots=True)
 class BuildReport:
+    """Where a built model's nodes run, and how large its plan is."""
+
     nodes_on_device: int  # counted in the model as uploaded
     nodes_on_host: int
     host_reasons: tuple[str, ...]  # why nodes run on the host, one line per cause

@@ -32,19 +32,19 @@ if TYPE_CHECKING:
 _MANIFEST = "parts.json"
 
 
-class Tracer(Runner, Protocol):
-    """A runner that can also show the tensors between its inputs and its outputs."""
+class TracingRunner(Runner, Protocol):
+    """A runner that can also return intermediate tensors, so that each layer can be checked."""
 
     @property
     def layers(self) -> Sequence[str]:
-        """Those that it can show. Some are the compiler's own, with names that the model lacks."""
+        """The tensors that `trace` can return. Some have names that the compiler made up."""
 
     def trace(self, inputs: Tensors, names: Collection[str]) -> Tensors:
         """The outputs, and the layers among `names`. Quantized ones are unsigned bytes."""
 
 
-class Engine(Backend, Protocol):
-    """What runs the parts on the device."""
+class DeviceEngine(Backend, Protocol):
+    """The engine that builds and runs a model's device parts: OpenCL or the overlay."""
 
     @property
     def fingerprint(self) -> str: ...
@@ -55,15 +55,17 @@ class Engine(Backend, Protocol):
     def build_part(self, graph: "Graph", request: BuildRequest, folder: Path) -> tuple[int, int]:
         """Fill `folder` for `load`. Returns the part's kernels and its bytes of intermediates."""
 
-    def tracer(self, graph: "Graph", source: Path) -> Tracer:
-        """The part that was built into `source`, in a form that the builder can run."""
+    def tracer(self, graph: "Graph", source: Path) -> TracingRunner:
+        """A runner, for use in the builder process, of the part that was built into `source`."""
 
 
-EngineT = TypeVar("EngineT", bound=Engine)
+EngineT = TypeVar("EngineT", bound=DeviceEngine)
 
 
 @dataclass(frozen=True, slots=True)
 class Stage:
+    """One part of a partitioned model, as the manifest lists it."""
+
     on_device: bool
     inputs: tuple[str, ...]
     checksum: int = 0  # of a host part's file; the engine checks its own folders
@@ -78,6 +80,8 @@ class Manifest:
 
 
 class HybridRunner:
+    """Runs a partitioned model's parts in order, and passes tensors between them."""
+
     def __init__(self, manifest: Manifest, runners: Sequence[Runner]) -> None:
         self.manifest = manifest
         self.runners = runners  # one for each of the manifest's stages
@@ -104,18 +108,26 @@ class HybridTracer(HybridRunner):
     @property
     def layers(self) -> list[str]:
         stages = zip(self.manifest.stages, self.runners, strict=True)
-        return [n for stage, part in stages if stage.on_device for n in cast(Tracer, part).layers]
+        return [
+            n for stage, part in stages if stage.on_device for n in cast(TracingRunner, part).layers
+        ]
 
     def trace(self, inputs: Tensors, names: Collection[str]) -> Tensors:
-        """What crosses from one part to another can be shown too."""
+        """Tensors that pass from one part to another can be named too."""
         values = dict(inputs)
         for stage, part in zip(self.manifest.stages, self.runners, strict=True):
             given = {name: values[name] for name in stage.inputs}
-            values |= cast(Tracer, part).trace(given, names) if stage.on_device else part.run(given)
+            values |= (
+                cast(TracingRunner, part).trace(given, names)
+                if stage.on_device
+                else part.run(given)
+            )
         return {name: values[name] for name in (*self.manifest.outputs, *values.keys() & names)}
 
 
 class Hybrid(Generic[EngineT]):
+    """A `Compiler` that gives `engine` the nodes that it can run, and ONNX Runtime the others."""
+
     def __init__(self, engine: EngineT, threads: int) -> None:
         self.engine = engine
         self._threads = threads
@@ -165,8 +177,8 @@ class Hybrid(Generic[EngineT]):
             return self.engine.load(source)
         return self._load_parts(source)
 
-    def tracer(self, divided: "Partition", source: Path) -> Tracer:
-        """`divided` is the model as `build` divided it."""
+    def tracer(self, divided: "Partition", source: Path) -> TracingRunner:
+        """A tracing runner for what `build` wrote to `source`, given the same partition."""
         if not divided.reasons:
             return self.engine.tracer(divided.parts[0].graph, source)
         manifest = msgspec.json.decode(_read(source / _MANIFEST), type=Manifest)
@@ -208,14 +220,14 @@ class Hybrid(Generic[EngineT]):
 
 
 class HybridBackend(Hybrid[OpenCLBackend]):
-    """With the engine that compiles kernels for each model."""
+    """`Hybrid` with the OpenCL engine, which compiles kernels for each model."""
 
     def __init__(self, device: Device, *, threads: int, cache_dir: Path) -> None:
         super().__init__(OpenCLBackend(device, threads=threads, cache_dir=cache_dir), threads)
 
 
 def _share(request: BuildRequest, parts: int) -> BuildRequest:
-    """What each part on the device gets of the request's budgets."""
+    """The request with its memory and tuning budgets divided evenly among the device parts."""
     budget = request.memory_budget_bytes
     return replace(
         request,

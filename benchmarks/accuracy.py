@@ -30,7 +30,7 @@ from duolane.models.quantize.prepare import prepared
 from duolane.models.quantize.report import Floor
 from duolane.models.spec import Tensors
 from duolane.server.build.jobs.quantize import quantize
-from duolane.server.build.jobs.quantize.samples import Sample
+from duolane.server.build.jobs.quantize.samples import NamedSample
 from duolane.server.config.engine import available_cores
 
 CLASSES = 1000
@@ -95,7 +95,7 @@ def compare(
     def answers(runner: Runner) -> np.ndarray:
         return np.array([next(iter(runner.run(read(photo)).values())).argmax() for photo in scored])
 
-    samples = [Sample(photo.name, lambda photo=photo: read(photo)) for photo in chosen]
+    samples = [NamedSample(photo.name, lambda photo=photo: read(photo)) for photo in chosen]
     made = quantize(model, CONFIG, samples, "int8", Floor(), scratch, catalog.threads)
     print(made.report.model_dump_json(exclude={"worst_layers", "speed"}), file=sys.stderr)
     onnx.save(made.model, ours := scratch / "variant.onnx")

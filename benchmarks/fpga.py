@@ -17,12 +17,12 @@ from onnx import helper
 
 from benchmarks.workloads import light
 from duolane.backends.graph.importer import import_model
-from duolane.backends.overlay.compiler.division import divide_graph
 from duolane.backends.overlay.compiler.lowering import lower
+from duolane.backends.overlay.compiler.partition import divide_graph
 from duolane.backends.overlay.compiler.pipeline import compile_network
 from duolane.backends.overlay.design import Board, Design, Schedule
 from duolane.backends.overlay.estimate import estimate
-from duolane.backends.overlay.layers import Convolution
+from duolane.backends.overlay.layers import ConvLayer
 from duolane.backends.overlay.program import Program
 from duolane.models.quantize.network import Network
 from duolane.models.quantize.prepare import prepared
@@ -113,7 +113,7 @@ def compiled(name: str) -> Programs:
     shapes = {model.graph.input[0].name: (1, 3, 224, 224)}
     divided = divide_graph(import_model(uncalibrated_int8(model), shapes), XDNN)
     (network,) = (lower(part.graph, XDNN).network for part in divided.parts if part.on_device)
-    on_overlay = sum(isinstance(layer, Convolution) for layer in network.layers)
+    on_overlay = sum(isinstance(layer, ConvLayer) for layer in network.layers)
     assert on_overlay == sum(node.op_type == "Conv" for node in model.graph.node), divided.reasons
     return {schedule: compile_network(network, XDNN, schedule, 1) for schedule in SCHEDULES}
 

@@ -1,4 +1,4 @@
-"""QuantizeLinear and DequantizeLinear of constants, folded without losing the integers."""
+"""Constant folding for QuantizeLinear and DequantizeLinear, which keeps the integer weights."""
 
 from collections.abc import Mapping
 
@@ -17,7 +17,7 @@ def along_axis(node: Node, parameter: Shape, rank: int) -> Shape:
 
 
 def levels_of(node: Node, constants: Mapping[str, Tensor]) -> Levels | None:
-    """What a DequantizeLinear of constants gives, unless it is by blocks or not of integers."""
+    """Fold a DequantizeLinear of constants. None if it is blocked, or not of integers."""
     values = constants[node.inputs[0]]
     if values.dtype.name not in _INTEGERS or not (parameters := _parameters(node, constants)):
         return None
@@ -26,7 +26,7 @@ def levels_of(node: Node, constants: Mapping[str, Tensor]) -> Levels | None:
 
 
 def quantized(node: Node, constants: Mapping[str, Tensor], dtype: np.dtype) -> Tensor | None:
-    """What a QuantizeLinear of constants gives, on the same terms."""
+    """Fold a QuantizeLinear of constants. None if it is blocked, or not to integers."""
     if dtype.kind not in "iu" or not (parameters := _parameters(node, constants)):
         return None
     (scale, zero), limits = parameters, np.iinfo(dtype)

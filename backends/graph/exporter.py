@@ -1,4 +1,4 @@
-"""Between a graph's nodes and the model's own, for the parts that stay on the host."""
+"""Turns a part of a graph back into an ONNX model, for ONNX Runtime to run on the host."""
 
 from collections.abc import Collection
 

@@ -1,13 +1,13 @@
-"""Element-wise operators on floats as OpenCL C, for a kernel of their own or another's epilogue.
+"""Element-wise operators on floats, as expressions that passes can compose and fuse.
 
-A formula works on `vec`, and may call only what the prelude defines. {a} and {b} are the node's
-inputs, and any other field is one of its attributes.
+A formula is text in OpenCL C's syntax. It works on `vec`, and may call only what an engine's
+prelude defines. {a} and {b} are the node's inputs, and any other field is one of its attributes.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 
-from duolane.backends.graph.ir import CONVERT, HALVES, Graph, Node, Quantization, Step
+from duolane.backends.graph.ir import CONVERT, HALVES, EpilogueStep, Graph, Node, Quantization
 
 _SAME_NAME = (
     "Exp Log Erf Sqrt Floor Ceil Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh"
@@ -68,7 +68,7 @@ def has_formula(node: Node, graph: Graph) -> bool:
 
 
 def expression(node: Node, operands: Sequence[str], graph: Graph) -> str:
-    """The node's formula over `operands`. A constant of one element is written in instead."""
+    """The node's formula applied to `operands`. Scalar constants are inlined as literals."""
     values = [
         operand if (scalar := graph.scalar(name)) is None else f"(vec){literal(scalar)}"
         for name, operand in zip(node.inputs, operands, strict=False)
@@ -80,12 +80,12 @@ def expression(node: Node, operands: Sequence[str], graph: Graph) -> str:
     return _formula(node, graph).format(**dict(zip("ab", values, strict=False)), **attributes)
 
 
-def as_step(node: Node, running: int, graph: Graph) -> Step | None:
-    """`node` as a step on its input number `running`, or None if it is not of that kind."""
+def as_step(node: Node, running: int, graph: Graph) -> EpilogueStep | None:
+    """`node` as an epilogue step on its input number `running`, or None if it has no formula."""
     if not has_formula(node, graph):
         return None
     formula = expression(node, ("{b}", "{a}") if running else ("{a}", "{b}"), graph)
-    return Step(formula, node.inputs[1 - running] if "{b}" in formula else None)
+    return EpilogueStep(formula, node.inputs[1 - running] if "{b}" in formula else None)
 
 
 def _formula(node: Node, graph: Graph) -> str:
@@ -108,11 +108,13 @@ def literal(value: float) -> str:
     return f"({value:.9e}f)"
 
 
-def rounding(name: str, graph: Graph) -> tuple[Step, ...]:
-    """What storing a value in this tensor would do to it, for a fusion that skips the store."""
+def rounding(name: str, graph: Graph) -> tuple[EpilogueStep, ...]:
+    """The step that rounds as storing to this tensor would, for a fusion that skips the store."""
     if not (known := graph.quantization(name)) or known == HALVES:
         return ()
-    return (Step(f"nearest({scaled('{a}', known)}, {known.zero}) * {literal(known.scale)}"),)
+    return (
+        EpilogueStep(f"nearest({scaled('{a}', known)}, {known.zero}) * {literal(known.scale)}"),
+    )
 
 
 def scaled(value: str, quantization: Quantization) -> str:

@@ -25,7 +25,7 @@ _INFERRED_AS_OF = dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), 22)
 
 
 def import_model(model: onnx.ModelProto, shapes: Shapes) -> Graph:
-    """Nodes that the device cannot run are imported too. Judging them is left to the caller."""
+    """Import every node, whether or not a device can run it. Partitioning decides that later."""
     if model.graph.sparse_initializer:
         raise UnsupportedModel("The model has sparse weights.")
     importer = _Importer(model)

@@ -1,4 +1,4 @@
-"""The compiler's view of a model: nodes in running order, over tensors of known shape."""
+"""The compiler's intermediate representation: nodes in running order, over typed tensors."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -50,8 +50,8 @@ class Levels:
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
-    """One element-wise operation on a running value."""
+class EpilogueStep:
+    """One element-wise operation that is fused into a node, and applied to its result."""
 
     formula: str  # OpenCL C, in which {a} is that value and {b} the operand
     operand: str | None = None
@@ -64,7 +64,7 @@ class Node:
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any] = field(default_factory=dict)
     origins: tuple[int, ...] = ()  # the model's nodes that this one stands for, by position
-    epilogue: tuple[Step, ...] = ()  # applied to the result before it is stored
+    epilogue: tuple[EpilogueStep, ...] = ()  # applied to the result before it is stored
     captures: tuple[str, ...] = ()  # tensors that its subgraphs read from the graph around them
 
     @property
@@ -77,7 +77,7 @@ class Node:
         return tuple(name for name in (*self.inputs, *operands, *self.captures) if name)
 
     def input(self, index: int) -> str | None:
-        """An optional input."""
+        """The name of an optional input, or None if it is left out."""
         return (self.inputs[index] or None) if index < len(self.inputs) else None
 
 
@@ -110,7 +110,7 @@ class Graph:
         return float(value.item())
 
     def argument(self, node: Node, name: str, position: int) -> tuple[Any, ...]:
-        """A list that was an attribute in early opsets and is a constant input in later ones."""
+        """A list argument: an attribute in early opsets, and a constant input in later ones."""
         if source := node.input(position):
             return tuple(self.constants[source].reshape(-1).tolist())
         return tuple(node.attributes.get(name, ()))
@@ -126,7 +126,7 @@ class Graph:
                 readers[name].append(node)
         return readers
 
-    def private(self) -> set[str]:
+    def single_use(self) -> set[str]:
         """Tensors that are read exactly once, so that a fusion may do away with them."""
         once = {name for name, nodes in self.readers().items() if len(nodes) == 1}
         return once - set(self.outputs)

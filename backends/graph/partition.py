@@ -1,4 +1,4 @@
-"""Divides a graph between the device and the host, in as few parts as are worth having."""
+"""Partitions a graph between a device and the host, with as few transfers as possible."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -7,7 +7,7 @@ from math import prod
 from typing import TypeAlias
 
 from duolane.backends.graph.composites import Expander
-from duolane.backends.graph.composites.sketch import Declined
+from duolane.backends.graph.composites.expansion import Declined
 from duolane.backends.graph.ir import Graph, Node
 from duolane.backends.graph.passes.simplify import prune
 from duolane.models.errors import UnsupportedModel
@@ -98,7 +98,10 @@ def _because(reason: str, nodes: Iterable[Node]) -> dict[int, str]:
 
 
 def _follows(node: Node, graph: Graph, on_host: Collection[int]) -> bool:
-    """Each part dequantizes for itself, so that what crosses is small and still quantized."""
+    """Whether the node is a DequantizeLinear that is copied into each part that reads it.
+
+    The tensor that is transferred between parts is then still quantized, and so smaller.
+    """
     free = node.origins[0] not in on_host and node.output not in graph.outputs
     return free and node.op == "DequantizeLinear" and {*node.reads[1:]} <= graph.constants.keys()
 
@@ -126,10 +129,10 @@ def _parts(graph: Graph, on_host: Collection[int]) -> tuple[Part, ...]:
 def _stages(
     graph: Graph, on_host: Collection[int], followers: Collection[str], host_last: bool
 ) -> list[list[Node]]:
-    """Stages that take turns on the two sides, with each node in the latest that it can be in.
+    """Group the nodes into alternating device and host stages, each node as late as possible.
 
     Everything that depends on a tensor of unknown shape is on the host. It therefore lands in the
-    host's last stage together with that tensor's producer, and such a tensor never crosses.
+    host's last stage together with that tensor's producer, and such a tensor is never transferred.
     """
     earliest_reader: dict[str, int] = {}  # stages are counted from the end
     stages: dict[int, list[Node]] = {}
@@ -151,7 +154,7 @@ def _subgraph(graph: Graph, nodes: Sequence[Node], outputs: Iterable[str]) -> Gr
 
 
 def _flops(graph: Graph) -> int:
-    """In convolutions and matrix products. The device gains little on anything else."""
+    """The arithmetic in convolutions and matrix products. A device gains little on the rest."""
     total = 0
     for node in graph.nodes:
         if node.op in ("Conv", "ConvTranspose"):
@@ -164,6 +167,7 @@ def _flops(graph: Graph) -> int:
 
 
 def _crossing_flops(graph: Graph) -> int:
+    """The cost of moving a part's inputs and outputs, as an equivalent amount of arithmetic."""
     tensors = [graph.types[name] for name in (*graph.inputs, *graph.outputs)]
     size_bytes = sum(prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
     return _FLOPS_PER_CROSSING + _FLOPS_PER_BYTE * size_bytes

@@ -1,8 +1,8 @@
 """Compares each layer of a built plan with ONNX Runtime.
 
-Outputs alone prove little. They may be empty, or the same for any input, and in an INT8 model one
-rounding that falls the other way spreads until right answers are a fifth apart. Here ONNX Runtime
-computes each layer from the plan's own tensors before it, so nothing spreads and nothing is hidden.
+Comparing only the outputs proves little: they may be empty or constant, and in an INT8 model one
+different rounding grows until two correct results differ by a fifth. So ONNX Runtime computes each
+layer from the plan's own inputs to that layer, and errors cannot accumulate or be masked.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -18,7 +18,7 @@ from onnx import helper
 from duolane.backends.graph.exporter import export_part
 from duolane.backends.graph.ir import Graph, Node
 from duolane.backends.graph.partition import Partition
-from duolane.backends.hybrid import Tracer
+from duolane.backends.hybrid import TracingRunner
 from duolane.backends.ort.cpu import SessionRunner
 from duolane.backends.ort.session import open_session
 from duolane.models.errors import BadInput, UnsupportedModel
@@ -37,13 +37,13 @@ def check_layers(
     model: onnx.ModelProto,
     graph: Graph,
     divided: Partition,
-    plan: Tracer,
+    plan: TracingRunner,
     trials: Iterable[Tensors],
 ) -> None:
-    """Raises UnsupportedModel unless every layer on the device agrees, on values that show it.
+    """Raises UnsupportedModel unless every layer on the device agrees with ONNX Runtime.
 
-    The `trials` are gone through more than once. They are taken in turn,
-    for as long as some layer has given nothing but one value.
+    `trials` are sets of inputs, and must be iterable more than once. They are tried in order until
+    every layer has given a result that is not constant.
     """
     parts = [part.graph for part in divided.parts if part.on_device]
     shown = {*plan.layers, *(name for part in parts for name in part.outputs)}
@@ -53,20 +53,20 @@ def check_layers(
     producers = graph.producers()
     steps = {name: _nodes_behind(name, producers, known) for name in layers}
     for batch in _in_batches(steps, graph):
-        with closing(_Reference(model, graph, batch, known)) as reference:
+        with closing(_LayerBounds(model, graph, batch, known)) as reference:
             _check_batch(batch, reference, plan, trials)
 
 
-def is_telling(tensor: Tensor) -> bool:
-    """Whether a wrong plan is unlikely to give these values by chance."""
+def is_informative(tensor: Tensor) -> bool:
+    """Whether the values vary enough that a wrong plan is unlikely to match them by chance."""
     if tensor.dtype.kind == "O":
         return len({*tensor.flat}) > (tensor.size > 1)
     values = tensor[np.isfinite(tensor)] if tensor.dtype.kind == "f" else tensor.reshape(-1)
     return bool(values.any() if tensor.size == 1 else (values != values[:1]).any())
 
 
-class _Reference:
-    """ONNX Runtime on some layers, each of which reads given tensors and none of the others."""
+class _LayerBounds:
+    """Computes some layers on ONNX Runtime, each from given inputs and not from the others."""
 
     def __init__(
         self, model: onnx.ModelProto, graph: Graph, steps: dict[str, list[Node]], known: set[str]
@@ -87,7 +87,7 @@ class _Reference:
         self._runner = SessionRunner(open_session(proto.SerializeToString(), 1, fuse=False))
 
     def bounds(self, tensors: Tensors) -> dict[str, tuple[Tensor, Tensor]]:
-        """The least and the most that each element may be, whichever way its ties fall."""
+        """The lowest and highest correct value of each element, as ties are rounded down or up."""
         given = {name: tensors[name] for name in self.inputs}
         bounds: dict[str, tuple[Tensor, Tensor]] = {}
         for signs in _directions(len(self._nudges)):
@@ -103,7 +103,10 @@ class _Reference:
 
 
 def _check_batch(
-    steps: dict[str, list[Node]], reference: _Reference, plan: Tracer, trials: Iterable[Tensors]
+    steps: dict[str, list[Node]],
+    reference: _LayerBounds,
+    plan: TracingRunner,
+    trials: Iterable[Tensors],
 ) -> None:
     operators = {name: dict.fromkeys(node.op for node in nodes) for name, nodes in steps.items()}
     unproved = dict.fromkeys(steps)
@@ -127,7 +130,7 @@ def _check_batch(
                     "The OpenCL plan disagrees with ONNX Runtime: "
                     f"the layer {name!r} ({', '.join(operators[name])}) {problem}."
                 )
-            if name in unproved and is_telling(low):
+            if name in unproved and is_informative(low):
                 del unproved[name]
         if not unproved:
             return
@@ -141,10 +144,10 @@ def _check_batch(
 
 
 def _problem(low: Tensor, high: Tensor, got: Tensor, floor: float) -> str | None:
-    """Two kinds of element may lie outside their bounds, if they are few.
+    """How `got` lies outside the bounds, or None if rounding explains it.
 
-    Where a layer rounds twice, the ties may fall in a way that was not tried, which moves an
-    element no further than the ties that were. And a sum's last bit may tip a step function.
+    A few elements may lie outside. Where a layer rounds twice, ties may fall in a combination that
+    was not tried, and the last bit of a sum may flip a step function.
     """
     if got.shape != low.shape:
         return f"has the shape {list(got.shape)}, not {list(low.shape)}"
@@ -168,7 +171,7 @@ def _problem(low: Tensor, high: Tensor, got: Tensor, floor: float) -> str | None
 
 
 def _nodes_behind(layer: str, producers: Mapping[str, Node], known: Collection[str]) -> list[Node]:
-    """Those that compute it from other known tensors."""
+    """The nodes that compute `layer` from the `known` tensors."""
     found: dict[int, Node] = {}
     pending = [layer]
     while pending:
@@ -194,7 +197,7 @@ def _in_batches(steps: dict[str, list[Node]], graph: Graph) -> Iterator[dict[str
 
 
 def _add_nudges(proto: onnx.GraphProto, graph: Graph) -> Tensors:
-    """Add a new input to what each QuantizeLinear rounds. Returns how large each should be."""
+    """Add an input that offsets what each QuantizeLinear rounds. Returns each offset's size."""
     nudges = {}
     for node in [node for node in proto.node if node.op_type == "QuantizeLinear"]:
         x, scale = node.input[:2]
@@ -208,7 +211,7 @@ def _add_nudges(proto: onnx.GraphProto, graph: Graph) -> Tensors:
 
 
 def _directions(count: int) -> list[list[int]]:
-    """For each run, which way each nudge goes."""
+    """The signs of the offsets, for each run."""
     if not count:
         return [[]]
     alternating = [(-1) ** i for i in range(count)]
@@ -216,7 +219,7 @@ def _directions(count: int) -> list[list[int]]:
 
 
 def _as_type(tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
-    """A plan holds signed bytes shifted by 128, and some halves as floats."""
+    """Convert a traced tensor to the model's type. Plans store int8 plus 128, and widen halves."""
     if tensor.dtype == np.uint8 and dtype == np.int8:
         return np.asarray(tensor ^ 128).view(np.int8)
     with np.errstate(over="ignore"):

@@ -1,8 +1,8 @@
-"""The right answers for a model, and how far from them a right engine may be.
+"""A model's reference outputs, and the tolerance that a correct engine must stay within.
 
-Two correct engines round a few values of an INT8 layer differently, and the layers after it spread
-that, by much in some models and little in others. So it is measured: the model is run again with
-every rounding disturbed a little, and an engine may be a few times as far off as that run is.
+Two correct engines round a few values of an INT8 layer differently, and later layers amplify that,
+much more in some models than in others. So the tolerance is measured: the model is run again with
+every rounding slightly disturbed, and an engine may differ by a few times as much as that run.
 """
 
 from collections.abc import Iterable, Sequence
@@ -35,7 +35,7 @@ class Reference:
 
 
 def has_low_precision(model: onnx.ModelProto) -> bool:
-    """Whether it rounds what it computes. Weights that are only stored small do not count."""
+    """Whether it computes in INT8 or FP16. Weights that are only stored that way do not count."""
     graph, half = model.graph, TensorProto.FLOAT16
     halves = {tensor.name for tensor in graph.initializer if tensor.data_type == half}
     halves |= {value.name for value in graph.input if value.type.tensor_type.elem_type == half}
@@ -48,7 +48,7 @@ def has_low_precision(model: onnx.ModelProto) -> bool:
 
 
 def reference_for(model: onnx.ModelProto, inputs: Tensors, threads: int) -> Reference:
-    """For a model that `has_low_precision`."""
+    """The reference outputs and their tolerances, for a model that `has_low_precision`."""
     outputs = run_as_written(model, inputs, threads)
     quantizes = any(node.op_type == "QuantizeLinear" for node in model.graph.node)
     seeds = range(_DISTURBED_RUNS if quantizes else 0)
@@ -69,7 +69,7 @@ def reference_for(model: onnx.ModelProto, inputs: Tensors, threads: int) -> Refe
 
 
 def least_slack(model: onnx.ModelProto, tensors: Tensors) -> dict[str, float]:
-    """What one rounding can do: a step of a quantized tensor, or as much as float16 is allowed."""
+    """The tolerance for a single rounding: one quantization step, or float16's precision."""
     steps = _steps(model)
     return {
         name: max(steps.get(name, 0), _LEAST * largest(x)) if x.dtype.kind == "f" else 1
@@ -79,7 +79,7 @@ def least_slack(model: onnx.ModelProto, tensors: Tensors) -> dict[str, float]:
 
 
 def _steps(model: onnx.ModelProto) -> dict[str, float]:
-    """A step and a half of each tensor that a Q or a DQ gives."""
+    """One and a half quantization steps, for each result of a Q or DQ node."""
     scales, steps = {tensor.name: tensor for tensor in model.graph.initializer}, {}
     for node in model.graph.node:
         if node.op_type == "QuantizeLinear":
@@ -90,7 +90,10 @@ def _steps(model: onnx.ModelProto) -> dict[str, float]:
 
 
 def _slack_by_channel(right: Tensor, others: Sequence[Tensor], step: float) -> Any:
-    """A detector has boxes and scores in one tensor, and the slack of one would hide the other."""
+    """One tolerance for the tensor, or one for each channel if their scales differ widely.
+
+    A detector has boxes and scores in one tensor, and the boxes' tolerance would hide wrong scores.
+    """
     options = [_slack(right, others, step, None)]
     for axis, size in enumerate(right.shape):
         if 1 < size <= min(_MOST_CHANNELS, right.size // MANY):
@@ -102,7 +105,7 @@ def _slack_by_channel(right: Tensor, others: Sequence[Tensor], step: float) -> A
 
 
 def _slack(right: Tensor, others: Sequence[Tensor], step: float, axis: int | None) -> Tensor:
-    """For the whole of `right`, or for each slice along `axis`."""
+    """The tolerance for the whole of `right`, or for each of its slices along `axis`."""
 
     def peaks(values: Tensor) -> Tensor:
         over = tuple(other for other in range(right.ndim) if other != axis)

@@ -12,7 +12,7 @@ import numpy as np
 
 from duolane.backends.base import Runner
 from duolane.backends.graph.ir import Graph
-from duolane.backends.inspection.subjects import Subject
+from duolane.backends.inspection.built_model import BuiltModel
 from duolane.backends.opencl.runtime.runner import PlanRunner
 from duolane.backends.opencl.runtime.tiles import TiledRunner
 from duolane.models.spec import Shape, Tensors
@@ -56,12 +56,12 @@ class HostStage:
     time_ns: float | None
 
 
-def outline(subject: Subject, times: Times) -> Iterator[DeviceStage | HostStage]:
-    for part, runner in zip(subject.partition.parts, subject.runners, strict=True):
+def outline(built: BuiltModel, times: Times) -> Iterator[DeviceStage | HostStage]:
+    for part, runner in zip(built.partition.parts, built.runners, strict=True):
         if not part.on_device:
-            yield HostStage(_host_nodes(subject, part.graph), times.get(runner, [None])[0])
+            yield HostStage(_host_nodes(built, part.graph), times.get(runner, [None])[0])
             continue
-        layers, types = subject.layers(part.graph), subject.number_types(part.graph)
+        layers, types = built.layers(part.graph), built.number_types(part.graph)
         for plan_runner in (
             (runner.tile, runner.rest) if isinstance(runner, TiledRunner) else (runner,)
         ):
@@ -70,9 +70,9 @@ def outline(subject: Subject, times: Times) -> Iterator[DeviceStage | HostStage]
 
 
 def profile(
-    subject: Subject, inputs: Tensors, fewest_runs: int = 1, quantile: float = 0.5
+    built: BuiltModel, inputs: Tensors, fewest_runs: int = 1, quantile: float = 0.5
 ) -> Times:
-    """Runs for about a second. Each stage gets the tensors that it would get in a real run."""
+    """Time every stage for about a second, on the tensors that it would get in a real run."""
     samples: dict[Runner, list[list[int]]] = defaultdict(list)
 
     def timed(runner: Runner, tensors: Tensors) -> Tensors:
@@ -89,7 +89,7 @@ def profile(
     deadline = time.monotonic() + _PROFILE_S
     for done in range(1, _MOST_RUNS + 1):
         values = dict(inputs)
-        for part, runner in zip(subject.partition.parts, subject.runners, strict=True):
+        for part, runner in zip(built.partition.parts, built.runners, strict=True):
             values.update(timed(runner, {name: values[name] for name in part.graph.inputs}))
         if done >= fewest_runs and time.monotonic() > deadline:
             break
@@ -124,7 +124,7 @@ def _device_stage(
     )
 
 
-def _host_nodes(subject: Subject, graph: Graph) -> tuple[HostNode, ...]:
-    nodes, reasons = subject.model.graph.node, subject.partition.reasons
+def _host_nodes(built: BuiltModel, graph: Graph) -> tuple[HostNode, ...]:
+    nodes, reasons = built.model.graph.node, built.partition.reasons
     positions = ((node.origins[0], node.output) for node in graph.nodes)
     return tuple(HostNode(nodes[i].name or output, reasons[i]) for i, output in positions)

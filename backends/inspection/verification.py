@@ -15,6 +15,7 @@ import numpy as np
 
 from duolane.backends.base import load_now
 from duolane.backends.graph.ir import Graph
+from duolane.backends.inspection.built_model import BuiltModel
 from duolane.backends.inspection.reference import (
     Reference,
     has_low_precision,
@@ -22,7 +23,6 @@ from duolane.backends.inspection.reference import (
     reference_for,
     run_as_written,
 )
-from duolane.backends.inspection.subjects import Subject
 from duolane.models.processing.compare import Slack, difference, largest
 from duolane.models.spec import Tensor, Tensors
 
@@ -38,21 +38,21 @@ class Check:
     difference: str | None  # None if rounding explains the error
 
 
-def verify(subject: Subject, inputs: Tensors) -> list[Check]:
-    """In running order. If anything differs, the last check is the first that does."""
+def verify(built: BuiltModel, inputs: Tensors) -> list[Check]:
+    """Check the layers in running order, and stop at the first that differs."""
     checks = []
-    for check in _checks(subject, inputs):
+    for check in _checks(built, inputs):
         checks.append(check)
         if check.difference:
             break
     return checks
 
 
-def _checks(subject: Subject, inputs: Tensors) -> Iterator[Check]:
-    model = subject.model
+def _checks(built: BuiltModel, inputs: Tensors) -> Iterator[Check]:
+    model = built.model
     coarse = has_low_precision(model)
-    for graph in (part.graph for part in subject.partition.parts if part.on_device):
-        layers = subject.layers(graph)
+    for graph in (part.graph for part in built.partition.parts if part.on_device):
+        layers = built.layers(graph)
         known = {name for node in graph.nodes for name in node.outputs if name in graph.types}
         every = [name for name in layers if name in known]
         cuts = [n.output for n in graph.nodes if n.op == "QuantizeLinear" and n.output in layers]
@@ -60,13 +60,13 @@ def _checks(subject: Subject, inputs: Tensors) -> Iterator[Check]:
             # Each part starts from the reference's tensors, so that it answers only for itself.
             wanted = {*graph.inputs, *names, *cuts}
             expected = {**inputs, **run_as_written(model, inputs, 1, wanted)}
-            actual = _on_device(subject, *_cut(replace(graph, outputs=names), cuts, expected))
+            actual = _on_device(built, *_cut(replace(graph, outputs=names), cuts, expected))
             slack = least_slack(model, expected) if coarse else {}
             for name in names:
                 check = _check(name, layers[name], expected, actual, slack)
                 yield _in_steps(check, expected[name], actual[name]) if name in cuts else check
     # Only the served plan reuses memory, runs in tiles and hands tensors between its parts.
-    actual = subject.runner.run(inputs)
+    actual = built.runner.run(inputs)
     whole = (
         reference_for(model, inputs, 1)
         if coarse
@@ -76,15 +76,15 @@ def _checks(subject: Subject, inputs: Tensors) -> Iterator[Check]:
 
 
 def _cut(graph: Graph, cuts: Sequence[str], expected: Tensors) -> tuple[Graph, Tensors]:
-    """The readers of these tensors get the reference's, so that no rounding spreads."""
-    stand_ins = {name: graph.unused_name(f"{name}~expected") for name in cuts}
+    """Feed the readers of `cuts` from the reference, so that rounding errors do not accumulate."""
+    substitutes = {name: graph.unused_name(f"{name}~expected") for name in cuts}
     nodes = tuple(
-        replace(node, inputs=tuple(stand_ins.get(name, name) for name in node.inputs))
+        replace(node, inputs=tuple(substitutes.get(name, name) for name in node.inputs))
         for node in graph.nodes
     )
-    types = {**graph.types, **{new: graph.types[old] for old, new in stand_ins.items()}}
-    cut = replace(graph, inputs=(*graph.inputs, *stand_ins.values()), nodes=nodes, types=types)
-    return cut, {**expected, **{new: expected[old] for old, new in stand_ins.items()}}
+    types = {**graph.types, **{new: graph.types[old] for old, new in substitutes.items()}}
+    cut = replace(graph, inputs=(*graph.inputs, *substitutes.values()), nodes=nodes, types=types)
+    return cut, {**expected, **{new: expected[old] for old, new in substitutes.items()}}
 
 
 def _in_batches(names: Sequence[str], graph: Graph) -> Iterator[tuple[str, ...]]:
@@ -98,9 +98,9 @@ def _in_batches(names: Sequence[str], graph: Graph) -> Iterator[tuple[str, ...]]
             batch, size_bytes = [], 0
 
 
-def _on_device(subject: Subject, graph: Graph, inputs: Tensors) -> Tensors:
-    engine = subject.backend.engine
-    request = replace(subject.request, memory_budget_bytes=None, tune_s=0)
+def _on_device(built: BuiltModel, graph: Graph, inputs: Tensors) -> Tensors:
+    engine = built.backend.engine
+    request = replace(built.request, memory_budget_bytes=None, tune_s=0)
     with tempfile.TemporaryDirectory() as folder:
         engine.builder.build_graph(graph, request, Path(folder))
         with closing(load_now(engine, Path(folder))) as runner:
@@ -123,7 +123,7 @@ def _check(
 
 
 def _in_steps(check: Check, expected: Tensor, actual: Tensor) -> Check:
-    """A quantized layer is off by a step here and there, and by a few where it rounds twice."""
+    """Accept a quantized layer that is off by one step, or rarely by a few, as rounding causes."""
     gaps = np.abs(actual.astype(int) - expected)
     if gaps.max() <= _MOST_STEPS and (gaps > 1).sum() <= 1 + _RARELY * gaps.size:
         return replace(check, difference=None)

@@ -1,4 +1,4 @@
-"""The OpenCL engine as the server sees it."""
+"""The OpenCL engine behind the server's `Compiler` interface."""
 
 import hashlib
 from collections.abc import Collection
@@ -20,7 +20,7 @@ from duolane.backends.opencl.runtime.tiles import TiledRunner
 if TYPE_CHECKING:
     from duolane.backends.graph.ir import Graph
     from duolane.backends.graph.partition import Partition
-    from duolane.backends.opencl.builder import Builder
+    from duolane.backends.opencl.builder import PlanBuilder
 
 
 class OpenCLBackend:
@@ -37,18 +37,18 @@ class OpenCLBackend:
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256(f"{self.driver.identity} {self.target}".encode())
-        # The engine's own source stands in for a version number that someone would forget to bump.
+        # The compiler's source is hashed, since a version number could be left unchanged.
         for path in source_files():
             digest.update(path.read_bytes())
         return digest.hexdigest()[:16]
 
     @property
-    def builder(self) -> "Builder":
+    def builder(self) -> "PlanBuilder":
         # Imported here, so that a serving process never pays for the compiler or for onnx.
-        from duolane.backends.opencl.builder import Builder
+        from duolane.backends.opencl.builder import PlanBuilder
 
         cache.trim(self._cache_dir)
-        return Builder(self.driver, self.target, self.fingerprint, self._cache_dir)
+        return PlanBuilder(self.driver, self.target, self.fingerprint, self._cache_dir)
 
     def build(self, request: BuildRequest, folder: Path) -> BuildReport:
         return self.builder.build(request, folder)

@@ -1,4 +1,4 @@
-"""Takes a model through the compiler and the driver, into a folder that the runtime loads."""
+"""Builds a plan: compiles and tunes a graph, and writes the folder that the runtime loads."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from duolane.backends.graph.passes import optimize
 from duolane.backends.graph.passes.simplify import prune
 from duolane.backends.graph.tiling.tiler import Fitted
 from duolane.backends.opencl.compiler.families import obstacles
-from duolane.backends.opencl.compiler.pipeline import Compiled, compile_graph, compile_within
+from duolane.backends.opencl.compiler.pipeline import CompiledPlan, compile_graph, compile_within
 from duolane.backends.opencl.plan import Target
 from duolane.backends.opencl.probe import find_dot
 from duolane.backends.opencl.runtime.driver import Driver
@@ -21,7 +21,7 @@ from duolane.models.onnx_file import read_whole_model
 
 
 @dataclass(frozen=True, slots=True)
-class Builder:
+class PlanBuilder:
     driver: Driver
     target: Target
     fingerprint: str
@@ -38,7 +38,7 @@ class Builder:
         plan = compiled.plan
         return BuildReport(len(model.graph.node), 0, (), len(plan.launches), plan.activation_bytes)
 
-    def build_graph(self, graph: Graph, request: BuildRequest, folder: Path) -> Compiled:
+    def build_graph(self, graph: Graph, request: BuildRequest, folder: Path) -> CompiledPlan:
         """Build an imported graph, all of which must run on the device."""
         if not self.target.dot and any(node.op == "DequantizeLinear" for node in graph.nodes):
             target = replace(self.target, dot=find_dot(self.driver, self.target))
@@ -55,8 +55,8 @@ class Builder:
             self._write(fitted.rest, folder / REST)
         return fitted.main
 
-    def _fit(self, graph: Graph, request: BuildRequest, tuner: Tuner) -> Fitted[Compiled]:
-        def compile_(part: Graph) -> Compiled:
+    def _fit(self, graph: Graph, request: BuildRequest, tuner: Tuner) -> Fitted[CompiledPlan]:
+        def compile_(part: Graph) -> CompiledPlan:
             return compile_graph(optimize(part), self.target, tuner.choices())
 
         limit = self.target.max_buffer_bytes
@@ -69,7 +69,7 @@ class Builder:
             )
         return fitted
 
-    def _write(self, compiled: Compiled, folder: Path) -> None:
+    def _write(self, compiled: CompiledPlan, folder: Path) -> None:
         binary = self.driver.compile(compiled.source)
         write_folder(
             folder, self.fingerprint, compiled.plan, compiled.source, binary, compiled.weights

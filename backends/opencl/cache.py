@@ -1,4 +1,4 @@
-"""The engine's folder of things that are slow to make. Several processes share it.
+"""The OpenCL engine's cache on disk, which several processes share.
 
 programs/   binaries, by device, driver and source
 pocl/       PoCL's own cache, one for each process, from which it runs the programs that we load
@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """The tuning result for one kind of layer: the fastest option, and all that were tried."""
+
     best: str
     tried: frozenset[str]
 
@@ -80,7 +82,7 @@ def write_findings(path: Path, findings: Findings) -> None:
 
 
 def merge(several: Iterable[Findings]) -> Findings:
-    """For each layer, the winner among the most options. The order makes no difference."""
+    """For each layer, the finding that tried the most options, whatever the order of `several`."""
     entries = [entry for findings in several for entry in findings.items()]
     entries.sort(key=lambda entry: (len(entry[1].tried), entry[1].best, sorted(entry[1].tried)))
     return dict(entries)
@@ -92,7 +94,7 @@ def forget_unchecked(cache_dir: Path) -> None:
 
 
 def trim(cache_dir: Path) -> None:
-    """Every new model or input shape adds a program, of up to a few MiB."""
+    """Delete old programs. Every new model or input shape adds one, of up to a few MiB."""
     with suppress(FileNotFoundError):  # another builder is trimming too
         room_bytes = PROGRAMS_BYTES
         for path in _newest_first(cache_dir.glob(f"{PROGRAMS}/*")):
@@ -103,7 +105,10 @@ def trim(cache_dir: Path) -> None:
 
 
 def _trim_pocl(cache_dir: Path) -> None:
-    """A running worker may open a kernel's file again at any time, so those of plans stay."""
+    """Delete ended processes' caches, and running ones' old entries that no stored plan uses.
+
+    A running worker may reopen a kernel's file at any time, so the entries of plans must stay.
+    """
     older = []
     for folder in cache_dir.glob(f"{_ALL_POCL}/*"):
         if Path("/proc", folder.name.partition("-")[0]).exists():

@@ -62,7 +62,7 @@ def select(found: Sequence[Device], wanted: str | None, kinds: Sequence[str]) ->
 
 
 def has_compiler(device: Device) -> bool:
-    """An FPGA's driver has none: it only loads binaries."""
+    """Whether the device's driver can compile kernels. An FPGA's only loads binaries."""
     return bool(find(device).compiler_available)
 
 
@@ -90,7 +90,7 @@ def target_of(handle: cl.Device, threads: int) -> Target:
 
 
 def gpu_target(handle: cl.Device) -> Target:
-    """Any device can run the GPU family, which is how it is tested where there is no GPU."""
+    """The target for the GPU kernels. Any device can run them, so they are tested without a GPU."""
     return Target(
         family="gpu",
         lanes=1,
@@ -103,6 +103,7 @@ def gpu_target(handle: cl.Device) -> Target:
 
 
 def processor_flags() -> set[str]:
+    """The instruction sets of the host's processor, as /proc/cpuinfo names them."""
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:

@@ -1,4 +1,4 @@
-"""The ways in which a device may multiply bytes. kernels/quantized/dots.cl has the code of each."""
+"""The INT8 dot-product instructions that kernels can use. See kernels/quantized/dots.cl."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

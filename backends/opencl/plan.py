@@ -25,7 +25,7 @@ class Target:
     max_buffer_bytes: int
     # Instruction sets that the processor has and that its driver may not use unless told to.
     features: tuple[str, ...] = ()
-    # Whether work-groups are threads of this process, on Linux and x86-64. See `Crew`.
+    # Whether work-groups are threads of this process, on Linux and x86-64. See `PersistentKernel`.
     host_threads: bool = False
     group_items: int = 1  # the most that a work-group may have
     local_bytes: int = 0  # the local memory that it may use
@@ -60,8 +60,8 @@ class Indices:
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
-    """A tensor that lies in the arena for a while, where a check can read it."""
+class TracedTensor:
+    """Where and when an intermediate tensor is in the arena, so that a check can read it."""
 
     port: Port  # whose offset is that of its first element
     strides: tuple[int, ...]  # in bytes
@@ -70,6 +70,8 @@ class Layer:
 
 @dataclass(frozen=True, slots=True)
 class Launch:
+    """One launch of a kernel, with the byte offset of each of its operands."""
+
     kernel: str
     offsets: tuple[int, ...]
     grid: tuple[int, ...]
@@ -79,8 +81,8 @@ class Launch:
 
 
 @dataclass(frozen=True, slots=True)
-class Crew:
-    """One kernel whose work-groups share out all of a plan's launches among themselves.
+class PersistentKernel:
+    """A single kernel that runs all of a plan's launches, shared among its work-groups.
 
     A CPU driver puts its threads to sleep between launches, and waking them can take longer than a
     layer does. The kernel's third argument is `state_bytes` of zeros, which it leaves ready for the
@@ -95,16 +97,20 @@ class Crew:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """A compiled model for fixed input shapes."""
+
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     launches: tuple[Launch, ...]
     arena_bytes: int
     weight_bytes: int
-    crew: Crew | None = None  # without one, the runtime enqueues the launches one by one
+    persistent: PersistentKernel | None = (
+        None  # without one, the runtime enqueues the launches one by one
+    )
     indices: tuple[Indices, ...] = ()
     tiling: Tiling | None = None
     dot: str | None = None  # how it multiplies bytes, if it does
-    layers: tuple[Layer, ...] = ()
+    layers: tuple[TracedTensor, ...] = ()
 
     @property
     def activation_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""Finds the device's fastest way to multiply bytes: the first that builds and answers rightly."""
+"""Finds the device's fastest INT8 dot product: the first that compiles and is correct."""
 
 import logging
 from contextlib import closing
@@ -21,7 +21,7 @@ _VECTORS = 64
 
 
 def find_dot(driver: Driver, target: Target) -> str:
-    """Only what the device lists is tried: an unknown instruction would kill the process."""
+    """Try only those that the device lists, since an unknown instruction kills the process."""
     for name, dot in DOTS.items():
         if target.lanes in dot.lanes and any(need in target.abilities for need in dot.needs):
             if not (problem := check_dot(driver, replace(target, dot=name))):

@@ -1,8 +1,8 @@
-"""Finds the fastest algorithm and tile for each layer, by racing whole plans.
+"""The autotuner: finds the fastest algorithm and tile for each layer, by timing whole plans.
 
-A layer timed alone finds its weights in the cache, which it never does in a real run. So each round
-builds one challenger, in which every layer takes an option that it has not tried yet, and profiles
-it turn about with the best plan so far. Each layer then keeps whichever served it better.
+A layer that is timed alone has its weights in the CPU's cache, which it never has in a real run. So
+each round builds a challenger, in which every layer takes an option that it has not tried yet, and
+profiles it alternately with the best plan so far. Each layer keeps the faster option.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from duolane.backends.graph.ir import Graph
 from duolane.backends.opencl.cache import TUNING, Finding, read_findings, write_findings
-from duolane.backends.opencl.compiler.pipeline import Compiled, compile_graph
+from duolane.backends.opencl.compiler.pipeline import CompiledPlan, compile_graph
 from duolane.backends.opencl.plan import Plan, Target
 from duolane.backends.opencl.runtime.driver import Driver, explained
 from duolane.backends.opencl.runtime.runner import PlanRunner
@@ -28,7 +28,7 @@ _MARGIN = 0.98  # a smaller gain is more likely noise
 
 
 class Tuner:
-    """Findings are kept by layer signature, so they serve every later model on this device."""
+    """Tunes graphs. Results are stored by layer signature, so later models reuse them."""
 
     def __init__(self, driver: Driver, target: Target, cache_dir: Path) -> None:
         self._driver = driver
@@ -43,7 +43,7 @@ class Tuner:
         return read_findings(self._path)
 
     def tune(self, graph: Graph, seconds: float) -> None:
-        """Run rounds while options are left and another is likely to fit. Each round is saved."""
+        """Run rounds until the options or the time run out. Each round's results are saved."""
         round_s = 0.0
         while round_s < seconds:
             wall, processor = time.monotonic(), time.process_time()
@@ -77,7 +77,7 @@ class Tuner:
         write_findings(self._path, merged)
         return True
 
-    def _race(self, *plans: Compiled) -> list[dict[str, NDArray[np.float64]]]:
+    def _race(self, *plans: CompiledPlan) -> list[dict[str, NDArray[np.float64]]]:
         inputs = _sample_inputs(plans[0].plan)
         with self._loaded(plans[0]) as first, self._loaded(plans[1]) as second:
             turns: list[tuple[list[int], list[int]]] = []
@@ -87,14 +87,16 @@ class Tuner:
         return [_by_signature(plan, [turn[i] for turn in turns]) for i, plan in enumerate(plans)]
 
     @contextmanager
-    def _loaded(self, compiled: Compiled) -> Iterator[PlanRunner]:
+    def _loaded(self, compiled: CompiledPlan) -> Iterator[PlanRunner]:
         with closing(PlanRunner(self._driver, compiled.plan)) as runner:
             for _ in runner.prepare(self._driver.compile(compiled.source), compiled.weights):
                 pass
             yield runner
 
 
-def _by_signature(compiled: Compiled, profiles: list[list[int]]) -> dict[str, NDArray[np.float64]]:
+def _by_signature(
+    compiled: CompiledPlan, profiles: list[list[int]]
+) -> dict[str, NDArray[np.float64]]:
     """Two independent times for each kind of layer: from the even runs, and from the odd.
 
     Each is a minimum, since a pause or a busy neighbour can only ever add time.

@@ -1,4 +1,4 @@
-"""Finds the models that need rewrites.py, without making the others pay for parsing them."""
+"""Applies rewrites.py where a byte search shows a need, so that other models are not parsed."""
 
 import re
 from io import BytesIO

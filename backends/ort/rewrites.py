@@ -25,7 +25,7 @@ _SIZES = {"ReduceMax": "ReduceL1", "ReduceMin": "ReduceL1", "GlobalMaxPool": "Gl
 
 
 def rewritten(data: bytes) -> bytes | None:
-    """None if there is nothing to rewrite."""
+    """The serialised model with these operators replaced, or None if it has none of them."""
     try:
         model = onnx.load_model_from_string(data)
     except DecodeError:  # ONNX Runtime will say what is wrong with it
@@ -56,7 +56,7 @@ def rewritten(data: bytes) -> bytes | None:
     return model.SerializeToString() if changed else None
 
 
-class _Steps:
+class _Replacement:
     """The nodes that take the place of one."""
 
     def __init__(self, node: onnx.NodeProto) -> None:
@@ -82,7 +82,7 @@ class _Steps:
 
 
 def _keeping_nan(node: onnx.NodeProto) -> list[onnx.NodeProto]:
-    steps, x = _Steps(node), node.input[0]
+    steps, x = _Replacement(node), node.input[0]
     extreme = steps.like(node, node.op_type, x)
     size = steps.like(node, _SIZES[node.op_type], steps.add("Abs", x))
     zero_or_nan = steps.add("Relu", steps.add("Neg", size))
@@ -91,7 +91,7 @@ def _keeping_nan(node: onnx.NodeProto) -> list[onnx.NodeProto]:
 
 
 def _by_windows(node: onnx.NodeProto, dtype: np.dtype[Any]) -> list[onnx.NodeProto]:
-    steps, x = _Steps(node), node.input[0]
+    steps, x = _Replacement(node), node.input[0]
     given = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
     size, alpha = given["size"], given.get("alpha", 1e-4)
     beta, bias = given.get("beta", 0.75), given.get("bias", 1.0)
@@ -118,7 +118,7 @@ def _by_windows(node: onnx.NodeProto, dtype: np.dtype[Any]) -> list[onnx.NodePro
 
 
 def _element_types(model: onnx.ModelProto) -> dict[str, int]:
-    """Inferred on a copy without the weights, which would double the memory that it takes."""
+    """Each tensor's element type. Inferred on a copy without weights, to save memory."""
     graph = model.graph
     small, large = [], []
     for tensor in graph.initializer:

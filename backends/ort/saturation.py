@@ -25,7 +25,7 @@ def may_saturate(model: Path | bytes) -> bool:
 
 
 def _has_mark(model: Path) -> bool:
-    """Spares a float model the parsing, and its worker the import."""
+    """Whether the file's bytes name a quantized operator. This saves parsing float models."""
     with model.open("rb") as file:
         tail = b""
         while chunk := file.read(_CHUNK_BYTES):

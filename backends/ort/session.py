@@ -1,4 +1,4 @@
-"""ONNX Runtime sessions, and their errors in our terms."""
+"""Opens ONNX Runtime sessions, and turns their errors into readable ones."""
 
 import re
 from collections.abc import Callable, Generator, Sequence

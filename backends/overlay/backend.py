@@ -1,4 +1,4 @@
-"""The overlay as the server sees it. Building a model runs no kernel and holds no board."""
+"""The overlay as an engine for `Hybrid`. Building a model runs no kernel and opens no board."""
 
 import hashlib
 from collections.abc import Collection
@@ -14,15 +14,14 @@ from duolane.backends.opencl import cache, devices
 from duolane.backends.opencl.runtime.driver import Driver, explained
 from duolane.backends.overlay.design import OverlaySetup
 from duolane.backends.overlay.program import Executable
-from duolane.backends.overlay.runtime.engine import Engine, WrongBinary
+from duolane.backends.overlay.runtime.engine import OverlayEngine, WrongBinary
 from duolane.backends.overlay.runtime.folder import (
     ENGINE,
     PROGRAM,
     read_sealed,
     write_sealed,
 )
-from duolane.backends.overlay.runtime.resident import Resident
-from duolane.backends.overlay.runtime.runner import OverlayRunner
+from duolane.backends.overlay.runtime.runner import LoadedProgram, OverlayRunner
 from duolane.backends.overlay.source import engine_source, revision
 from duolane.models.errors import SetupError, UnsupportedModel
 
@@ -35,7 +34,7 @@ if TYPE_CHECKING:
 class OverlayBackend:
     def __init__(self, device: Device, setup: OverlaySetup, cache_dir: Path) -> None:
         self._device, self._setup, self._cache_dir = device, setup, cache_dir
-        self._engine: Engine | None = None
+        self._engine: OverlayEngine | None = None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -47,7 +46,7 @@ class OverlayBackend:
         return digest.hexdigest()[:16]
 
     def divide(self, graph: "Graph", pinned: Collection[int]) -> "Partition":
-        from duolane.backends.overlay.compiler.division import divide_graph
+        from duolane.backends.overlay.compiler.partition import divide_graph
 
         return divide_graph(graph, self._setup.design, pinned)
 
@@ -69,13 +68,13 @@ class OverlayBackend:
         return Simulator(graph, self._setup.design)
 
     def compile_engine(self) -> bytes:
-        """The same for every model, so after the first time it comes from the cache."""
+        """The engine's binary. It is the same for every model, so it is cached."""
         return self._driver.compile(engine_source(self._setup.design))
 
     def load_binary(self, path: Path) -> None:
-        """Raises SetupError unless it is the engine that the setup describes."""
+        """Start a prebuilt engine. Raises SetupError unless it matches the setup."""
         try:
-            self._engine = Engine(self._driver, path.read_bytes(), self._setup.design)
+            self._engine = OverlayEngine(self._driver, path.read_bytes(), self._setup.design)
         except OSError as error:
             raise SetupError(
                 f"The overlay binary {path} cannot be read: {error.strerror}."
@@ -93,15 +92,15 @@ class OverlayBackend:
                 self._engine = self._start(
                     (yield from read_sealed(source / ENGINE, self.fingerprint))
                 )
-            resident = Resident(self._engine, executable.program)
-            unfinished.callback(resident.close)
-            yield from resident.fill(executable.program.weights)
+            loaded = LoadedProgram(self._engine, executable.program)
+            unfinished.callback(loaded.close)
+            yield from loaded.fill(executable.program.weights)
             unfinished.pop_all()
-        return OverlayRunner(resident, executable.inputs, executable.outputs)
+        return OverlayRunner(loaded, executable.inputs, executable.outputs)
 
-    def _start(self, binary: bytes) -> Engine:
+    def _start(self, binary: bytes) -> OverlayEngine:
         try:
-            return Engine(self._driver, binary, self._setup.design)
+            return OverlayEngine(self._driver, binary, self._setup.design)
         except WrongBinary as error:
             raise UnsupportedModel(f"The overlay's cached binary {error}.") from error
 

@@ -1,4 +1,4 @@
-"""What is fixed when the engine is built, and how a server is told to use it."""
+"""The engine's build-time parameters, and the server's settings for the overlay."""
 
 import re
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _FEWEST_PASSES = 128  # an 11x11 window, one pixel at a time
 
 @dataclass(frozen=True, slots=True)
 class Array:
-    """Each cycle, `rows` input values meet the weights of `columns` output channels."""
+    """A systolic array. Each cycle, `rows` inputs meet the weights of `columns` channels."""
 
     rows: int
     columns: int
@@ -31,7 +31,7 @@ class Array:
 
 @dataclass(frozen=True, slots=True)
 class Design:
-    """The defaults are the size of Xilinx's xDNN v3."""
+    """The size of the engine. The defaults are those of Xilinx's xDNN v3."""
 
     rows: int = 96
     columns: int = 32
@@ -56,7 +56,7 @@ class Design:
 
     @property
     def flags(self) -> str:
-        """What tells a server to expect it."""
+        """The command-line flags that make a server expect this design."""
         return f"--overlay-array {self.rows}x{self.columns} --overlay-memory-kib {self.memory_kib}"
 
     @property
@@ -69,7 +69,7 @@ class Design:
 
     @property
     def stem(self) -> Array:
-        """The small array for a first layer, which has only three channels to offer."""
+        """The small array for a first layer, whose three channels would leave the main one idle."""
         return Array(3, 2 * self.columns, _FEWEST_PASSES)
 
     @property

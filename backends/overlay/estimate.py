@@ -1,4 +1,4 @@
-"""What a network would take on a chip, from the instruction stream that the engine runs."""
+"""Estimates a network's latency and throughput on an FPGA, from its instruction stream."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class Estimate:
 
 
 def estimate(programs: Sequence[Program], schedule: Schedule, board: Board) -> Estimate:
-    """`programs` are a model's parts. The host's time, between and around them, is not counted."""
+    """Estimate a model whose parts are `programs`. Time on the host is not counted."""
     layers: list[LayerCost] = []
     latency = period = full_cycles = 0.0
     for program in programs:
@@ -58,7 +58,7 @@ def _timings(program: Program, board: Board, images: int) -> list[Timing]:
 
 
 def _steady_period(program: Program, board: Board) -> float:
-    """From the second image's end to the third's. The first and the last lack a neighbour."""
+    """The cycles for each image in a steady stream: from the second's end to the third's."""
     ends, each = [timing.end for timing in _timings(program, board, images=4)], len(program.steps)
     return max(ends[: 3 * each]) - max(ends[: 2 * each])
 

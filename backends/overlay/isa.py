@@ -33,7 +33,7 @@ class Reduction(IntEnum):
     MEAN_INSIDE = 2
 
 
-class View(Struct, frozen=True, array_like=True):
+class MapView(Struct, frozen=True, array_like=True):
     """A box of bytes, channels last. Channel c of (y, x) is at address + y*line + x*pixel + c."""
 
     address: int = 0
@@ -44,7 +44,7 @@ class View(Struct, frozen=True, array_like=True):
     channels: int = 0
 
     @classmethod
-    def dense(cls, address: int, height: int, width: int, channels: int) -> "View":
+    def dense(cls, address: int, height: int, width: int, channels: int) -> "MapView":
         return cls(address, width * channels, channels, height, width, channels)
 
     @property
@@ -60,11 +60,11 @@ class View(Struct, frozen=True, array_like=True):
         last_pixel = (self.height - 1) * self.line + (self.width - 1) * self.pixel
         return self.address + last_pixel + self.channels
 
-    def crop(self, ys: range, xs: range, channels: range) -> "View":
+    def crop(self, ys: range, xs: range, channels: range) -> "MapView":
         address = self.address + ys.start * self.line + xs.start * self.pixel + channels.start
-        return View(address, self.line, self.pixel, len(ys), len(xs), len(channels))
+        return MapView(address, self.line, self.pixel, len(ys), len(xs), len(channels))
 
-    def moved(self, distance: int) -> "View":
+    def moved(self, distance: int) -> "MapView":
         return structs.replace(self, address=self.address + distance)
 
 
@@ -100,9 +100,9 @@ class Instruction(Struct, frozen=True, array_like=True):
     unit: Unit
     waits: int = 0  # a bit for each unit
     signals: int = 0
-    source: View = View()
-    other: View = View()  # the second operand of an addition
-    target: View = View()
+    source: MapView = MapView()
+    other: MapView = MapView()  # the second operand of an addition
+    target: MapView = MapView()
     y: Sweep = Sweep()
     x: Sweep = Sweep()
     run: int = 0  # bytes that one tap reads. On a thin layer, those of several pixels

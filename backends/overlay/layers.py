@@ -11,7 +11,7 @@ MapShape: TypeAlias = tuple[int, int, int]  # height, width, channels
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Convolution:
+class ConvLayer:
     """`(sum((q - zero) * weights) + biases) * multipliers / 2**shifts`, for each output channel."""
 
     sources: tuple[str]
@@ -27,8 +27,8 @@ class Convolution:
 
 
 @dataclass(frozen=True, slots=True)
-class Pool:
-    """For a mean, the term's multiplier is first divided by the count, rounding down."""
+class PoolLayer:
+    """Max or mean pooling. For a mean, the multiplier is divided by the count, rounding down."""
 
     sources: tuple[str]
     target: str
@@ -41,8 +41,8 @@ class Pool:
 
 
 @dataclass(frozen=True, slots=True)
-class Sum:
-    """Of one or two terms, over `2**shift`. With one it rescales, clamps or just copies."""
+class SumLayer:
+    """The sum of one or two terms, over `2**shift`. With one it rescales, clamps or copies."""
 
     sources: tuple[str, ...]
     target: str
@@ -52,14 +52,14 @@ class Sum:
 
 
 @dataclass(frozen=True, slots=True)
-class Concat:
-    """Along the channels."""
+class ConcatLayer:
+    """Concatenation along the channels."""
 
     sources: tuple[str, ...]
     target: str
 
 
-Layer: TypeAlias = Convolution | Pool | Sum | Concat
+Layer: TypeAlias = ConvLayer | PoolLayer | SumLayer | ConcatLayer
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,32 +5,34 @@ from collections.abc import Mapping
 from msgspec import Struct, structs
 
 from duolane.backends.overlay.design import Design
-from duolane.backends.overlay.isa import Instruction, View
+from duolane.backends.overlay.isa import Instruction, MapView
 from duolane.models.spec import Shape
 
 
-class Step(Struct, frozen=True):
-    """What an instruction is part of."""
+class InstructionInfo(Struct, frozen=True):
+    """The layer that an instruction belongs to, for listings and estimates."""
 
     layer: str
     products: int = 0  # the multiply-adds that the layer asks of it, without those of idle cells
 
 
 class Program(Struct, frozen=True):
-    """Each image has a frame of the card's memory: its inputs, outputs, and what does not fit."""
+    """Instructions and weights. Each image has a frame of card memory, for ports and spills."""
 
     design: Design
     images: int
     stream: tuple[Instruction, ...]  # one image's after another's
-    steps: tuple[Step, ...]  # for each of one image's instructions
-    inputs: dict[str, View]  # in the first frame
-    outputs: dict[str, View]
+    steps: tuple[InstructionInfo, ...]  # for each of one image's instructions
+    inputs: dict[str, MapView]  # in the first frame
+    outputs: dict[str, MapView]
     frame_bytes: int
     chip_bytes: int  # how much of the on-chip memory it uses
     weights: bytes
 
     def relabelled(self, names: Mapping[str, str]) -> "Program":
-        steps = (Step(names.get(step.layer, step.layer), step.products) for step in self.steps)
+        steps = (
+            InstructionInfo(names.get(step.layer, step.layer), step.products) for step in self.steps
+        )
         return structs.replace(self, steps=tuple(steps))
 
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from duolane.backends.overlay.isa import Clamp, Reduction
 from duolane.backends.overlay.layers import (
-    Concat,
-    Convolution,
+    ConcatLayer,
+    ConvLayer,
     Layer,
     MapShape,
     Network,
-    Pool,
-    Sum,
+    PoolLayer,
+    SumLayer,
 )
 from duolane.models.spec import Tensor, Tensors
 
@@ -31,18 +31,18 @@ def evaluate(network: Network, inputs: Tensors) -> Tensors:
 
 def _apply(layer: Layer, sources: Sequence[Tensor], shape: MapShape) -> Tensor:
     match layer:
-        case Convolution():
+        case ConvLayer():
             return _convolve(layer, sources[0], shape)
-        case Pool():
+        case PoolLayer():
             return _pool(layer, sources[0], shape)
-        case Sum():
+        case SumLayer():
             terms = [(q - t.zero) * t.multiplier for q, t in zip(sources, layer.terms, strict=True)]
             return _store(np.sum(terms, axis=0), layer.shift, layer.clamp)
-        case Concat():
+        case ConcatLayer():
             return np.concatenate(sources, axis=-1)
 
 
-def _convolve(layer: Convolution, source: Tensor, shape: MapShape) -> Tensor:
+def _convolve(layer: ConvLayer, source: Tensor, shape: MapShape) -> Tensor:
     outputs, inputs = layer.weights.shape[:2]
     groups = source.shape[-1] // inputs
     # Doubles hold these sums exactly, and multiply far faster than integers do.
@@ -54,7 +54,7 @@ def _convolve(layer: Convolution, source: Tensor, shape: MapShape) -> Tensor:
     return _store(totals * layer.multipliers, layer.shifts, layer.clamp)
 
 
-def _pool(layer: Pool, source: Tensor, shape: MapShape) -> Tensor:
+def _pool(layer: PoolLayer, source: Tensor, shape: MapShape) -> Tensor:
     zero, multiplier = layer.term.zero, layer.term.multiplier
     if layer.reduction == Reduction.MAX:
         largest = np.max([*_taps(layer, source, shape, padding=0)], axis=0)
@@ -66,7 +66,7 @@ def _pool(layer: Pool, source: Tensor, shape: MapShape) -> Tensor:
 
 
 def _taps(
-    layer: Convolution | Pool, source: Tensor, shape: MapShape, padding: int
+    layer: ConvLayer | PoolLayer, source: Tensor, shape: MapShape, padding: int
 ) -> Iterator[Tensor]:
     """For each tap of the window, what it sees from every output pixel."""
     y, x, (height, width, _) = layer.y, layer.x, shape

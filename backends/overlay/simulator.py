@@ -1,4 +1,4 @@
-"""A part of a model as the overlay must compute it, byte for byte, without a board."""
+"""Runs a part of a model in NumPy, with exactly the overlay's results and without a board."""
 
 from collections.abc import Collection
 from dataclasses import replace

@@ -46,7 +46,7 @@ def kernel_name(unit: Unit) -> str:
 
 @cache
 def revision() -> int:
-    """Changes with the code and its derived sizes. A binary takes hours, so not with comments."""
+    """A checksum of the engine's code. Comments are left out, since a rebuild takes hours."""
     text = _render(Design(), stamp=0)
     code = " ".join(line.partition("//")[0] for line in text.splitlines())
     return zlib.crc32(" ".join(code.split()).encode()) >> 1

@@ -13,7 +13,7 @@ BACKEND = "overlay"
 def choose_overlay(
     listed: Sequence[Device], boards: Collection[Device], wanted: str | None, has_binary: bool
 ) -> Survey:
-    """Those that match, or by default the accelerators, or else the CPU.
+    """Choose the devices that match `wanted`, or by default the accelerators, or else the CPU.
 
     `boards` are the devices without a compiler. With a binary, any accelerator is used as one.
     """

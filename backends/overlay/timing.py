@@ -18,7 +18,7 @@ _NOTHING = 1e-6
 
 @dataclass(slots=True)
 class Phase:
-    """It ends when its cycles have passed and its bytes have crossed, whichever is later."""
+    """A stage of an instruction. It ends once its cycles have passed and its bytes have moved."""
 
     cycles: float
     card_bytes: float = 0

@@ -125,7 +125,7 @@ def estimate(
 
 
 def _setup(array: str | None, memory_kib: int | None, schedule: str | None) -> OverlaySetup:
-    """What is not given is as `duolane serve` would have it, from the environment."""
+    """The overlay's setup. Options that are not given come from the environment, as for `serve`."""
     settings = read_settings()
     return OverlaySetup.of(
         settings.overlay_array if array is None else array,
@@ -155,7 +155,7 @@ def _compile(
 
     from duolane.backends.graph.exporter import pinned_nodes
     from duolane.backends.graph.importer import import_model
-    from duolane.backends.overlay.compiler.division import divide_graph
+    from duolane.backends.overlay.compiler.partition import divide_graph
     from duolane.backends.overlay.compiler.pipeline import compile_part
     from duolane.models.onnx_file import describe_model, read_whole_model
     from duolane.models.processing.synthetic import guess_shapes

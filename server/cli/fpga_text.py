@@ -1,4 +1,4 @@
-"""What `duolane fpga` prints. A model's names are anyone's text, so all go through `plain`."""
+"""What `duolane fpga` prints. A model's names are untrusted, so all go through `plain`."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +7,7 @@ from rich.console import RenderableType, group
 from duolane.backends.graph.partition import Partition, summarize
 from duolane.backends.overlay.design import Design, OverlaySetup, Schedule
 from duolane.backends.overlay.estimate import Estimate
-from duolane.backends.overlay.isa import Instruction, Unit, View, prerequisites
+from duolane.backends.overlay.isa import Instruction, MapView, Unit, prerequisites
 from duolane.backends.overlay.program import Program
 from duolane.server.cli.inspect_text import new_table, plain, size_text
 
@@ -84,7 +84,7 @@ def host_nodes(divided: Partition) -> Iterator[RenderableType]:
         yield plain(f"  {line}")
 
 
-def _place(view: View, on_card: bool) -> str:
+def _place(view: MapView, on_card: bool) -> str:
     return f"{'x'.join(map(str, view.shape))}@{'card:' * on_card}{view.address:x}"
 
 

@@ -44,7 +44,7 @@ def inspect(
     from duolane.backends.base import BuildRequest
     from duolane.backends.catalog import OPENCL, Catalog
     from duolane.backends.hybrid import HybridBackend
-    from duolane.backends.inspection import stages, subjects, verification
+    from duolane.backends.inspection import built_model, stages, verification
     from duolane.models.onnx_file import describe_model, read_whole_model
     from duolane.server.cli import inspect_text as text
 
@@ -64,22 +64,22 @@ def inspect(
         backend = HybridBackend(survey.chosen[0], threads=settings.threads, cache_dir=Path(cache))
         console.print(text.heading(survey.chosen[0], inputs))
         try:
-            subject = subjects.build(backend, request, model)
+            built = built_model.build(backend, request, model)
         except UnsupportedModel as reason:
             console.print(text.all_on_host(str(reason)))
             return
-        with closing(subject.runner):
-            times = stages.profile(subject, inputs) if profile else {}
-            console.print(text.plan(subject.report, list(stages.outline(subject, times))))
+        with closing(built.runner):
+            times = stages.profile(built, inputs) if profile else {}
+            console.print(text.plan(built.report, list(stages.outline(built, times))))
             if verify:
-                checks = verification.verify(subject, inputs)
+                checks = verification.verify(built, inputs)
                 console.print(text.verification(checks))
                 if any(check.difference for check in checks):
                     raise Exit(1)
 
 
 def as_served(file: Path, scratch: Path) -> Path:
-    """As the server's engines would get it."""
+    """The model's file, linked and adapted as the server would do before an engine gets it."""
     from duolane.models.config import ModelConfig
     from duolane.models.onnx_file import read_model
     from duolane.server.build.jobs.adapt import adapt
@@ -90,16 +90,16 @@ def as_served(file: Path, scratch: Path) -> Path:
 
 
 def _linked(file: Path, scratch: Path) -> Path:
-    """The engines read external data only from a folder that was laid out for them."""
+    """The model with its external data laid out in `scratch`, the only form that engines read."""
     from duolane.models.importers.local import from_onnx
     from duolane.server.build.jobs.link import link
     from duolane.server.build.messages import Link
 
     companions = {}
     for number, (name, data) in enumerate(from_onnx(file).data.items()):
-        stand_in = scratch / f"{number:064x}"  # named as the store would name it
-        stand_in.symlink_to(data.resolve())
-        companions[name] = str(stand_in)
+        alias = scratch / f"{number:064x}"  # named as the store would name it
+        alias.symlink_to(data.resolve())
+        companions[name] = str(alias)
     if not companions:
         return file
     link(Link(model=str(file), companions=companions, digest="model.onnx"), scratch)
@@ -125,7 +125,7 @@ def _inputs(
 
 
 def parse_shapes(texts: Sequence[str], spec: ModelSpec) -> Shapes:
-    """A shape with no name is for the first input, and the others follow it where they can."""
+    """Parse the --shape options. A shape without a name is for the first input."""
     inputs, shapes = {tensor.name: tensor for tensor in spec.inputs}, {}
     for text in texts:
         if not (match := _SHAPE.fullmatch(text)):

@@ -1,4 +1,4 @@
-"""What `duolane inspect` prints. A model's names are anyone's text, so all go through `plain`."""
+"""What `duolane inspect` prints. A model's names are untrusted, so all go through `plain`."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -130,7 +130,7 @@ def new_table(*labels: str, numbers: Sequence[str] = ()) -> Table:
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Not markup, and with control characters spelt out so that no terminal obeys them."""
+    """Text that is not read as markup, with control characters escaped for the terminal."""
     return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text), style)
 
 

@@ -12,7 +12,7 @@ from duolane.backends.graph.composites import (
     quantization,
     resize,
 )
-from duolane.backends.graph.composites.sketch import Composite, Declined, Sketch
+from duolane.backends.graph.composites.expansion import Composite, Declined, Expansion
 from duolane.backends.graph.ir import Graph, Node
 
 COMPOSITES: Mapping[str, Composite] = {
@@ -38,20 +38,20 @@ class Expander:
             return [node]
         if not all(name in self._types for name in (*node.reads, node.output)):
             raise Declined("a shape is not known ahead of time")
-        sketch = Sketch(node, self.graph, self._types, self._constants)
-        results = COMPOSITES[node.op](node, sketch)
+        expansion = Expansion(node, self.graph, self._types, self._constants)
+        results = COMPOSITES[node.op](node, expansion)
         results = (results,) if isinstance(results, str) else results
         if self._needed.intersection(node.outputs[len(results) :]):
             raise Declined("its optional outputs are not supported")
-        return sketch.finish(results)
+        return expansion.finish(results)
 
 
 def expand_composites(graph: Graph) -> Graph:
-    """A node that is declined stays as it is."""
+    """Replace each composite node with simpler ones. A node that is declined stays as it is."""
     expander, nodes = Expander(graph), []
     for node in graph.nodes:
-        expansion = [node]
+        pieces = [node]
         with suppress(Declined):
-            expansion = expander.expand(node)
-        nodes += expansion
+            pieces = expander.expand(node)
+        nodes += pieces
     return replace(expander.graph, nodes=tuple(nodes))

@@ -1,26 +1,28 @@
-"""Pooling that the 2-D kernel and the reductions do not do as it stands."""
+"""3-D pooling as two 2-D pools, and GlobalLpPool as a reduction."""
 
 from typing import Any
 
-from duolane.backends.graph.composites.sketch import Composite, Sketch
+from duolane.backends.graph.composites.expansion import Composite, Expansion
 from duolane.backends.graph.ir import Node
 
 _PER_AXIS = ("kernel_shape", "strides", "dilations")
 
 
-def _pool(node: Node, sketch: Sketch) -> str:
+def _pool(node: Node, expansion: Expansion) -> str:
     """A 3-D window is separable: pool each plane, and then pool through the planes."""
-    x, result = node.inputs[0], sketch.shape(node.output)
+    x, result = node.inputs[0], expansion.shape(node.output)
     if len(result) != 5:
-        return sketch.add(node.op, x, shape=result, **node.attributes)
-    batch, channels, depth, *plane = sketch.shape(x)
+        return expansion.add(node.op, x, shape=result, **node.attributes)
+    batch, channels, depth, *plane = expansion.shape(x)
     out_depth, out_height, out_width = result[2:]
-    x = sketch.reshape(x, (batch, channels * depth, *plane))
+    x = expansion.reshape(x, (batch, channels * depth, *plane))
     shape = (batch, channels * depth, out_height, out_width)
-    x = sketch.add(node.op, x, shape=shape, **_window_over(node, 1, 2))
-    x = sketch.reshape(x, (batch, channels, depth, out_height * out_width))
+    x = expansion.add(node.op, x, shape=shape, **_window_over(node, 1, 2))
+    x = expansion.reshape(x, (batch, channels, depth, out_height * out_width))
     shape = (batch, channels, out_depth, out_height * out_width)
-    return sketch.reshape(sketch.add(node.op, x, shape=shape, **_window_over(node, 0, 3)), result)
+    return expansion.reshape(
+        expansion.add(node.op, x, shape=shape, **_window_over(node, 0, 3)), result
+    )
 
 
 def _window_over(node: Node, *axes: int) -> dict[str, Any]:
@@ -35,12 +37,12 @@ def _window_over(node: Node, *axes: int) -> dict[str, Any]:
     return attributes
 
 
-def _global_lp_pool(node: Node, sketch: Sketch) -> str:
+def _global_lp_pool(node: Node, expansion: Expansion) -> str:
     x, power = node.inputs[0], node.attributes.get("p", 2)
-    axes = tuple(range(2, len(sketch.shape(x))))
-    terms = sketch.add("Pow", sketch.add("Abs", x), sketch.constant(power))
-    total = sketch.add("ReduceSum", terms, shape=sketch.shape(node.output), axes=axes)
-    return sketch.add("Pow", total, sketch.constant(1 / power))
+    axes = tuple(range(2, len(expansion.shape(x))))
+    terms = expansion.add("Pow", expansion.add("Abs", x), expansion.constant(power))
+    total = expansion.add("ReduceSum", terms, shape=expansion.shape(node.output), axes=axes)
+    return expansion.add("Pow", total, expansion.constant(1 / power))
 
 
 COMPOSITES: dict[str, Composite] = {

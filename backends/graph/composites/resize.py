@@ -1,44 +1,46 @@
-"""Resize, one axis at a time. Its many modes all end as tables that are worked out here."""
+"""Resize, one axis at a time. Every mode becomes a precomputed table of indices and weights."""
 
 from math import ceil
 
 import numpy as np
 
-from duolane.backends.graph.composites.sketch import Composite, Declined, Sketch
+from duolane.backends.graph.composites.expansion import Composite, Declined, Expansion
 from duolane.backends.graph.ir import FLOAT, Node
 from duolane.models.spec import Tensor
 
 
-def _resize(node: Node, sketch: Sketch) -> str:
+def _resize(node: Node, expansion: Expansion) -> str:
     x, nearest = node.inputs[0], node.attributes.get("mode", "nearest") == "nearest"
-    sizes, counts = sketch.shape(x), sketch.shape(node.output)
+    sizes, counts = expansion.shape(x), expansion.shape(node.output)
     if 0 in (*sizes, *counts):
         raise Declined("a tensor is empty")
-    for axis, scale in _scales(node, sketch).items():
-        positions = _positions(sketch, sizes[axis], counts[axis], scale)
+    for axis, scale in _scales(node, expansion).items():
+        positions = _positions(expansion, sizes[axis], counts[axis], scale)
         if scale == 1 or sizes == counts:
             continue
         if nearest:
-            x = sketch.take(x, axis, _rounded(positions, scale, sketch).clip(0, sizes[axis] - 1))
+            x = expansion.take(
+                x, axis, _rounded(positions, scale, expansion).clip(0, sizes[axis] - 1)
+            )
         else:
             indices, weights = _taps(node, positions, sizes[axis], scale)
-            tables = sketch.constant(indices, np.int32), sketch.constant(weights)
-            shape = sketch.resized(x, axis, counts[axis])
-            x = sketch.add("Interpolate", x, *tables, shape=shape, axis=axis)
+            tables = expansion.constant(indices, np.int32), expansion.constant(weights)
+            shape = expansion.resized(x, axis, counts[axis])
+            x = expansion.add("Interpolate", x, *tables, shape=shape, axis=axis)
     return x
 
 
-def _is_early(sketch: Sketch) -> bool:
+def _is_early(expansion: Expansion) -> bool:
     """Until opset 11, scales are the second input and there is one way to place and to round."""
-    return sketch.graph.opset < 11
+    return expansion.graph.opset < 11
 
 
-def _scales(node: Node, sketch: Sketch) -> dict[int, float]:
-    shape = sketch.shape(node.inputs[0])
+def _scales(node: Node, expansion: Expansion) -> dict[int, float]:
+    shape = expansion.shape(node.inputs[0])
     axes = [axis % len(shape) for axis in node.attributes.get("axes", range(len(shape)))]
-    scales = sketch.argument("scales", 1 if _is_early(sketch) else 2)
+    scales = expansion.argument("scales", 1 if _is_early(expansion) else 2)
     if not scales:
-        wanted = sketch.argument("sizes", 3)
+        wanted = expansion.argument("sizes", 3)
         scales = tuple(count / shape[axis] for axis, count in zip(axes, wanted, strict=True))
         policy = node.attributes.get("keep_aspect_ratio_policy", "stretch")
         if policy != "stretch":
@@ -46,12 +48,12 @@ def _scales(node: Node, sketch: Sketch) -> dict[int, float]:
     return dict(zip(axes, scales, strict=True))
 
 
-def _positions(sketch: Sketch, size: int, count: int, scale: float) -> Tensor:
+def _positions(expansion: Expansion, size: int, count: int, scale: float) -> Tensor:
     """Where each output lies in the input. In float32, so that ties fall as in ONNX Runtime."""
-    default = "asymmetric" if _is_early(sketch) else "half_pixel"
+    default = "asymmetric" if _is_early(expansion) else "half_pixel"
     outputs: Tensor = np.arange(count, dtype=FLOAT)
     centers: Tensor = (outputs + 0.5) / scale
-    match sketch.node.attributes.get("coordinate_transformation_mode", default):
+    match expansion.node.attributes.get("coordinate_transformation_mode", default):
         case "asymmetric":
             return outputs / scale
         case "pytorch_half_pixel" if count == 1:
@@ -63,22 +65,22 @@ def _positions(sketch: Sketch, size: int, count: int, scale: float) -> Tensor:
         case "tf_half_pixel_for_nn":
             return centers
         case "align_corners":
-            if sketch.node.input(3) or abs(scale * size - count) < 1e-3:
+            if expansion.node.input(3) or abs(scale * size - count) < 1e-3:
                 return np.asarray(outputs * (size - 1) / max(1, count - 1))
             # ONNX aligns the fractional size and ONNX Runtime the whole one.
             raise Declined("align_corners needs scales that give whole sizes")
     raise Declined("cropping is not supported")
 
 
-def _rounded(positions: Tensor, scale: float, sketch: Sketch) -> Tensor:
-    default = ("ceil" if scale < 1 else "floor") if _is_early(sketch) else "round_prefer_floor"
+def _rounded(positions: Tensor, scale: float, expansion: Expansion) -> Tensor:
+    default = ("ceil" if scale < 1 else "floor") if _is_early(expansion) else "round_prefer_floor"
     roundings: dict[str, Tensor] = {
         "floor": np.floor(positions),
         "ceil": np.ceil(positions),
         "round_prefer_floor": np.ceil(positions - 0.5),
         "round_prefer_ceil": np.floor(positions + 0.5),
     }
-    return roundings[sketch.node.attributes.get("nearest_mode", default)]
+    return roundings[expansion.node.attributes.get("nearest_mode", default)]
 
 
 def _taps(node: Node, positions: Tensor, size: int, scale: float) -> tuple[Tensor, Tensor]:
@@ -103,7 +105,7 @@ def _taps(node: Node, positions: Tensor, size: int, scale: float) -> tuple[Tenso
 
 
 def _two_taps(positions: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """The very taps that ONNX Runtime takes, since a NaN passes even through a weight of zero."""
+    """Linear taps, exactly as ONNX Runtime picks them: a NaN spreads even through a zero weight."""
     positions = positions.clip(0, size - 1)
     first = np.floor(positions)
     share = np.where(first == size - 1, 0.5, positions - first)

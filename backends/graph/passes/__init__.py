@@ -1,4 +1,4 @@
-"""Rewrites of a graph that keep its outputs. Each is a function, and none knows the device."""
+"""Optimisation passes. Each is a function from a graph to an equivalent one, for any device."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,16 +6,15 @@ from duolane.backends.graph.composites import expand_composites
 from duolane.backends.graph.ir import Graph
 from duolane.backends.graph.passes.affine import fold_affine
 from duolane.backends.graph.passes.attention import fuse_attention
-from duolane.backends.graph.passes.chains import fuse_chains, fuse_formulas
 from duolane.backends.graph.passes.conversions import type_quantization
-from duolane.backends.graph.passes.epilogues import fuse_epilogues
+from duolane.backends.graph.passes.elementwise import fuse_chains, fuse_epilogues, fuse_formulas
 from duolane.backends.graph.passes.halves import type_halves
 from duolane.backends.graph.passes.normalization import fuse_normalization
 from duolane.backends.graph.passes.quantized import read_quantized, write_quantized
 from duolane.backends.graph.passes.simplify import prune, skip_identities
 
-# These leave one node for each operation, for any target to lower.
-FRONT: Sequence[Callable[[Graph], Graph]] = (
+# These leave one node for each operation, with no epilogues, so every engine can use them.
+COMMON_PASSES: Sequence[Callable[[Graph], Graph]] = (
     prune,
     type_halves,
     type_quantization,
@@ -29,10 +28,11 @@ FRONT: Sequence[Callable[[Graph], Graph]] = (
     fold_affine,
     prune,
 )
-PASSES = (*FRONT, fuse_epilogues, fuse_chains, prune)
+PASSES = (*COMMON_PASSES, fuse_epilogues, fuse_chains, prune)
 
 
 def optimize(graph: Graph, passes: Sequence[Callable[[Graph], Graph]] = PASSES) -> Graph:
+    """Run the passes in order, and check after each that every tensor is still defined."""
     for rewrite in passes:
         graph = rewrite(graph)
         defined = {*graph.inputs, *graph.constants}

@@ -11,11 +11,11 @@ from duolane.models.spec import Tensor
 def fold_affine(graph: Graph) -> Graph:
     constants, types = dict(graph.constants), dict(graph.types)
     graph = replace(graph, constants=constants, types=types)
-    private = graph.private()
+    single_use = graph.single_use()
     nodes: dict[str, Node] = {}
     for node in graph.nodes:
         source = next((name for name in node.reads if name not in constants), "")
-        layer = nodes.get(source) if source in private else None
+        layer = nodes.get(source) if source in single_use else None
         axis = _channel_axis(layer, graph) if layer else None
         affine = _affine(node, source, graph) if axis is not None else None
         if layer and affine:
@@ -27,9 +27,9 @@ def fold_affine(graph: Graph) -> Graph:
             for value in (weights * scale.reshape(along), bias * scale + shift):
                 names.append(graph.unused_name(node.output))
                 constants[names[-1]], types[names[-1]] = value, TensorType(FLOAT, value.shape)
-            if layer.inputs[1] in private:
+            if layer.inputs[1] in single_use:
                 del constants[layer.inputs[1]]  # large models would otherwise be held many times
-            private.add(names[0])
+            single_use.add(names[0])
             del nodes[source]
             node = replace(
                 layer,

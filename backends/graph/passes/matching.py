@@ -1,4 +1,4 @@
-"""Finds a group of nodes from its last, and puts one node in its place."""
+"""Pattern matching: finds a subgraph by walking back from its last node, and replaces it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,19 +8,19 @@ from duolane.backends.graph.passes.simplify import prune
 
 
 @dataclass(frozen=True, slots=True)
-class Trail:
-    """The nodes that a match has passed on its way back through the graph."""
+class Matcher:
+    """One attempt at a match. It records the nodes that it has visited."""
 
     graph: Graph
     producers: Mapping[str, Node]
-    passed: list[Node] = field(default_factory=list)
+    matched: list[Node] = field(default_factory=list)
 
-    def back(self, name: str, *ops: str) -> Node | None:
+    def producer(self, name: str, *ops: str) -> Node | None:
         """The node that computes `name`, if it is one of `ops`."""
         node = self.producers.get(name)
         if node is None or node.op not in ops:
             return None
-        self.passed.append(node)
+        self.matched.append(node)
         return node
 
     def with_scalar(self, node: Node) -> tuple[str, float] | None:
@@ -36,14 +36,14 @@ def operand_orders(node: Node) -> list[tuple[str, ...]]:
     return [node.inputs, node.inputs[::-1]] if node.op in ("Add", "Mul") else [node.inputs]
 
 
-def replace_matches(graph: Graph, match: Callable[[Node, Trail], Node | None]) -> Graph:
-    """The nodes that a match passed are dropped, unless something else needs them."""
+def replace_matches(graph: Graph, match: Callable[[Node, Matcher], Node | None]) -> Graph:
+    """Replace each node for which `match` returns one, and drop the nodes that become unused."""
     producers, nodes = graph.producers(), []
     for node in graph.nodes:
-        trail = Trail(graph, producers, [node])
+        matcher = Matcher(graph, producers, [node])
         typed = all(name in graph.types for name in (*node.reads, node.output))
-        if typed and (fused := match(node, trail)):
-            origins = sorted({origin for part in trail.passed for origin in part.origins})
+        if typed and (fused := match(node, matcher)):
+            origins = sorted({origin for part in matcher.matched for origin in part.origins})
             node = replace(fused, origins=tuple(origins))
         nodes.append(node)
     return prune(replace(graph, nodes=tuple(nodes)))

@@ -56,10 +56,10 @@ def read_quantized(graph: Graph) -> Graph:
 
 def write_quantized(graph: Graph) -> Graph:
     """Nodes whose result is only ever quantized do that themselves, if they can."""
-    private = graph.private()
+    single_use = graph.single_use()
     nodes: dict[str, Node] = {}
     for node in graph.nodes:
-        while node.op == CONVERT and node.inputs[0] in private:
+        while node.op == CONVERT and node.inputs[0] in single_use:
             host = nodes.get(node.inputs[0])
             merged = _merged(host, node, graph) if host else None
             if not merged:
@@ -95,7 +95,7 @@ class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self._types, self._constants = dict(graph.types), dict(graph.constants)
         self.graph = replace(graph, types=self._types, constants=self._constants)
-        self._readers, self._private = graph.readers(), graph.private()
+        self._readers, self._single_use = graph.readers(), graph.single_use()
         self._dequantized: dict[str, Node] = {}  # the Convert that gives each such tensor
 
     def rewrite(self, node: Node) -> Iterator[Node]:
@@ -131,10 +131,10 @@ class _Rewriter:
         return [replace(node, outputs=(result,)), Node(CONVERT, (result,), node.outputs)]
 
     def _rounding_first(self, node: Node) -> list[Node]:
-        """Rounding the inputs equals rounding the result, and their producers can do it."""
+        """Quantize the node's inputs instead of its result, so that their producers can do it."""
         kinds = {self.graph.quantization(name) for name in node.inputs}
         last = node
-        while last.op in _COMMUTING and last.output in self._private and len(last.outputs) == 1:
+        while last.op in _COMMUTING and last.output in self._single_use and len(last.outputs) == 1:
             last = self._readers[last.output][0]
         if last.op == CONVERT:
             kinds = {self.graph.quantization(last.output)}
@@ -195,7 +195,7 @@ class _Rewriter:
 
 
 def _fits(weights: Tensor, x: Quantization) -> bool:
-    """Halves go with halves. Bytes need weights of 8 bits, whose sums no input can take past 32."""
+    """Whether the weights suit the input: both float16, or 8 bits with sums that fit in 32."""
     if x == HALVES or weights.dtype == HALF:
         return bool(x.dtype == weights.dtype)
     sizes = np.abs(weights.reshape(len(weights), -1))

@@ -1,4 +1,4 @@
-"""Removes what does nothing."""
+"""Dead-code elimination, and the removal of Identity nodes."""
 
 from dataclasses import replace
 

@@ -1,8 +1,8 @@
-"""Follows one axis of an image through a graph, to learn what cutting it there would spoil.
+"""Works out each tensor's halo: the elements next to a cut that a tile computes wrongly.
 
-A tile runs the very same nodes as the whole image, padding and all. Where its edge is the image's
-own, that is right. Where it is a cut, some elements of each tensor come out wrong: the halo.
-The graph is the imported one, so the rules here are about ONNX's own operators.
+A tile runs the same nodes as the whole image, padding included. That is right at the image's own
+edge, but not where the tile was cut out. The rules here follow one axis of the image through the
+imported graph, so they are about ONNX's own operators.
 """
 
 from collections.abc import Callable, Mapping
@@ -25,12 +25,12 @@ class Halo:
 
 
 # The tensors that can be computed a tile at a time. Those that are the same in all have no halo.
-Trace: TypeAlias = Mapping[str, Halo | None]
+Halos: TypeAlias = Mapping[str, Halo | None]
 # A result's halo from that of the node's first input, or None if it may depend on all of that.
 Rule: TypeAlias = Callable[[Node, Graph, Halo], Halo | None]
 
 
-def trace(graph: Graph, image: str, axis: int) -> Trace:
+def find_halos(graph: Graph, image: str, axis: int) -> Halos:
     halos: dict[str, Halo | None] = dict.fromkeys(graph.constants)
     shape = graph.shape(image)
     for name in graph.inputs:
@@ -48,7 +48,7 @@ def trace(graph: Graph, image: str, axis: int) -> Trace:
     return halos
 
 
-def _through(node: Node, graph: Graph, halos: Trace) -> Halo | None:
+def _through(node: Node, graph: Graph, halos: Halos) -> Halo | None:
     if node.op in ("QuantizeLinear", "DequantizeLinear"):
         return halos[node.inputs[0]] if graph.scalar(node.inputs[1]) is not None else None
     if node.op in ELEMENTWISE:
@@ -64,8 +64,8 @@ def _through(node: Node, graph: Graph, halos: Trace) -> Halo | None:
     )
 
 
-def _meet(node: Node, graph: Graph, halos: Trace) -> Halo | None:
-    """For a result whose elements each come from the same place in all of the inputs."""
+def _meet(node: Node, graph: Graph, halos: Halos) -> Halo | None:
+    """The halo of a node whose elements each come from the same position in all of its inputs."""
     result = graph.shape(node.output)
     missing = {name: len(result) - len(graph.shape(name)) for name in node.reads}
     found = [replace(h, axis=h.axis + missing[name]) for name in missing if (h := halos[name])]
@@ -80,21 +80,21 @@ def _meet(node: Node, graph: Graph, halos: Trace) -> Halo | None:
 
 
 def _slid(halo: Halo, axis: Axis) -> Halo:
-    """An output is sound if its window holds nothing that is wrong, and no padding."""
+    """The halo after a sliding window: outputs whose window has a wrong element, or padding."""
     first = ceil((halo.before + axis.before) / axis.stride)
     last = (axis.size - halo.after + axis.before - axis.span) // axis.stride
     return Halo(halo.axis, halo.pitch * axis.stride, max(0, first), max(0, axis.out - 1 - last))
 
 
 def _spread(halo: Halo, axis: Axis) -> Halo:
-    """An output is sound if no input that is wrong, or beyond the cut, would add to it."""
+    """The halo after a transposed window: outputs that a wrong or missing input would add to."""
     before = (halo.before - 1) * axis.stride + axis.span - axis.before
     after = axis.out - ((axis.size - halo.after) * axis.stride - axis.before)
     return Halo(halo.axis, halo.pitch / axis.stride, max(0, before), max(0, after))
 
 
 def _scaled(halo: Halo, scale: Fraction, reach: int = 0) -> Halo:
-    """For a change of size, in which an output looks `reach` inputs each way."""
+    """The halo after a change of size, in which an output reads `reach` inputs on each side."""
     before, after = (ceil((side + reach) * scale) for side in (halo.before, halo.after))
     return Halo(halo.axis, halo.pitch / scale, before, after)
 
@@ -140,7 +140,7 @@ def _slice(node: Node, graph: Graph, halo: Halo) -> Halo | None:
 
 
 def _resize(node: Node, graph: Graph, halo: Halo) -> Halo | None:
-    """By a whole factor, up or down. At any other, rounding would differ from tile to tile."""
+    """Only whole factors, up or down. At any other, rounding would differ from tile to tile."""
     (size, out), attributes = _sizes(node, graph, halo), node.attributes
     scale, rank = Fraction(out, size), len(graph.shape(node.output))
     axes = [axis % rank for axis in attributes.get("axes", range(rank))]
@@ -166,7 +166,7 @@ def _blocks(node: Node, graph: Graph, halo: Halo) -> Halo | None:
 
 
 def _reshape(node: Node, graph: Graph, halo: Halo) -> Halo | None:
-    """The axis survives if it is still the outermost part of one."""
+    """The halo is kept if its axis is still the outermost part of an axis of the result."""
     shape, result = graph.shape(node.inputs[0]), graph.shape(node.output)
     for axis, size in enumerate(result):
         if prod(result[:axis]) == prod(shape[: halo.axis]) and size % shape[halo.axis] == 0:
@@ -210,7 +210,7 @@ def _reduce(node: Node, graph: Graph, halo: Halo) -> Halo | None:
 
 
 def _apart(node: Node, graph: Graph, halo: Halo) -> Halo | None:
-    """For a node that joins or splits along one axis, and keeps the others apart."""
+    """For Concat and Split, which keep the halo unless they work along its axis."""
     along = node.attributes.get("axis", 0) % len(graph.shape(node.output))
     return None if along == halo.axis else halo
 

@@ -15,8 +15,8 @@ class Cut:
 
 
 @dataclass(frozen=True, slots=True)
-class Whole:
-    """The tensor of which a port holds one tile."""
+class TiledTensor:
+    """A tensor that is computed or read one tile at a time."""
 
     shape: Shape
     cuts: tuple[Cut | None, ...]  # for each axis of the tiling; None where all tiles are alike
@@ -27,7 +27,7 @@ class Tiling:
     """How a plan for one tile serves an image that is too large for the device."""
 
     counts: tuple[int, ...]  # tiles along each axis that is cut
-    wholes: dict[str, Whole]  # by port
+    tensors: dict[str, TiledTensor]  # by port
     outputs: tuple[str, ...]  # the model's own
     has_rest: bool  # whether a second plan then runs on what the tiles put together
     other_bytes: int  # that plan's arena, and the intermediates that are kept on the host

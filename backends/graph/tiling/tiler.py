@@ -15,15 +15,15 @@ import numpy as np
 
 from duolane.backends.graph.ir import Graph
 from duolane.backends.graph.passes.simplify import prune
-from duolane.backends.graph.tiling.halos import Halo, Trace, trace
-from duolane.backends.graph.tiling.layout import Cut, Tiling, Whole
+from duolane.backends.graph.tiling.halos import Halo, Halos, find_halos
+from duolane.backends.graph.tiling.layout import Cut, TiledTensor, Tiling
 from duolane.models.errors import UnsupportedModel
 
 _MAX_ELEMENTS = 2**31 - 1  # kernels index with int
 _MAX_REWORK = 4  # along an axis, the tiles may add up to this many times the image
 
 
-class Footprint(Protocol):
+class CompiledGraph(Protocol):
     """What the tiler needs to know of a graph that some engine has compiled."""
 
     @property
@@ -35,7 +35,7 @@ class Footprint(Protocol):
         """The intermediates that can be read back, which must then be stitched as outputs are."""
 
 
-Code = TypeVar("Code", bound=Footprint)
+Code = TypeVar("Code", bound=CompiledGraph)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,13 +50,13 @@ class Fitted(Generic[Code]):
 class _Division:
     """One way to cut one axis, in the image's pixels."""
 
-    halos: Trace
+    halos: Halos
     size: int  # of a tile
     starts: tuple[int, ...]
 
 
 def fit(graph: Graph, budget_bytes: int, compile_: Callable[[Graph], Code]) -> Fitted[Code]:
-    """`graph` is as imported, so `compile_` must optimise it too."""
+    """Compile an imported graph within the budget. `compile_` must also optimise what it gets."""
     whole = _compiled(graph, compile_)
     if whole and whole.arena_bytes <= budget_bytes:
         return Fitted((graph,), whole)
@@ -75,8 +75,8 @@ class _CannotTile(Exception):
 
 
 def _in_tiles(graph: Graph, budget_bytes: int, compile_: Callable[[Graph], Code]) -> Fitted[Code]:
-    image, traces = _image_axes(graph)
-    front, back = _split(graph, traces.values())
+    image, by_axis = _image_axes(graph)
+    front, back = _split(graph, by_axis.values())
     stitched = [name for name in front.outputs if name not in graph.outputs]
     rest = _compiled(back, compile_) if back.outputs else None
     rest_bytes = _bytes(graph, stitched) + (rest.arena_bytes if rest else 0)
@@ -85,7 +85,7 @@ def _in_tiles(graph: Graph, budget_bytes: int, compile_: Callable[[Graph], Code]
         name = back.nodes[0].output if back.nodes else back.outputs[0]
         raise _CannotTile(f"{first}{name!r} takes the image whole, and that is too large")
 
-    divisions = [_divisions(front, graph.shape(image)[axis], traces[axis]) for axis in traces]
+    divisions = [_divisions(front, graph.shape(image)[axis], by_axis[axis]) for axis in by_axis]
     # With the least work first, which is with the largest and squarest tiles.
     grids = sorted(product(*divisions), key=lambda grid: prod(d.size * len(d.starts) for d in grid))
     while True:
@@ -111,7 +111,7 @@ def _in_tiles(graph: Graph, budget_bytes: int, compile_: Callable[[Graph], Code]
     ports = (*front.inputs, *front.outputs, *traceable)
     tiling = Tiling(
         counts=tuple(len(division.starts) for division in grid),
-        wholes={name: _whole(graph, name, grid) for name in ports},
+        tensors={name: _tiled_tensor(graph, name, grid) for name in ports},
         outputs=graph.outputs,
         has_rest=rest is not None,
         other_bytes=staging_bytes + rest_bytes,
@@ -119,20 +119,20 @@ def _in_tiles(graph: Graph, budget_bytes: int, compile_: Callable[[Graph], Code]
     return Fitted((tile, back) if rest else (tile,), main, rest, tiling)
 
 
-def _image_axes(graph: Graph) -> tuple[str, Mapping[int, Trace]]:
+def _image_axes(graph: Graph) -> tuple[str, Mapping[int, Halos]]:
     """The largest input, and its axes along which a window slides, or else its longest."""
     image = max(graph.inputs, key=lambda name: prod(graph.shape(name)), default=None)
     if image is None or max(shape := graph.shape(image), default=0) < 2:
         raise _CannotTile("it has no image to cut")
-    traces = {axis: trace(graph, image, axis) for axis, size in enumerate(shape) if size > 1}
+    by_axis = {axis: find_halos(graph, image, axis) for axis, size in enumerate(shape) if size > 1}
     windows = [n.output for n in graph.nodes if n.op.startswith("Conv") or n.op.endswith("Pool")]
-    axes = [axis for axis, halos in traces.items() if any(map(halos.get, windows))]
-    return image, {axis: traces[axis] for axis in axes or [shape.index(max(shape))]}
+    axes = [axis for axis, halos in by_axis.items() if any(map(halos.get, windows))]
+    return image, {axis: by_axis[axis] for axis in axes or [shape.index(max(shape))]}
 
 
-def _split(graph: Graph, traces: Iterable[Trace]) -> tuple[Graph, Graph]:
+def _split(graph: Graph, by_axis: Iterable[Halos]) -> tuple[Graph, Graph]:
     """The nodes that can run in tiles, and the rest."""
-    local = set.intersection(*map(set, traces))
+    local = set.intersection(*map(set, by_axis))
     front = tuple(node for node in graph.nodes if node.output in local)
     back = tuple(node for node in graph.nodes if node.output not in local)
     made = [name for node in front for name in node.outputs]
@@ -148,17 +148,17 @@ def _split(graph: Graph, traces: Iterable[Trace]) -> tuple[Graph, Graph]:
     )
 
 
-def _divisions(front: Graph, size: int, halos: Trace) -> Iterator[_Division]:
+def _divisions(front: Graph, size: int, halos: Halos) -> Iterator[_Division]:
     cut = {name: halo for name in _tensors(front) if (halo := halos[name])}
     # Tiles that start at a multiple of this start on an element of every tensor.
     unit = lcm(*(halo.pitch.numerator for halo in cut.values()))
-    sound = min(
+    valid = min(
         ((front.shape(name)[h.axis] - h.before - h.after) * h.pitch for name, h in cut.items()),
         default=0,
     )
     yield _Division(halos, size, (0,))
     # Tiles are shorter than the image by `last`, and advance by no more than is sound in them.
-    units = int(sound // unit)
+    units = int(valid // unit)
     for step in sorted({-(-units // count) for count in range(2, units + 1)}, reverse=True):
         last = (units - step) * unit
         division = _Division(halos, size - last, (*range(0, last, step * unit), last))
@@ -177,7 +177,7 @@ def _shrunk(front: Graph, grid: Sequence[_Division]) -> Graph:
 
 
 def _with_own_sizes(tile: Graph) -> Graph:
-    """A Resize that lists the sizes of its result must list those in the tile."""
+    """Rewrite each Resize that lists its result's sizes, to list those of the tile."""
     types, constants, nodes = dict(tile.types), dict(tile.constants), []
     for node in tile.nodes:
         if node.op == "Resize" and (listed := node.input(3)):
@@ -189,16 +189,16 @@ def _with_own_sizes(tile: Graph) -> Graph:
     return replace(tile, types=types, constants=constants, nodes=tuple(nodes))
 
 
-def _whole(graph: Graph, name: str, grid: Sequence[_Division]) -> Whole:
+def _tiled_tensor(graph: Graph, name: str, grid: Sequence[_Division]) -> TiledTensor:
     def cut(halo: Halo, starts: Sequence[int]) -> Cut:
         return Cut(halo.axis, tuple(int(start / halo.pitch) for start in starts), halo.before)
 
     cuts = (cut(halo, d.starts) if (halo := d.halos[name]) else None for d in grid)
-    return Whole(graph.shape(name), tuple(cuts))
+    return TiledTensor(graph.shape(name), tuple(cuts))
 
 
 def _compiled(graph: Graph, compile_: Callable[[Graph], Code]) -> Code | None:
-    """None if a tensor is too large to index."""
+    """The compiled graph, or None if one of its tensors is too large to index."""
     sizes = (prod(graph.shape(name)) for name in _tensors(graph))
     return compile_(graph) if max(sizes, default=0) <= _MAX_ELEMENTS else None
 

@@ -1,1 +1,1 @@
-"""ONNX in, a plan out. Needs no driver."""
+"""Lowers an optimised graph to OpenCL kernels and a plan. Needs no driver."""

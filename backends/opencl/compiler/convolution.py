@@ -1,4 +1,4 @@
-"""Conv and ConvTranspose as plain convolutions, which each family of kernels runs its own way."""
+"""Conv and ConvTranspose as plain convolutions, which the CPU and GPU kernels then implement."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
@@ -34,7 +34,7 @@ class Convolution:
 
     @property
     def inputs(self) -> int:
-        """Channels in each group, as is `outputs`."""
+        """The input channels of each group. `outputs` is also for each group."""
         return int(self.weights.shape[1])
 
     @property
@@ -48,7 +48,7 @@ class Convolution:
 
 
 class Algorithm(Protocol):
-    """A frozen dataclass, whose `repr` names it in the tuner's cache."""
+    """One way to compute a convolution. A frozen dataclass, whose `repr` the tuner stores."""
 
     def lower(self, layer: Convolution, lowering: Lowering) -> None: ...
 
@@ -95,7 +95,7 @@ def _conv(lower: LowerLayer, node: Node, lowering: Lowering) -> None:
 
 
 def _conv_transpose(lower: LowerLayer, node: Node, lowering: Lowering) -> None:
-    """The outputs that are alike modulo the stride form an ordinary convolution, of fewer taps."""
+    """Lower to one ordinary convolution for each output position modulo the stride."""
     weights, groups = lowering.graph.constants[node.inputs[1]], node.attributes.get("group", 1)
     window = transposed_window_of(node, lowering.graph, weights.shape[2:])
     down, across = window.y, window.x

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from duolane.backends.graph.ir import Node, Step
-from duolane.backends.graph.passes.epilogues import ROW_AXIS
+from duolane.backends.graph.ir import EpilogueStep, Node
+from duolane.backends.graph.passes.elementwise import ROW_AXIS
 from duolane.backends.opencl.compiler.coding import coding_of
 from duolane.backends.opencl.compiler.lowering import Lowering
 from duolane.backends.opencl.compiler.view import View
@@ -45,5 +45,5 @@ def lower_epilogue(node: Node, lowering: Lowering, bias: View | None = None) -> 
     return Epilogue(tuple(statements), operands)
 
 
-def statement(step: Step, operand: str) -> str:
+def statement(step: EpilogueStep, operand: str) -> str:
     return f"v = {step.formula.format(a='v', b=operand)};"

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 from duolane.backends.graph.arena import Buffer, Layout
-from duolane.backends.opencl.compiler.lowering import Call
+from duolane.backends.opencl.compiler.lowering import KernelCall
 
 
 def lifetimes(
-    calls: Sequence[Call], inputs: Iterable[Buffer], outputs: Iterable[Buffer]
+    calls: Sequence[KernelCall], inputs: Iterable[Buffer], outputs: Iterable[Buffer]
 ) -> dict[Buffer, range]:
     """The calls during which each buffer of the arena must keep its contents."""
     uses = [
@@ -23,7 +23,7 @@ def lifetimes(
     return alive
 
 
-def prerequisites(calls: Sequence[Call], arena: Layout) -> list[int]:
+def prerequisites(calls: Sequence[KernelCall], arena: Layout) -> list[int]:
     """For each call, how many of the first calls must have finished before it may start."""
     written: dict[Buffer, int] = {}
     used: dict[Buffer, int] = {}
@@ -32,12 +32,12 @@ def prerequisites(calls: Sequence[Call], arena: Layout) -> list[int]:
         writes = [view.buffer for view in call.writes]
         producers = [written.get(view.buffer, 0) for view in call.reads]
         # Calls that write one buffer write different parts of it, so they need not take turns.
-        tenants = [
+        earlier_users = [
             last
             for other, last in used.items()
             if any(other is not buffer and arena.overlap(other, buffer) for buffer in writes)
         ]
-        counts.append(max((0, *producers, *tenants)))
+        counts.append(max((0, *producers, *earlier_users)))
         written |= dict.fromkeys(writes, number)
         used |= {v.buffer: number for v in (*call.reads, *call.writes) if not v.buffer.constant}
     return counts

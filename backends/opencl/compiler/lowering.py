@@ -1,4 +1,4 @@
-"""The workbench on which operators turn nodes into kernel calls.
+"""The state that operators share while they lower nodes to kernel calls.
 
 Layouts are chosen here, lazily. A producer writes the order that suits it, and a consumer that
 needs another asks for it and gets a copy. A network of convolutions thus stays channels-last from
@@ -31,7 +31,7 @@ class Grid(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class KernelCall:
     """A launch whose operands have no addresses yet."""
 
     kernel: Kernel
@@ -54,19 +54,19 @@ class Decision:
     first_call: int
 
 
-class _Part(NamedTuple):
+class _ConcatSlot(NamedTuple):
     whole: str
     axis: int
     start: int
 
 
-def _concat_parts(graph: Graph) -> dict[str, _Part]:
-    parts: dict[str, _Part] = {}
+def _concat_parts(graph: Graph) -> dict[str, _ConcatSlot]:
+    parts: dict[str, _ConcatSlot] = {}
     for node in graph.nodes:
         if node.op == "Concat":
             axis, start = node.attributes["axis"], 0
             for name in node.inputs:
-                parts.setdefault(name, _Part(node.output, axis, start))
+                parts.setdefault(name, _ConcatSlot(node.output, axis, start))
                 start += graph.shape(name)[axis]
     return parts
 
@@ -75,7 +75,7 @@ class Lowering:
     def __init__(self, graph: Graph, target: Target, choices: Mapping[str, str]) -> None:
         self.graph = graph
         self.target = target
-        self.calls: list[Call] = []
+        self.calls: list[KernelCall] = []
         self.weights: dict[Buffer, Tensor] = {}
         self.decisions: list[Decision] = []
         self.indices: list[tuple[str, View, int]] = []  # to be checked, each against a size
@@ -102,7 +102,7 @@ class Lowering:
         return view if view.is_row_major else self.reordered(view, range(len(view.shape)))
 
     def readable(self, view: View) -> View:
-        """The tensor as the host wants it: row-major, and in the arena."""
+        """The tensor in a form that the host can download: row-major, and in the arena."""
         if view.buffer.constant:
             return self.reordered(view, range(len(view.shape)))
         return self.row_major(view)
@@ -140,7 +140,7 @@ class Lowering:
         return self.rows(place, axis)
 
     def place(self, name: str, order: Sequence[int]) -> View:
-        """Where a tensor had best be written: in its part of a Concat's result, if it has one."""
+        """The best memory for a tensor: its slice of a Concat's result, if it feeds one."""
         if name not in self._places:
             tensor = self.graph.types[name]
             if part := self._parts.get(name):
@@ -194,11 +194,13 @@ class Lowering:
             grid = (grid[0] + -grid[0] % group[0],)
         kernel = render_kernel(template, {**reads, **writes}, parameters, self.target, group)
         self.calls.append(
-            Call(kernel, (*reads.values(),), (*writes.values(),), grid, group, self.layer, flops)
+            KernelCall(
+                kernel, (*reads.values(),), (*writes.values(),), grid, group, self.layer, flops
+            )
         )
 
     def share(self, count: int, elements_each: int) -> tuple[int, int]:
-        """Divide `count` light pieces of work: the number of items, and the pieces in each."""
+        """Divide `count` small tasks among work-items. Returns the items, and the tasks of each."""
         each = max(1, _ELEMENTS_PER_ITEM // max(1, elements_each))
         each = each if self.target.family == "cpu" else 1
         return -(-count // each), each
@@ -226,7 +228,7 @@ class Operator:
 
 
 def floats_only(node: Node, graph: Graph) -> str | None:
-    """Quantized tensors pass too: only nodes that can take them are ever given any."""
+    """Decline all but real, non-empty tensors. Passes give quantized ones only where they work."""
     tensors = [graph.types[name] for name in (*node.reads, node.output)]
     if not all(tensor.is_real for tensor in tensors):
         return "only float32 is supported"

@@ -8,19 +8,19 @@ import numpy as np
 from duolane.backends.graph.arena import ALIGNMENT, end_to_end, share_arena
 from duolane.backends.graph.ir import Graph
 from duolane.backends.graph.tiling.tiler import Fitted, fit
-from duolane.backends.opencl.compiler.crew import assemble_crew
 from duolane.backends.opencl.compiler.families import FAMILIES, decline
 from duolane.backends.opencl.compiler.liveness import lifetimes
 from duolane.backends.opencl.compiler.lowering import Decision, Lowering
+from duolane.backends.opencl.compiler.persistent import persistent_kernel
 from duolane.backends.opencl.compiler.source import C_TYPES, render_program
 from duolane.backends.opencl.compiler.view import View
-from duolane.backends.opencl.plan import Indices, Launch, Layer, Plan, Port, Target
+from duolane.backends.opencl.plan import Indices, Launch, Plan, Port, Target, TracedTensor
 from duolane.models.errors import UnsupportedModel
 from duolane.models.spec import Tensor
 
 
 @dataclass(frozen=True, slots=True)
-class Compiled:
+class CompiledPlan:
     plan: Plan
     source: str
     constants: tuple[Tensor, ...]  # in the order in which they lie in memory
@@ -46,19 +46,19 @@ class Compiled:
 
 def compile_graph(
     graph: Graph, target: Target, choices: Mapping[str, str] | None = None
-) -> Compiled:
+) -> CompiledPlan:
     """`choices` holds the option to take for each decision's signature."""
     return assemble(*lower_graph(graph, target, choices))
 
 
 def compile_within(
-    graph: Graph, budget_bytes: int, compile_: Callable[[Graph], Compiled]
-) -> Fitted[Compiled]:
+    graph: Graph, budget_bytes: int, compile_: Callable[[Graph], CompiledPlan]
+) -> Fitted[CompiledPlan]:
     """Compile an imported graph whole, or as a plan for one tile if it is over the budget."""
     fitted = fit(graph, budget_bytes, compile_)
     if not (tiling := fitted.tiling):
         return fitted
-    layers = tuple(layer for layer in fitted.main.plan.layers if layer.port.name in tiling.wholes)
+    layers = tuple(layer for layer in fitted.main.plan.layers if layer.port.name in tiling.tensors)
     plan = replace(fitted.main.plan, tiling=tiling, layers=layers)
     return replace(fitted, main=replace(fitted.main, plan=plan))
 
@@ -93,7 +93,7 @@ def _readable(name: str, lowering: Lowering) -> View:
 
 def assemble(
     lowering: Lowering, inputs: Mapping[str, View], outputs: Mapping[str, View]
-) -> Compiled:
+) -> CompiledPlan:
     calls = lowering.calls
     read_back = (*outputs.values(), *(view for _, view, _ in lowering.indices))
     alive = lifetimes(
@@ -120,28 +120,28 @@ def assemble(
         )
         for call in calls
     )
-    target, crew = lowering.target, None
+    target, persistent = lowering.target, None
     source = render_program((call.kernel for call in calls), target)
     if target.family == "cpu" and target.host_threads and calls:
-        crew, dispatcher = assemble_crew(calls, launches, arena, target)
+        persistent, dispatcher = persistent_kernel(calls, launches, arena, target)
         source += dispatcher
     indices = tuple(Indices(ports({name: v})[0], size) for name, v, size in lowering.indices)
     written = {view.buffer: count for count, call in enumerate(calls, 1) for view in call.writes}
     layers = tuple(
-        Layer(
+        TracedTensor(
             ports({name: v})[0], tuple(n * v.dtype.itemsize for n in v.strides), written[v.buffer]
         )
         for name, v in lowering.views.items()
         if v.size and v.buffer in written
     )
     sizes = (arena.size_bytes, weights.size_bytes)
-    return Compiled(
+    return CompiledPlan(
         Plan(
             ports(inputs),
             ports(outputs),
             launches,
             *sizes,
-            crew,
+            persistent,
             indices,
             dot=target.dot,
             layers=layers,

@@ -1,14 +1,14 @@
-"""Gemm and MatMul as batched products, which each family of kernels runs its own way."""
+"""Gemm and MatMul as batched matrix products, which the CPU and GPU kernels then implement."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
 from duolane.backends.graph.formulas import literal
-from duolane.backends.graph.ir import Graph, Node, Step
+from duolane.backends.graph.ir import EpilogueStep, Graph, Node
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
 from duolane.backends.opencl.compiler.view import View
 from duolane.models.spec import Tensor
@@ -16,6 +16,20 @@ from duolane.models.spec import Tensor
 # Takes `a`, `b` and `y`, and stores a @ b in `y` after the node's epilogue. `a` and `y` have the
 # same leading axes. So has `b` if it is an array of weights; a view may need broadcasting.
 LowerProduct: TypeAlias = Callable[[Node, Lowering, View, View | Tensor, View], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    """`batch` independent products of [rows, depth] by [depth, columns]."""
+
+    batch: int
+    rows: int
+    depth: int
+    columns: int
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.rows * self.depth * self.columns
 
 
 def product_operators(lower: LowerProduct) -> dict[str, Operator]:
@@ -36,9 +50,9 @@ def _gemm(lower: LowerProduct, node: Node, lowering: Lowering) -> None:
     weights = lowering.graph.constants.get(node.inputs[1])
     b = lowering.view(node.inputs[1]) if weights is None else weights
     alpha, beta = (node.attributes.get(name, 1.0) for name in ("alpha", "beta"))
-    steps = [Step(f"{{a}} * {literal(alpha)}")] if alpha != 1 else []
+    steps = [EpilogueStep(f"{{a}} * {literal(alpha)}")] if alpha != 1 else []
     if node.input(2) and beta:
-        steps.append(Step(f"{{a}} + {{b}} * {literal(beta)}", node.inputs[2]))
+        steps.append(EpilogueStep(f"{{a}} + {{b}} * {literal(beta)}", node.inputs[2]))
     lower(
         replace(node, epilogue=(*steps, *node.epilogue)),
         lowering,

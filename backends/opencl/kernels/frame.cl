@@ -3,7 +3,7 @@
 
   On a CPU the body is a function of its own. That keeps the driver's work-group transformations
   away from its loops, which halves the compile time and lets it use wider instructions. Where
-  crew.cl calls those functions, they need no kernels of their own.
+  persistent.cl calls those functions, they need no kernels of their own.
 #}
 {% macro type(operand) %}__global {{ "const " if operand.constant }}{{ operand.type }} *{% endmacro %}
 {% macro address(operand) -%}

@@ -1,4 +1,4 @@
-"""One device's context: its programs and its memory."""
+"""An OpenCL context for one device, which compiles programs and allocates buffers."""
 
 import hashlib
 import mmap
@@ -21,7 +21,7 @@ _HUGE_PAGE = 2 << 20
 
 @contextmanager
 def explained(action: str) -> Iterator[None]:
-    """Turn a driver's failure into a reason to serve the model some other way."""
+    """Turn a driver's error into UnsupportedModel, so that the server can use another backend."""
     try:
         yield
     except (cl.Error, MemoryError, OSError) as error:
@@ -58,7 +58,7 @@ class Driver:
         return self._build(cl.Program(self.context, [self.device], [binary]))
 
     def allocate(self, size: int) -> cl.Buffer:
-        """On a CPU, the memory is zeroed."""
+        """A device buffer. On a CPU, its memory is zeroed."""
         if not self.device.type & cl.device_type.CPU:
             return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
         # A processor streams weights faster from huge pages, which drivers do not ask for.

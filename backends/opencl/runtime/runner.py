@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 import numpy as np
 import pyopencl as cl
 
-from duolane.backends.opencl.plan import Indices, Layer, Plan, Port
+from duolane.backends.opencl.plan import Indices, Plan, Port, TracedTensor
 from duolane.backends.opencl.runtime.driver import Driver
 from duolane.models.errors import BadInput
 from duolane.models.spec import Tensor, Tensors
@@ -18,7 +18,7 @@ class PlanRunner:
         self._queue = cl.CommandQueue(driver.context)
         self._arena = driver.allocate(plan.arena_bytes)
         self._weights = driver.allocate(plan.weight_bytes)
-        self._state = driver.allocate(plan.crew.state_bytes) if plan.crew else None
+        self._state = driver.allocate(plan.persistent.state_bytes) if plan.persistent else None
         computed = (each.port for each in plan.indices if each.port not in plan.inputs)
         self._downloads = (*plan.outputs, *computed)
         self._bound: list[tuple[cl.Kernel, tuple[int, ...], tuple[int, ...] | None]] = []
@@ -61,7 +61,7 @@ class PlanRunner:
         events = [cl.enqueue_nd_range_kernel(queue, *launch) for launch in self._bound]
         queue.finish()
         times = [event.profile.end - event.profile.start for event in events]
-        return self._split(times[0]) if self.plan.crew else times
+        return self._split(times[0]) if self.plan.persistent else times
 
     def close(self) -> None:
         self._queue.finish()
@@ -76,8 +76,8 @@ class PlanRunner:
                 bound.set_arg(index, argument)
             return bound
 
-        if crew := self.plan.crew:
-            self._bound.append((kernel(crew.kernel, self._state), (crew.groups,), (1,)))
+        if persistent := self.plan.persistent:
+            self._bound.append((kernel(persistent.kernel, self._state), (persistent.groups,), (1,)))
             _limit(self._bound[0][0], 0, len(self.plan.launches))
             return
         for launch in self.plan.launches:
@@ -86,7 +86,7 @@ class PlanRunner:
             yield
 
     def _launch(self, start: int, stop: int) -> None:
-        if not self.plan.crew:
+        if not self.plan.persistent:
             for launch in self._bound[start:stop]:
                 cl.enqueue_nd_range_kernel(self._queue, *launch)
         elif start < stop:
@@ -95,7 +95,7 @@ class PlanRunner:
             cl.enqueue_nd_range_kernel(self._queue, kernel, grid, group)
             _limit(kernel, 0, len(self.plan.launches))
 
-    def _read(self, layer: Layer) -> Tensor:
+    def _read(self, layer: TracedTensor) -> Tensor:
         port = layer.port
         spans = [(n - 1) * stride for n, stride in zip(port.shape, layer.strides, strict=True)]
         before = -sum(span for span in spans if span < 0)
@@ -118,7 +118,7 @@ class PlanRunner:
         return {port.name: results[port.name] for port in self.plan.outputs}
 
     def _split(self, total_ns: int) -> list[int]:
-        """Share out a crew's time by its clock. Where launches overlap, the earlier one pays."""
+        """Divide a persistent kernel's time among its launches. Overlap counts for the earlier."""
         assert self._state
         clock = np.empty(len(self.plan.launches) + 1, np.int64)
         cl.enqueue_copy(self._queue, clock, self._state)
@@ -136,9 +136,9 @@ class PlanRunner:
         ]
 
 
-def _limit(crew: cl.Kernel, start: int, stop: int) -> None:
-    crew.set_arg(3, np.int32(start))
-    crew.set_arg(4, np.int32(stop))
+def _limit(persistent: cl.Kernel, start: int, stop: int) -> None:
+    persistent.set_arg(3, np.int32(start))
+    persistent.set_arg(4, np.int32(stop))
 
 
 def check_input(port: Port, inputs: Tensors) -> Tensor:

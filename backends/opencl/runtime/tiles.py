@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from duolane.backends.graph.tiling.layout import Whole
+from duolane.backends.graph.tiling.layout import TiledTensor
 from duolane.backends.opencl.plan import Port
 from duolane.backends.opencl.runtime.runner import PlanRunner, check_input
 from duolane.models.spec import Tensor, Tensors
@@ -35,18 +35,20 @@ class TiledRunner:
         inputs: Tensors,
         layers: Collection[str] = (),
     ) -> Tensors:
-        """With `run` called for each run of a plan, so that a profiler can stand in.
+        """Run all tiles, calling `run` for each, so that a profiler or a tracer can be passed in.
 
-        Those of the `layers` that it also gives are put together as the outputs are.
+        Any of `layers` that `run` returns are stitched together as the outputs are.
         """
-        plan, wholes = self.tile.plan, self.tiling.wholes
+        plan, tensors = self.tile.plan, self.tiling.tensors
         for port in plan.inputs:
-            check_input(replace(port, shape=wholes[port.name].shape), inputs)
+            check_input(replace(port, shape=tensors[port.name].shape), inputs)
         traced = (layer.port for layer in plan.layers if layer.port.name in layers)
         ports = {port.name: port for port in (*traced, *plan.outputs)}.values()
-        results = {p.name: np.empty(wholes[p.name].shape, p.dtype) for p in ports}
+        results = {p.name: np.empty(tensors[p.name].shape, p.dtype) for p in ports}
         for position in product(*map(range, self.tiling.counts)):
-            tile = {p.name: _part(inputs[p.name], p, wholes[p.name], position) for p in plan.inputs}
+            tile = {
+                p.name: _part(inputs[p.name], p, tensors[p.name], position) for p in plan.inputs
+            }
             self._keep(ports, run(self.tile, tile), results, position)
         if self.rest:
             results |= run(self.rest, {**inputs, **results})
@@ -60,17 +62,17 @@ class TiledRunner:
     def _keep(
         self, ports: Collection[Port], outputs: Tensors, results: Tensors, position: Sequence[int]
     ) -> None:
-        """A tile's leading halos are left out. Its trailing ones are overwritten by later tiles."""
+        """Copy a tile's results in, without leading halos. Later tiles overwrite trailing ones."""
         for port in ports:
-            whole, sound = self.tiling.wholes[port.name], [slice(None)] * len(port.shape)
+            whole, valid = self.tiling.tensors[port.name], [slice(None)] * len(port.shape)
             for cut, number in zip(whole.cuts, position, strict=True):
                 if cut and number:
-                    sound[cut.axis] = slice(cut.halo, None)
+                    valid[cut.axis] = slice(cut.halo, None)
             place = _part(results[port.name], port, whole, position)
-            place[tuple(sound)] = outputs[port.name][tuple(sound)]
+            place[tuple(valid)] = outputs[port.name][tuple(valid)]
 
 
-def _part(tensor: Tensor, port: Port, whole: Whole, position: Sequence[int]) -> Tensor:
+def _part(tensor: Tensor, port: Port, whole: TiledTensor, position: Sequence[int]) -> Tensor:
     """A view of what the tile at `position` covers."""
     spans = [slice(None)] * len(port.shape)
     for cut, number in zip(whole.cuts, position, strict=True):

@@ -1,16 +1,16 @@
-"""Tasks and a memory plan to the instructions for one image."""
+"""Emits the instructions for one image, from the tasks and the memory plan."""
 
 from math import prod
 
 from msgspec import structs
 
 from duolane.backends.overlay.compiler.memory import ChipPlan
-from duolane.backends.overlay.compiler.tasks import Slice, Task, Work
-from duolane.backends.overlay.compiler.tiling import Tile, Tiler
+from duolane.backends.overlay.compiler.tasks import Slice, Task, TaskList
+from duolane.backends.overlay.compiler.tiling import TaskTile, Tiler
 from duolane.backends.overlay.compiler.weights import pack
 from duolane.backends.overlay.design import Design
-from duolane.backends.overlay.isa import Instruction, Unit, View
-from duolane.backends.overlay.program import Step
+from duolane.backends.overlay.isa import Instruction, MapView, Unit
+from duolane.backends.overlay.program import InstructionInfo
 from duolane.models.errors import UnsupportedModel
 
 _CARD_ALIGNMENT = 64  # for DMA
@@ -18,9 +18,9 @@ _MOST_INSTRUCTIONS = 1 << 16  # only tiles of a few pixels need more
 
 
 class Emitter:
-    def __init__(self, work: Work, plan: ChipPlan, design: Design, images: int) -> None:
+    def __init__(self, work: TaskList, plan: ChipPlan, design: Design, images: int) -> None:
         self.stream: list[Instruction] = []
-        self.steps: list[Step] = []
+        self.steps: list[InstructionInfo] = []
         self.weights = bytearray()
         self.frame_bytes = 0
         self._work, self._plan, self._design = work, plan, design
@@ -34,7 +34,7 @@ class Emitter:
         self.outputs = {name: self._port(piece) for name, piece in work.outputs.items()}
 
     def emit(self) -> None:
-        """An input comes down just before its first use, and an output goes up after its last."""
+        """Download each input just before its first use, and upload each output after its last."""
         work, on_chip = self._work, self._plan.addresses
         last_writers = {task.target.root: task for task in work.tasks}
         awaited = {name for name in work.inputs if name in on_chip}
@@ -55,20 +55,20 @@ class Emitter:
             for piece in task.sources:
                 view = self._view(piece).crop(*tile.source)
                 if piece.root in spilled:
-                    staged = View.dense(free, *view.shape)
+                    staged = MapView.dense(free, *view.shape)
                     self._move(Unit.DOWNLOAD, view, staged, task.layer)
                     view, free = staged, staged.end
                 sources.append(view)
             target = self._view(task.target).crop(*tile.target)
             if task.target.root in spilled:
-                staged = View.dense(free, *target.shape)
+                staged = MapView.dense(free, *target.shape)
                 self._compute(task, tile, sources, staged)
                 self._move(Unit.UPLOAD, staged, target, task.layer)
             else:
                 self._compute(task, tile, sources, target)
 
-    def _compute(self, task: Task, tile: Tile, sources: list[View], target: View) -> None:
-        source, other, *_ = *sources, View()
+    def _compute(self, task: Task, tile: TaskTile, sources: list[MapView], target: MapView) -> None:
+        source, other, *_ = *sources, MapView()
         x, run, weights = tile.x, source.channels, 0
         if task.filters and (array := task.instruction.array(self._design)):
             # Where a line of the window is one run of bytes, its pixels share the array's rows.
@@ -81,17 +81,18 @@ class Emitter:
         operands = {"source": source, "other": other, "target": target}
         self._append(
             structs.replace(task.instruction, **operands, y=tile.y, x=x, run=run, weights=weights),
-            Step(task.layer, task.products_per_pixel * target.height * target.width),
+            InstructionInfo(task.layer, task.products_per_pixel * target.height * target.width),
         )
 
-    def _move(self, unit: Unit, source: View, target: View, layer: str) -> None:
+    def _move(self, unit: Unit, source: MapView, target: MapView, layer: str) -> None:
         if source.pixel == target.pixel == source.channels:
             source, target = _by_lines(source), _by_lines(target)
         self._append(
-            Instruction(unit, source=source, target=target, run=source.channels), Step(layer)
+            Instruction(unit, source=source, target=target, run=source.channels),
+            InstructionInfo(layer),
         )
 
-    def _append(self, instruction: Instruction, step: Step) -> None:
+    def _append(self, instruction: Instruction, step: InstructionInfo) -> None:
         if len(self.stream) == self._most_instructions:
             raise UnsupportedModel(
                 f"With {self._design}, the model needs over {_MOST_INSTRUCTIONS:,} instructions. "
@@ -100,24 +101,24 @@ class Emitter:
         self.stream.append(instruction)
         self.steps.append(structs.replace(step, layer=self._work.label(step.layer)))
 
-    def _port(self, piece: Slice) -> View:
+    def _port(self, piece: Slice) -> MapView:
         return self._view(piece) if piece.root in self._on_card else self._reserve(piece)
 
-    def _reserve(self, piece: Slice) -> View:
+    def _reserve(self, piece: Slice) -> MapView:
         shape = self._work.shape(piece)
-        view = View.dense(self.frame_bytes, *shape)
+        view = MapView.dense(self.frame_bytes, *shape)
         self.frame_bytes += prod(shape) + -prod(shape) % _CARD_ALIGNMENT
         return view
 
-    def _view(self, piece: Slice) -> View:
+    def _view(self, piece: Slice) -> MapView:
         root = piece.root
-        whole = self._on_card.get(root) or View.dense(
+        whole = self._on_card.get(root) or MapView.dense(
             self._plan.addresses[root], *self._work.shapes[root]
         )
         return whole.crop(range(whole.height), range(whole.width), piece.channels)
 
 
-def _by_lines(view: View) -> View:
-    """Each line as one pixel, so that words are full however few the channels are."""
+def _by_lines(view: MapView) -> MapView:
+    """View each line as one pixel, so that transfers use full words even with few channels."""
     size = view.width * view.channels
-    return View(view.address, view.line, size, view.height, 1, size)
+    return MapView(view.address, view.line, size, view.height, 1, size)

@@ -1,11 +1,11 @@
-"""Wait flags: just enough of them to keep apart the instructions that touch the same bytes."""
+"""Adds the fewest wait flags that order the instructions which touch the same bytes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import structs
 
-from duolane.backends.overlay.isa import Instruction, Unit, View
+from duolane.backends.overlay.isa import Instruction, MapView, Unit
 
 
 class _Access(NamedTuple):
@@ -13,11 +13,11 @@ class _Access(NamedTuple):
     writes: bool
     start: int
     end: int
-    view: View
+    view: MapView
 
 
 def with_flags(stream: Sequence[Instruction]) -> tuple[Instruction, ...]:
-    """Whatever order the flags allow gives the same result as running `stream` in order."""
+    """Set the flags so that any order they allow gives the result of running `stream` in order."""
     accesses = [_accesses(instruction) for instruction in stream]
     waits, signals = [0] * len(stream), [0] * len(stream)
     issued: list[list[int]] = [[] for _ in Unit]
@@ -26,12 +26,12 @@ def with_flags(stream: Sequence[Instruction]) -> tuple[Instruction, ...]:
     for number, instruction in enumerate(stream):
         unit = instruction.unit
         known = list(ended[issued[unit][-1]]) if issued[unit] else [-1] * len(Unit)
-        rivals = [_latest_rival(number, issued[u], known[u], accesses) for u in Unit]
-        for rival in sorted(rivals, reverse=True):
-            if rival >= 0 and rival > known[stream[rival].unit]:
-                waits[number] |= 1 << stream[rival].unit
-                signals[rival] |= 1 << unit
-                known = list(map(max, known, ended[rival]))
+        conflicts = [_latest_conflict(number, issued[u], known[u], accesses) for u in Unit]
+        for conflict in sorted(conflicts, reverse=True):
+            if conflict >= 0 and conflict > known[stream[conflict].unit]:
+                waits[number] |= 1 << stream[conflict].unit
+                signals[conflict] |= 1 << unit
+                known = list(map(max, known, ended[conflict]))
         known[unit] = number
         ended.append(known)
         issued[unit].append(number)
@@ -41,13 +41,13 @@ def with_flags(stream: Sequence[Instruction]) -> tuple[Instruction, ...]:
     )
 
 
-def _latest_rival(
+def _latest_conflict(
     number: int, candidates: Sequence[int], known: int, accesses: Sequence[Sequence[_Access]]
 ) -> int:
     for earlier in reversed(candidates):
         if earlier <= known:
             break
-        if any(_clash(a, b) for a in accesses[number] for b in accesses[earlier]):
+        if any(_conflict(a, b) for a in accesses[number] for b in accesses[earlier]):
             return earlier
     return -1
 
@@ -61,7 +61,7 @@ def _accesses(instruction: Instruction) -> list[_Access]:
     return [_Access(chip, writes, v.address, v.end, v) for chip, writes, v in uses if v.size]
 
 
-def _clash(a: _Access, b: _Access) -> bool:
+def _conflict(a: _Access, b: _Access) -> bool:
     return (
         a.start < b.end
         and b.start < a.end
@@ -71,7 +71,7 @@ def _clash(a: _Access, b: _Access) -> bool:
     )
 
 
-def _interleaved(a: View, b: View) -> bool:
+def _interleaved(a: MapView, b: MapView) -> bool:
     """Whether they are different channels of the same pixels, as the parts of a Concat are."""
     if a.pixel != b.pixel or a.line % a.pixel or b.line % b.pixel:
         return False

@@ -1,4 +1,4 @@
-"""A graph that has been through the shared passes, as integer layers."""
+"""Lowers a graph to the overlay's integer layers, after running the common passes on it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from math import inf, isnan, prod
 
 import numpy as np
 
-from duolane.backends.graph.composites.sketch import Declined
+from duolane.backends.graph.composites.expansion import Declined
 from duolane.backends.graph.ir import CONVERT, REINTERPRET, Graph, Node, Quantization
-from duolane.backends.graph.passes import FRONT, optimize
+from duolane.backends.graph.passes import COMMON_PASSES, optimize
 from duolane.backends.graph.window import Axis, window_of
 from duolane.backends.overlay.compiler.scales import clamp_of, fixed_point, terms_of
 from duolane.backends.overlay.compiler.tasks import bundle_size
@@ -16,13 +16,13 @@ from duolane.backends.overlay.compiler.weights import folded_biases
 from duolane.backends.overlay.design import Design
 from duolane.backends.overlay.isa import Clamp, Reduction, Sweep, pieces
 from duolane.backends.overlay.layers import (
-    Concat,
-    Convolution,
+    ConcatLayer,
+    ConvLayer,
     Layer,
     MapShape,
     Network,
-    Pool,
-    Sum,
+    PoolLayer,
+    SumLayer,
 )
 from duolane.backends.overlay.program import Edge
 
@@ -37,7 +37,7 @@ _LARGEST_MEAN = 1 << 16  # beyond it, dividing the multiplier leaves too few bit
 
 @dataclass(frozen=True, slots=True)
 class Lowered:
-    """Only whole if nothing was declined."""
+    """The result of lowering. The network is complete only if `declined` is empty."""
 
     network: Network
     images: int
@@ -56,16 +56,16 @@ class _Result:
 
 
 def lower(part: Graph, design: Design) -> Lowered:
-    return _Lowering(part, design).run()
+    return _NetworkBuilder(part, design).run()
 
 
-class _Lowering:
+class _NetworkBuilder:
     def __init__(self, part: Graph, design: Design) -> None:
-        graph = optimize(part, FRONT)
+        graph = optimize(part, COMMON_PASSES)
         self._graph, self._design = graph, design
         self._results = {node.origins[0]: node.output for node in part.nodes}
         self._labels: dict[str, str] = {}
-        self._readers, self._private = graph.readers(), graph.private()
+        self._readers, self._single_use = graph.readers(), graph.single_use()
         self._layers: list[Layer] = []
         self._maps: dict[str, str] = {}  # for tensors that are another's bytes
         self._inputs: list[Edge] = []
@@ -116,7 +116,9 @@ class _Lowering:
         copy = self._graph.unused_name(source)
         if copy not in self._shapes:
             self._shapes[copy] = self._shapes[source]
-            self._layers.append(Sum((source,), copy, *terms_of([known], known), clamp_of(known)))
+            self._layers.append(
+                SumLayer((source,), copy, *terms_of([known], known), clamp_of(known))
+            )
         return copy
 
     def _edge(self, tensor: str, feature_map: str, known: Quantization) -> Edge:
@@ -155,7 +157,7 @@ class _Lowering:
     def _result(self, node: Node) -> _Result:
         chain, low, high = [node], -inf, inf
         while not (known := self._graph.quantization(name := chain[-1].output)):
-            if name not in self._private or self._readers[name][0].op not in _LIMITS:
+            if name not in self._single_use or self._readers[name][0].op not in _LIMITS:
                 raise Declined(FLOAT_RESULT)
             chain.append(self._readers[name][0])
         for step in chain:
@@ -173,7 +175,7 @@ class _Lowering:
             raise Declined("the overlay clamps only to a constant")
         return (limit, inf) if node.op == "Max" else (-inf, limit)
 
-    def _convolution(self, node: Node) -> Convolution:
+    def _convolution(self, node: Node) -> ConvLayer:
         source, known = self._source(node.inputs[0])
         weights, scales, real_biases = (self._graph.constants[name] for name in node.inputs[1:])
         if weights.dtype != np.int8:
@@ -185,7 +187,7 @@ class _Lowering:
         if not (np.isfinite(scales).all() and (np.abs(biases) <= 1 << 31).all()):
             raise Declined("its biases do not fit 32 bits")
         multipliers, shifts = fixed_point(scales / result.quantization.scale)
-        layer = Convolution(
+        layer = ConvLayer(
             (source,),
             result.name,
             _sweep(window.y),
@@ -203,8 +205,8 @@ class _Lowering:
             raise Declined(f"its window takes more than {most} passes through the array")
         return layer
 
-    def _passes(self, layer: Convolution, tensor: str) -> int:
-        """At most. A line's pixels share the rows for certain only if nothing lies between them."""
+    def _passes(self, layer: ConvLayer, tensor: str) -> int:
+        """An upper bound on the passes through the array that one window takes."""
         array, inputs = self._design.main, layer.weights.shape[1]
         groups = self._shapes[layer.sources[0]][2] // inputs
         is_dense = tensor not in self._maps and all(
@@ -215,7 +217,7 @@ class _Lowering:
         run = inputs * bundle_size(layer, groups, array)
         return layer.y.taps * layer.x.taps * pieces(run, array.rows)
 
-    def _pool(self, node: Node) -> Pool:
+    def _pool(self, node: Node) -> PoolLayer:
         source, known = self._source(node.inputs[0])
         kernel = node.attributes.get("kernel_shape") or self._graph.shape(node.inputs[0])[2:]
         window, reduction = window_of(node, self._graph, kernel), Reduction.MAX
@@ -231,21 +233,21 @@ class _Lowering:
         result = self._result(node)
         (term,), shift = terms_of([known], result.quantization)
         y, x = _sweep(window.y), _sweep(window.x)
-        return Pool((source,), result.name, y, x, reduction, term, shift, result.clamp)
+        return PoolLayer((source,), result.name, y, x, reduction, term, shift, result.clamp)
 
-    def _sum(self, node: Node) -> Sum:
+    def _sum(self, node: Node) -> SumLayer:
         names = node.inputs if node.op == "Add" else node.inputs[:1]
         sources, knowns = zip(*map(self._source, names), strict=True)
         if any(self._graph.shape(name) != self._graph.shape(node.output) for name in names):
             raise Declined("the overlay does not broadcast")
         result = self._result(node)
-        return Sum(sources, result.name, *terms_of(knowns, result.quantization), result.clamp)
+        return SumLayer(sources, result.name, *terms_of(knowns, result.quantization), result.clamp)
 
-    def _concat(self, node: Node) -> Concat:
+    def _concat(self, node: Node) -> ConcatLayer:
         sources = tuple(self._source(name)[0] for name in node.inputs)
         if node.attributes["axis"] % len(self._graph.shape(node.output)) != 1:
             raise Declined("the overlay joins only along the channels")
-        return Concat(sources, self._map(node.output))
+        return ConcatLayer(sources, self._map(node.output))
 
 
 def _sweep(axis: Axis) -> Sweep:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import prod
 
 from duolane.backends.graph.arena import Buffer, share_arena
-from duolane.backends.overlay.compiler.tasks import Task, Work
+from duolane.backends.overlay.compiler.tasks import Task, TaskList
 from duolane.backends.overlay.compiler.tiling import Tiler
 from duolane.backends.overlay.isa import Unit
 from duolane.models.errors import UnsupportedModel
@@ -19,7 +19,7 @@ class ChipPlan:
     size_bytes: int
 
 
-def plan_chip(work: Work, memory_bytes: int) -> ChipPlan:
+def plan_chip(work: TaskList, memory_bytes: int) -> ChipPlan:
     """Move the largest map off the chip wherever it is fullest, until the rest fit."""
     lives = _lifetimes(work)
     maps = {root: Buffer(prod(work.shapes[root])) for root in lives}
@@ -49,10 +49,10 @@ def plan_chip(work: Work, memory_bytes: int) -> ChipPlan:
                 f"Even in its smallest tiles, {layer!r} needs {size_bytes / 1024:.1f} KiB on "
                 f"the overlay's chip, which has {memory_bytes // 1024}. List it in host_nodes."
             )
-        del maps[_worst_tenant(maps, alive)]
+        del maps[_map_to_spill(maps, alive)]
 
 
-def _lifetimes(work: Work) -> dict[str, range]:
+def _lifetimes(work: TaskList) -> dict[str, range]:
     lives: dict[str, range] = {}
     for time, task in enumerate(work.tasks):
         for root in (piece.root for piece in (*task.sources, task.target)):
@@ -64,13 +64,13 @@ def _lifetimes(work: Work) -> dict[str, range]:
     return lives
 
 
-def _worst_tenant(maps: Mapping[str, Buffer], alive: Mapping[Buffer, range]) -> str:
+def _map_to_spill(maps: Mapping[str, Buffer], alive: Mapping[Buffer, range]) -> str:
     loads: dict[int, int] = {}
     for buffer, life in alive.items():
         for time in life:
             loads[time] = loads.get(time, 0) + buffer.size_bytes
 
-    def harm(root: str) -> tuple[int, int]:
+    def pressure(root: str) -> tuple[int, int]:
         return max(loads[time] for time in alive[maps[root]]), maps[root].size_bytes
 
-    return max(maps, key=harm)
+    return max(maps, key=pressure)

@@ -1,4 +1,4 @@
-"""From a part of a model, or a network, to a program."""
+"""Compiles a part of a model, or a network of integer layers, to a program."""
 
 from collections.abc import Sequence
 from math import prod
@@ -13,7 +13,7 @@ from duolane.backends.overlay.compiler.memory import plan_chip
 from duolane.backends.overlay.compiler.tasks import plan_work
 from duolane.backends.overlay.design import Design, Schedule
 from duolane.backends.overlay.isa import Instruction, Unit
-from duolane.backends.overlay.layers import Convolution, Network
+from duolane.backends.overlay.layers import ConvLayer, Network
 from duolane.backends.overlay.program import Executable, Program
 from duolane.models.errors import UnsupportedModel
 
@@ -21,7 +21,7 @@ _ADDRESSES = 1 << 31
 
 
 def compile_part(part: Graph, design: Design, schedule: Schedule) -> Executable:
-    """`part` is one that `divide_graph` gave to the device."""
+    """Compile a part that `divide_graph` assigned to the device."""
     lowered = lower(part, design)
     if missing := set(part.outputs) - {edge.tensor for edge in lowered.outputs}:
         raise UnsupportedModel(f"No layer on the overlay computes the output {min(missing)!r}.")
@@ -53,15 +53,15 @@ def compile_network(network: Network, design: Design, schedule: Schedule, images
 def repeated(
     first: Sequence[Instruction], frame_bytes: int, images: int
 ) -> tuple[Instruction, ...]:
-    """One image's instructions after another's. They overlap as far as their wait flags allow."""
+    """Repeat one image's instructions for each image. They overlap as far as their flags allow."""
     return with_flags([_in_frame(each, i * frame_bytes) for i in range(images) for each in first])
 
 
-def _for_stem(network: Network, design: Design) -> Convolution | None:
-    """The first convolution of an input that is thin enough."""
+def _for_stem(network: Network, design: Design) -> ConvLayer | None:
+    """The first convolution that reads an input and fits the stem array, if there is one."""
     for layer in network.layers:
         if (
-            isinstance(layer, Convolution)
+            isinstance(layer, ConvLayer)
             and layer.sources[0] in network.inputs
             and layer.weights.shape[1] == network.shapes[layer.sources[0]][2] <= design.stem.rows
             and prod(layer.weights.shape[2:]) <= design.stem.depth

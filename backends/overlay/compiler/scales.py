@@ -1,4 +1,4 @@
-"""Real scales and limits as the integers that the engine takes."""
+"""Converts real scales and limits to the engine's fixed-point numbers."""
 
 from collections.abc import Sequence
 from math import inf
@@ -28,6 +28,6 @@ def terms_of(sources: Sequence[Quantization], result: Quantization) -> tuple[tup
 
 
 def clamp_of(result: Quantization, low: float = -inf, high: float = inf) -> Clamp:
-    """Rounding keeps order, so a real limit can be applied after it."""
+    """The byte limits for real ones. Rounding is monotonic, so clamping can come after it."""
     limits = np.rint(np.array([low, high]) / result.scale) + result.zero
     return Clamp(result.zero, *np.clip(limits, 0, 255).astype(int).tolist())

@@ -1,4 +1,4 @@
-"""Layers to tasks: what one unit does to whole feature maps, before anything has an address."""
+"""Splits layers into tasks. A task is one unit's work on whole feature maps, without addresses."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,13 +8,13 @@ import numpy as np
 from duolane.backends.overlay.design import Array
 from duolane.backends.overlay.isa import Clamp, Instruction, Reduction, Term, Unit
 from duolane.backends.overlay.layers import (
-    Concat,
-    Convolution,
+    ConcatLayer,
+    ConvLayer,
     Layer,
     MapShape,
     Network,
-    Pool,
-    Sum,
+    PoolLayer,
+    SumLayer,
 )
 
 
@@ -35,12 +35,12 @@ class Task:
     sources: tuple[Slice, ...]
     target: Slice
     instruction: Instruction  # without its views
-    filters: Convolution | None = None  # as one group
+    filters: ConvLayer | None = None  # as one group
     products_per_pixel: int = 0
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
+class TaskList:
     tasks: tuple[Task, ...]
     inputs: Mapping[str, Slice]
     outputs: Mapping[str, Slice]
@@ -54,61 +54,66 @@ class Work:
         return (*self.shapes[piece.root][:2], len(piece.channels))
 
 
-def plan_work(network: Network, array: Array, on_stem: Convolution | None) -> Work:
-    homes = _homes(network)
+def plan_work(network: Network, array: Array, on_stem: ConvLayer | None) -> TaskList:
+    placement = _placement(network)
     tasks = [
         task
         for layer in _light_layers_early(network)
-        for task in _tasks(layer, homes, array, layer is on_stem)
+        for task in _tasks(layer, placement, array, layer is on_stem)
     ]
-    inputs = {name: homes[name] for name in network.inputs}
-    outputs = {name: homes[name] for name in network.outputs}
-    return Work(tuple(tasks), inputs, outputs, network.shapes, network.labels)
+    inputs = {name: placement[name] for name in network.inputs}
+    outputs = {name: placement[name] for name in network.outputs}
+    return TaskList(tuple(tasks), inputs, outputs, network.shapes, network.labels)
 
 
-def bundle_size(layer: Convolution, groups: int, array: Array) -> int:
+def bundle_size(layer: ConvLayer, groups: int, array: Array) -> int:
     """How many groups run side by side, with zeros for the weights between them."""
     outputs, inputs = layer.weights.shape[:2]
     return int(max(1, min(groups, array.columns // (outputs // groups), array.rows // inputs)))
 
 
-def _homes(network: Network) -> dict[str, Slice]:
-    """A layer that feeds a Concat writes straight into it. Only one Concat can be served so."""
-    homes = {name: Slice(name, range(shape[2])) for name, shape in network.shapes.items()}
+def _placement(network: Network) -> dict[str, Slice]:
+    """Where each feature map is stored: in the first Concat that claims it, or else by itself."""
+    placement = {name: Slice(name, range(shape[2])) for name, shape in network.shapes.items()}
     for layer in reversed(network.layers):
-        if isinstance(layer, Concat):
-            for name, place in _places(layer, homes):
-                if homes[name].root == name and name not in network.inputs:
-                    homes[name] = place
-    return homes
+        if isinstance(layer, ConcatLayer):
+            for name, place in _places(layer, placement):
+                if placement[name].root == name and name not in network.inputs:
+                    placement[name] = place
+    return placement
 
 
-def _places(layer: Concat, homes: Mapping[str, Slice]) -> Iterator[tuple[str, Slice]]:
+def _places(layer: ConcatLayer, placement: Mapping[str, Slice]) -> Iterator[tuple[str, Slice]]:
     start = 0
     for name in layer.sources:
-        count = len(homes[name].channels)
-        yield name, homes[layer.target].part(start, count)
+        count = len(placement[name].channels)
+        yield name, placement[layer.target].part(start, count)
         start += count
 
 
 def _light_layers_early(network: Network) -> Iterator[Layer]:
-    """A pool that comes last would be given memory that the convolutions beside it still use."""
+    """The layers, with pools and sums as early as possible.
+
+    A pool that came last would be given memory that the convolutions beside it still use.
+    """
     ready, left = set(network.inputs), list(network.layers)
     while left:
-        light = (layer for layer in left if not isinstance(layer, Convolution))
+        light = (layer for layer in left if not isinstance(layer, ConvLayer))
         layer = next((layer for layer in light if ready.issuperset(layer.sources)), left[0])
         left.remove(layer)
         ready.add(layer.target)
         yield layer
 
 
-def _tasks(layer: Layer, homes: Mapping[str, Slice], array: Array, on_stem: bool) -> Sequence[Task]:
-    sources, target = tuple(homes[name] for name in layer.sources), homes[layer.target]
+def _tasks(
+    layer: Layer, placement: Mapping[str, Slice], array: Array, on_stem: bool
+) -> Sequence[Task]:
+    sources, target = tuple(placement[name] for name in layer.sources), placement[layer.target]
     match layer:
-        case Convolution():
+        case ConvLayer():
             unit = Unit.STEM if on_stem else Unit.CONVOLVE
             return list(_convolutions(layer, sources[0], target, array, unit))
-        case Pool():
+        case PoolLayer():
             instruction = Instruction(
                 Unit.POOL,
                 y=layer.y,
@@ -120,13 +125,17 @@ def _tasks(layer: Layer, homes: Mapping[str, Slice], array: Array, on_stem: bool
                 clamp=layer.clamp,
             )
             return [Task(layer.target, sources, target, instruction)]
-        case Sum():
+        case SumLayer():
             instruction = _sum(layer.terms, layer.shift, layer.clamp)
             return [Task(layer.target, sources, target, instruction)]
-        case Concat():
+        case ConcatLayer():
             copy = _sum([Term(0, 2)], 1, Clamp())
-            strays = [(homes[n], place) for n, place in _places(layer, homes) if homes[n] != place]
-            return [Task(layer.target, (source,), place, copy) for source, place in strays]
+            misplaced = [
+                (placement[n], place)
+                for n, place in _places(layer, placement)
+                if placement[n] != place
+            ]
+            return [Task(layer.target, (source,), place, copy) for source, place in misplaced]
 
 
 def _sum(terms: Sequence[Term], shift: int, clamp: Clamp) -> Instruction:
@@ -137,7 +146,7 @@ def _sum(terms: Sequence[Term], shift: int, clamp: Clamp) -> Instruction:
 
 
 def _convolutions(
-    layer: Convolution, source: Slice, target: Slice, array: Array, unit: Unit
+    layer: ConvLayer, source: Slice, target: Slice, array: Array, unit: Unit
 ) -> Iterator[Task]:
     instruction = Instruction(unit, y=layer.y, x=layer.x, padding=layer.zero, clamp=layer.clamp)
     inputs, window = layer.weights.shape[1], layer.weights.shape[2:]

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from msgspec import structs
 
-from duolane.backends.overlay.compiler.tasks import Task, Work
+from duolane.backends.overlay.compiler.tasks import Task, TaskList
 from duolane.backends.overlay.isa import Sweep, pieces
 from duolane.backends.overlay.layers import MapShape
 
@@ -20,7 +20,7 @@ Box: TypeAlias = tuple[range, range, range]
 
 
 @dataclass(frozen=True, slots=True)
-class Tile:
+class TaskTile:
     source: Box
     target: Box
     y: Sweep
@@ -29,7 +29,7 @@ class Tile:
 
 @dataclass(frozen=True, slots=True)
 class Tiler:
-    work: Work
+    work: TaskList
     task: Task
     spilled: Collection[str]
 
@@ -38,11 +38,11 @@ class Tiler:
         return self.work.shape(self.task.target)
 
     def staging_bytes(self, wanted: int) -> int:
-        """As near to `wanted` as is useful and possible. 0 if all is on the chip."""
+        """The staging size: as near `wanted` as is useful, or 0 if nothing is spilled."""
         smallest = (1, 1, self.whole[2] if self.task.filters else 1)
         return min(self._bytes(self.whole), max(wanted, 2 * self._bytes(smallest)))
 
-    def tiles(self, staging_bytes: int) -> Iterator[Tile]:
+    def tiles(self, staging_bytes: int) -> Iterator[TaskTile]:
         size = self.whole
         if self._bytes(size) > staging_bytes:
             while self._bytes(size) > staging_bytes // 2:
@@ -56,7 +56,7 @@ class Tiler:
             source_ys, y = _under(ys, self.task.instruction.y, height)
             source_xs, x = _under(xs, self.task.instruction.x, width)
             read = range(depth) if self.task.filters else channels
-            yield Tile((source_ys, source_xs, read), (ys, xs, channels), y, x)
+            yield TaskTile((source_ys, source_xs, read), (ys, xs, channels), y, x)
 
     def _bytes(self, tile: MapShape) -> int:
         task, (height, width, depth) = self.task, self.work.shape(self.task.sources[0])
@@ -70,7 +70,7 @@ class Tiler:
 
 
 def _halved(size: MapShape) -> MapShape:
-    """Square tiles have the least halo. Channels are cut last, and never a convolution's."""
+    """Halve the longer side, as squares have the least halo. Channels are cut last of all."""
     height, width, channels = size
     if height == width == 1:
         return 1, 1, pieces(channels, 2)

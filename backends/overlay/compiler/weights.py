@@ -8,18 +8,18 @@ import numpy as np
 
 from duolane.backends.overlay.design import Array
 from duolane.backends.overlay.isa import pieces
-from duolane.backends.overlay.layers import Convolution
+from duolane.backends.overlay.layers import ConvLayer
 from duolane.models.spec import Tensor
 
 
-def folded_biases(layer: Convolution) -> Tensor:
-    """The array multiplies the bytes as they are, so their zero point is taken off here."""
+def folded_biases(layer: ConvLayer) -> Tensor:
+    """The biases with the input's zero point folded in, since the array multiplies raw bytes."""
     biases: Tensor = layer.biases - layer.zero * layer.weights.sum((1, 2, 3), dtype=np.int64)
     return biases
 
 
-def pack(layer: Convolution, array: Array, run: int) -> bytes:
-    """`run` is the bytes of one tap: a pixel's or, on a thin layer, those of a window's line."""
+def pack(layer: ConvLayer, array: Array, run: int) -> bytes:
+    """The packed weights. `run` is the bytes of one tap: a pixel, or a thin window's whole line."""
     outputs = len(layer.weights)
     blocks = pieces(outputs, array.columns)
     idle_columns = (0, blocks * array.columns - outputs)

@@ -35,7 +35,7 @@ def aligned(size: int) -> Tensor:
     return np.frombuffer(mmap.mmap(-1, size), np.uint8)
 
 
-class Engine:
+class OverlayEngine:
     def __init__(self, driver: Driver, binary: bytes, design: Design) -> None:
         """Raises WrongBinary unless `binary` is this revision of the engine, built as `design`."""
         if not binary:

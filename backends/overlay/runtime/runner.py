@@ -1,25 +1,83 @@
-"""A program as a Runner: the host turns tensors into feature maps, and back."""
+"""Runs a program on the engine. The host converts tensors to feature maps and back."""
+
+from collections.abc import Iterator
 
 import numpy as np
 
-from duolane.backends.overlay.program import Edge
-from duolane.backends.overlay.runtime.resident import Resident
+from duolane.backends.overlay import isa
+from duolane.backends.overlay.isa import MapView
+from duolane.backends.overlay.program import Edge, Program
+from duolane.backends.overlay.runtime.engine import Buffers, OverlayEngine, aligned
 from duolane.models.errors import BadInput
 from duolane.models.spec import Tensor, Tensors
+
+_CHUNK_BYTES = 2 << 20  # a few milliseconds of copying
+
+
+class LoadedProgram:
+    """A program whose instructions and weights are in the card's memory."""
+
+    def __init__(self, engine: OverlayEngine, program: Program) -> None:
+        self._engine = engine
+        self._stream = program.stream
+        self._images, self._frame_bytes = program.images, program.frame_bytes
+        self._inputs, self._outputs = program.inputs, program.outputs
+        self._mirror = aligned(program.images * program.frame_bytes)
+        sizes = (isa.encode(program.stream).nbytes, len(program.weights), self._mirror.nbytes)
+        self._buffers = Buffers(*map(engine.allocate, sizes))
+
+    def fill(self, weights: bytes) -> Iterator[None]:
+        """Send the instructions and the weights, in short steps."""
+        staging = aligned(_CHUNK_BYTES)
+        for buffer, content in (
+            (self._buffers.stream, isa.encode(self._stream).tobytes()),
+            (self._buffers.weights, weights),
+        ):
+            for start in range(0, len(content), _CHUNK_BYTES):
+                chunk = np.frombuffer(content, np.uint8)[start : start + _CHUNK_BYTES]
+                staging[: len(chunk)] = chunk
+                self._engine.write(buffer, staging[: len(chunk)], start)
+                yield
+
+    def run(self, inputs: Tensors) -> Tensors:
+        """Inputs and outputs are uint8 [images, height, width, channels]."""
+        for name, view in self._inputs.items():
+            self._values(view)[...] = inputs[name]
+            for span in self._spans(view):
+                self._engine.write(self._buffers.card, self._mirror[span], span.start)
+        self._engine.execute(self._stream, self._buffers)
+        for view in self._outputs.values():
+            for span in self._spans(view):
+                self._engine.read(self._buffers.card, self._mirror[span], span.start)
+        return {name: self._values(view).copy() for name, view in self._outputs.items()}
+
+    def close(self) -> None:
+        for buffer in (self._buffers.stream, self._buffers.weights, self._buffers.card):
+            buffer.release()
+
+    def _values(self, view: MapView) -> Tensor:
+        strides = (self._frame_bytes, view.line, view.pixel, 1)
+        return np.ndarray(
+            (self._images, *view.shape), np.uint8, self._mirror, view.address, strides
+        )
+
+    def _spans(self, view: MapView) -> Iterator[slice]:
+        for frame in range(0, self._mirror.nbytes, self._frame_bytes):
+            yield slice(frame + view.address, frame + view.end)
 
 
 class OverlayRunner:
     def __init__(
-        self, resident: Resident, inputs: tuple[Edge, ...], outputs: tuple[Edge, ...]
+        self, loaded: LoadedProgram, inputs: tuple[Edge, ...], outputs: tuple[Edge, ...]
     ) -> None:
-        self._resident, self._inputs, self._outputs = resident, inputs, outputs
+        self._loaded, self._inputs, self._outputs = loaded, inputs, outputs
 
     def run(self, inputs: Tensors) -> Tensors:
-        maps = self._resident.run({e.feature_map: to_map(e, inputs) for e in self._inputs})
+        maps = self._loaded.run({e.feature_map: to_map(e, inputs) for e in self._inputs})
         return {edge.tensor: from_map(edge, maps[edge.feature_map]) for edge in self._outputs}
 
     def close(self) -> None:
-        self._resident.close()
+        self._loaded.close()
 
 
 def to_map(edge: Edge, inputs: Tensors) -> Tensor:

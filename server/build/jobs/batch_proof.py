@@ -1,4 +1,4 @@
-"""Whether requests can share a batch. Declared shapes lie, so it is tried."""
+"""Tests whether requests can share a batch, by running it. Declared shapes are often wrong."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,8 +19,8 @@ MAGNITUDES = (1, 100, 0.01, 10, 1)
 # Two sizes, so that an output of fixed size cannot pass for a batch axis by accident.
 GROUPS = ((0, 1, 2, 3, 4), (4, 2, 0))
 
-# These pass even through a weight of zero, and set off whatever looks at a whole batch's range.
-POISONS = (np.nan, np.inf, -np.inf)
+# These spread even through a weight of zero, and so expose any dependence between rows.
+NON_FINITE = (np.nan, np.inf, -np.inf)
 
 NUDGE = 1e-3  # of each input value, to learn how far rounding alone moves the outputs
 MARGIN, MOST_NOISE = 3, 0.25  # times that, up to this share of an output's largest value
@@ -74,20 +74,20 @@ def _prove_rows(spec: ModelSpec, runner: Runner, plain: Sequence[Tensors]) -> st
                 return f"output {name!r} has no batch axis"
         answers = split(outputs, members)
         for i, answer in zip(group, answers, strict=True):
-            # A tiny row may be all within a step or two, so the ordinary first one has a say.
+            # A tiny row may span only a quantization step, so the first row's noise counts too.
             if problem := _beyond_rounding(spec, runner, (rows[0], rows[i]), solo[i], answer):
                 return f"rows affect each other: in a batch, {problem}"
     return _prove_neighbours(runner, rows)
 
 
 def _prove_neighbours(runner: Runner, rows: Sequence[Tensors]) -> str | None:
-    """A row that keeps its place in a batch of one size is rounded alike, whatever is beside it.
+    """Check that a row's result does not depend on the other rows of its batch.
 
-    So even a quantized model needs no allowance here.
+    Its position and the batch's size are fixed, so not even a quantized model needs a tolerance.
     """
     row = rows[0]
     alone = split(runner.run(merge([row] * 3)), [row] * 3)[1]
-    for other in (*rows[1:], *(_filled(row, poison) for poison in POISONS)):
+    for other in (*rows[1:], *(_filled(row, value) for value in NON_FINITE)):
         members = [other, row, other]
         try:
             outputs = runner.run(merge(members))
@@ -145,7 +145,7 @@ def _scaled(row: Tensors, magnitude: float, signed: bool) -> Tensors:
 
 
 def _prove_padding(spec: ModelSpec, runner: Runner, rows: Sequence[Tensors]) -> Padding | None:
-    """Padding is safe if an attention mask hides it, whatever the padded places hold."""
+    """How to pad requests to one length, if an attention mask provably hides the padding."""
     variable = [t for t in spec.inputs if t.shape is None or VARIABLE in t.shape[1:]]
     masks = [t.name for t in variable if t.name.lower().endswith(("attention_mask", "input_mask"))]
     if len(masks) != 1 or any(t.shape is None or t.datatype == "BYTES" for t in variable):
@@ -171,8 +171,8 @@ def _prove_padding(spec: ModelSpec, runner: Runner, rows: Sequence[Tensors]) -> 
         }
         padding = Padding(mask, names, axes)
         zeroed = merge(members, padding)
-        littered = {**merge(rows[: count_rows(zeroed)]), mask: zeroed[mask]}
-        answers, others = (split(runner.run(x), members, padding) for x in (zeroed, littered))
+        unzeroed = {**merge(rows[: count_rows(zeroed)]), mask: zeroed[mask]}
+        answers, others = (split(runner.run(x), members, padding) for x in (zeroed, unzeroed))
         if any(map(difference, answers, others)):
             return None
         if any(map(partial(_beyond_rounding, spec, runner, members), solo, answers)):

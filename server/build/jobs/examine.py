@@ -5,8 +5,7 @@ from pathlib import Path
 
 from duolane.backends.base import Runner
 from duolane.backends.catalog import Catalog
-from duolane.backends.ort.cpu import SessionRunner
-from duolane.backends.ort.impatient import ImpatientRunner
+from duolane.backends.ort.cpu import SessionRunner, TimeoutRunner
 from duolane.backends.ort.session import open_session
 from duolane.models.config import ModelConfig
 from duolane.models.errors import BadConfig, BadInput, BadModel
@@ -38,7 +37,7 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
         file, spec, has_loop = _read(given, config, folder, lacks_kernel=True)
         session = open_session(file, catalog.threads)
     adapted = None if file == given else file.name
-    runner = ImpatientRunner(session, job.run_timeout_s) if has_loop else SessionRunner(session)
+    runner = TimeoutRunner(session, job.run_timeout_s) if has_loop else SessionRunner(session)
     if job.tokenizer:
         _try_tokenizer(Tokenizer(Path(job.tokenizer)), spec, runner, config)
 
@@ -73,7 +72,7 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
 def _read(
     given: Path, config: ModelConfig, folder: Path, lacks_kernel: bool = False
 ) -> tuple[Path, ModelSpec, bool]:
-    """The file for the engines, what it takes and gives, and whether it may loop for ever."""
+    """The adapted file, the model's signature, and whether it has a Loop that may never end."""
     model = read_model(given)
     known = {name for node in model.graph.node for name in (node.name, *node.output)}
     if unknown := set(config.host_nodes) - known:
@@ -85,7 +84,7 @@ def _read(
 def _try_tokenizer(
     tokenizer: Tokenizer, spec: ModelSpec, runner: Runner, config: ModelConfig
 ) -> None:
-    """Here, where a file that crashes, hangs or fills the memory costs only this process."""
+    """Try the tokenizer in the builder, so that a crash or a hang cannot hurt the server."""
     tokenizer.encode("Some text, 123 and ünïcödé. " * 100, LONGEST_PROBE)
     if config.text:
         texts = TextReader(config.text, spec, tokenizer)

@@ -26,7 +26,7 @@ from duolane.server.execution.workers.child import Failure, enter_child, from_ar
 
 def do(job: Job, folder: Path, catalog: Catalog) -> msgspec.Struct:
     if not isinstance(job, BuildDemo):
-        list(verify(Path(job.model)))  # or a plan would be both made from damage and checked by it
+        list(verify(Path(job.model)))  # a damaged file would pass as its own reference
     # Imported here because a job's time is mostly its imports.
     match job:
         case Link():

@@ -19,7 +19,7 @@ from duolane.backends.graph.ir import Graph
 from duolane.backends.graph.partition import Part, Partition
 from duolane.backends.graph.passes import optimize
 from duolane.backends.hybrid import Hybrid, HybridBackend
-from duolane.backends.inspection import stages, subjects
+from duolane.backends.inspection import built_model, stages
 from duolane.backends.ort.session import CPU
 from duolane.models.onnx_file import read_model, read_whole_model
 from duolane.models.processing.tensor_files import load_tensors
@@ -44,9 +44,9 @@ def outline(job: Outline, folder: Path, catalog: Catalog) -> Outlined:
     model = read_whole_model(file) if compiler else read_model(file)
     if isinstance(compiler, HybridBackend):
         request = BuildRequest(file, shapes, job.host_nodes, job.memory_budget_bytes)
-        subject = subjects.build(compiler, request, model)
-        with closing(subject.runner):
-            groups = list(_as_planned(subject, stages.profile(subject, inputs, RUNS, QUANTILE)))
+        built = built_model.build(compiler, request, model)
+        with closing(built.runner):
+            groups = list(_as_planned(built, stages.profile(built, inputs, RUNS, QUANTILE)))
     elif isinstance(compiler, Hybrid):
         pinned = pinned_nodes(model, job.host_nodes)
         groups = list(_untimed(compiler.engine.divide(import_model(model, shapes), pinned)))
@@ -57,21 +57,21 @@ def outline(job: Outline, folder: Path, catalog: Catalog) -> Outlined:
     return Outlined(backend, _connect(model.graph, groups, inputs), folded)
 
 
-def _as_planned(subject: subjects.Subject, times: stages.Times) -> Iterator[Group]:
+def _as_planned(built: built_model.BuiltModel, times: stages.Times) -> Iterator[Group]:
     kernels: dict[str, list[stages.KernelRun]] = defaultdict(list)
     tiles: dict[str, int] = {}
-    for stage in stages.outline(subject, times):
+    for stage in stages.outline(built, times):
         if isinstance(stage, stages.DeviceStage):
             for kernel in stage.kernels:
                 kernels[kernel.layer].append(kernel)
                 tiles[kernel.layer] = stage.tiles
-    for part, runner in zip(subject.partition.parts, subject.runners, strict=True):
+    for part, runner in zip(built.partition.parts, built.runners, strict=True):
         if not part.on_device:
-            for positions, layer in _singly(part, subject.partition):
+            for positions, layer in _singly(part, built.partition):
                 layer.ms, layer.shares_ms_with = times[runner][0] / 1e6, len(part.graph.nodes) - 1
                 yield positions, layer
             continue
-        shapes = {positions[0]: each.shape for positions, each in _singly(part, subject.partition)}
+        shapes = {positions[0]: each.shape for positions, each in _singly(part, built.partition)}
         for positions, tensors in _fusions(part.graph):
             runs = [(run, tiles[name]) for name in sorted(tensors) for run in kernels[name]]
             layer = Layer("device", [], shape=shapes[positions[-1]])
@@ -82,7 +82,7 @@ def _as_planned(subject: subjects.Subject, times: stages.Times) -> Iterator[Grou
 
 
 def _untimed(partition: Partition) -> Iterator[Group]:
-    """For the overlay, whose board belongs to the worker that serves with it."""
+    """The layers without times, for the overlay: only its serving worker may use the board."""
     for part in partition.parts:
         yield from _singly(part, partition)
 
@@ -120,7 +120,7 @@ def _fusions(graph: Graph) -> list[tuple[list[int], set[str]]]:
 def _node_by_node(
     model: onnx.ModelProto, file: Path, inputs: Tensors, folder: Path, threads: int
 ) -> list[Group]:
-    """Timed with ONNX Runtime's fusions off, since they leave no trace of the nodes they join."""
+    """Time each node on ONNX Runtime, with fusion off, since fused nodes cannot be told apart."""
     graph, groups = model.graph, []
     events = _profile(model, file, inputs, folder, threads) if inputs else {}
     varying = {value.name for value in graph.input} - {each.name for each in graph.initializer}

@@ -23,7 +23,7 @@ LARGEST_SAMPLES = 2 << 30
 
 
 def made_up(spec: ModelSpec, runner: Runner, candidates: Iterable[Shapes]) -> Sampler:
-    """For the first of these shapes that runs. Raises BadInput with the first failure."""
+    """A sampler of synthetic inputs, in the first shapes that run. Raises BadInput if none do."""
     has_integers = any(tensor.dtype.kind in "iub" for tensor in spec.inputs)
     failures = []
     for shapes in candidates:
@@ -38,7 +38,7 @@ def made_up(spec: ModelSpec, runner: Runner, candidates: Iterable[Shapes]) -> Sa
 
 
 def uploaded(spec: ModelSpec, runner: Runner, file: Path) -> Sampler:
-    """From arrays whose first axis counts the samples, if the model has a batch axis."""
+    """A sampler of uploaded arrays. If the model has a batch axis, each row is one sample."""
     data = file.read_bytes()
     try:
         if not data.startswith((NPY_MAGIC, ZIP_MAGIC)):

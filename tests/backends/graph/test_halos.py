@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from duolane.backends.graph.exporter import export_part
 from duolane.backends.graph.ir import Graph
 from duolane.backends.graph.passes import optimize
-from duolane.backends.opencl.compiler.pipeline import Compiled, compile_graph, compile_within
+from duolane.backends.opencl.compiler.pipeline import CompiledPlan, compile_graph, compile_within
 from duolane.backends.opencl.plan import Plan, Target
 from duolane.backends.opencl.runtime.tiles import TiledRunner
 from duolane.backends.ort.cpu import SessionRunner
@@ -31,7 +31,7 @@ class TileOnHost:
         return self.runner.run({name: np.ascontiguousarray(x) for name, x in inputs.items()})
 
 
-def compile_(graph: Graph) -> Compiled:
+def compile_(graph: Graph) -> CompiledPlan:
     return compile_graph(optimize(graph), Target("cpu", 8, 16, 2, 1 << 40))
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from duolane.backends.graph.arena import Buffer
 from duolane.backends.graph.passes import optimize
-from duolane.backends.opencl.compiler.lowering import Call
+from duolane.backends.opencl.compiler.lowering import KernelCall
 from duolane.backends.opencl.compiler.pipeline import lower_graph
 from duolane.backends.opencl.compiler.source import render_program
 from duolane.backends.opencl.compiler.view import View
@@ -36,7 +36,7 @@ __kernel void distance_to(__global char *from, __global char *to, __global ulong
 class Trial:
     target: Target
     source: str
-    calls: list[Call]
+    calls: list[KernelCall]
     contents: Mapping[Buffer, Tensor]
     outputs: Mapping[str, View]
 

@@ -113,7 +113,7 @@ def _rows(failed: Collection[str]) -> Iterator[str]:
 def _kind(op: str) -> str:
     if op in FORMULAS:
         return "formula"
-    if op in movement.OPERATORS:
+    if op in movement.OPERATORS and op != "Concat":
         return "view"
     return "kernel" if op in FAMILIES["cpu"] else "composite"
 

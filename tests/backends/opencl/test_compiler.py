@@ -13,9 +13,9 @@ from duolane.backends.graph.ir import FLOAT, REINTERPRET
 from duolane.backends.graph.passes import optimize
 from duolane.backends.graph.tiling import halos
 from duolane.backends.opencl.compiler.liveness import prerequisites
-from duolane.backends.opencl.compiler.lowering import Call
+from duolane.backends.opencl.compiler.lowering import KernelCall
 from duolane.backends.opencl.compiler.operators import elementwise, reductions
-from duolane.backends.opencl.compiler.pipeline import Compiled, compile_graph
+from duolane.backends.opencl.compiler.pipeline import CompiledPlan, compile_graph
 from duolane.backends.opencl.compiler.source import Kernel
 from duolane.backends.opencl.compiler.view import View, dense_strides
 from duolane.backends.opencl.plan import Target
@@ -25,7 +25,7 @@ from tests.backends.graphs import Net
 AVX2 = Target("cpu", lanes=8, registers=16, threads=2, max_buffer_bytes=1 << 30)
 
 
-def compiled(net: Net) -> Compiled:
+def compiled(net: Net) -> CompiledPlan:
     return compile_graph(optimize(net.graph()), AVX2)
 
 
@@ -43,7 +43,7 @@ def test_a_step_waits_for_its_inputs_and_its_memory_but_not_for_other_branches()
     x, left, right, late = (View(Buffer(128), FLOAT, (32,), (1,)) for _ in range(4))
     arena = Layout({x.buffer: 0, left.buffer: 128, right.buffer: 256, late.buffer: 0}, 384)
     calls = [
-        Call(Kernel("", "", ()), (source,), (result,), (1,), None, "", 0)
+        KernelCall(Kernel("", "", ()), (source,), (result,), (1,), None, "", 0)
         for source, result in ((x, left), (x, right), (left, late))
     ]
     # The last needs only the first one's result, but it overwrites what the second reads.

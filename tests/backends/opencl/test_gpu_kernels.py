@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from duolane.backends.graph.passes import optimize
 from duolane.backends.opencl.compiler.gpu.blocks import best_blocks
 from duolane.backends.opencl.compiler.pipeline import compile_graph
-from duolane.backends.opencl.compiler.product import Product
+from duolane.backends.opencl.compiler.products import Product
 from duolane.backends.opencl.plan import Target
 from tests.backends.engine import Engine, assert_agree, reference
 from tests.backends.graphs import Net

@@ -4,13 +4,13 @@ import numpy as np
 from hypothesis import strategies as st
 
 from duolane.backends.overlay.isa import Clamp, Reduction, Sweep, Term
-from duolane.backends.overlay.layers import Concat, Convolution, Network, Pool, Sum
+from duolane.backends.overlay.layers import ConcatLayer, ConvLayer, Network, PoolLayer, SumLayer
 
 KINDS = ("convolution", "grouped", "pool", "sum", "concat")
 POINT, SAME = Sweep(), Sweep(3, before=1)
 
 
-class Sketch:
+class LayerStack:
     """Adds layers whose scales keep most results away from the ends of a byte."""
 
     def __init__(self, seed, shape):
@@ -32,20 +32,22 @@ class Sketch:
         biases = self.random.integers(-5000, 5000, outputs)
         numbers = (self._zero(), weights, biases, multipliers, shifts, self._clamp())
         target = self._define(*self._swept(source, y, x, after), outputs)
-        return self._add(Convolution((source,), target, y, x, *numbers))
+        return self._add(ConvLayer((source,), target, y, x, *numbers))
 
     def pool(self, source, reduction, y, x, after=None):
         target = self._define(*self._swept(source, y, x, after), self.shapes[source][2])
-        return self._add(Pool((source,), target, y, x, reduction, self._term(), 30, self._clamp()))
+        return self._add(
+            PoolLayer((source,), target, y, x, reduction, self._term(), 30, self._clamp())
+        )
 
     def sum(self, *sources):
         terms = tuple(self._term() for _ in sources)
         target = self._define(*self.shapes[sources[0]])
-        return self._add(Sum(sources, target, terms, 30, self._clamp()))
+        return self._add(SumLayer(sources, target, terms, 30, self._clamp()))
 
     def concat(self, *sources):
         channels = sum(self.shapes[name][2] for name in sources)
-        return self._add(Concat(sources, self._define(*self.shapes[sources[0]][:2], channels)))
+        return self._add(ConcatLayer(sources, self._define(*self.shapes[sources[0]][:2], channels)))
 
     def _swept(self, source, y, x, after):
         ends = after or (y.before, x.before)
@@ -102,21 +104,21 @@ def random_network(seed, layers, sides=(1, 12), kinds=KINDS):
         sweeps = {a: Sweep(number(1, 4), number(1, 3), pick([1, 1, 2]), number(0, 3)) for a in "yx"}
         return sweeps | {"after": (number(0, 3), number(0, 3))}
 
-    sketch = Sketch(seed, (number(*sides), number(*sides), pick([1, 3, 3, number(2, 20)])))
+    stack = LayerStack(seed, (number(*sides), number(*sides), pick([1, 3, 3, number(2, 20)])))
     for _ in range(layers):
-        source = pick([*sketch.shapes][-3:])
-        shape, kind = sketch.shapes[source], pick(kinds)
+        source = pick([*stack.shapes][-3:])
+        shape, kind = stack.shapes[source], pick(kinds)
         if kind == "convolution":
-            sketch.convolution(source, number(1, 20), **window())
+            stack.convolution(source, number(1, 20), **window())
         elif kind == "grouped":
             groups = pick([g for g in range(1, shape[2] + 1) if shape[2] % g == 0][-2:])
-            sketch.convolution(source, groups * number(1, 2), groups=groups, **window())
+            stack.convolution(source, groups * number(1, 2), groups=groups, **window())
         elif kind == "pool":
-            sketch.pool(source, pick([*Reduction]), **window())
+            stack.pool(source, pick([*Reduction]), **window())
         elif kind == "sum":
-            alike = [name for name, other in sketch.shapes.items() if other == shape]
-            sketch.sum(source, *[pick(alike)][: number(0, 3)])
+            alike = [name for name, other in stack.shapes.items() if other == shape]
+            stack.sum(source, *[pick(alike)][: number(0, 3)])
         else:
-            alike = [name for name, other in sketch.shapes.items() if other[:2] == shape[:2]]
-            sketch.concat(source, *(pick(alike) for _ in range(number(1, 2))))
-    return sketch.network(pick(sketch.layers).target)
+            alike = [name for name, other in stack.shapes.items() if other[:2] == shape[:2]]
+            stack.concat(source, *(pick(alike) for _ in range(number(1, 2))))
+    return stack.network(pick(stack.layers).target)

@@ -6,8 +6,8 @@ import numpy as np
 
 from duolane.backends.overlay.compiler.pipeline import compile_network
 from duolane.backends.overlay.reference import evaluate
-from duolane.backends.overlay.runtime.engine import Engine
-from duolane.backends.overlay.runtime.resident import Resident
+from duolane.backends.overlay.runtime.engine import OverlayEngine
+from duolane.backends.overlay.runtime.runner import LoadedProgram
 from duolane.backends.overlay.source import engine_source
 from tests.backends.overlay.networks import images_for
 
@@ -21,11 +21,11 @@ class Rig:
 
     def engine(self, design):
         if design not in self._engines:
-            self._engines[design] = Engine(self.driver, self.binary(design), design)
+            self._engines[design] = OverlayEngine(self.driver, self.binary(design), design)
         return self._engines[design]
 
     def run(self, program, inputs):
-        with closing(Resident(self.engine(program.design), program)) as resident:
+        with closing(LoadedProgram(self.engine(program.design), program)) as resident:
             for _ in resident.fill(program.weights):
                 pass
             return resident.run(inputs)

@@ -13,7 +13,7 @@ from duolane.backends.overlay.source import revision
 from duolane.models.errors import UnsupportedModel
 from tests.backends.overlay.networks import (
     SAME,
-    Sketch,
+    LayerStack,
     images_for,
     networks,
     random_network,
@@ -28,65 +28,63 @@ def units(program):
     ("channels", "side", "passes"), [(3, 7, 7), (16, 5, 5), (32, 3, 3), (64, 3, 6), (192, 1, 2)]
 )
 def test_the_pixels_of_a_thin_layer_share_the_rows(channels, side, passes):
-    sketch = Sketch(0, (8, 8, channels))
-    sketch.convolution("x", 32, Sweep(side), Sweep(side))
-    _, convolution, _ = compile_network(sketch.network(), Design(), "latency", 1).stream
+    stack = LayerStack(0, (8, 8, channels))
+    stack.convolution("x", 32, Sweep(side), Sweep(side))
+    _, convolution, _ = compile_network(stack.network(), Design(), "latency", 1).stream
     assert convolution.words_per_window(96) == passes
 
 
 def test_a_depthwise_layer_fills_the_columns():
-    sketch = Sketch(0, (8, 8, 64))
-    sketch.convolution("x", 64, SAME, SAME, groups=64)
-    assert (
-        units(compile_network(sketch.network(), Design(), "latency", 1)).count(Unit.CONVOLVE) == 2
-    )
+    stack = LayerStack(0, (8, 8, 64))
+    stack.convolution("x", 64, SAME, SAME, groups=64)
+    assert units(compile_network(stack.network(), Design(), "latency", 1)).count(Unit.CONVOLVE) == 2
 
 
 def test_the_parts_of_a_concat_are_written_in_place_and_at_once():
-    sketch = Sketch(0, (8, 8, 4))
-    sketch.concat(sketch.convolution("x", 5), sketch.pool("x", Reduction.MAX, SAME, SAME))
-    program = compile_network(sketch.network(), Design(), "latency", 1)
+    stack = LayerStack(0, (8, 8, 4))
+    stack.concat(stack.convolution("x", 5), stack.pool("x", Reduction.MAX, SAME, SAME))
+    program = compile_network(stack.network(), Design(), "latency", 1)
     assert units(program) == [Unit.DOWNLOAD, Unit.POOL, Unit.CONVOLVE, Unit.UPLOAD]
     assert [each.waits for each in program.stream[1:3]] == [1 << Unit.DOWNLOAD] * 2
 
 
 def test_a_chain_of_layers_takes_turns_on_two_buffers():
-    sketch, x = Sketch(0, (8, 8, 8)), "x"
+    stack, x = LayerStack(0, (8, 8, 8)), "x"
     for _ in range(6):
-        x = sketch.convolution(x, 8)
-    program = compile_network(sketch.network(), Design(8, 4, memory_kib=1), "latency", 1)
+        x = stack.convolution(x, 8)
+    program = compile_network(stack.network(), Design(8, 4, memory_kib=1), "latency", 1)
     assert (program.chip_bytes, len(program.stream)) == (2 * 8 * 8 * 8, 8)
 
 
 def test_only_the_maps_that_do_not_fit_leave_the_chip():
-    sketch = Sketch(0, (32, 32, 8))
-    x = sketch.pool("x", Reduction.MAX, Sweep(4, 4), Sweep(4, 4))
-    sketch.convolution(sketch.convolution(x, 8), 8)
-    program = compile_network(sketch.network(), Design(8, 4, memory_kib=2), "latency", 1)
+    stack = LayerStack(0, (32, 32, 8))
+    x = stack.pool("x", Reduction.MAX, Sweep(4, 4), Sweep(4, 4))
+    stack.convolution(stack.convolution(x, 8), 8)
+    program = compile_network(stack.network(), Design(8, 4, memory_kib=2), "latency", 1)
     assert units(program).count(Unit.DOWNLOAD) == units(program).count(Unit.POOL) > 1
     assert units(program)[-4:] == [Unit.POOL, Unit.CONVOLVE, Unit.CONVOLVE, Unit.UPLOAD]
 
 
 def test_a_window_that_is_larger_than_the_memory_is_refused():
-    sketch = Sketch(0, (4, 4, 200))
-    sketch.convolution("x", 4, SAME, SAME)
+    stack = LayerStack(0, (4, 4, 200))
+    stack.convolution("x", 4, SAME, SAME)
     with pytest.raises(UnsupportedModel, match=r"smallest tiles, 't1' needs 3\.\d KiB"):
-        compile_network(sketch.network(), Design(8, 4, memory_kib=1), "latency", 1)
+        compile_network(stack.network(), Design(8, 4, memory_kib=1), "latency", 1)
 
 
 def test_a_model_that_needs_too_many_tiles_is_refused():
-    sketch = Sketch(0, (256, 256, 8))
-    sketch.sum("x")
+    stack = LayerStack(0, (256, 256, 8))
+    stack.sum("x")
     with pytest.raises(UnsupportedModel, match="over 65,536 instructions"):
-        compile_network(sketch.network(), Design(8, 4, memory_kib=1), "latency", images=64)
+        compile_network(stack.network(), Design(8, 4, memory_kib=1), "latency", images=64)
 
 
 @pytest.mark.parametrize(("channels", "on_stem"), [(1, True), (3, True), (4, False)])
 def test_the_stem_takes_a_first_layer_of_up_to_three_channels(channels, on_stem):
-    sketch = Sketch(0, (8, 8, channels))
-    sketch.convolution(sketch.convolution("x", 3, SAME, SAME), 8)
+    stack = LayerStack(0, (8, 8, channels))
+    stack.convolution(stack.convolution("x", 3, SAME, SAME), 8)
     first = Unit.STEM if on_stem else Unit.CONVOLVE
-    assert units(compile_network(sketch.network(), Design(), "rate", 1))[1:3] == [
+    assert units(compile_network(stack.network(), Design(), "rate", 1))[1:3] == [
         first,
         Unit.CONVOLVE,
     ]

@@ -11,10 +11,10 @@ from msgspec import structs
 from duolane.backends.overlay.compiler.pipeline import compile_network
 from duolane.backends.overlay.design import Design
 from duolane.backends.overlay.isa import Clamp, Reduction, Sweep, Term, Unit, prerequisites
-from duolane.backends.overlay.layers import Network, Sum
+from duolane.backends.overlay.layers import Network, SumLayer
 from duolane.backends.overlay.reference import evaluate
 from duolane.models.errors import UnsupportedModel
-from tests.backends.overlay.networks import KINDS, SAME, Sketch, images_for, networks
+from tests.backends.overlay.networks import KINDS, SAME, LayerStack, images_for, networks
 from tests.backends.overlay.rig import Rig
 
 EXAMPLES = settings().max_examples
@@ -96,9 +96,9 @@ def test_every_order_that_the_flags_allow_gives_the_same(rig, network, schedule,
 
 
 def test_without_the_flags_such_an_order_goes_wrong(rig):
-    sketch = Sketch(0, (6, 6, 3))
-    sketch.pool(sketch.convolution("x", 8, SAME, SAME), Reduction.MAX, SAME, SAME)
-    program = compile_network(network := sketch.network(), ROOMY, "latency", images=2)
+    stack = LayerStack(0, (6, 6, 3))
+    stack.pool(stack.convolution("x", 8, SAME, SAME), Reduction.MAX, SAME, SAME)
+    program = compile_network(network := stack.network(), ROOMY, "latency", images=2)
     bare = tuple(structs.replace(each, waits=0, signals=0) for each in program.stream)
     inputs = images_for(network, 2)
     got = rig.run(one_at_a_time(structs.replace(program, stream=bare), Unit), inputs)
@@ -106,13 +106,13 @@ def test_without_the_flags_such_an_order_goes_wrong(rig):
 
 
 def inception(side, channels):
-    sketch = Sketch(0, (side, side, 3))
-    x = sketch.convolution("x", channels, *[Sweep(7, 2, before=3)] * 2)
-    pooled = sketch.pool(x, Reduction.MAX, SAME, SAME)
-    branches = [sketch.convolution(x, channels - 1, SAME, SAME), sketch.convolution(pooled, 1)]
-    total = sketch.sum(sketch.concat(*branches), x)
-    sketch.pool(total, Reduction.MEAN_INSIDE, SAME, SAME)
-    return sketch.network()
+    stack = LayerStack(0, (side, side, 3))
+    x = stack.convolution("x", channels, *[Sweep(7, 2, before=3)] * 2)
+    pooled = stack.pool(x, Reduction.MAX, SAME, SAME)
+    branches = [stack.convolution(x, channels - 1, SAME, SAME), stack.convolution(pooled, 1)]
+    total = stack.sum(stack.concat(*branches), x)
+    stack.pool(total, Reduction.MEAN_INSIDE, SAME, SAME)
+    return stack.network()
 
 
 @pytest.mark.parametrize("schedule", ["latency", "rate"])
@@ -131,10 +131,10 @@ def test_the_source_is_exact_with_its_loops_unrolled_as_for_a_chip(rig):
 @pytest.mark.parametrize("weight", [-128, 127])
 def test_the_deepest_window_of_the_largest_values_does_not_overflow(rig, weight):
     depth = ROOMY.rows * ROOMY.main.depth
-    sketch = Sketch(0, (1, 1, depth))
-    sketch.convolution("x", 2)
-    sketch.layers[0] = replace(
-        sketch.layers[0],
+    stack = LayerStack(0, (1, 1, depth))
+    stack.convolution("x", 2)
+    stack.layers[0] = replace(
+        stack.layers[0],
         zero=0,
         weights=np.full((2, depth, 1, 1), weight, np.int8),
         biases=np.array([0, np.sign(weight) * (2**31 - 1)]),
@@ -143,13 +143,13 @@ def test_the_deepest_window_of_the_largest_values_does_not_overflow(rig, weight)
         clamp=Clamp(128),
     )
     inputs = {"x": np.full((1, 1, 1, depth), 255, np.uint8)}
-    rig.check(sketch.network(), ROOMY, inputs=inputs)
+    rig.check(stack.network(), ROOMY, inputs=inputs)
     expected = [128 + 16 * np.sign(weight), 128 + 80 * np.sign(weight)]
-    assert evaluate(sketch.network(), inputs)["t1"].ravel().tolist() == expected
+    assert evaluate(stack.network(), inputs)["t1"].ravel().tolist() == expected
 
 
 def test_a_tie_goes_to_the_even_side(rig):
-    halve = Sum(("x",), "y", (Term(zero=4, multiplier=1),), 1, Clamp(zero=10))
+    halve = SumLayer(("x",), "y", (Term(zero=4, multiplier=1),), 1, Clamp(zero=10))
     network = Network(("x",), ("y",), (halve,), {"x": (1, 1, 4), "y": (1, 1, 4)})
     inputs = {"x": np.array([[[[1, 3, 5, 7]]]], np.uint8)}  # -1.5, -0.5, 0.5 and 1.5
     rig.check(network, ROOMY, inputs=inputs)
@@ -157,9 +157,9 @@ def test_a_tie_goes_to_the_even_side(rig):
 
 
 def test_a_window_over_the_whole_map_is_tiled_by_channels(rig):
-    sketch = Sketch(0, (12, 12, 20))
-    sketch.pool("x", Reduction.MEAN, Sweep(12), Sweep(12))
-    assert is_tiled(rig.check(sketch.network(), CRAMPED))
+    stack = LayerStack(0, (12, 12, 20))
+    stack.pool("x", Reduction.MEAN, Sweep(12), Sweep(12))
+    assert is_tiled(rig.check(stack.network(), CRAMPED))
 
 
 def test_the_units_are_joined_by_channels_where_the_platform_has_them(rig):

@@ -8,15 +8,15 @@ from duolane.backends.overlay.design import Board, Design
 from duolane.backends.overlay.estimate import estimate
 from duolane.backends.overlay.isa import Reduction, Sweep, Unit
 from duolane.backends.overlay.timing import simulate
-from tests.backends.overlay.networks import SAME, Sketch
+from tests.backends.overlay.networks import SAME, LayerStack
 
 UNLIMITED = Board(clock_mhz=1000, bandwidth_gbps=1e6)
 
 
 def one_convolution(side):
-    sketch = Sketch(0, (side, side, 96))
-    sketch.convolution("x", 64, SAME, SAME)
-    return sketch.network()
+    stack = LayerStack(0, (side, side, 96))
+    stack.convolution("x", 64, SAME, SAME)
+    return stack.network()
 
 
 def estimated(network, schedule, board):
@@ -51,9 +51,9 @@ def test_on_a_small_map_the_weights_set_the_pace_and_share_the_bandwidth():
 
 
 def test_a_pool_runs_beside_a_convolution():
-    sketch = Sketch(0, (40, 40, 96))
-    sketch.concat(sketch.convolution("x", 64), sketch.pool("x", Reduction.MAX, SAME, SAME))
-    pool, convolution = (spans(sketch.network(), u, Design()) for u in (Unit.POOL, Unit.CONVOLVE))
+    stack = LayerStack(0, (40, 40, 96))
+    stack.concat(stack.convolution("x", 64), stack.pool("x", Reduction.MAX, SAME, SAME))
+    pool, convolution = (spans(stack.network(), u, Design()) for u in (Unit.POOL, Unit.CONVOLVE))
     assert overlap(pool[0], convolution[0])
 
 
@@ -70,12 +70,12 @@ def test_one_tile_is_computed_while_its_neighbours_come_and_go():
 
 
 def small_classifier():
-    sketch = Sketch(0, (64, 64, 3))
-    x = sketch.convolution("x", 64, *[Sweep(7, 2, before=3)] * 2)
-    x = sketch.pool(x, Reduction.MAX, Sweep(2, 2), Sweep(2, 2))
+    stack = LayerStack(0, (64, 64, 3))
+    x = stack.convolution("x", 64, *[Sweep(7, 2, before=3)] * 2)
+    x = stack.pool(x, Reduction.MAX, Sweep(2, 2), Sweep(2, 2))
     for _ in range(4):
-        x = sketch.convolution(x, 192, SAME, SAME)
-    return sketch.network()
+        x = stack.convolution(x, 192, SAME, SAME)
+    return stack.network()
 
 
 def test_the_stem_runs_the_next_image_while_the_main_array_finishes_this_one():

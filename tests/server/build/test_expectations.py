@@ -16,7 +16,7 @@ from duolane.backends.catalog import OPENCL, OVERLAY, Catalog
 from duolane.backends.ort.cpu import CpuBackend
 from duolane.models.errors import UnsupportedModel
 from duolane.models.processing.tensor_files import load_tensors
-from duolane.server.build.jobs.expectations import write_expectations
+from duolane.server.build.jobs.compile import write_expectations
 from duolane.server.build.messages import Compile
 from duolane.server.build.plan_check import check_plan
 from tests.backends.graphs import Net

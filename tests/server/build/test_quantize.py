@@ -16,7 +16,7 @@ from duolane.models.onnx_file import describe_model
 from duolane.models.quantize.report import Floor
 from duolane.models.quantize.weights import round_in_balance
 from duolane.server.build.jobs.quantize import int8_model, quantize
-from duolane.server.build.jobs.quantize.samples import Sample
+from duolane.server.build.jobs.quantize.samples import NamedSample
 from duolane.server.build.jobs.quantize.search import fewest
 from tests.onnx_models import attention, mlp, model, normal, reference, scale
 from tests.quantizing import SIDE, rows, tiny_resnet, with_a_fragile_layer
@@ -25,7 +25,7 @@ from tests.quantizing import SIDE, rows, tiny_resnet, with_a_fragile_layer
 @pytest.fixture
 def made(tmp_path):
     def make(original, samples, precision="int8", tell=lambda progress: None, keys=None, **floor):
-        named = [Sample(f"Sample {i}", partial(dict, x)) for i, x in enumerate(samples)]
+        named = [NamedSample(f"Sample {i}", partial(dict, x)) for i, x in enumerate(samples)]
         arguments = ModelConfig(**keys or {}), named, precision, Floor(**floor), tmp_path, 1, tell
         result = quantize(original, *arguments)
         onnx.checker.check_model(result.model, full_check=True)

@@ -1,4 +1,4 @@
-"""Convolution in which every channel keeps to itself, so that a vector holds several."""
+"""Depthwise convolution on a CPU, vectorised across channels."""
 
 from dataclasses import dataclass
 

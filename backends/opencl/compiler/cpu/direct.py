@@ -9,7 +9,7 @@ from duolane.backends.opencl.compiler.convolution import Algorithm, Convolution
 from duolane.backends.opencl.compiler.cpu.matmul import multiply
 from duolane.backends.opencl.compiler.cpu.tiling import Tile, best_tiles, pack, schedule
 from duolane.backends.opencl.compiler.lowering import Lowering
-from duolane.backends.opencl.compiler.product import Product
+from duolane.backends.opencl.compiler.products import Product
 from duolane.backends.opencl.plan import Target
 
 

@@ -6,8 +6,7 @@ from duolane.backends.graph.ir import Node
 from duolane.backends.opencl.compiler.cpu.tiling import Tile, best_tiles, pack, schedule
 from duolane.backends.opencl.compiler.epilogue import Epilogue, lower_epilogue
 from duolane.backends.opencl.compiler.lowering import Lowering
-from duolane.backends.opencl.compiler.product import Product
-from duolane.backends.opencl.compiler.products import product_operators
+from duolane.backends.opencl.compiler.products import Product, product_operators
 from duolane.backends.opencl.compiler.view import View
 from duolane.models.spec import Tensor
 

@@ -1,4 +1,4 @@
-"""What Winograd's kernels need to compute a patch again. kernels/cpu/outliers.cl tells when."""
+"""Support for recomputing a Winograd patch that holds an outlier. See kernels/cpu/outliers.cl."""
 
 import numpy as np
 
@@ -14,9 +14,9 @@ CONSTANTS = {"CONTRAST": 80, "PLAIN_VECTORS": _TILE.vectors}
 
 
 def would_show(layer: Convolution) -> bool:
-    """Whether an outlier makes some result of its patch large, wherever in the patch it lies.
+    """Whether the kernel can detect an outlier anywhere in a patch, by a large result.
 
-    In a masked kernel it may meet only zeros, and still leave its rounding errors.
+    With masked weights an outlier may meet only zeros, and still leave its rounding errors.
     """
     unused = (~layer.weights.any(axis=0)).sum(axis=(1, 2))
     return bool(((unused < 2) | (unused == layer.window.taps)).all())

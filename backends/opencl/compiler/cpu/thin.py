@@ -21,7 +21,7 @@ from duolane.backends.opencl.compiler.cpu.tiling import (
 )
 from duolane.backends.opencl.compiler.cpu.winograd import weight_transform
 from duolane.backends.opencl.compiler.lowering import Lowering
-from duolane.backends.opencl.compiler.product import Product
+from duolane.backends.opencl.compiler.products import Product
 from duolane.backends.opencl.compiler.view import View
 from duolane.backends.opencl.plan import Target
 

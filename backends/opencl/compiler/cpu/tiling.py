@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from duolane.backends.opencl.compiler.product import Product
+from duolane.backends.opencl.compiler.products import Product
 from duolane.backends.opencl.plan import Target
 from duolane.models.spec import Tensor
 

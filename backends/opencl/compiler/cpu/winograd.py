@@ -20,7 +20,7 @@ from duolane.backends.opencl.compiler.cpu.tiling import (
 )
 from duolane.backends.opencl.compiler.epilogue import Epilogue
 from duolane.backends.opencl.compiler.lowering import Lowering
-from duolane.backends.opencl.compiler.product import Product
+from duolane.backends.opencl.compiler.products import Product
 from duolane.backends.opencl.compiler.view import View
 from duolane.backends.opencl.plan import Target
 from duolane.models.spec import Tensor
@@ -58,7 +58,7 @@ def options(layer: Convolution, target: Target) -> list[Algorithm]:
 
 
 def _can_fuse(product: Product, tile: Tile, target: Target) -> bool:
-    """Each tile reads all of the weights, and keeps its patches on the stack."""
+    """Whether fusing pays and fits: each tile reads all weights, with its patches on the stack."""
     weight_bytes = 4 * product.batch * product.depth * product.columns
     stack_bytes = 4 * product.batch * tile.rows * product.depth
     enough_work = product.rows >= _FUSED_PATCHES_PER_THREAD * target.threads
@@ -80,7 +80,7 @@ class Winograd:
 
 @dataclass(frozen=True, slots=True)
 class FusedWinograd:
-    """For large images, whose transformed patches would overflow the caches."""
+    """Winograd in one kernel, for large images whose transformed patches overflow the caches."""
 
     patch: int
     tile: Tile

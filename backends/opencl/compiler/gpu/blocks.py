@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from duolane.backends.opencl.compiler.lowering import Grid
-from duolane.backends.opencl.compiler.product import Product
+from duolane.backends.opencl.compiler.products import Product
 from duolane.backends.opencl.plan import Target
 
 _REGISTER_TILES = ((8, 8), (8, 4), (4, 4), (2, 2))

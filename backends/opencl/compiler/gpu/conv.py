@@ -10,7 +10,7 @@ from duolane.backends.opencl.compiler.convolution import (
 )
 from duolane.backends.opencl.compiler.gpu.blocks import Block, best_blocks
 from duolane.backends.opencl.compiler.lowering import Grid, Lowering
-from duolane.backends.opencl.compiler.product import Product
+from duolane.backends.opencl.compiler.products import Product
 from duolane.backends.opencl.plan import Target
 from duolane.models.spec import Tensor
 

@@ -7,8 +7,7 @@ from duolane.backends.graph.ir import Node
 from duolane.backends.opencl.compiler.epilogue import Epilogue, lower_epilogue
 from duolane.backends.opencl.compiler.gpu.blocks import Block, best_blocks
 from duolane.backends.opencl.compiler.lowering import Grid, Lowering
-from duolane.backends.opencl.compiler.product import Product
-from duolane.backends.opencl.compiler.products import product_operators
+from duolane.backends.opencl.compiler.products import Product, product_operators
 from duolane.backends.opencl.compiler.view import View
 from duolane.backends.opencl.plan import Target
 from duolane.models.spec import Tensor

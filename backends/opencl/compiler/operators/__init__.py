@@ -1,11 +1,10 @@
-"""The light operators, whose kernels serve every family of devices."""
+"""The operators other than convolutions and products. CPUs and GPUs share their kernels."""
 
 from collections.abc import Mapping
 
 from duolane.backends.opencl.compiler.lowering import Operator
 from duolane.backends.opencl.compiler.operators import (
     attention,
-    concat,
     elementwise,
     gather,
     movement,
@@ -16,7 +15,6 @@ from duolane.backends.opencl.compiler.operators import (
 
 OPERATORS: Mapping[str, Operator] = {
     **attention.OPERATORS,
-    **concat.OPERATORS,
     **elementwise.OPERATORS,
     **gather.OPERATORS,
     **movement.OPERATORS,

@@ -1,4 +1,4 @@
-"""Element-wise nodes that no epilogue took: chains on floats, and single nodes on other types."""
+"""Element-wise nodes that were not fused: chains on floats, and single nodes on other types."""
 
 from collections.abc import Iterable, Mapping
 

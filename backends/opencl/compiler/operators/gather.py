@@ -56,7 +56,7 @@ def _lower_interpolate(node: Node, lowering: Lowering) -> None:
 
 
 def _held(x: View, axis: int, shape: Shape) -> View:
-    """`x` in the result's shape, held at the start of `axis`, from where the kernel moves on."""
+    """`x` in the result's shape, with stride 0 along `axis`. The kernel adds the index's offset."""
     inserted = (0,) * (len(shape) - len(x.shape) + 1)
     return replace(x, shape=shape, strides=(*x.strides[:axis], *inserted, *x.strides[axis + 1 :]))
 

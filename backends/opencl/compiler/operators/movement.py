@@ -1,4 +1,4 @@
-"""Operators that only rearrange elements. They make new views, and copy only if strides fail."""
+"""Operators that only rearrange elements. They make views where they can, and else copy."""
 
 from duolane.backends.graph.ir import Graph, Node
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator
@@ -40,6 +40,17 @@ def _split(node: Node, lowering: Lowering) -> None:
         start += count
 
 
+def _concat(node: Node, lowering: Lowering) -> None:
+    """Inputs that their producers wrote straight into the result are not copied."""
+    parts = [lowering.view(name) for name in node.inputs]
+    y = lowering.place(node.output, max(parts, key=lambda part: part.size).order)
+    axis, start = node.attributes["axis"], 0
+    for part in parts:
+        lowering.copy(part, y.slice(axis, start, part.shape[axis]))
+        start += part.shape[axis]
+    lowering.define(node.output, y)
+
+
 def constant_arguments(node: Node, graph: Graph) -> str | None:
     """Declines a node unless all its inputs but the first are constants."""
     if all(name in graph.constants for name in node.inputs[1:] if name):
@@ -51,6 +62,7 @@ OPERATORS = {
     **dict.fromkeys(("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), Operator(_reshape)),
     "Transpose": Operator(_transpose),
     "Expand": Operator(_expand),
+    "Concat": Operator(_concat),
     "Slice": Operator(_slice, constant_arguments),
     "Split": Operator(_split, constant_arguments),
 }

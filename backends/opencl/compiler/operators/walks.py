@@ -1,13 +1,13 @@
-"""The two ways in which light kernels walk over operands of any layout.
+"""Launches kernels over operands of any layout, element by element or line by line.
 
-Each has a set of template macros by its name: kernels/elements.cl and kernels/lines.cl.
+The matching template macros are in kernels/elements.cl and kernels/lines.cl.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import prod
 from typing import Any
 
-from duolane.backends.graph.ir import Step
+from duolane.backends.graph.ir import EpilogueStep
 from duolane.backends.opencl.compiler.epilogue import statement
 from duolane.backends.opencl.compiler.lowering import Grid, Lowering
 from duolane.backends.opencl.compiler.view import View, merge_axes
@@ -76,7 +76,9 @@ def walk_lines(
     )
 
 
-def lower_steps(steps: Iterable[Step], lowering: Lowering) -> tuple[list[str], dict[str, View]]:
+def lower_steps(
+    steps: Iterable[EpilogueStep], lowering: Lowering
+) -> tuple[list[str], dict[str, View]]:
     """Statements that update `vec v`, and their operands, each of which is read as <name>_value."""
     statements: list[str] = []
     operands: dict[str, View] = {}
@@ -89,7 +91,7 @@ def lower_steps(steps: Iterable[Step], lowering: Lowering) -> tuple[list[str], d
 
 
 def _team(length: int, lines: int, along: bool, target: Target) -> int:
-    """How many items share a line. Many lines side by side keep a GPU busy with one item each."""
+    """How many work-items share a line. With many lines, one item each already fills a GPU."""
     if target.family == "cpu" or length < _SHORT_LINE or (not along and lines >= _MANY_LINES):
         return 1
     return target.group_of(min(length, _LARGEST_TEAM))

@@ -5,11 +5,15 @@ from collections.abc import Mapping
 from duolane.backends.graph.ir import Node
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator
 from duolane.backends.opencl.compiler.quantized import depthwise, direct, gpu, stem, winograd
-from duolane.backends.opencl.compiler.quantized.layer import Algorithm, Layer, layer_of
+from duolane.backends.opencl.compiler.quantized.layer import (
+    QuantizedAlgorithm,
+    QuantizedLayer,
+    layer_of,
+)
 from duolane.backends.opencl.plan import Target
 
 
-def options(layer: Layer, target: Target) -> list[Algorithm]:
+def options(layer: QuantizedLayer, target: Target) -> list[QuantizedAlgorithm]:
     if special := depthwise.options(layer):
         return special
     if target.family == "gpu":

@@ -65,7 +65,7 @@ def arrange(
 
 
 def halve(weights: Tensor, narrow: bool) -> tuple[Tensor, Tensor]:
-    """Words [word, column, byte] that are each safe, and the given word that each is part of."""
+    """Split words [word, column, byte] until none can overflow. Also returns each one's source."""
     origins = np.arange(len(weights))
     while weights.dtype.kind == "i":
         flat = weights.reshape(len(weights), -1)

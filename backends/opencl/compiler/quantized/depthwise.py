@@ -1,25 +1,31 @@
-"""A quantized layer in which every channel keeps to itself, so that a vector holds several."""
+"""Quantized depthwise convolution, vectorised across channels."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from duolane.backends.opencl.compiler.lowering import Lowering
-from duolane.backends.opencl.compiler.quantized.layer import Algorithm, Layer
+from duolane.backends.opencl.compiler.quantized.layer import QuantizedAlgorithm, QuantizedLayer
 from duolane.backends.opencl.compiler.quantized.words import padded_image
 
 
-def options(layer: Layer) -> list[Algorithm]:
+def options(layer: QuantizedLayer) -> list[QuantizedAlgorithm]:
     if layer.groups == 1 or layer.inputs > 1 or layer.outputs > 1:
         return []
-    return [*map(Depthwise, dict.fromkeys(min(pixels, layer.window.x.out) for pixels in (7, 4)))]
+    return [
+        *map(
+            QuantizedDepthwise, dict.fromkeys(min(pixels, layer.window.x.out) for pixels in (7, 4))
+        )
+    ]
 
 
 @dataclass(frozen=True, slots=True)
-class Depthwise:
+class QuantizedDepthwise:
+    __qualname__ = "Depthwise"  # stored tuning results know it by its repr
+
     pixels: int  # neighbours in a line that are computed together, and share their loads
 
-    def lower(self, layer: Layer, lowering: Lowering) -> None:
+    def lower(self, layer: QuantizedLayer, lowering: Lowering) -> None:
         window, image = layer.window, padded_image(layer, lowering)
         taps = layer.weights.reshape(layer.groups, -1).T
         weights = lowering.constant(taps if layer.in_halves else taps.astype(np.int32))

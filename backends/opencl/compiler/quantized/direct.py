@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from duolane.backends.opencl.compiler.cpu.tiling import Tile, best_tiles, schedule
 from duolane.backends.opencl.compiler.lowering import Lowering
 from duolane.backends.opencl.compiler.quantized.chains import arrange
-from duolane.backends.opencl.compiler.quantized.layer import Algorithm, Layer
+from duolane.backends.opencl.compiler.quantized.layer import QuantizedAlgorithm, QuantizedLayer
 from duolane.backends.opencl.compiler.quantized.words import (
     corner_strides,
     padded_image,
@@ -17,21 +17,23 @@ from duolane.backends.opencl.plan import Target
 _MAX_ROWS = 7  # each row needs an address register, as does each word of a chain
 
 
-def options(layer: Layer, target: Target) -> list[Algorithm]:
+def options(layer: QuantizedLayer, target: Target) -> list[QuantizedAlgorithm]:
     # Registers are kept back for a second word of weights, or for unpacking the bytes of one.
     narrow = dot_of(target).narrow and not layer.in_halves
     portable = target.dot in (None, PORTABLE)
     registers = target.registers * (3 if narrow or portable else 4) // 4
     tiles = best_tiles(layer.product, replace(target, registers=registers), _MAX_ROWS)
-    return [Direct(tile, (2, 1) if narrow else (1,)) for tile in tiles[:3]]
+    return [QuantizedDirect(tile, (2, 1) if narrow else (1,)) for tile in tiles[:3]]
 
 
 @dataclass(frozen=True, slots=True)
-class Direct:
+class QuantizedDirect:
+    __qualname__ = "Direct"  # stored tuning results know it by its repr
+
     tile: Tile
     chains: tuple[int, ...]  # their lengths
 
-    def lower(self, layer: Layer, lowering: Lowering) -> None:
+    def lower(self, layer: QuantizedLayer, lowering: Lowering) -> None:
         target, image = lowering.target, padded_image(layer, lowering)
         dot, words = dot_of(target), words_of(layer, image)
         width = self.tile.vectors * target.lanes

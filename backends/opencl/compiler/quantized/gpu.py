@@ -7,7 +7,7 @@ import numpy as np
 from duolane.backends.opencl.compiler.gpu.blocks import Block, best_blocks
 from duolane.backends.opencl.compiler.lowering import Lowering
 from duolane.backends.opencl.compiler.quantized.chains import halve
-from duolane.backends.opencl.compiler.quantized.layer import Algorithm, Layer
+from duolane.backends.opencl.compiler.quantized.layer import QuantizedAlgorithm, QuantizedLayer
 from duolane.backends.opencl.compiler.quantized.words import (
     WORD_BYTES,
     corner_strides,
@@ -19,7 +19,7 @@ from duolane.backends.opencl.dots import dot_of
 from duolane.backends.opencl.plan import Target
 
 
-def options(layer: Layer, target: Target) -> list[Algorithm]:
+def options(layer: QuantizedLayer, target: Target) -> list[QuantizedAlgorithm]:
     product = replace(
         layer.product, depth=-(-layer.product.depth * layer.image.dtype.itemsize // WORD_BYTES)
     )
@@ -30,7 +30,7 @@ def options(layer: Layer, target: Target) -> list[Algorithm]:
 class Blocked:
     block: Block
 
-    def lower(self, layer: Layer, lowering: Lowering) -> None:
+    def lower(self, layer: QuantizedLayer, lowering: Lowering) -> None:
         window, image = layer.window, padded_image(layer, lowering)
         words = words_of(layer, image)
         origins, weights = halve(words.weights, narrow=False)

@@ -10,13 +10,13 @@ from duolane.backends.graph.window import Axis, Window, window_of
 from duolane.backends.opencl.compiler.coding import Coding
 from duolane.backends.opencl.compiler.epilogue import Epilogue, lower_epilogue
 from duolane.backends.opencl.compiler.lowering import Grid, Lowering
-from duolane.backends.opencl.compiler.product import Product
+from duolane.backends.opencl.compiler.products import Product
 from duolane.backends.opencl.compiler.view import View
 from duolane.models.spec import Tensor
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
+class QuantizedLayer:
     image: View  # [batch, channel, height, width] of bytes or halves, in any layout
     zero: int  # the byte that stands for 0, and so for padding
     weights: Tensor  # [output, input within the group, height, width]
@@ -28,7 +28,7 @@ class Layer:
 
     @property
     def inputs(self) -> int:
-        """Channels in each group, as is `outputs`."""
+        """The input channels of each group. `outputs` is also for each group."""
         return int(self.weights.shape[1])
 
     @property
@@ -79,13 +79,13 @@ class Layer:
         )
 
 
-class Algorithm(Protocol):
-    """A frozen dataclass, whose `repr` names it in the tuner's cache."""
+class QuantizedAlgorithm(Protocol):
+    """One way to compute a layer. A frozen dataclass, whose `repr` the tuner stores."""
 
-    def lower(self, layer: Layer, lowering: Lowering) -> None: ...
+    def lower(self, layer: QuantizedLayer, lowering: Lowering) -> None: ...
 
 
-def layer_of(node: Node, lowering: Lowering) -> Layer:
+def layer_of(node: Node, lowering: Lowering) -> QuantizedLayer:
     graph, x = lowering.graph, lowering.view(node.inputs[0])
     weights, scales, bias = (graph.constants[name] for name in node.inputs[1:])
     source, result = graph.quantization(node.inputs[0]), graph.quantization(node.output)
@@ -100,7 +100,7 @@ def layer_of(node: Node, lowering: Lowering) -> Layer:
     if result and not node.epilogue:  # saves a multiplication
         scales, bias, result = scales / result.scale, bias / result.scale, replace(result, scale=1)
     rest = lower_epilogue(node, lowering)
-    return Layer(
+    return QuantizedLayer(
         image=lowering.reshaped(x, (window.batch, channels, window.y.size, window.x.size)),
         zero=source.zero,
         weights=weights.reshape(*weights.shape[:2], window.y.kernel, window.x.kernel),
@@ -116,7 +116,7 @@ def layer_of(node: Node, lowering: Lowering) -> Layer:
 
 
 def _without_overflow(weights: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """Weights of at most a half, so that no two products of float16 add up to an infinity."""
+    """Scale the weights to at most 0.5, so that a sum of two float16 products cannot overflow."""
     _, exponents = np.frexp(np.abs(weights).reshape(len(weights), -1).max(axis=1))
     shifts = np.maximum(0, exponents + 1)
     return np.ldexp(weights.T, -shifts).T, np.ldexp(scales, shifts)

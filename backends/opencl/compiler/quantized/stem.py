@@ -10,14 +10,14 @@ import numpy as np
 from duolane.backends.graph.window import Axis, Window
 from duolane.backends.opencl.compiler.lowering import Lowering
 from duolane.backends.opencl.compiler.quantized import winograd
-from duolane.backends.opencl.compiler.quantized.layer import Algorithm, Layer
+from duolane.backends.opencl.compiler.quantized.layer import QuantizedAlgorithm, QuantizedLayer
 from duolane.backends.opencl.compiler.quantized.words import padded_copy
 from duolane.backends.opencl.plan import Target
 
 _TAPS = 4
 
 
-def options(layer: Layer, target: Target) -> list[Algorithm]:
+def options(layer: QuantizedLayer, target: Target) -> list[QuantizedAlgorithm]:
     axes = (layer.window.y, layer.window.x)
     if any((axis.stride, axis.dilation) != (2, 1) or axis.kernel not in (7, 8) for axis in axes):
         return []
@@ -26,9 +26,9 @@ def options(layer: Layer, target: Target) -> list[Algorithm]:
 
 @dataclass(frozen=True, slots=True)
 class Folded:
-    inner: Algorithm
+    inner: QuantizedAlgorithm
 
-    def lower(self, layer: Layer, lowering: Lowering) -> None:
+    def lower(self, layer: QuantizedLayer, lowering: Lowering) -> None:
         folded, window = _folded(layer), layer.window
         whole = Window(window.batch, *(replace(a, kernel=2 * _TAPS) for a in (window.y, window.x)))
         padded, down, across = padded_copy(layer, whole, lowering), folded.window.y, folded.window.x
@@ -40,8 +40,8 @@ class Folded:
         self.inner.lower(replace(folded, image=image), lowering)
 
 
-def _folded(layer: Layer) -> Layer:
-    """All but its image."""
+def _folded(layer: QuantizedLayer) -> QuantizedLayer:
+    """The equivalent 4x4 layer. Its `image` is still the original, for the caller to replace."""
     axes = (layer.window.y, layer.window.x)
     weights = np.pad(layer.weights, ((0, 0), (0, 0), *((0, 2 * _TAPS - a.kernel) for a in axes)))
     weights = weights.reshape(*weights.shape[:2], _TAPS, 2, _TAPS, 2).transpose(0, 3, 5, 1, 2, 4)

@@ -12,8 +12,8 @@ import numpy as np
 from duolane.backends.opencl.compiler.cpu.tiling import STACK_BYTES, Tile, best_tiles, ceil_div
 from duolane.backends.opencl.compiler.cpu.winograd import weight_transform
 from duolane.backends.opencl.compiler.lowering import Lowering
-from duolane.backends.opencl.compiler.product import Product
-from duolane.backends.opencl.compiler.quantized.layer import Algorithm, Layer
+from duolane.backends.opencl.compiler.products import Product
+from duolane.backends.opencl.compiler.quantized.layer import QuantizedAlgorithm, QuantizedLayer
 from duolane.backends.opencl.compiler.view import View
 from duolane.backends.opencl.plan import Target
 from duolane.models.spec import Tensor
@@ -30,7 +30,7 @@ _SHARED_PATCHES = 64  # the most that one item runs a panel over
 _INT = np.dtype(np.int32)
 
 
-def options(layer: Layer, target: Target) -> list[Algorithm]:
+def options(layer: QuantizedLayer, target: Target) -> list[QuantizedAlgorithm]:
     if layer.in_halves:  # whose few digits the transforms would use up
         return []
     kernel, axes = layer.window.x.kernel, (layer.window.y, layer.window.x)
@@ -47,23 +47,23 @@ def options(layer: Layer, target: Target) -> list[Algorithm]:
         return []
     tile = best_tiles(product, replace(target, registers=target.registers - 1))[0]
     if product.rows < _MIN_PATCHES:
-        return [Winograd(tile, fused=False, late=True)]
-    found: list[Algorithm] = [Winograd(tile, fused=False)]
+        return [QuantizedWinograd(tile, fused=False, late=True)]
+    found: list[QuantizedAlgorithm] = [QuantizedWinograd(tile, fused=False)]
     if 4 * _POINTS * tile.rows * product.depth <= STACK_BYTES // 2:
         small = 4 * _POINTS * product.depth * product.columns <= _FUSED_WEIGHT_BYTES
         first = small and product.rows >= _FUSED_PATCHES_PER_THREAD * target.threads
-        found.insert(0 if first else 1, Winograd(tile, fused=True))
+        found.insert(0 if first else 1, QuantizedWinograd(tile, fused=True))
     return found
 
 
-def _suits_late_weights(layer: Layer) -> bool:
-    """Transforming them costs about as much as two more patches, so the patches must be full."""
+def _suits_late_weights(layer: QuantizedLayer) -> bool:
+    """Whether to transform the weights in each run, which costs about two more patches."""
     window, product = layer.window, _product(layer)
     fits = window.taps == 9 and layer.weights.dtype == np.int8 and product.depth % _CHUNK == 0
     return fits and window.pixels >= 8 * (product.rows + 2)
 
 
-def _is_exact(layer: Layer) -> bool:
+def _is_exact(layer: QuantizedLayer) -> bool:
     weights = layer.weights.reshape(layer.outputs, -1).astype(np.int16)
     one_sided = max(side.clip(0).sum(1, np.int64).max() for side in (weights, -weights))
     worst_gain = np.abs(_one_axis(layer)).sum(1).max() ** 2
@@ -72,7 +72,9 @@ def _is_exact(layer: Layer) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Winograd:
+class QuantizedWinograd:
+    __qualname__ = "Winograd"  # stored tuning results know it by its repr
+
     tile: Tile
     # Whether an item transforms a tile of patches itself, and then reads all of the weights.
     # Otherwise a launch before does that, and an item reads one panel.
@@ -80,7 +82,7 @@ class Winograd:
     # Whether the weights stay as they are, an eighth of the size, and each run transforms them.
     late: bool = False
 
-    def lower(self, layer: Layer, lowering: Lowering) -> None:
+    def lower(self, layer: QuantizedLayer, lowering: Lowering) -> None:
         product, lanes, rows = _product(layer), lowering.target.lanes, self.tile.rows
         x, width = lowering.rows(layer.image, 1), self.tile.vectors * lanes
         tiles, panels = ceil_div(product.rows, rows), ceil_div(product.columns, width)
@@ -132,7 +134,7 @@ def _spread(x: View, constants: dict[str, int], lowering: Lowering) -> View:
     return spread
 
 
-def _packed(layer: Layer, width: int) -> Tensor:
+def _packed(layer: QuantizedLayer, width: int) -> Tensor:
     """[panel, point, pair of inputs, column], two weights in each."""
     padding = ((0, 0), (0, layer.inputs % 2), (0, -layer.outputs % width))
     points = np.pad(_points(layer).astype(np.int16), padding)
@@ -140,7 +142,7 @@ def _packed(layer: Layer, width: int) -> Tensor:
     return np.ascontiguousarray(pairs).view(_INT)
 
 
-def _taps(layer: Layer, width: int, lanes: int) -> Tensor:
+def _taps(layer: QuantizedLayer, width: int, lanes: int) -> Tensor:
     """[panel, pair of inputs, vector, tap, lane, input]."""
     padding = ((0, -layer.outputs % width), (0, layer.inputs % 2), (0, 0), (0, 0))
     weights = np.pad(layer.weights, padding)
@@ -150,7 +152,7 @@ def _taps(layer: Layer, width: int, lanes: int) -> Tensor:
     return by_lane.transpose(0, 3, 1, 5, 2, 4)
 
 
-def _points(layer: Layer) -> Tensor:
+def _points(layer: QuantizedLayer) -> Tensor:
     """[point, input, output]. Floats hold these integers exactly, and multiply faster."""
     one_axis = _one_axis(layer)
     taps = layer.weights.transpose(2, 3, 1, 0).reshape(layer.window.taps, -1).astype(np.float32)
@@ -158,17 +160,17 @@ def _points(layer: Layer) -> Tensor:
     return points.reshape(_POINTS, layer.inputs, layer.outputs)
 
 
-def _one_axis(layer: Layer) -> Tensor:
+def _one_axis(layer: QuantizedLayer) -> Tensor:
     cleared: Tensor = weight_transform(_SIDE, layer.window.x.kernel) * np.c_[[*_CLEARED]]
     return cleared.round()
 
 
-def _patch(layer: Layer) -> int:
+def _patch(layer: QuantizedLayer) -> int:
     return _SIDE + 1 - layer.window.x.kernel
 
 
-def _product(layer: Layer) -> Product:
-    """Its depth counts pairs of channels."""
+def _product(layer: QuantizedLayer) -> Product:
+    """The layer's matrix products. Their depth counts pairs of channels."""
     window, patch = layer.window, _patch(layer)
     patches = window.batch * ceil_div(window.y.out, patch) * ceil_div(window.x.out, patch)
     return Product(_POINTS, patches, ceil_div(layer.inputs, 2), layer.outputs)

@@ -12,7 +12,7 @@ import numpy as np
 from duolane.backends.graph.ir import HALF
 from duolane.backends.graph.window import Window
 from duolane.backends.opencl.compiler.lowering import Lowering
-from duolane.backends.opencl.compiler.quantized.layer import Layer
+from duolane.backends.opencl.compiler.quantized.layer import QuantizedLayer
 from duolane.backends.opencl.compiler.source import C_TYPES
 from duolane.backends.opencl.compiler.view import View
 from duolane.models.spec import Tensor
@@ -31,7 +31,7 @@ def packed(weights: Tensor) -> Tensor:
     return np.ascontiguousarray(weights, HALF if weights.dtype == HALF else np.int8).view(np.int32)
 
 
-def padded_image(layer: Layer, lowering: Lowering) -> View:
+def padded_image(layer: QuantizedLayer, lowering: Lowering) -> View:
     """The image with its channels contiguous, and no window outside it."""
     window, image = layer.window, layer.image
     # A GPU may not load past the end of an operand, as a word would that is longer than a pixel.
@@ -42,7 +42,7 @@ def padded_image(layer: Layer, lowering: Lowering) -> View:
     return padded_copy(layer, window, lowering)
 
 
-def padded_copy(layer: Layer, window: Window, lowering: Lowering) -> View:
+def padded_copy(layer: QuantizedLayer, window: Window, lowering: Lowering) -> View:
     """All that `window` reaches of the image, channels-last."""
     image, on_gpu = layer.image, lowering.target.family == "gpu"
     shape = (window.batch, window.y.reach, window.x.reach, image.shape[1])
@@ -66,13 +66,13 @@ def padded_copy(layer: Layer, window: Window, lowering: Lowering) -> View:
     return copy.transpose((0, 3, 1, 2))
 
 
-def corner_strides(layer: Layer, image: View) -> tuple[int, ...]:
+def corner_strides(layer: QuantizedLayer, image: View) -> tuple[int, ...]:
     """How far the window moves for each image, line and pixel of the output."""
     between_images, _, line, pixel = image.strides
     return between_images, line * layer.window.y.stride, pixel * layer.window.x.stride
 
 
-def words_of(layer: Layer, image: View) -> Words:
+def words_of(layer: QuantizedLayer, image: View) -> Words:
     down, across, (line, pixel) = layer.window.y, layer.window.x, image.strides[2:]
     starts = np.add.outer(
         np.arange(down.kernel) * down.dilation * line,
@@ -82,8 +82,8 @@ def words_of(layer: Layer, image: View) -> Words:
         starts = starts[:, 0]
     runs = layer.weights.transpose(0, 2, 3, 1).reshape(len(layer.weights), starts.size, -1)
     length, size = runs.shape[2], WORD_BYTES // image.dtype.itemsize
-    # The last word of a run overlaps the one before, with zeros for weights, so that it meets no
-    # stranger's NaN. Only bytes come in runs that are shorter than a word.
+    # The last word of a run overlaps the one before, with zeros for weights, so that it reads no
+    # NaN from outside. Only bytes come in runs that are shorter than a word.
     firsts = np.minimum(np.arange(0, length, size), max(0, length - size))
     if spare := -length % size:
         whole_words = length - length % size

@@ -1,5 +1,37 @@
-"""The model as the engines get it, where that differs from the file that was uploaded."""
+"""Adapts an uploaded model to its config and to ONNX Runtime, before any engine gets it."""
 
-from duolane.server.build.jobs.adapt.steps import adapt
+import hashlib
+import shutil
+from pathlib import Path
 
-__all__ = ["adapt"]
+import onnx
+
+from duolane.models import external_data
+from duolane.models.config import ModelConfig
+from duolane.server.build.jobs.adapt.interface import keep_outputs, reshape
+from duolane.server.build.jobs.adapt.locales import use_builtin_locale
+from duolane.server.build.jobs.adapt.opsets import convert_down
+
+
+def adapt(
+    model: onnx.ModelProto,
+    file: Path,
+    config: ModelConfig,
+    folder: Path,
+    lacks_kernel: bool = False,
+) -> Path:
+    """Change `model`, read from `file`, in place. Returns `file`, or a new one in `folder`."""
+    changes = [
+        convert_down(model, lacks_kernel),
+        use_builtin_locale(model),
+        keep_outputs(model, config.outputs),
+        reshape(model, config.reshape),
+    ]
+    if not any(changes):
+        return file
+    for weights in external_data.locations(model):
+        shutil.copyfile(file.parent / weights, folder / weights)  # ONNX's checker refuses links
+    data = model.SerializeToString()
+    adapted = folder / hashlib.sha256(data).hexdigest()  # a model's name keys all its builds
+    adapted.write_bytes(data)
+    return adapted

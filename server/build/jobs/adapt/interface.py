@@ -19,7 +19,7 @@ _ANY_OPSET = 13  # for a model that uses only other domains
 
 
 def keep_outputs(model: onnx.ModelProto, names: Collection[str]) -> bool:
-    """Whether the model was changed. No names keep them all."""
+    """Drop the outputs that are not in `names`, if any are named. Returns whether any were."""
     outputs = model.graph.output
     own = [value.name for value in outputs]
     if unknown := [name for name in names if name not in own]:
@@ -34,7 +34,7 @@ def keep_outputs(model: onnx.ModelProto, names: Collection[str]) -> bool:
 
 
 def reshape(model: onnx.ModelProto, reshapes: Mapping[str, Reshape]) -> bool:
-    """Whether the model was changed."""
+    """Wrap the named inputs and outputs in Reshape nodes. Returns whether the model changed."""
     graph, changed = model.graph, False
     inputs, outputs = (
         {value.name: value for value in side} for side in (graph.input, graph.output)
@@ -88,13 +88,13 @@ def _may_match(own: Shape | None, sizes: Shape) -> bool:
 
 
 def _filled(dims: Shape, shape: Shape, actual: Shape) -> list[int]:
-    """`dims` for a tensor whose `shape` is `actual`."""
+    """`dims`, with its variable sizes taken from `actual`, an instance of `shape`."""
     sizes = (size for size, declared in zip(actual, shape, strict=False) if declared == VARIABLE)
     return [next(sizes, 1) if size == VARIABLE else size for size in dims]
 
 
 def _rename(graph: onnx.GraphProto, old: str, new: str) -> None:
-    """Everywhere but in the graph's own lists of inputs and outputs."""
+    """Rename a tensor everywhere except in the graph's own lists of inputs and outputs."""
     for node in graph.node:
         for names in (node.input, node.output):
             names[:] = [new if name == old else name for name in names]

@@ -17,7 +17,7 @@ _SAME_CASES = re.compile(rb"(?!(?:tr|az|crh|ku|tt)[_-])[a-z]{2,3}[_-][A-Z]{2}\b.
 
 
 def use_builtin_locale(model: onnx.ModelProto) -> bool:
-    """Whether the model was changed."""
+    """Give StringNormalizer nodes the built-in locale. Returns whether the model changed."""
     changed = False
     for node in all_nodes(model):
         if node.op_type != "StringNormalizer":

@@ -22,7 +22,7 @@ _SETTLED = {"": 21, defs.ONNX_ML_DOMAIN: 3}
 
 
 def convert_down(model: onnx.ModelProto, lacks_kernel: bool = False) -> bool:
-    """Whether the model was changed. Only its version numbers ever are.
+    """Lower the model's IR and opset versions, and nothing else. Returns whether any changed.
 
     `lacks_kernel` says that ONNX Runtime reads its operator set, but has not implemented all of it.
     """
@@ -80,7 +80,7 @@ def _lower_opset(model: onnx.ModelProto, domain: str, lacks_kernel: bool) -> boo
 
 
 def _converts_unchanged(model: onnx.ModelProto, opset: int) -> bool:
-    """By ONNX's own converter, which knows whether a revision matters to the node at hand."""
+    """Whether ONNX's version converter leaves every node as it is, at this older opset."""
     if model.functions:  # it does not look into them
         return False
     try:
@@ -91,7 +91,7 @@ def _converts_unchanged(model: onnx.ModelProto, opset: int) -> bool:
 
 
 def _meaning(node: onnx.NodeProto) -> tuple[object, ...]:
-    """Without graphs and tensors, which the converter writes in a way of its own."""
+    """What to compare of a node. Not graphs and tensors, which the converter always rewrites."""
     attributes = {
         each.name: None
         if each.HasField("g") or each.HasField("t")
@@ -118,7 +118,7 @@ def _newest(is_read: Callable[[int], bool], known: int) -> int:
 
 
 def _is_read(ir: int, domain: str, opset: int) -> bool:
-    """ONNX Runtime does not say what it reads, so it is given a model of one node."""
+    """Whether ONNX Runtime loads these versions. It cannot be asked, so a tiny model is tried."""
     x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
     graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "probe", [x], [y])
     stamps = [helper.make_opsetid(*each) for each in {"": _OLD_OPSET, domain: opset}.items()]

@@ -1,4 +1,4 @@
-"""From a model, its config and samples to a variant and its report."""
+"""Quantizes a model on samples, and reports how close the result is to the original."""
 
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -21,9 +21,9 @@ from duolane.models.quantize.network import Network
 from duolane.models.quantize.prepare import prepared
 from duolane.models.quantize.report import Floor, LayerError, Precision, Report
 from duolane.models.spec import PRECISION_KEY, ModelSpec, Tensors
-from duolane.server.build.jobs.quantize.samples import Sample, SampleFinder
+from duolane.server.build.jobs.quantize.evaluator import Evaluator
+from duolane.server.build.jobs.quantize.samples import NamedSample, SampleFinder
 from duolane.server.build.jobs.quantize.search import find_fp16, find_int8
-from duolane.server.build.jobs.quantize.trials import Trials
 from duolane.server.build.messages import (
     PROGRESS_FILE,
     SAMPLE_FILE,
@@ -41,14 +41,14 @@ LARGEST_MODEL = LARGEST_FILE * 3 // 4
 
 
 @dataclass(frozen=True, slots=True)
-class Made:
+class QuantizedModel:
     model: onnx.ModelProto
     report: Report  # without speeds
     sample: Tensors  # to time it with
 
 
 def make_variant(job: Quantize, folder: Path, catalog: Catalog) -> Quantized:
-    def tell(progress: Progress) -> None:
+    def on_progress(progress: Progress) -> None:
         (staged := folder / f"{PROGRESS_FILE}.new").write_bytes(msgspec.json.encode(progress))
         staged.replace(folder / PROGRESS_FILE)
 
@@ -61,15 +61,17 @@ def make_variant(job: Quantize, folder: Path, catalog: Catalog) -> Quantized:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         finder = SampleFinder(spec, interpreter, Path(scratch), job.max_bytes)
         samples = finder.find((name, Path(path)) for name, path in job.samples)
-        made = quantize(model, config, samples, job.precision, floor, Path(scratch), threads, tell)
+        made = quantize(
+            model, config, samples, job.precision, floor, Path(scratch), threads, on_progress
+        )
     save_tensors(folder / SAMPLE_FILE, made.sample)
     (folder / VARIANT_FILE).write_bytes(made.model.SerializeToString())
     return Quantized(made.report.model_dump_json())
 
 
 def int8_model(model: onnx.ModelProto, samples: Sequence[Tensors]) -> onnx.ModelProto:
-    """With every layer in integers, whatever that costs."""
-    named = [Sample(f"Sample {i}", partial(dict, inputs)) for i, inputs in enumerate(samples)]
+    """The model with every layer in INT8, however much accuracy that costs."""
+    named = [NamedSample(f"Sample {i}", partial(dict, inputs)) for i, inputs in enumerate(samples)]
     any_error = Floor(max_error=1e30)
     with tempfile.TemporaryDirectory() as scratch:
         made = quantize(model, ModelConfig(), named, "int8", any_error, Path(scratch), threads=1)
@@ -79,36 +81,36 @@ def int8_model(model: onnx.ModelProto, samples: Sequence[Tensors]) -> onnx.Model
 def quantize(
     model: onnx.ModelProto,
     config: ModelConfig,
-    samples: Iterable[Sample],
+    samples: Iterable[NamedSample],
     precision: Precision,
     floor: Floor,
     scratch: Path,
     threads: int,
-    tell: Tell = lambda progress: None,
-) -> Made:
-    tell(Progress("reading the model", 0))
+    on_progress: Tell = lambda progress: None,
+) -> QuantizedModel:
+    on_progress(Progress("reading the model", 0))
     spec, size_bytes = describe_model(model), _size_bytes(model)
     network = _network(model, spec, scratch)
-    trials = Trials(samples, scratch, threads, tell)
+    evaluator = Evaluator(samples, scratch, threads, on_progress)
 
     gives_classes = not (config.detect or (config.text and config.text.embeds))
     scores = labelled_output(config, spec).name if gives_classes else None
-    trials.set_original(network.model, scores, until=0.2)
-    if floor.min_agreement is not None and not trials.scores:
+    evaluator.set_original(network.model, scores, until=0.2)
+    if floor.min_agreement is not None and not evaluator.scores:
         raise BadInput(
             "min_agreement is for classifiers, and this model gives no list of scores. "
             "Set max_error instead."
         )
-    floor = floor.or_default(_looks_like_a_classifier(config, spec, trials))
+    floor = floor.or_default(_looks_like_a_classifier(config, spec, evaluator))
 
-    found = (find_int8 if precision == "int8" else find_fp16)(network, trials, floor)
+    found = (find_int8 if precision == "int8" else find_fp16)(network, evaluator, floor)
     found.model.metadata_props.add(key=PRECISION_KEY, value=precision)
     report = Report(
         **floor.model_dump(),
         **found.fidelity.model_dump(),
         precision=precision,
-        samples=len(trials.samples),
-        held_out=len(trials.held_out),
+        samples=len(evaluator.samples),
+        held_out=len(evaluator.held_out),
         method=found.method,
         error_by_method=dict(found.error_by_method),
         layers=len(network.layers),
@@ -125,7 +127,7 @@ def quantize(
         size_bytes=found.model.ByteSize(),
         original_size_bytes=size_bytes,
     )
-    return Made(found.model, report, trials.samples[0].read())
+    return QuantizedModel(found.model, report, evaluator.samples[0].read())
 
 
 def _size_bytes(model: onnx.ModelProto) -> int:
@@ -146,17 +148,17 @@ def _network(model: onnx.ModelProto, spec: ModelSpec, scratch: Path) -> Network:
     return network
 
 
-def _looks_like_a_classifier(config: ModelConfig, spec: ModelSpec, trials: Trials) -> bool:
+def _looks_like_a_classifier(config: ModelConfig, spec: ModelSpec, evaluator: Evaluator) -> bool:
     """Whether the answer is the top class.
 
     A list of numbers may as well be a regression's, where the largest means nothing, or scores of
     classes that do not exclude each other, where every one counts.
     """
-    if trials.scores is None or config.multi_label is True:
+    if evaluator.scores is None or config.multi_label is True:
         return False
-    if trials.scores in spec.probability_outputs:
-        return trials.scores_add_up_to_one()
+    if evaluator.scores in spec.probability_outputs:
+        return evaluator.scores_add_up_to_one()
     if config.softmax is False:
         return False
     sees_pictures = len(spec.outputs) == 1 and len(spec.inputs[0].shape or ()) == 4
-    return bool(config.labels) or (sees_pictures and trials.count_top_classes() > 1)
+    return bool(config.labels) or (sees_pictures and evaluator.count_top_classes() > 1)

@@ -1,4 +1,4 @@
-"""From the files that a user sent to single inputs, which are read one at a time."""
+"""Finds the samples in the files that a user sent. Each is read only when it is needed."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -30,7 +30,7 @@ HOW = "Send a zip of images, or a .npz with an array for each input."
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
+class NamedSample:
     name: str  # as its sender would know it
     read: Callable[[], Tensors]
 
@@ -51,11 +51,11 @@ class SampleFinder:
     scratch: Path
     room_bytes: int  # for what all the zips expand to
 
-    def find(self, files: Iterable[tuple[str, Path]]) -> Iterator[Sample]:
+    def find(self, files: Iterable[tuple[str, Path]]) -> Iterator[NamedSample]:
         for name, path in files:
             yield from self._in_file(name, path, depth=0)
 
-    def _in_file(self, name: str, path: Path, depth: int) -> Iterator[Sample]:
+    def _in_file(self, name: str, path: Path, depth: int) -> Iterator[NamedSample]:
         label = f"{name!r:.200}"
         with path.open("rb") as file:
             head = file.read(HEAD)
@@ -68,7 +68,7 @@ class SampleFinder:
             if head.startswith(NPY_MAGIC):
                 yield from self._in_arrays(label, {"": path})
             elif self.interpreter.images:
-                yield Sample(label, lambda: self._prepare(Images([path.read_bytes()])))
+                yield NamedSample(label, lambda: self._prepare(Images([path.read_bytes()])))
             elif format_of(head):
                 raise BadInput(
                     "This model has no `image` config, so it takes no pictures. Set one, as in "
@@ -79,11 +79,11 @@ class SampleFinder:
                 for number, line in enumerate(map(str.strip, lines), start=1):
                     if line:
                         read = partial(self._prepare, Texts([line]))
-                        yield Sample(f"Line {number} of {label}", read)
+                        yield NamedSample(f"Line {number} of {label}", read)
             else:
                 raise BadInput(f"It is not a zip, an image or a NumPy file. {HOW}")
 
-    def _in_zip(self, name: str, path: Path, depth: int) -> Iterator[Sample]:
+    def _in_zip(self, name: str, path: Path, depth: int) -> Iterator[NamedSample]:
         with naming(label := f"{name!r:.200}"):
             entries = unzip(path, partial(StagedFile, self.scratch), self.room_bytes)
             self.room_bytes -= sum(entry.size for entry in entries.values())
@@ -104,7 +104,7 @@ class SampleFinder:
         for inner, file in files.items():
             yield from self._in_file(inner, file, depth + 1)
 
-    def _in_arrays(self, label: str, files: Mapping[str, Path]) -> Iterator[Sample]:
+    def _in_arrays(self, label: str, files: Mapping[str, Path]) -> Iterator[NamedSample]:
         inputs = self.spec.inputs
         if len(inputs) == len(files) == 1:
             files = dict.fromkeys([inputs[0].name], *files.values())
@@ -121,7 +121,7 @@ class SampleFinder:
             return {tensor.name: check_type(tensor, np.array(row)) for tensor, row in rows}
 
         for index in range(max(counts.values())):
-            yield Sample(f"Sample {index} of {label}", partial(read, index))
+            yield NamedSample(f"Sample {index} of {label}", partial(read, index))
 
     def _prepare(self, media: Media) -> Tensors:
         return self.interpreter.reader(media).read(media.items[0]).inputs
@@ -136,7 +136,7 @@ def _mapped(path: Path) -> Tensor:
 
 
 def _as_samples(tensor: TensorSpec, array: Tensor) -> Tensor:
-    """With a new first axis that counts them. Each is as few rows as the model takes."""
+    """The array with a new first axis over samples, each of as few rows as the model takes."""
     if array.ndim and tensor.shape is not None and tensor.accepts(array.shape[1:]):
         return array
     rows = tensor.shape[0] if tensor.shape and tensor.shape[0] != VARIABLE else 1

@@ -14,8 +14,8 @@ from duolane.models.quantize.ranges import METHODS, Range
 from duolane.models.quantize.report import Fidelity, Floor
 from duolane.models.quantize.weights import Weights, quantize_weights
 from duolane.models.spec import Tensors
+from duolane.server.build.jobs.quantize.evaluator import Evaluator
 from duolane.server.build.jobs.quantize.samples import naming
-from duolane.server.build.jobs.quantize.trials import Trials
 
 # Ranking runs the model once for each layer and sample, so a large model gets few samples.
 RANKING_VALUES = 200_000_000
@@ -25,7 +25,7 @@ RANKED_SHARE = 0.85  # of the progress, once that is done
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
+class SearchResult:
     model: onnx.ModelProto
     fidelity: Fidelity
     float_layers: Sequence[str]
@@ -34,28 +34,28 @@ class Found:
     error_by_layer: Mapping[str, float] = field(default_factory=dict)  # the worst first
 
 
-def find_fp16(network: Network, trials: Trials, floor: Floor) -> Found:
+def find_fp16(network: Network, evaluator: Evaluator, floor: Floor) -> SearchResult:
     # Imported here because ONNX Runtime's converter changes `sys.path`.
     from duolane.models.quantize.half import half_model, overflowing_nodes, too_large
 
     tensors = [name for node in network.model.graph.node for name in node.output if name]
-    runner, large = trials.open(exposing(network.model, tensors)), set[str]()
-    for sample in trials.counting(trials.calibration, "measuring ranges", until=0.7):
+    runner, large = evaluator.open(exposing(network.model, tensors)), set[str]()
+    for sample in evaluator.with_progress(evaluator.calibration, "measuring ranges", until=0.7):
         with naming(sample.name):
             large |= too_large({**(inputs := sample.read()), **runner.run(inputs)})
     runner.close()
     in_float = overflowing_nodes(network, large)
     model = half_model(network, in_float)
-    fidelity = trials.judge(model, "measuring the error", until=1)
-    return Found(model, fidelity, [name for name in network.layers if name in in_float])
+    fidelity = evaluator.measure(model, "measuring the error", until=1)
+    return SearchResult(model, fidelity, [name for name in network.layers if name in in_float])
 
 
-def find_int8(network: Network, trials: Trials, floor: Floor) -> Found:
-    calibration = _calibrate(network, trials, until=0.45)
+def find_int8(network: Network, evaluator: Evaluator, floor: Floor) -> SearchResult:
+    calibration = _calibrate(network, evaluator, until=0.45)
     ranges = {method: calibration.ranges(method) for method in METHODS}
     weights = _weights(network, calibration, list(ranges.values()))
     by_method = {
-        method: trials.judge(
+        method: evaluator.measure(
             qdq_model(network, network.layers, ranges[method], weights),
             f"trying ranges by {method}",
             until=0.45 + 0.25 * done / len(METHODS),
@@ -66,10 +66,10 @@ def find_int8(network: Network, trials: Trials, floor: Floor) -> Found:
     errors = {method: found.output_error for method, found in by_method.items()}
     method = min(errors, key=errors.__getitem__)
 
-    values_per_sample = calibration.values_seen / len(trials.calibration)
+    values_per_sample = calibration.values_seen / len(evaluator.calibration)
     affordable = int(RANKING_VALUES / max(1, values_per_sample * len(network.layers)))
     count = min(max(affordable, FEWEST_FOR_RANKING), MOST_FOR_RANKING)
-    by_layer = _rank(switched_model(network, ranges[method], weights), network, trials, count)
+    by_layer = _rank(switched_model(network, ranges[method], weights), network, evaluator, count)
     ranking = list(by_layer)
 
     def build(in_float: int) -> onnx.ModelProto:
@@ -82,16 +82,18 @@ def find_int8(network: Network, trials: Trials, floor: Floor) -> Found:
             step = f"trying with {in_float} of {len(ranking)} layers in float"
             # Nobody knows how many tries there will be, so each takes a part of what is left.
             until = 1 - (1 - RANKED_SHARE) / (len(tried) + 1)
-            tried[in_float] = trials.judge(build(in_float), step, until)
+            tried[in_float] = evaluator.measure(build(in_float), step, until)
         return floor.shortfall(tried[in_float]) is None
 
     # If nothing reaches the floor, float layers would only cost speed as well.
     in_float = fewest(is_enough, most=len(ranking) - 1) or 0
-    return Found(build(in_float), tried[in_float], ranking[:in_float], method, errors, by_layer)
+    return SearchResult(
+        build(in_float), tried[in_float], ranking[:in_float], method, errors, by_layer
+    )
 
 
 def fewest(is_enough: Callable[[int], bool], most: int) -> int | None:
-    """A number that is enough where one less is not. Small ones are the likeliest."""
+    """Search up to `most` for the smallest number that is enough, trying small ones first."""
     too_few, enough = -1, 0
     while not is_enough(enough):
         if enough == most:
@@ -103,11 +105,11 @@ def fewest(is_enough: Callable[[int], bool], most: int) -> int | None:
     return enough
 
 
-def _calibrate(network: Network, trials: Trials, until: float) -> Calibration:
+def _calibrate(network: Network, evaluator: Evaluator, until: float) -> Calibration:
     calibration = Calibration(network)
     given = {value.name for value in network.model.graph.input}
-    runner = trials.open(exposing(network.model, calibration.histograms.keys() - given))
-    for sample in trials.counting(trials.calibration, "measuring ranges", until):
+    runner = evaluator.open(exposing(network.model, calibration.histograms.keys() - given))
+    for sample in evaluator.with_progress(evaluator.calibration, "measuring ranges", until):
         with naming(sample.name):
             calibration.add({**(inputs := sample.read()), **runner.run(inputs)})
     return calibration
@@ -124,16 +126,16 @@ def _weights(
 
 
 def _rank(
-    switched: onnx.ModelProto, network: Network, trials: Trials, count: int
+    switched: onnx.ModelProto, network: Network, evaluator: Evaluator, count: int
 ) -> dict[str, float]:
-    runner, errors = trials.open(switched), {}
+    runner, errors = evaluator.open(switched), {}
 
     def run(layer: int, inputs: Tensors) -> Tensors:
         return runner.run({**inputs, CHOSEN_LAYER: np.array(layer)})
 
-    layers = trials.counting(
+    layers = evaluator.with_progress(
         list(network.layers), "finding the layers that hurt most", RANKED_SHARE
     )
     for index, name in enumerate(layers):
-        errors[name] = trials.judge_on_first(count, partial(run, index)).output_error
+        errors[name] = evaluator.measure_on_first(count, partial(run, index)).output_error
     return dict(sorted(errors.items(), key=lambda item: -item[1]))

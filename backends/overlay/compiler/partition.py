@@ -24,7 +24,7 @@ _HOW_TO_QUANTIZE = (
 
 
 def divide_graph(graph: Graph, design: Design, pinned: Collection[int] = ()) -> Partition:
-    """Whether a node can run depends on its neighbours, so divide until every part lowers."""
+    """Partition a graph. A node's support depends on others, so repeat until all parts lower."""
     graph = prune(graph)
     _check_precision(graph)
     nodes = {node.origins[0]: node for node in graph.nodes}
@@ -76,7 +76,7 @@ def _obstacle(node: Node, graph: Graph) -> str | None:
 
 
 def _float_tail(graph: Graph) -> Iterator[int]:
-    """Nodes that no rounding follows. As candidates, they would split the layers before them."""
+    """The nodes after the last QuantizeLinear. On the overlay they would split earlier layers."""
     quantized = tuple(node.output for node in graph.nodes if node.op == _QUANTIZE)
     body = prune(replace(graph, outputs=quantized)).producers()
     for node in graph.nodes:
@@ -85,7 +85,7 @@ def _float_tail(graph: Graph) -> Iterator[int]:
 
 
 def _quantizers_after(graph: Graph, causes: dict[int, str]) -> Iterator[tuple[int, str]]:
-    """The host quantizes its own results, so that ONNX Runtime can compute them as integers."""
+    """QuantizeLinear nodes that follow a host node. ONNX Runtime can fuse them, so they stay."""
     producers = graph.producers()
     for node in graph.nodes:
         producer = producers.get(node.inputs[0]) if node.op == _QUANTIZE else None

@@ -1,4 +1,4 @@
-"""A model built and loaded exactly as the server would, together with how it was divided."""
+"""A model that is built and loaded as the server would do it, kept with its partition."""
 
 import tempfile
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from duolane.models.errors import BadInput, UnsupportedModel
 
 
 @dataclass(frozen=True, slots=True)
-class Subject:
+class BuiltModel:
     backend: HybridBackend
     request: BuildRequest
     model: onnx.ModelProto
@@ -42,7 +42,7 @@ class Subject:
         }
 
     def number_types(self, graph: Graph) -> Mapping[str, str]:
-        """For each of those tensors: the type that its layer reads, and any other it writes."""
+        """For each tensor that fusion leaves, its layer's input and output types, as text."""
         fused = optimize(graph)
 
         def named(tensor: str) -> str:
@@ -57,8 +57,11 @@ class Subject:
         }
 
 
-def build(backend: HybridBackend, request: BuildRequest, model: onnx.ModelProto) -> Subject:
-    """The caller closes its runner. Raises UnsupportedModel if nothing would run on the device."""
+def build(backend: HybridBackend, request: BuildRequest, model: onnx.ModelProto) -> BuiltModel:
+    """Build and load a model. The caller closes the runner.
+
+    Raises UnsupportedModel if nothing would run on the device.
+    """
     try:
         pinned = pinned_nodes(model, request.host_nodes)
     except UnsupportedModel as error:  # the caller's mistake, which says nothing of the model
@@ -66,4 +69,4 @@ def build(backend: HybridBackend, request: BuildRequest, model: onnx.ModelProto)
     divided = partition(import_model(model, request.shapes), backend.engine.target, pinned)
     with tempfile.TemporaryDirectory() as folder:
         report = backend.build(request, Path(folder))
-        return Subject(backend, request, model, divided, report, load_now(backend, Path(folder)))
+        return BuiltModel(backend, request, model, divided, report, load_now(backend, Path(folder)))

@@ -1,4 +1,4 @@
-"""Runs models on the samples. Half are held out, and judge what was made from the others."""
+"""Measures a variant's error. Half of the samples calibrate it, and the others are held out."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -18,7 +18,7 @@ from duolane.models.processing.tensor_files import load_tensors, save_tensors
 from duolane.models.quantize.fidelity import Tally, by_row, holds_scores, top_classes
 from duolane.models.quantize.report import FEWEST_SAMPLES, MOST_SAMPLES, Fidelity
 from duolane.models.spec import Tensors
-from duolane.server.build.jobs.quantize.samples import HOW, Sample, naming
+from duolane.server.build.jobs.quantize.samples import HOW, NamedSample, naming
 from duolane.server.build.messages import Progress, Tell
 
 Item = TypeVar("Item")
@@ -27,10 +27,12 @@ Item = TypeVar("Item")
 LARGEST_SCRATCH = 16 << 30
 
 
-class Trials:
-    """Inputs and the original's outputs wait on disk, so more samples take no more memory."""
+class Evaluator:
+    """Keeps samples and reference outputs on disk, so that more samples take no more memory."""
 
-    def __init__(self, given: Iterable[Sample], scratch: Path, threads: int, tell: Tell) -> None:
+    def __init__(
+        self, given: Iterable[NamedSample], scratch: Path, threads: int, on_progress: Tell
+    ) -> None:
         samples = list(islice(given, MOST_SAMPLES + 1))
         if not FEWEST_SAMPLES <= len(samples) <= MOST_SAMPLES:
             count = len(samples) if len(samples) < MOST_SAMPLES else f"over {MOST_SAMPLES}"
@@ -38,23 +40,23 @@ class Trials:
                 f"Quantizing takes {FEWEST_SAMPLES} to {MOST_SAMPLES} samples, "
                 f"but {count or 'none'} came. {HOW}"
             )
-        self._scratch, self._threads, self._tell = scratch, threads, tell
+        self._scratch, self._threads, self._on_progress = scratch, threads, on_progress
         self._share = 0.0
         self._files = self._stored_bytes = 0
         self.samples = [
             self._stored(sample, _without_nan)
-            for sample in self.counting(samples, "reading the samples", until=0.1)
+            for sample in self.with_progress(samples, "reading the samples", until=0.1)
         ]
         # In turns, since files sorted by name are often sorted by class.
         self.calibration, self.held_out = self.samples[::2], self.samples[1::2]
         self.scores: str | None = None
-        self._expected: list[Sample] = []
+        self._expected: list[NamedSample] = []
 
-    def counting(self, items: Sequence[Item], step: str, until: float) -> Iterator[Item]:
-        """The items, while the job's progress moves on to `until`."""
+    def with_progress(self, items: Sequence[Item], step: str, until: float) -> Iterator[Item]:
+        """Yield the items, and report the job's progress as it rises to `until`."""
         start = self._share
         for done, item in enumerate(items):
-            self._tell(Progress(step, round(start + (until - start) * done / len(items), 3)))
+            self._on_progress(Progress(step, round(start + (until - start) * done / len(items), 3)))
             yield item
         self._share = until
 
@@ -62,7 +64,7 @@ class Trials:
         return SessionRunner(open_session(model.SerializeToString(), self._threads))
 
     def set_original(self, model: onnx.ModelProto, scores: str | None, until: float) -> None:
-        """`scores` names the output that would be a classifier's."""
+        """Record the original's outputs. `scores` names the one that may hold class scores."""
         runner = self.open(model)
         names = [output.name for output in describe_model(model).outputs if not output.structured]
         if not names:
@@ -71,7 +73,7 @@ class Trials:
         def outputs(inputs: Tensors) -> Tensors:
             return {name: x for name, x in runner.run(inputs).items() if name in names}
 
-        samples = self.counting(self.held_out, "running the original", until)
+        samples = self.with_progress(self.held_out, "running the original", until)
         self._expected = [self._stored(sample, outputs) for sample in samples]
         pairs = zip(self._expected, self.held_out, strict=True)
         if scores in names and all(holds_scores(y.read()[scores], x.read()) for y, x in pairs):
@@ -83,25 +85,25 @@ class Trials:
         return len({answer for output in outputs for answer in top_classes(output).tolist()})
 
     def scores_add_up_to_one(self) -> bool:
-        """As a Softmax's do, and a Sigmoid's do not."""
+        """Whether each row of scores sums to one, as after a Softmax but not after a Sigmoid."""
         outputs = (each.read()[self.scores] for each in self._expected if self.scores)
         return all(np.allclose(by_row(output).sum(axis=1), 1, atol=1e-3) for output in outputs)
 
-    def judge(self, model: onnx.ModelProto, step: str, until: float) -> Fidelity:
+    def measure(self, model: onnx.ModelProto, step: str, until: float) -> Fidelity:
         runner, tally = self.open(model), Tally(self.scores)
-        samples = self.counting(self.held_out, step, until)
+        samples = self.with_progress(self.held_out, step, until)
         for sample, expected in zip(samples, self._expected, strict=True):
             with naming(sample.name):
                 tally.add(expected.read(), runner.run(sample.read()))
         return tally.fidelity()
 
-    def judge_on_first(self, count: int, run: Callable[[Tensors], Tensors]) -> Fidelity:
+    def measure_on_first(self, count: int, run: Callable[[Tensors], Tensors]) -> Fidelity:
         tally = Tally(self.scores)
         for sample, expected in zip(self.held_out[:count], self._expected, strict=False):
             tally.add(expected.read(), run(sample.read()))
         return tally.fidelity()
 
-    def _stored(self, sample: Sample, make: Callable[[Tensors], Tensors]) -> Sample:
+    def _stored(self, sample: NamedSample, make: Callable[[Tensors], Tensors]) -> NamedSample:
         self._files += 1
         file = self._scratch / f"{self._files}.npz"
         with naming(sample.name):
@@ -111,7 +113,7 @@ class Trials:
             raise TooLarge(
                 f"The samples and their outputs are over {LARGEST_SCRATCH >> 30} GiB. Send fewer."
             )
-        return Sample(sample.name, partial(load_tensors, file))
+        return NamedSample(sample.name, partial(load_tensors, file))
 
 
 def _without_nan(inputs: Tensors) -> Tensors:

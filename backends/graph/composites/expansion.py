@@ -1,4 +1,4 @@
-"""The few lines of graph that stand for one composite node."""
+"""Builds the subgraph that replaces one composite node."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,9 @@ class Declined(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Sketch:
+class Expansion:
+    """The nodes that will replace `node`, as they are added."""
+
     node: Node
     graph: Graph
     types: dict[str, TensorType]  # the graph's own, as are the constants
@@ -26,7 +28,7 @@ class Sketch:
     def add(
         self, op: str, *inputs: str, shape: Sequence[int] | None = None, **attributes: Any
     ) -> str:
-        """The result has the first input's type, and by default the inputs' broadcast shape."""
+        """Add a node. Its result has the first input's type, and by default the broadcast shape."""
         if shape is None:
             shape = np.broadcast_shapes(*map(self.shape, inputs))
         output = self._declare(TensorType(self.types[inputs[0]].dtype, tuple(shape)))
@@ -88,5 +90,5 @@ class Sketch:
         return name
 
 
-# Draws a node in a sketch, and returns its result, or several. Raises Declined.
-Composite: TypeAlias = Callable[[Node, Sketch], str | tuple[str, ...]]
+# Adds the nodes that replace one, and returns the names of its results. Raises Declined.
+Composite: TypeAlias = Callable[[Node, Expansion], str | tuple[str, ...]]

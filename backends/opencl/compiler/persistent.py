@@ -1,21 +1,21 @@
-"""The single kernel that runs a whole plan on a CPU. kernels/cpu/crew.cl tells how."""
+"""Generates the persistent kernel that runs a whole plan on a CPU. See its .cl template."""
 
 from collections.abc import Sequence
 
 from duolane.backends.graph.arena import Layout
 from duolane.backends.opencl.compiler.liveness import prerequisites
-from duolane.backends.opencl.compiler.lowering import Call
+from duolane.backends.opencl.compiler.lowering import KernelCall
 from duolane.backends.opencl.compiler.source import render
-from duolane.backends.opencl.plan import Crew, Launch, Target
+from duolane.backends.opencl.plan import Launch, PersistentKernel, Target
 
 _LINE_BYTES = 64
 # PoCL hands a thread several work-groups at a time, so one group for each would leave some without.
 _GROUPS_PER_THREAD = 4
 
 
-def assemble_crew(
-    calls: Sequence[Call], launches: Sequence[Launch], arena: Layout, target: Target
-) -> tuple[Crew, str]:
+def persistent_kernel(
+    calls: Sequence[KernelCall], launches: Sequence[Launch], arena: Layout, target: Target
+) -> tuple[PersistentKernel, str]:
     steps = [
         {
             "kernel": launch.kernel,
@@ -34,5 +34,5 @@ def assemble_crew(
     groups = workers * _GROUPS_PER_THREAD if workers > 1 else 1
     # A line for the clock, for the step and for each worker's share of it; and the same once more.
     state_bytes = (len(steps) + 1) * (workers + 2) * _LINE_BYTES
-    source = render("cpu/crew.cl", steps=steps, workers=workers, groups=groups)
-    return Crew("run_plan", groups, state_bytes), source
+    source = render("cpu/persistent.cl", steps=steps, workers=workers, groups=groups)
+    return PersistentKernel("run_plan", groups, state_bytes), source
