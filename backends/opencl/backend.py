@@ -1,4 +1,4 @@
-"""The OpenCL engine as the server sees it."""
+"""The OpenCL engine behind the server's `Compiler` interface."""
 
 import hashlib
 from collections.abc import Collection
@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING
 
 from duolane.backends.base import BuildReport, BuildRequest, Device, Loading, load_now
 from duolane.backends.opencl import cache, devices
+from duolane.backends.opencl.devices import processor_flags
 from duolane.backends.opencl.dots import DOTS
 from duolane.backends.opencl.plan import FP16, HALF_FLAGS
-from duolane.backends.opencl.processor import processor_flags
 from duolane.backends.opencl.runtime.driver import Driver
 from duolane.backends.opencl.runtime.folder import load_folder
 from duolane.backends.opencl.runtime.runner import PlanRunner
 from duolane.backends.opencl.runtime.tiles import TiledRunner
 
 if TYPE_CHECKING:
-    from duolane.backends.opencl.builder import Builder
-    from duolane.backends.opencl.compiler.graph import Graph
-    from duolane.backends.opencl.compiler.partition import Partition
+    from duolane.backends.graph.ir import Graph
+    from duolane.backends.graph.partition import Partition
+    from duolane.backends.opencl.builder import PlanBuilder
 
 
 class OpenCLBackend:
@@ -37,25 +37,24 @@ class OpenCLBackend:
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256(f"{self.driver.identity} {self.target}".encode())
-        # The engine's own source stands in for a version number that someone would forget to bump.
-        for path in sorted(Path(__file__).parent.rglob("*")):
-            if path.suffix in (".py", ".cl"):
-                digest.update(path.read_bytes())
+        # The compiler's source is hashed, since a version number could be left unchanged.
+        for path in source_files():
+            digest.update(path.read_bytes())
         return digest.hexdigest()[:16]
 
     @property
-    def builder(self) -> "Builder":
+    def builder(self) -> "PlanBuilder":
         # Imported here, so that a serving process never pays for the compiler or for onnx.
-        from duolane.backends.opencl.builder import Builder
+        from duolane.backends.opencl.builder import PlanBuilder
 
         cache.trim(self._cache_dir)
-        return Builder(self.driver, self.target, self.fingerprint, self._cache_dir)
+        return PlanBuilder(self.driver, self.target, self.fingerprint, self._cache_dir)
 
     def build(self, request: BuildRequest, folder: Path) -> BuildReport:
         return self.builder.build(request, folder)
 
     def divide(self, graph: "Graph", pinned: Collection[int]) -> "Partition":
-        from duolane.backends.opencl.compiler.partition import partition
+        from duolane.backends.opencl.compiler.families import partition
 
         return partition(graph, self.target, pinned)
 
@@ -70,3 +69,10 @@ class OpenCLBackend:
 
     def load(self, source: Path) -> Loading:
         return load_folder(source, self.driver, self.fingerprint)
+
+
+def source_files() -> list[Path]:
+    """Every file that decides what a built plan contains."""
+    backends = Path(__file__).parents[1]
+    paths = (path for folder in ("graph", "opencl") for path in (backends / folder).rglob("*"))
+    return sorted(path for path in paths if path.suffix in (".py", ".cl"))

@@ -1,9 +1,9 @@
-"""A part of a model as the overlay must compute it, byte for byte, without a board."""
+"""Runs a part of a model in NumPy, with exactly the overlay's results and without a board."""
 
 from collections.abc import Collection
 from dataclasses import replace
 
-from duolane.backends.opencl.compiler.graph import Graph
+from duolane.backends.graph.ir import Graph
 from duolane.backends.overlay.compiler.lowering import lower
 from duolane.backends.overlay.design import Design
 from duolane.backends.overlay.reference import evaluate

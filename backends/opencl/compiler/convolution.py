@@ -1,4 +1,4 @@
-"""Conv and ConvTranspose as plain convolutions, which each family of kernels runs its own way."""
+"""Conv and ConvTranspose as plain convolutions, which the CPU and GPU kernels then implement."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
@@ -7,11 +7,11 @@ from itertools import product
 from math import gcd
 from typing import Protocol, TypeAlias
 
+from duolane.backends.graph.ir import Graph, Node
+from duolane.backends.graph.window import Axis, Window, transposed_window_of, window_of
 from duolane.backends.opencl.compiler.epilogue import Epilogue, lower_epilogue
-from duolane.backends.opencl.compiler.graph import Graph, Node
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
 from duolane.backends.opencl.compiler.view import View
-from duolane.backends.opencl.compiler.window import Axis, Window, transposed_window_of, window_of
 from duolane.models.spec import Tensor
 
 
@@ -34,7 +34,7 @@ class Convolution:
 
     @property
     def inputs(self) -> int:
-        """Channels in each group, as is `outputs`."""
+        """The input channels of each group. `outputs` is also for each group."""
         return int(self.weights.shape[1])
 
     @property
@@ -48,7 +48,7 @@ class Convolution:
 
 
 class Algorithm(Protocol):
-    """A frozen dataclass, whose `repr` names it in the tuner's cache."""
+    """One way to compute a convolution. A frozen dataclass, whose `repr` the tuner stores."""
 
     def lower(self, layer: Convolution, lowering: Lowering) -> None: ...
 
@@ -95,7 +95,7 @@ def _conv(lower: LowerLayer, node: Node, lowering: Lowering) -> None:
 
 
 def _conv_transpose(lower: LowerLayer, node: Node, lowering: Lowering) -> None:
-    """The outputs that are alike modulo the stride form an ordinary convolution, of fewer taps."""
+    """Lower to one ordinary convolution for each output position modulo the stride."""
     weights, groups = lowering.graph.constants[node.inputs[1]], node.attributes.get("group", 1)
     window = transposed_window_of(node, lowering.graph, weights.shape[2:])
     down, across = window.y, window.x
