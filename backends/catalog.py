@@ -6,6 +6,8 @@ from pathlib import Path
 
 from duolane.backends.base import Backend, Compiler, Device, Survey
 from duolane.backends.opencl import devices
+from duolane.backends.opencl.cache import forget_unchecked as forget_unchecked
+from duolane.backends.opencl.shared_tuning import SharedTuning as SharedTuning
 from duolane.backends.overlay.design import OverlaySetup as OverlaySetup
 from duolane.backends.overlay.survey import BACKEND, choose_overlay
 from duolane.models.errors import BadConfig, BadInput
@@ -56,6 +58,13 @@ class Inventory:
                 "FP16 needs a CUDA GPU or an OpenCL device with cl_khr_fp16, and this server uses "
                 f"neither: {names}. Ask for int8 instead."
             )
+
+
+def gpu_memory() -> dict[str, tuple[int, int]]:
+    """Bytes used and in all, by `Device.hardware`. It may take seconds."""
+    from duolane.backends.ort.nvidia import memory_by_hardware
+
+    return memory_by_hardware()
 
 
 def check_throughput_backend(backend: str) -> None:

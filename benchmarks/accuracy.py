@@ -28,9 +28,9 @@ from duolane.models.onnx_file import describe_model
 from duolane.models.processing.images import ImageReader
 from duolane.models.quantize.prepare import prepared
 from duolane.models.quantize.report import Floor
+from duolane.models.quantize.samples import NamedSample
 from duolane.models.spec import Tensors
 from duolane.server.build.jobs.quantize import quantize
-from duolane.server.build.jobs.quantize.samples import NamedSample
 from duolane.server.config.engine import available_cores
 
 CLASSES = 1000

@@ -1,10 +1,11 @@
 """The machine's energy counters: RAPL for processors, and NVML for NVIDIA's GPUs."""
 
-import ctypes
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+
+import pynvml
 
 POWERCAP = Path("/sys/class/powercap")
 
@@ -34,22 +35,12 @@ def rapl(root: Path = POWERCAP) -> Iterator[Counter]:
 def nvml(gpu: str) -> Iterator[Counter]:
     """The counter of the GPU at this PCI address, if NVIDIA's driver has one."""
     try:
-        library = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
+        pynvml.nvmlInit()
+        handle = pynvml.nvmlDeviceGetHandleByPciBusId(f"{gpu}.0")
+        pynvml.nvmlDeviceGetTotalEnergyConsumption(handle)
+    except pynvml.NVMLError:
         return
-    handle, millijoules = ctypes.c_void_p(), ctypes.c_ulonglong()
-
-    def failed() -> int:
-        return library.nvmlDeviceGetTotalEnergyConsumption(handle, ctypes.byref(millijoules))
-
-    def joules() -> float:
-        if code := failed():
-            raise OSError(f"NVML failed with the code {code}.")
-        return millijoules.value / 1e3
-
-    find = partial(library.nvmlDeviceGetHandleByPciBusId_v2, f"{gpu}.0".encode())
-    if not (library.nvmlInit_v2() or find(ctypes.byref(handle)) or failed()):
-        yield Counter(f"NVML {gpu}", joules)
+    yield Counter(f"NVML {gpu}", lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1e3)
 
 
 def _joules(path: Path) -> float:

@@ -60,7 +60,7 @@ from duolane.server.telemetry.server_metrics import ServerMetrics
 from duolane.server.transport.budget import Budget
 from duolane.server.transport.http import HttpConnection
 from duolane.server.transport.http2.connection import Http2Connection
-from duolane.server.transport.port import Port
+from duolane.server.transport.port import PortState
 from duolane.server.transport.server import Endpoint, Listeners
 
 log = logging.getLogger(__name__)
@@ -136,7 +136,7 @@ async def serve(settings: Settings) -> None:
             Machine(pool),
             Bursts(door, budget),
         )
-        http, grpc = (Port(settings, budget, metrics.api_errors, readiness) for _ in range(2))
+        http, grpc = (PortState(settings, budget, metrics.api_errors, readiness) for _ in range(2))
         endpoints = Endpoints(gate, door, Streams(gate, door, index), control_plane)
         service = GrpcService(
             grpc, gate, door, GrpcControl(readiness, index, reconciler, control, loads)

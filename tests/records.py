@@ -1,13 +1,13 @@
 """Records of requests that have ended, for the tests of what reads them."""
 
 from duolane.backends.base import Device
-from duolane.server.execution.dispatcher import Completion, Target
+from duolane.server.execution.dispatcher import Completion, RunTarget
 from duolane.server.scheduling.estimator import Estimator
 from duolane.server.scheduling.messages import Admitted, Request, Worker
 from duolane.server.telemetry.record import Record
 
 DEVICE = Device("opencl", 0, "a processor", "cpu", "a driver", "cpu")
-TARGET = Target(Worker(0, "latency", "cpu"), 0, Estimator({1: 1}), device=DEVICE)
+TARGET = RunTarget(Worker(0, "latency", "cpu"), 0, Estimator({1: 1}), device=DEVICE)
 
 
 def answered(total_ns, allowed_ns=0):

@@ -61,7 +61,7 @@ def grpc_stub(server, authority=None, address=None):
 def reader_of(server):
     """The process that reads large bodies."""
     children = psutil.Process(server.process.pid).children()
-    return next(child for child in children if "api.bodies" in " ".join(child.cmdline()))
+    return next(child for child in children if "body_process" in " ".join(child.cmdline()))
 
 
 @contextmanager

@@ -63,7 +63,7 @@ Layer: TypeAlias = ConvLayer | PoolLayer | SumLayer | ConcatLayer
 
 
 @dataclass(frozen=True, slots=True)
-class Network:
+class LayerList:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     layers: tuple[Layer, ...]  # in running order

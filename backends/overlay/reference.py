@@ -12,15 +12,15 @@ from duolane.backends.overlay.layers import (
     ConcatLayer,
     ConvLayer,
     Layer,
+    LayerList,
     MapShape,
-    Network,
     PoolLayer,
     SumLayer,
 )
 from duolane.models.spec import Tensor, Tensors
 
 
-def evaluate(network: Network, inputs: Tensors) -> Tensors:
+def evaluate(network: LayerList, inputs: Tensors) -> Tensors:
     """Inputs and outputs are uint8 [images, height, width, channels]."""
     maps = dict(inputs)
     for layer in network.layers:

@@ -18,7 +18,7 @@ from pydantic.alias_generators import to_camel
 from duolane.models.bundle import MODEL, Bundle, by_normal_name, check_file_name, gather, read_text
 from duolane.models.config import parse_config
 from duolane.models.errors import BadConfig, BadModel
-from duolane.models.importers.pbtxt import CONFIG_MESSAGE, parse_pbtxt
+from duolane.models.importers.pbtxt import parse_pbtxt
 from duolane.models.processing.labels import parse_labels
 from duolane.models.registry.store.staging import StagedFile
 from duolane.models.spec import VARIABLE
@@ -26,7 +26,6 @@ from duolane.models.spec import VARIABLE
 LARGEST_BATCH = 4096
 TRITON_CONFIG = "config.pbtxt"
 
-REPEATED = CONFIG_MESSAGE  # the name by which tests/fuzz/targets.py imports it
 
 # Triton's settings that change results and that Duolane cannot follow, each with the reason.
 _UNSUPPORTED = {

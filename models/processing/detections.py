@@ -7,7 +7,7 @@ import numpy as np
 from duolane.models.config import DetectConfig, find_output
 from duolane.models.errors import BadConfig
 from duolane.models.processing.classes import sigmoid, softmax
-from duolane.models.processing.media import Options, Prepared, Result, View
+from duolane.models.processing.media import Options, PictureView, Prepared, Result
 from duolane.models.spec import VARIABLE, ModelSpec, Shape, Tensor, Tensors
 
 
@@ -81,7 +81,7 @@ class Detector:
             case "cxcywh":
                 return np.hstack([first - second / 2, first + second / 2])
 
-    def _in_original(self, corners: Tensor, view: View) -> Tensor:
+    def _in_original(self, corners: Tensor, view: PictureView) -> Tensor:
         if self._config.box_units == "pixels":
             corners = corners / (view.seen_at * 2)
         start, end = np.array(view.box[:2] * 2), np.array(view.box[2:] * 2)

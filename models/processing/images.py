@@ -8,7 +8,7 @@ from duolane.models.config import ImageConfig
 from duolane.models.errors import BadConfig
 from duolane.models.processing.image_decoding import ImageDecoder
 from duolane.models.processing.image_files import image_file
-from duolane.models.processing.media import MOST_ITEMS, Box, Prepared, Size, View
+from duolane.models.processing.media import MOST_ITEMS, Box, PictureView, Prepared, Size
 from duolane.models.spec import VARIABLE, ModelSpec, Tensors
 
 # A file of a few bytes makes a whole tensor, so the limit on a request's body does not bound this.
@@ -68,7 +68,7 @@ class ImageReader:
         row *= self._gain
         row += self._offset
         tensor = row[np.newaxis].astype(self.input.dtype, copy=False)
-        view = View(picture.box_in_original(resized, crop), self._size)
+        view = PictureView(picture.box_in_original(resized, crop), self._size)
         return Prepared({self.input.name: tensor}, view)
 
     def _final_size(self, declared: Size) -> Size:

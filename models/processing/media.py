@@ -25,7 +25,7 @@ class Texts(Struct, frozen=True):
 Media: TypeAlias = Images | Texts
 
 
-class View(Struct, frozen=True):
+class PictureView(Struct, frozen=True):
     """The part of an upright picture that a model saw."""
 
     box: Box
@@ -36,7 +36,7 @@ class Prepared(Struct, frozen=True):
     """One preprocessed picture or text: a batch of one, and what postprocessing needs."""
 
     inputs: Tensors
-    view: View | None = None
+    view: PictureView | None = None
     tokens: int = 0  # without padding
     truncated: bool = False
     prompt_tokens: int = 0  # at the start, with the special tokens before them

@@ -9,7 +9,7 @@ from duolane.models.quantize.report import Fidelity
 from duolane.models.spec import Tensor, Tensors
 
 
-class Tally:
+class FidelityTally:
     def __init__(self, scores: str | None) -> None:
         """`scores` names the output whose largest value is the answer, if there is one."""
         self._scores = scores

@@ -41,7 +41,7 @@ class Which(BaseModel):
     precision: Precision = "int8"
 
 
-class Options(Which, Floor):
+class QuantizeOptions(Which, Floor):
     wait: Literal["none", "ready"] = "ready"
 
 
@@ -55,7 +55,7 @@ class Removed(BaseModel):
 @router.post(ONE_VERSION, openapi_extra=openapi.SAMPLES | openapi.VERSION)
 async def quantize_a_model(
     name: str,
-    options: Annotated[Options, Query()],
+    options: Annotated[QuantizeOptions, Query()],
     request: Request,
     response: Response,
     settings: TheSettings,

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from duolane.models.errors import SetupError, Unauthenticated
+from duolane.models.json_text import decode_text
 from duolane.server.auth.grant import Grant
 from duolane.server.auth.key_file import parse_keys
 
@@ -57,7 +58,7 @@ class Keys:
             if (seen := self._digest(data)) == self._seen:
                 return False
             # A file is empty for a moment while it is saved. A comment alone revokes every key.
-            if not data.strip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe"):
+            if not decode_text(data, "It", SetupError).strip(" \t\r\n\0"):
                 raise SetupError("It is empty. Add a line such as `admin KEY`.")
             grants = parse_keys(data)
         except OSError as error:

@@ -80,9 +80,9 @@ def inspect(
 
 def as_served(file: Path, scratch: Path) -> Path:
     """The model's file, linked and adapted as the server would do before an engine gets it."""
+    from duolane.backends.ort.adapt import adapt
     from duolane.models.config import ModelConfig
     from duolane.models.onnx_file import read_model
-    from duolane.server.build.jobs.adapt import adapt
 
     linked = _linked(file, scratch)
     (folder := scratch / "adapted").mkdir()

@@ -7,6 +7,7 @@ import onnx
 import orjson
 
 from duolane.backends.base import load_now
+from duolane.backends.ort.adapt import adapt
 from duolane.backends.ort.cpu import CpuBackend
 from duolane.models.config import ModelConfig, parse_config
 from duolane.models.errors import BadModel
@@ -14,10 +15,9 @@ from duolane.models.onnx_file import describe_model, parse_model
 from duolane.models.processing.interpreter import Interpreter
 from duolane.models.processing.text import Tokenizer
 from duolane.models.quantize.report import Order, Report, Speed, wants_another_round
+from duolane.models.quantize.samples import SampleFinder
 from duolane.models.spec import Tensors
-from duolane.server.build.jobs.adapt import adapt
 from duolane.server.build.jobs.quantize import quantize
-from duolane.server.build.jobs.quantize.samples import SampleFinder
 from duolane.server.build.messages import Tell
 from duolane.server.config.engine import available_cores
 

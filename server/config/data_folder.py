@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from duolane.backends.opencl.cache import forget_unchecked
+from duolane.backends.catalog import forget_unchecked
 from duolane.models.errors import SetupError, StorageFull
 from duolane.models.registry.registry import Registry
 from duolane.models.registry.store.base import Store, StoreUnavailable

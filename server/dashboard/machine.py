@@ -1,9 +1,6 @@
 """The hardware under the lanes, and how much of its memory is in use."""
 
 import asyncio
-import csv
-import shutil
-import subprocess
 from contextlib import suppress
 from time import monotonic
 
@@ -11,7 +8,7 @@ import psutil
 from msgspec import Struct
 
 from duolane.backends.base import HOST
-from duolane.backends.catalog import BOARDS
+from duolane.backends.catalog import BOARDS, gpu_memory
 from duolane.server.config.engine import available_mib
 from duolane.server.execution.pool import QUARANTINES, WorkerHandle, WorkerPool
 from duolane.server.scheduling.messages import Mode
@@ -55,7 +52,8 @@ class Machine:
         for handle in self._handles:
             if handle.worker.device not in QUARANTINES or handle.process.pid:
                 places.setdefault(handle.worker.device, []).append(handle)
-        memory = nvidia_memory() if any(place.startswith("pci:") for place in places) else {}
+        has_gpu = any(place.startswith("pci:") for place in places)
+        memory = {k: Memory(*sizes) for k, sizes in (gpu_memory() if has_gpu else {}).items()}
         memory[HOST] = self._host_memory()
         found = []
         for place, handles in places.items():
@@ -74,21 +72,3 @@ class Machine:
             with suppress(psutil.Error):  # it has just been replaced
                 used += psutil.Process(pid).memory_info().rss
         return Memory(used, available_mib() << 20)
-
-
-def nvidia_memory() -> dict[str, Memory]:
-    """By hardware. From the driver's own program, so that the server loads no driver."""
-    if not (program := shutil.which("nvidia-smi")):
-        return {}
-    query = ("--query-gpu=pci.bus_id,memory.used,memory.total", "--format=csv,noheader,nounits")
-    try:
-        printed = subprocess.run([program, *query], capture_output=True, text=True, timeout=2)
-    except (OSError, subprocess.TimeoutExpired):
-        return {}
-    found = {}
-    for row in csv.reader(printed.stdout.splitlines()):
-        with suppress(ValueError):  # some devices say "[N/A]"
-            bus, used_mib, total_mib = row
-            domain, _, slot = bus.lower().rpartition(".")[0].partition(":")
-            found[f"pci:{domain[-4:]}:{slot}"] = Memory(int(used_mib) << 20, int(total_mib) << 20)
-    return found

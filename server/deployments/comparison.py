@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 from time import monotonic_ns
 
-from duolane.server.deployments.profiling import Profiler, Timing
+from duolane.server.deployments.profiling import Profiler, RunTiming
 
 FEWEST_ROUNDS = 3
 MOST_ROUNDS = 15
@@ -28,7 +28,7 @@ class Comparison:
     is_disturbed: bool  # so it is to be run again on a quiet machine
 
     @classmethod
-    def of(cls, plan: Sequence[Timing], session: Sequence[Timing]) -> "Comparison":
+    def of(cls, plan: Sequence[RunTiming], session: Sequence[RunTiming]) -> "Comparison":
         """A plan's threads wait for each other, so a busy machine slows it far more than a session.
 
         It is therefore judged without the time that its threads spent waiting for a processor.

@@ -17,7 +17,7 @@ from duolane.server.config import Settings
 from duolane.server.deployments.comparison import Comparison, compare
 from duolane.server.deployments.instance import Instance, Signature
 from duolane.server.deployments.loaded_model import LoadedModel
-from duolane.server.deployments.plans import NoPlan, Plan
+from duolane.server.deployments.plans import LoadedPlan, NoPlan
 from duolane.server.deployments.profiling import Profiler
 from duolane.server.deployments.sessions import SessionLoader
 from duolane.server.execution.dispatcher import Dispatcher
@@ -148,7 +148,9 @@ class Planner:
         no_plan = NoPlan(str(error), None if is_given_up else retry, is_given_up, relative_cost)
         model.plans.set(signature, no_plan)
 
-    async def _review_plan(self, model: LoadedModel, signature: Signature, plan: Plan) -> None:
+    async def _review_plan(
+        self, model: LoadedModel, signature: Signature, plan: LoadedPlan
+    ) -> None:
         lease = plan.leases.take()
         try:
             for instance in plan.instances:
@@ -172,7 +174,9 @@ class Planner:
                 return True
         return False
 
-    async def _best_plan(self, model: LoadedModel, signature: Signature, urgency: Urgency) -> Plan:
+    async def _best_plan(
+        self, model: LoadedModel, signature: Signature, urgency: Urgency
+    ) -> LoadedPlan:
         """The tuned one, if an earlier tuning left one that serves."""
         if all(
             self._cached(model, signature, handle, tune=True) for handle in model.plans.compilers
@@ -190,7 +194,7 @@ class Planner:
         urgency: Urgency,
         tune: bool,
         may_build: bool = True,
-    ) -> Plan:
+    ) -> LoadedPlan:
         instances: list[Instance] = []
         try:
             for handle in model.plans.compilers:
@@ -203,7 +207,7 @@ class Planner:
             for instance in instances:
                 instance.unload()
             raise
-        return Plan(instances, folder / "inputs.npz")
+        return LoadedPlan(instances, folder / "inputs.npz")
 
     def _cached(
         self, model: LoadedModel, signature: Signature, handle: WorkerHandle, tune: bool

@@ -31,7 +31,7 @@ class ModelFacts:
 
 
 @dataclass(slots=True, eq=False)
-class Plan:
+class LoadedPlan:
     """A shape compiled for each of the workers in `Plans.compilers`."""
 
     instances: Sequence[Instance]
@@ -58,10 +58,10 @@ class Plans:
         self._samples = facts.samples
         self._cache = cache
         self._background = background
-        self._retiring: list[Plan] = []
+        self._retiring: list[LoadedPlan] = []
         self._folders: dict[Path, Signature | None] = {}
         self.compilers: Sequence[WorkerHandle] = ()  # the workers that its plans are for
-        self.compiled: dict[Signature, Plan] = {}
+        self.compiled: dict[Signature, LoadedPlan] = {}
         self.compiling: set[Signature] = set()
         self.declined: dict[Signature, NoPlan] = {}
         self.why_none: str | None = None  # if no shape at all can get a plan
@@ -71,12 +71,12 @@ class Plans:
     def instances(self) -> list[Instance]:
         return [i for plan in (*self.compiled.values(), *self._retiring) for i in plan.instances]
 
-    def set(self, signature: Signature, plan: Plan | NoPlan | None) -> None:
+    def set(self, signature: Signature, plan: LoadedPlan | NoPlan | None) -> None:
         """Serve a shape with a plan, or record why not, or forget it."""
         if old := self.compiled.pop(signature, None):
             self._retiring.append(old)
             self._background.start(self._retire(old))
-        if not isinstance(plan, Plan) and signature not in self._samples:
+        if not isinstance(plan, LoadedPlan) and signature not in self._samples:
             for folder in [folder for folder, use in self._folders.items() if use == signature]:
                 del self._folders[folder]
                 self._cache.release(folder)
@@ -112,7 +112,7 @@ class Plans:
         for folder in self._folders:
             self._cache.release(folder)
 
-    async def _retire(self, plan: Plan) -> None:
+    async def _retire(self, plan: LoadedPlan) -> None:
         try:
             await plan.leases.until_returned()
         finally:

@@ -14,7 +14,7 @@ from duolane.server.execution.batching import size_of
 from duolane.server.execution.dispatcher import (
     Completion,
     Dispatcher,
-    Target,
+    RunTarget,
     request_ids,
     was_disturbed,
 )
@@ -47,7 +47,7 @@ CROWDED_CACHES = 1.5
 MOST_INTERRUPTED_LOADS = 5
 
 
-class Timing(NamedTuple):
+class RunTiming(NamedTuple):
     run_ns: int
     delay_ns: int  # see `Ran`
 
@@ -68,7 +68,7 @@ class Profiler:
         self._sample = sample
         self._guess_ns = guess_ns
         self._trips_ns: list[int] = []
-        self.timings: dict[int, list[Timing]] = {}  # by rows
+        self.timings: dict[int, list[RunTiming]] = {}  # by rows
 
     async def run(self, rows: int = 1, must_watch: bool = False) -> Tensors:
         """Run the sample, repeated to so many rows."""
@@ -78,14 +78,14 @@ class Profiler:
         known_ns = {size: self._best_ns(size) for size in self.timings}
         expected_ns = Estimator(known_ns or {1: self._guess_ns}).profiled_ns(rows)
         costs = Estimator({1: expected_ns})
-        target = Target(instance.handle.worker, instance.runner, costs, device=instance.device)
+        target = RunTarget(instance.handle.worker, instance.runner, costs, device=instance.device)
         is_watched = must_watch or not known_ns or expected_ns > WORTH_WATCHING_NS
         done = await probe(self._dispatcher, self._model, target, inputs, is_watched=is_watched)
         # A pause that began before the run or ended after it is not part of `run_ns`.
         run_ns = (
             max(done.run_ns, done.ended_ns - done.started_ns) if done.paused_ns else done.run_ns
         )
-        timing = Timing(max(1, run_ns - done.paused_ns), (done.delay_ns or 0) + done.paused_ns)
+        timing = RunTiming(max(1, run_ns - done.paused_ns), (done.delay_ns or 0) + done.paused_ns)
         self.timings.setdefault(rows, []).append(timing)
         self._trips_ns.append(done.ended_ns - done.started_ns - done.run_ns)
         return done.outputs[0]
@@ -160,7 +160,7 @@ def _repeated(inputs: Tensors, rows: int) -> Tensors:
 async def probe(
     dispatcher: Dispatcher,
     model: int,
-    target: Target,
+    target: RunTarget,
     inputs: Tensors,
     rows: int = 1,
     is_watched: bool = False,

@@ -7,9 +7,9 @@ from functools import partial
 from duolane.backends.catalog import SESSIONS
 from duolane.models.spec import Tensors
 from duolane.server.deployments.instance import Instance, Signature
-from duolane.server.deployments.plans import KEPT_SIGNATURES, ModelFacts, Plan, Plans
+from duolane.server.deployments.plans import KEPT_SIGNATURES, LoadedPlan, ModelFacts, Plans
 from duolane.server.execution.batching import Padding
-from duolane.server.execution.dispatcher import Target
+from duolane.server.execution.dispatcher import RunTarget
 
 # Sequences share a batch when they round up to the same multiple of this.
 PADDING_STEP = 8
@@ -21,8 +21,8 @@ _RouteKey = tuple[Signature, bool, int | None]  # with whether it may be padded,
 @dataclass(frozen=True, slots=True, eq=False)
 class Routes:
     signature: Signature
-    targets: Sequence[Target]
-    plan: Plan | None
+    targets: Sequence[RunTarget]
+    plan: LoadedPlan | None
     lacks_plan: bool  # and could get one
 
 
@@ -42,7 +42,7 @@ class RouteTable:
         self._plans = plans
         self._revision = plans.revision
         self._routes: dict[_RouteKey, Routes] = {}
-        self._shared: dict[_RouteKey, list[Target]] = {}
+        self._shared: dict[_RouteKey, list[RunTarget]] = {}
 
     def for_inputs(self, inputs: Tensors, max_batch: int | None) -> tuple[Routes, int]:
         """The routes for these inputs, and how many rows they count as."""
@@ -115,9 +115,9 @@ class RouteTable:
         max_batch: int | None = None,
         padding: Padding | None = None,
         fallback: str | None = None,
-    ) -> Target:
+    ) -> RunTarget:
         max_rows, sizes = instance.batch_sizes(max_batch)
-        return Target(
+        return RunTarget(
             instance.handle.worker,
             instance.runner,
             instance.costs(signature),

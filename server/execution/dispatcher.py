@@ -56,7 +56,7 @@ STRING_BYTES = 1024
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
-class Target(Route):
+class RunTarget(Route):
     """A route, with what the scheduler need not know about it."""
 
     device: Device
@@ -73,7 +73,7 @@ class Completion(Struct, frozen=True):
 
     outputs: Sequence[Tensors]  # for each of its members
     request: Request
-    target: Target
+    target: RunTarget
     admitted: Admitted
     batch_rows: int
     started_ns: int
@@ -89,7 +89,7 @@ OnEnd: TypeAlias = Callable[[Completion | DuolaneError], None]
 class EndedRun(Struct, frozen=True):
     """Any run on a worker, the server's own warm-ups and timings included."""
 
-    target: Target
+    target: RunTarget
     requests: Sequence[Request]
     started_ns: int
     ended_ns: int
@@ -269,9 +269,9 @@ class Dispatcher:
     def _poll(self, now_ns: int) -> None:
         for action in self._scheduler.poll(now_ns):
             match action:
-                case Start(Target() as target, requests, 0):
+                case Start(RunTarget() as target, requests, 0):
                     self._start_batch(target, [self._waiting.pop(id) for id in requests], now_ns)
-                case Start(Target() as target, [id], rows):
+                case Start(RunTarget() as target, [id], rows):
                     self._start_piece(target, self._waiting[id], rows, now_ns)
                 case Pause(worker) | Resume(worker):
                     self._processes[worker.id].set_paused(isinstance(action, Pause))
@@ -319,7 +319,7 @@ class Dispatcher:
         job.fail(failed_trial(job.request, job.admitted, job.arrived_ns))
         self.start_due_runs()
 
-    def _start_batch(self, target: Target, jobs: Sequence[_Job], now_ns: int) -> None:
+    def _start_batch(self, target: RunTarget, jobs: Sequence[_Job], now_ns: int) -> None:
         most_bytes, size_bytes = target.most_output_bytes, jobs[0].request.size_bytes
         if len(jobs) > 1 or len(jobs[0].members) > 1:  # past this, its largest member is too large
             rows = sum([job.request.rows for job in jobs])
@@ -329,7 +329,7 @@ class Dispatcher:
         on_ran = partial(self._finish_batch, target, jobs, members, now_ns)
         self._start(target, members, size_bytes, most_bytes, jobs[0].is_watched, on_ran, now_ns)
 
-    def _start_piece(self, target: Target, job: _Job, rows: int, now_ns: int) -> None:
+    def _start_piece(self, target: RunTarget, job: _Job, rows: int, now_ns: int) -> None:
         pieces = job.pieces = job.pieces or _Pieces(now_ns)
         taken = slice(pieces.started_rows, pieces.started_rows + rows)
         pieces.started_rows += rows
@@ -342,7 +342,7 @@ class Dispatcher:
 
     def _start(
         self,
-        target: Target,
+        target: RunTarget,
         members: Sequence[Tensors],
         size_bytes: int,
         most_bytes: int,
@@ -369,7 +369,7 @@ class Dispatcher:
 
     def _finish(
         self,
-        target: Target,
+        target: RunTarget,
         jobs: Sequence[_Job],
         rows: int,
         started_ns: int,
@@ -394,7 +394,7 @@ class Dispatcher:
 
     def _finish_batch(
         self,
-        target: Target,
+        target: RunTarget,
         jobs: Sequence[_Job],
         members: Sequence[Tensors],
         started_ns: int,
@@ -423,7 +423,7 @@ class Dispatcher:
 
     def _finish_piece(
         self,
-        target: Target,
+        target: RunTarget,
         job: _Job,
         rows: int,
         started_ns: int,

@@ -1,6 +1,5 @@
 """What a body may turn into."""
 
-import json
 from dataclasses import dataclass
 from math import prod
 
@@ -58,8 +57,7 @@ class BodyLimits:
 
 def is_deeper(text: bytes, depth: int) -> bool:
     """Whether JSON nests further than this. Exact if it is valid."""
-    if not json.detect_encoding(text).startswith("utf-8"):
-        text = decode_text(text, "The body").encode()
+    text = decode_text(text, "The body").encode()
     if b"\\" in text:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     brackets = text.translate(_AS_LISTS, _NOT_MARKS).replace(b'""', b"")

@@ -77,14 +77,14 @@ class TooTight(Struct, frozen=True):
     fastest_ns: int
 
 
-class Overloaded(Struct, frozen=True):
+class TooBusy(Struct, frozen=True):
     cause: OverloadCause
     finish_ns: int
     retry_after_ns: int
     run_ns: int = 0  # what its own run would take just now
 
 
-Refused: TypeAlias = TooTight | Overloaded
+Refused: TypeAlias = TooTight | TooBusy
 
 
 class Start(Struct, frozen=True):
@@ -111,7 +111,7 @@ class Evict(Struct, frozen=True):
     """An admitted request gives its place to one of higher priority."""
 
     request: int
-    refusal: Overloaded
+    refusal: TooBusy
 
 
 Action: TypeAlias = Start | Pause | Resume | Expire | Evict

@@ -15,13 +15,13 @@ from duolane.server.scheduling.messages import (
     Evict,
     Expire,
     OverloadCause,
-    Overloaded,
     Pause,
     Refused,
     Request,
     Resume,
     Route,
     Start,
+    TooBusy,
     TooTight,
     Worker,
 )
@@ -231,7 +231,7 @@ class Scheduler:
                 return choice, victims
         return None
 
-    def _overloaded(self, request: Request, cause: OverloadCause, now_ns: int) -> Overloaded:
+    def _overloaded(self, request: Request, cause: OverloadCause, now_ns: int) -> TooBusy:
         backlog_ns, cost_ns = min(
             (
                 (
@@ -243,7 +243,7 @@ class Scheduler:
             key=sum,
         )
         finish_ns = now_ns + backlog_ns + cost_ns
-        return Overloaded(cause, finish_ns, max(backlog_ns // 2, cost_ns), cost_ns)
+        return TooBusy(cause, finish_ns, max(backlog_ns // 2, cost_ns), cost_ns)
 
     def _advance(self, timeline: Timeline, idle_since_ns: int, now_ns: int) -> bool:
         """Give the device to the first batch. False if that batch is waiting for company."""

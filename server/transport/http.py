@@ -20,7 +20,7 @@ from duolane.server.transport.port import (
     BUFFER_BYTES,
     CHECK_EVERY_S,
     LAST_CALL_S,
-    Port,
+    PortState,
     request_id,
 )
 from duolane.server.transport.slices import SLICE_NS, STEP_BYTES, in_slices
@@ -194,7 +194,7 @@ class HttpRequest:
 class HttpConnection(asyncio.Protocol):
     """Hands its requests to `handle` one at a time, in the order in which they came."""
 
-    def __init__(self, port: Port, handle: Callable[[HttpRequest], None]) -> None:
+    def __init__(self, port: PortState, handle: Callable[[HttpRequest], None]) -> None:
         self.port = port
         self.loop = asyncio.get_running_loop()
         self.writable = asyncio.Event()

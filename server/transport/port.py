@@ -38,7 +38,7 @@ class Connection(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Port:
+class PortState:
     settings: Settings
     budget: Budget
     errors: Counter[str]  # sent to callers, by code

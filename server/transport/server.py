@@ -17,7 +17,7 @@ from duolane.server.auth.gate import Gate
 from duolane.server.background import Background
 from duolane.server.config import Settings
 from duolane.server.telemetry.readiness import Readiness
-from duolane.server.transport.port import CHECK_EVERY_S, Port
+from duolane.server.transport.port import CHECK_EVERY_S, PortState
 from duolane.server.transport.slices import in_slices
 from duolane.server.transport.tls import Tls
 
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
-    port: Port
+    port: PortState
     connect: Callable[[], asyncio.Protocol]  # makes the object for one connection
 
 
@@ -109,7 +109,7 @@ class Listeners:
             ssl_handshake_timeout=self._settings.client_timeout_s if tls else None,
         )
 
-    async def _drain(self, ports: Sequence[Port]) -> None:
+    async def _drain(self, ports: Sequence[PortState]) -> None:
         def is_drained() -> bool:
             return not any(port.connections or port.tasks for port in ports)
 
@@ -133,7 +133,7 @@ class Listeners:
                 await asyncio.to_thread(followed.refresh)
 
 
-async def _check_paces(ports: Sequence[Port]) -> None:
+async def _check_paces(ports: Sequence[PortState]) -> None:
     for port in ports:
         async for connection in in_slices(list(port.connections)):
             if connection in port.connections:

@@ -19,7 +19,7 @@ from duolane.server.transport.budget import SMALL_BYTES, Hold
 from duolane.server.transport.buffers import Collector, Piece, cut
 from duolane.server.transport.fragments import Fragmenter
 from duolane.server.transport.http import HttpRequest
-from duolane.server.transport.port import BUFFER_BYTES, CHECK_EVERY_S, Port
+from duolane.server.transport.port import BUFFER_BYTES, CHECK_EVERY_S, PortState
 from duolane.server.transport.slices import STEP_BYTES, in_slices
 from duolane.server.transport.status import for_the_caller, stopping
 
@@ -56,7 +56,7 @@ def accept(request: HttpRequest, caller: str) -> "WebSocket":
 
 
 class WebSocket(asyncio.Protocol):
-    def __init__(self, port: Port, caller: str) -> None:
+    def __init__(self, port: PortState, caller: str) -> None:
         self.port = port
         self._caller = caller
         self._loop = asyncio.get_running_loop()

@@ -19,7 +19,7 @@ from duolane.models.bundle import gather
 from duolane.models.config import ImageConfig, parse_config
 from duolane.models.errors import DuolaneError
 from duolane.models.importers.pbtxt import parse_pbtxt
-from duolane.models.importers.triton import REPEATED, read_triton_config
+from duolane.models.importers.triton import read_triton_config
 from duolane.models.onnx_file import describe_model, parse_model
 from duolane.models.processing.images import ImageReader
 from duolane.models.processing.labels import parse_labels
@@ -187,7 +187,7 @@ TARGETS = {
     ),
     "labels": (parse_labels, [b"a\r\nb\r\n", b'{"id2label": {"0": "a"}}', b'[["n1", "a"], "b"]']),
     "pbtxt": (
-        lambda data: read_triton_config(parse_pbtxt(data, REPEATED)).settings(),
+        lambda data: read_triton_config(parse_pbtxt(data)).settings(),
         [b'max_batch_size: 8 output [{name: "y\\n", dims: [-1]}] version_policy <latest {}> # a'],
     ),
     "upload": (

@@ -28,7 +28,7 @@ PT_LOAD, PT_DYNAMIC, PT_GNU_STACK = 1, 2, 0x6474E551
 READ_EXECUTE, READ_WRITE = 5, 6
 
 
-class Section(NamedTuple):
+class ElfSection(NamedTuple):
     name: int
     kind: int
     flags: int
@@ -57,7 +57,7 @@ class Library:
         self._source = source
         header = _HEADER.unpack_from(source)
         table = source[header[6] :][: header[12] * _SECTION.size]
-        self._sections = [Section(*fields) for fields in _SECTION.iter_unpack(table)]
+        self._sections = [ElfSection(*fields) for fields in _SECTION.iter_unpack(table)]
         (symbols,) = (section for section in self._sections if section.kind == SHT_SYMTAB)
         self._symbols = [Symbol(*fields) for fields in _SYMBOL.iter_unpack(self._read(symbols))]
         self._names = self._read(self._sections[symbols.link])
@@ -90,7 +90,7 @@ class Library:
             head += _SEGMENT.pack(kind, flags, start, start, start, size, size, alignment)
         return head + self._image[len(head) :]
 
-    def _read(self, section: Section) -> bytes:
+    def _read(self, section: ElfSection) -> bytes:
         if section.kind == SHT_NOBITS:
             return bytes(section.size)
         return self._source[section.offset : section.offset + section.size]

@@ -19,8 +19,8 @@ from duolane.backends.overlay.layers import (
     ConcatLayer,
     ConvLayer,
     Layer,
+    LayerList,
     MapShape,
-    Network,
     PoolLayer,
     SumLayer,
 )
@@ -39,7 +39,7 @@ _LARGEST_MEAN = 1 << 16  # beyond it, dividing the multiplier leaves too few bit
 class Lowered:
     """The result of lowering. The network is complete only if `declined` is empty."""
 
-    network: Network
+    network: LayerList
     images: int
     inputs: tuple[Edge, ...]
     outputs: tuple[Edge, ...]
@@ -86,7 +86,7 @@ class _NetworkBuilder:
                 declined.append((node, str(reason)))
         inputs, outputs = tuple(self._inputs), tuple(self._outputs)
         ends = (tuple(dict.fromkeys(e.feature_map for e in edges)) for edges in (inputs, outputs))
-        network = Network(next(ends), next(ends), tuple(self._layers), self._shapes, self._labels)
+        network = LayerList(next(ends), next(ends), tuple(self._layers), self._shapes, self._labels)
         return Lowered(network, self._images, inputs, outputs, tuple(declined))
 
     def _cross(self, node: Node) -> bool:

@@ -13,7 +13,7 @@ from duolane.backends.overlay.compiler.memory import plan_chip
 from duolane.backends.overlay.compiler.tasks import plan_work
 from duolane.backends.overlay.design import Design, Schedule
 from duolane.backends.overlay.isa import Instruction, Unit
-from duolane.backends.overlay.layers import ConvLayer, Network
+from duolane.backends.overlay.layers import ConvLayer, LayerList
 from duolane.backends.overlay.program import Executable, Program
 from duolane.models.errors import UnsupportedModel
 
@@ -29,7 +29,7 @@ def compile_part(part: Graph, design: Design, schedule: Schedule) -> Executable:
     return Executable(program, lowered.inputs, lowered.outputs)
 
 
-def compile_network(network: Network, design: Design, schedule: Schedule, images: int) -> Program:
+def compile_network(network: LayerList, design: Design, schedule: Schedule, images: int) -> Program:
     on_stem = _for_stem(network, design) if schedule == "rate" else None
     work = plan_work(network, design.main, on_stem)
     plan = plan_chip(work, design.memory_bytes)
@@ -57,7 +57,7 @@ def repeated(
     return with_flags([_in_frame(each, i * frame_bytes) for i in range(images) for each in first])
 
 
-def _for_stem(network: Network, design: Design) -> ConvLayer | None:
+def _for_stem(network: LayerList, design: Design) -> ConvLayer | None:
     """The first convolution that reads an input and fits the stem array, if there is one."""
     for layer in network.layers:
         if (

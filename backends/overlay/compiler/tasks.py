@@ -11,8 +11,8 @@ from duolane.backends.overlay.layers import (
     ConcatLayer,
     ConvLayer,
     Layer,
+    LayerList,
     MapShape,
-    Network,
     PoolLayer,
     SumLayer,
 )
@@ -54,7 +54,7 @@ class TaskList:
         return (*self.shapes[piece.root][:2], len(piece.channels))
 
 
-def plan_work(network: Network, array: Array, on_stem: ConvLayer | None) -> TaskList:
+def plan_work(network: LayerList, array: Array, on_stem: ConvLayer | None) -> TaskList:
     placement = _placement(network)
     tasks = [
         task
@@ -72,7 +72,7 @@ def bundle_size(layer: ConvLayer, groups: int, array: Array) -> int:
     return int(max(1, min(groups, array.columns // (outputs // groups), array.rows // inputs)))
 
 
-def _placement(network: Network) -> dict[str, Slice]:
+def _placement(network: LayerList) -> dict[str, Slice]:
     """Where each feature map is stored: in the first Concat that claims it, or else by itself."""
     placement = {name: Slice(name, range(shape[2])) for name, shape in network.shapes.items()}
     for layer in reversed(network.layers):
@@ -91,7 +91,7 @@ def _places(layer: ConcatLayer, placement: Mapping[str, Slice]) -> Iterator[tupl
         start += count
 
 
-def _light_layers_early(network: Network) -> Iterator[Layer]:
+def _light_layers_early(network: LayerList) -> Iterator[Layer]:
     """The layers, with pools and sums as early as possible.
 
     A pool that came last would be given memory that the convolutions beside it still use.

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from duolane.backends.base import Runner
 from duolane.backends.catalog import Catalog
+from duolane.backends.ort.adapt import adapt
 from duolane.backends.ort.cpu import SessionRunner, TimeoutRunner
 from duolane.backends.ort.session import open_session
 from duolane.models.config import ModelConfig
@@ -15,7 +16,6 @@ from duolane.models.processing.synthetic import guess_shapes
 from duolane.models.processing.tensor_files import save_tensors
 from duolane.models.processing.text import TextReader, Tokenizer
 from duolane.models.spec import ModelSpec, Shape, Tensors
-from duolane.server.build.jobs.adapt import adapt
 from duolane.server.build.jobs.batch_proof import prove_batching
 from duolane.server.build.jobs.sampling import Sampler, made_up, uploaded
 from duolane.server.build.messages import Examine, Findings

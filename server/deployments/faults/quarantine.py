@@ -17,7 +17,7 @@ from duolane.server.deployments.instance import Instance
 from duolane.server.deployments.leases import Leases
 from duolane.server.deployments.loaded_model import LoadedModel
 from duolane.server.deployments.residency import Residency
-from duolane.server.execution.dispatcher import Completion, Dispatcher, Target, request_ids
+from duolane.server.execution.dispatcher import Completion, Dispatcher, RunTarget, request_ids
 from duolane.server.execution.pool import WorkerHandle, WorkerPool
 from duolane.server.execution.refusals import as_ms
 from duolane.server.execution.watchdog import is_overlong
@@ -197,7 +197,7 @@ class Quarantine:
         model, request, worker = case.model, case.request, instance.handle.worker
         routes, _ = model.routes.for_inputs(case.inputs, model.max_batch)
         usual = routes.targets[0]
-        target: Target = replace(
+        target: RunTarget = replace(
             model.routes.target(instance, routes.signature, usual.is_divisible, fallback=FALLBACK),
             worker=structs.replace(worker, mode=request.mode or "throughput"),
             max_rows=1,

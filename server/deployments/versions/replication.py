@@ -6,11 +6,11 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
+from duolane.backends.catalog import SharedTuning
 from duolane.models.errors import StorageFull
 from duolane.models.registry.registry import Registry
 from duolane.models.registry.store.base import StoreUnavailable
 from duolane.server.deployments.versions.reconciler import Reconciler
-from duolane.server.deployments.versions.shared_tuning import SharedTuning
 
 POLL_S = 2
 TIDY_S = 10

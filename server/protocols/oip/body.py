@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from duolane.models.errors import BadInput
-from duolane.models.json_text import parse_json
+from duolane.models.json_text import parse_json_file
 from duolane.models.processing.raw_tensors import from_raw
 from duolane.models.processing.tensors import check_names, check_shape, from_json
 from duolane.models.spec import VARIABLE, ModelSpec, Tensor, Tensors
@@ -98,8 +98,8 @@ def _parse(text: bytes) -> InferRequest:
     try:
         try:
             return _decoder.decode(text)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            return msgspec.convert(parse_json(text), InferRequest, strict=False)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):  # NaN, or not plain UTF-8
+            return msgspec.convert(parse_json_file(text, "The body"), InferRequest, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise BadInput(f"The body is not a valid inference request: {error}.") from error
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from duolane.models.config import parse_config
 from duolane.models.errors import BadConfig, BadInput, TooLarge
 from duolane.models.importers.triton import bundle_from_triton, triton_settings
-from duolane.models.json_text import decode_text, parse_json
+from duolane.models.json_text import parse_json
 from duolane.models.names import check_name
 from duolane.models.registry.store.staging import StagedFile
 from duolane.server.auth.grant import Grant
@@ -47,7 +47,7 @@ class IndexEntry(BaseModel):
 
 class _Body(msgspec.Struct):
     ready: bool = False
-    parameters: dict[str, msgspec.Raw] | None = None
+    parameters: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +106,7 @@ class RepositoryLoads:
 @needs("infer")
 async def repository_index(request: Request, index: TheIndex, caller: Caller) -> list[IndexEntry]:
     text = await receive_text(request, "body", SMALL_BYTES)
-    return list_versions(index, caller, bool(text) and _parse(text).ready)
+    return list_versions(index, caller, _parse(text).ready)
 
 
 @router.post("/models/{name}/load", openapi_extra=openapi.LOAD)
@@ -145,19 +145,13 @@ def list_versions(index: VersionIndex, caller: Grant, only_ready: bool) -> list[
 
 def _parse(text: bytes) -> _Body:
     try:
-        return msgspec.json.decode(decode_text(text, "The body"), type=_Body)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        return msgspec.convert(parse_json(text or b"{}"), _Body)
+    except msgspec.ValidationError as error:
         raise BadInput(f"The body is not a valid repository request: {error}.") from error
 
 
 def _parameters(body: LoadBody) -> dict[str, object]:
-    text = body.finish()
-    values: dict[str, object] = {}
-    for key, raw in ((_parse(text).parameters if text else None) or {}).items():
-        try:
-            value = msgspec.json.decode(raw)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise BadInput(f"The parameter {key!r:.200} cannot be read: {error}.") from error
-        is_file = key.startswith(FILE) and isinstance(value, str)
-        values[key] = body.files[int(value)] if is_file else value
-    return values
+    return {
+        key: body.files[int(value)] if key.startswith(FILE) and isinstance(value, str) else value
+        for key, value in (_parse(body.finish()).parameters or {}).items()
+    }

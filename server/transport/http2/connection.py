@@ -20,7 +20,7 @@ from duolane.server.transport.http2.frames import (
 from duolane.server.transport.http2.metadata import HeaderReader, refusal
 from duolane.server.transport.http2.rpc import Rpc
 from duolane.server.transport.http2.sender import WINDOW_BYTES, Sender
-from duolane.server.transport.port import CHECK_EVERY_S, LAST_CALL_S, Port
+from duolane.server.transport.port import CHECK_EVERY_S, LAST_CALL_S, PortState
 from duolane.server.transport.status import stopping
 
 MOST_CALLS = 4096  # on one connection; its client holds the others back
@@ -46,7 +46,7 @@ class _Block:
 class Http2Connection(asyncio.Protocol):
     def __init__(
         self,
-        port: Port,
+        port: PortState,
         serve: Callable[[Rpc], Coroutine[Any, Any, None]],
     ) -> None:
         self._port = port

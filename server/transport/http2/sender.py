@@ -4,13 +4,13 @@ import asyncio
 from typing import Any
 
 from duolane.server.transport.http2.frames import FIRST_WINDOW_BYTES, LARGEST, Code, Violation
-from duolane.server.transport.port import BUFFER_BYTES, Port
+from duolane.server.transport.port import BUFFER_BYTES, PortState
 
 WINDOW_BYTES = 4 << 20  # how far a client may be ahead of a call's handler
 
 
 class Sender:
-    def __init__(self, transport: asyncio.Transport, port: Port) -> None:
+    def __init__(self, transport: asyncio.Transport, port: PortState) -> None:
         self._transport = transport
         self.port = port
         self.address: str = (transport.get_extra_info("peername") or [""])[0]

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from duolane.backends.overlay.isa import Clamp, Reduction, Sweep, Term
-from duolane.backends.overlay.layers import ConcatLayer, ConvLayer, Network, PoolLayer, SumLayer
+from duolane.backends.overlay.layers import ConcatLayer, ConvLayer, LayerList, PoolLayer, SumLayer
 
 KINDS = ("convolution", "grouped", "pool", "sum", "concat")
 POINT, SAME = Sweep(), Sweep(3, before=1)
@@ -21,7 +21,7 @@ class LayerStack:
         read = {name for layer in self.layers for name in layer.sources}
         leaves = [layer.target for layer in self.layers if layer.target not in read]
         outputs = tuple(dict.fromkeys((*leaves, *extra_outputs)))
-        return Network(("x",), outputs, tuple(self.layers), self.shapes)
+        return LayerList(("x",), outputs, tuple(self.layers), self.shapes)
 
     def convolution(self, source, outputs, y=POINT, x=POINT, groups=1, after=None):
         inputs = self.shapes[source][2] // groups

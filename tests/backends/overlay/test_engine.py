@@ -11,7 +11,7 @@ from msgspec import structs
 from duolane.backends.overlay.compiler.pipeline import compile_network
 from duolane.backends.overlay.design import Design
 from duolane.backends.overlay.isa import Clamp, Reduction, Sweep, Term, Unit, prerequisites
-from duolane.backends.overlay.layers import Network, SumLayer
+from duolane.backends.overlay.layers import LayerList, SumLayer
 from duolane.backends.overlay.reference import evaluate
 from duolane.models.errors import UnsupportedModel
 from tests.backends.overlay.networks import KINDS, SAME, LayerStack, images_for, networks
@@ -150,7 +150,7 @@ def test_the_deepest_window_of_the_largest_values_does_not_overflow(rig, weight)
 
 def test_a_tie_goes_to_the_even_side(rig):
     halve = SumLayer(("x",), "y", (Term(zero=4, multiplier=1),), 1, Clamp(zero=10))
-    network = Network(("x",), ("y",), (halve,), {"x": (1, 1, 4), "y": (1, 1, 4)})
+    network = LayerList(("x",), ("y",), (halve,), {"x": (1, 1, 4), "y": (1, 1, 4)})
     inputs = {"x": np.array([[[[1, 3, 5, 7]]]], np.uint8)}  # -1.5, -0.5, 0.5 and 1.5
     rig.check(network, ROOMY, inputs=inputs)
     assert evaluate(network, inputs)["y"].ravel().tolist() == [8, 10, 10, 12]

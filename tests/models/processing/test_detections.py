@@ -4,11 +4,11 @@ import pytest
 from duolane.models.config import DetectConfig
 from duolane.models.errors import BadConfig
 from duolane.models.processing.detections import Detector
-from duolane.models.processing.media import Options, Prepared, View
+from duolane.models.processing.media import Options, PictureView, Prepared
 from duolane.models.spec import ModelSpec, TensorSpec
 
 LABELS = ("background", "cat", "dog")
-CENTRE = View(box=(100, 0, 300, 100), seen_at=(20, 10))  # of a picture that is 400 wide
+CENTRE = PictureView(box=(100, 0, 300, 100), seen_at=(20, 10))  # of a picture that is 400 wide
 
 
 def detect(outputs, options=None, labels=LABELS, **config):

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from duolane.models.quantize.fidelity import Tally, holds_scores
+from duolane.models.quantize.fidelity import FidelityTally, holds_scores
 from duolane.models.quantize.report import Floor, Report, Speed
 
 
 def fidelity(*pairs, scores=None):
-    tally = Tally(scores)
+    tally = FidelityTally(scores)
     for want, got in pairs:
         tally.add({"y": np.array(want)}, {"y": np.array(got)})
     return tally.fidelity()

@@ -8,11 +8,11 @@ import pytest
 from onnx import helper, parser
 
 from duolane.backends.catalog import Catalog
+from duolane.backends.ort.adapt import adapt
 from duolane.backends.ort.session import open_session
 from duolane.models.config import ModelConfig
 from duolane.models.errors import BadConfig, BadModel
 from duolane.models.onnx_file import describe_model, read_model
-from duolane.server.build.jobs.adapt import adapt
 from duolane.server.build.jobs.examine import examine
 from duolane.server.build.messages import Examine
 from tests.live import DUOLANE

@@ -14,9 +14,9 @@ from duolane.models.config import ModelConfig
 from duolane.models.errors import BadInput, BadModel
 from duolane.models.onnx_file import describe_model
 from duolane.models.quantize.report import Floor
+from duolane.models.quantize.samples import NamedSample
 from duolane.models.quantize.weights import round_in_balance
 from duolane.server.build.jobs.quantize import int8_model, quantize
-from duolane.server.build.jobs.quantize.samples import NamedSample
 from duolane.server.build.jobs.quantize.search import fewest
 from tests.onnx_models import attention, mlp, model, normal, reference, scale
 from tests.quantizing import SIDE, rows, tiny_resnet, with_a_fragile_layer

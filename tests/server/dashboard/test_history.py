@@ -8,7 +8,6 @@ import pytest
 from duolane.models.errors import Overloaded
 from duolane.server.background import Signal
 from duolane.server.dashboard import burst, cases, history, runs, seconds
-from duolane.server.dashboard.machine import Memory, nvidia_memory
 from duolane.server.dashboard.offer import Costs
 from duolane.server.execution.dispatcher import EndedRun
 from duolane.server.scheduling.messages import Request, Worker
@@ -145,13 +144,3 @@ def test_a_burst_is_bounded_and_mixed_whatever_the_model_costs(run_ms):
         assert tight.mode == "latency" or tight.deadline_ms < costs.tight_below_ms
         assert relaxed.deadline_ms > costs.tight_below_ms
         assert impossible.deadline_ms < max(costs.fastest_ms, 0.002)
-
-
-def test_a_gpus_memory_is_read_from_nvidia_smi(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert nvidia_memory() == {}
-    stand_in = tmp_path / "nvidia-smi"
-    lines = "00000000:3B:00.0, 512, 81559", "00000000:5E:00.0, [N/A], [N/A]"
-    stand_in.write_text("#!/bin/sh\n" + "".join(f"echo '{line}'\n" for line in lines))
-    stand_in.chmod(0o755)
-    assert nvidia_memory() == {"pci:0000:3b:00": Memory(512 << 20, 81559 << 20)}

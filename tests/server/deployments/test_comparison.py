@@ -1,9 +1,9 @@
 from duolane.server.deployments.comparison import Comparison
-from duolane.server.deployments.profiling import Timing
+from duolane.server.deployments.profiling import RunTiming
 
 
 def timings(*pairs_ms):
-    return [Timing(int(run * 1e6), int(delay * 1e6)) for run, delay in pairs_ms]
+    return [RunTiming(int(run * 1e6), int(delay * 1e6)) for run, delay in pairs_ms]
 
 
 def test_a_plan_that_only_waited_for_a_processor_is_kept_until_the_machine_is_quiet():

@@ -11,7 +11,7 @@ from duolane.server.config import read_settings
 from duolane.server.telemetry.readiness import Readiness
 from duolane.server.transport.budget import Budget
 from duolane.server.transport.http import KEEP_ALIVE_S, HttpConnection
-from duolane.server.transport.port import CHECK_EVERY_S, Port
+from duolane.server.transport.port import CHECK_EVERY_S, PortState
 from duolane.server.transport.status import OK, Reply
 from tests.wire import ROW, connected, head, reply
 
@@ -32,7 +32,7 @@ def answers(data):
 
 def test_an_idle_connection_outlasts_the_client_timeout_and_is_closed_at_its_own():
     async def idle_s():
-        port = Port(read_settings(), Budget(1 << 20), Counter(), Readiness())
+        port = PortState(read_settings(), Budget(1 << 20), Counter(), Readiness())
         connection = HttpConnection(port, lambda request: request.respond(Reply(OK, b"", b"hello")))
         ours, theirs = socket.socketpair()
         await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, theirs)

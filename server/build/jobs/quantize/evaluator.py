@@ -15,10 +15,10 @@ from duolane.backends.ort.session import open_session
 from duolane.models.errors import BadInput, BadModel, TooLarge
 from duolane.models.onnx_file import describe_model
 from duolane.models.processing.tensor_files import load_tensors, save_tensors
-from duolane.models.quantize.fidelity import Tally, by_row, holds_scores, top_classes
+from duolane.models.quantize.fidelity import FidelityTally, by_row, holds_scores, top_classes
 from duolane.models.quantize.report import FEWEST_SAMPLES, MOST_SAMPLES, Fidelity
+from duolane.models.quantize.samples import HOW, NamedSample, naming
 from duolane.models.spec import Tensors
-from duolane.server.build.jobs.quantize.samples import HOW, NamedSample, naming
 from duolane.server.build.messages import Progress, Tell
 
 Item = TypeVar("Item")
@@ -90,7 +90,7 @@ class Evaluator:
         return all(np.allclose(by_row(output).sum(axis=1), 1, atol=1e-3) for output in outputs)
 
     def measure(self, model: onnx.ModelProto, step: str, until: float) -> Fidelity:
-        runner, tally = self.open(model), Tally(self.scores)
+        runner, tally = self.open(model), FidelityTally(self.scores)
         samples = self.with_progress(self.held_out, step, until)
         for sample, expected in zip(samples, self._expected, strict=True):
             with naming(sample.name):
@@ -98,7 +98,7 @@ class Evaluator:
         return tally.fidelity()
 
     def measure_on_first(self, count: int, run: Callable[[Tensors], Tensors]) -> Fidelity:
-        tally = Tally(self.scores)
+        tally = FidelityTally(self.scores)
         for sample, expected in zip(self.held_out[:count], self._expected, strict=False):
             tally.add(expected.read(), run(sample.read()))
         return tally.fidelity()

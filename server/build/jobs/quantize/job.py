@@ -20,9 +20,9 @@ from duolane.models.processing.text import Tokenizer
 from duolane.models.quantize.network import Network
 from duolane.models.quantize.prepare import prepared
 from duolane.models.quantize.report import Floor, LayerError, Precision, Report
+from duolane.models.quantize.samples import NamedSample, SampleFinder
 from duolane.models.spec import PRECISION_KEY, ModelSpec, Tensors
 from duolane.server.build.jobs.quantize.evaluator import Evaluator
-from duolane.server.build.jobs.quantize.samples import NamedSample, SampleFinder
 from duolane.server.build.jobs.quantize.search import find_fp16, find_int8
 from duolane.server.build.messages import (
     PROGRESS_FILE,

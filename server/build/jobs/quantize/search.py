@@ -12,10 +12,10 @@ from duolane.models.quantize.network import Network
 from duolane.models.quantize.qdq import CHOSEN_LAYER, qdq_model, scale_and_zero, switched_model
 from duolane.models.quantize.ranges import METHODS, Range
 from duolane.models.quantize.report import Fidelity, Floor
+from duolane.models.quantize.samples import naming
 from duolane.models.quantize.weights import Weights, quantize_weights
 from duolane.models.spec import Tensors
 from duolane.server.build.jobs.quantize.evaluator import Evaluator
-from duolane.server.build.jobs.quantize.samples import naming
 
 # Ranking runs the model once for each layer and sample, so a large model gets few samples.
 RANKING_VALUES = 200_000_000

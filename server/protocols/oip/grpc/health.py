@@ -5,7 +5,7 @@ As in Triton, it tells whether the server is ready, whichever service is named.
 
 from duolane.server.transport.budget import overloaded
 from duolane.server.transport.http2.rpc import Rpc
-from duolane.server.transport.port import Port
+from duolane.server.transport.port import PortState
 from duolane.server.transport.status import stopping
 
 SERVICE = "grpc.health.v1.Health"
@@ -14,7 +14,7 @@ _STATUS = {True: b"\x08\x01", False: b"\x08\x02"}  # SERVING and NOT_SERVING, in
 
 
 class HealthService:
-    def __init__(self, port: Port) -> None:
+    def __init__(self, port: PortState) -> None:
         self._readiness = port.readiness
         self._most_watchers = port.settings.max_connections  # watching needs no key
         self._watchers = 0

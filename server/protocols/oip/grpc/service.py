@@ -22,7 +22,7 @@ from duolane.server.transport.budget import SMALL_BYTES, Hold
 from duolane.server.transport.buffers import Piece
 from duolane.server.transport.http2 import metadata
 from duolane.server.transport.http2.rpc import NoRoom, Rpc
-from duolane.server.transport.port import Port, request_id
+from duolane.server.transport.port import PortState, request_id
 from duolane.server.transport.status import GrpcStatus, Reply, for_the_caller
 
 STREAM_WINDOW = 64  # requests of one stream that may be under way at once
@@ -33,7 +33,7 @@ _INFER_RESPONSE = MESSAGES["StreamResponse"].DESCRIPTOR.fields_by_name["infer_re
 
 
 class GrpcService:
-    def __init__(self, port: Port, gate: Gate, door: Door, control: GrpcControl) -> None:
+    def __init__(self, port: PortState, gate: Gate, door: Door, control: GrpcControl) -> None:
         self._errors = port.errors
         self._most_header_kib = port.settings.max_header_kib
         self._gate = gate

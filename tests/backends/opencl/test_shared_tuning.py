@@ -1,6 +1,6 @@
 from duolane.backends.opencl.cache import Finding, read_findings, write_findings
+from duolane.backends.opencl.shared_tuning import SharedTuning
 from duolane.models.registry.store.disk import DiskStore
-from duolane.server.deployments.versions.shared_tuning import SharedTuning
 
 
 def finding(best, *others):

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import onnx
 
+from duolane.backends.ort.adapt.interface import keep_outputs, reshape
+from duolane.backends.ort.adapt.locales import use_builtin_locale
+from duolane.backends.ort.adapt.opsets import convert_down
 from duolane.models import external_data
 from duolane.models.config import ModelConfig
-from duolane.server.build.jobs.adapt.interface import keep_outputs, reshape
-from duolane.server.build.jobs.adapt.locales import use_builtin_locale
-from duolane.server.build.jobs.adapt.opsets import convert_down
 
 
 def adapt(

@@ -9,7 +9,7 @@ from duolane.models.errors import BadInput, TooLarge
 from duolane.models.onnx_file import describe_model
 from duolane.models.processing.interpreter import Interpreter
 from duolane.models.processing.text import Tokenizer
-from duolane.server.build.jobs.quantize.samples import SampleFinder, naming
+from duolane.models.quantize.samples import SampleFinder, naming
 from tests.onnx_models import attention, mlp, model, normal, npy, npz, scale
 from tests.quantizing import PICTURES, pictures, tiny_resnet
 from tests.uploads import zipped
