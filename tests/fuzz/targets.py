@@ -6,7 +6,6 @@ import base64
 import json
 import tempfile
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -161,7 +160,7 @@ TARGETS = {
         ],
     ),
     "form": (
-        partial(native.unwrap, content_type=b""),
+        lambda data: native.read_form(b"", None, data, None),
         [_PART % name * 2 + b"--b--\r\n" for name in (b"text", b"image")],
     ),
     "picture": (
