@@ -120,7 +120,7 @@ tests:
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
-            exp_annotations: {summary: A version or a variant failed on an input that it used to run, on a.}
+            exp_annotations: {summary: "A version or a variant failed on an input that it used to run, on a."}
       - alertname: DuolaneModelsThrashing
         eval_time: 25m
         exp_alerts:
