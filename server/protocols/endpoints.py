@@ -6,7 +6,6 @@ FastAPI would cost several times a small model's run.
 import re
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
 from urllib.parse import unquote
 
 import httptools
@@ -34,14 +33,6 @@ INFERENCE: tuple[tuple[re.Pattern[str], Callable[[], Codec]], ...] = (
 )
 _STREAM = re.compile(f"{_MODEL}/stream")
 BODY_MODULES = [f"{__package__}.{protocol}.body" for protocol in ("native", "oip", "tf")]
-
-
-class _Url(NamedTuple):
-    path: bytes
-    query: bytes
-    codec: Callable[[], Codec] | None = None  # these three only for inference
-    model: str = ""
-    version: str | None = None
 
 
 class Endpoints:
@@ -74,7 +65,8 @@ class Endpoints:
 
 
 @lru_cache(maxsize=512)
-def _parse_url(url: bytes) -> _Url:
+def _parse_url(url: bytes) -> tuple[bytes, bytes, Callable[[], Codec] | None, str, str | None]:
+    """Its path and query and, if it is for inference, its codec, model and version."""
     try:
         parts = httptools.parse_url(url)
         path, query = parts.path or b"/", parts.query or b""
@@ -83,5 +75,5 @@ def _parse_url(url: bytes) -> _Url:
         raise BadInput("The request is not valid HTTP/1.1.") from error
     for pattern, codec in INFERENCE:
         if match := pattern.fullmatch(text):
-            return _Url(path, query, codec, match[1], match[2])
-    return _Url(path, query)
+            return path, query, codec, match[1], match[2]
+    return path, query, None, "", None

@@ -53,6 +53,7 @@ async def run_asgi(app: ASGIApp, request: HttpRequest, path: bytes, query: bytes
         "server": (transport.get_extra_info("sockname") or ("", 0))[:2],
         "method": request.method.decode(),
         "path": unquote(path),
+        "root_path": "",
         "raw_path": path,
         "query_string": query,
         "headers": list(request.headers.items()),

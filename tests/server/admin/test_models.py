@@ -39,7 +39,8 @@ def test_versions_are_immutable_and_their_numbers_never_reused(server):
 
 
 def test_a_description_has_the_contracts_fields(server, classifier):
-    assert classifier == server.get("/models/classifier/versions/1").json()
+    uploaded = server.upload("classifier", small_resnet())  # its timings may have been made again
+    assert uploaded == server.get("/models/classifier/versions/1").json()
     assert classifier["state"] == "ready"
     assert classifier["inputs"] == [
         {"name": "input", "datatype": "FP32", "shape": [-1, 3, 224, 224]}
