@@ -190,7 +190,7 @@ class Dispatcher:
 
         It starts at the next `start_due_runs`, so that several can be submitted to share a batch.
         `on_end` is called once, later: with Unavailable if one of its routes closes meanwhile.
-        Several `members` must have one shape, and be too quick to be run in pieces.
+        Several `members` must have one shape, and an entry each in `request.callers`.
         """
         for route in request.routes:
             if not self._processes[route.worker.id].can_run(route.runner):

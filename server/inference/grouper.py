@@ -24,7 +24,7 @@ from duolane.server.scheduling.messages import Request
 from duolane.server.scheduling.policy import TIGHT_RUNS
 
 QUICK_RUN_NS = 1_000_000  # for a full batch. A slower model's requests are admitted one by one
-SHORT_BACKLOG_NS = 5_000_000  # behind more, each may be better off in the other lane
+SHORT_BACKLOG_NS = 20_000_000  # behind more, each may be better off in the other lane
 _REFUSALS = Overloaded | DeadlineTooTight
 
 
@@ -82,7 +82,7 @@ class Grouper:
         most = sys.maxsize
         for target in routes.targets:
             if target.worker.mode == "throughput":
-                full_ns = target.costs.predict_ns(target.max_rows)
+                full_ns = target.costs.usual_ns(target.max_rows)
                 if (
                     target.padding  # whether a request may be padded depends on its values
                     or full_ns > QUICK_RUN_NS

@@ -55,7 +55,7 @@ def is_tight(request: Request) -> bool:
 
 def piece_rows(request: Request, route: Route) -> int:
     """How many of its rows run at a time, or 0 for all."""
-    if not route.is_divisible:
+    if not route.is_divisible or len(request.callers) > 1:
         return 0
     piece_ns = PIECE_NS if route.worker.pausable else UNPAUSABLE_PIECE_NS
     rows = route.costs.piece_rows(request.rows, piece_ns)
