@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -49,14 +50,13 @@ class TensorSpec:
         return DTYPES[self.datatype]
 
     def accepts(self, shape: Shape) -> bool:
-        if self.shape is None:
-            return True
-        if len(shape) != len(self.shape):
-            return False
-        for declared, size in zip(self.shape, shape, strict=True):
-            if declared != size and declared != VARIABLE:
-                return False
-        return True
+        return self.shape is None or _fits(self.shape, shape)
+
+
+@lru_cache(maxsize=256)  # every request asks
+def _fits(declared: Shape, shape: Shape) -> bool:
+    sizes = zip(declared, shape, strict=False)
+    return len(declared) == len(shape) and all(want in (size, VARIABLE) for want, size in sizes)
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from duolane.models.errors import BadInput, TooLarge
-from duolane.models.spec import ModelSpec, Tensor, Tensors, TensorSpec
+from duolane.models.spec import DTYPES, ModelSpec, Tensor, Tensors, TensorSpec
 
 NPY_MAGIC = b"\x93NUMPY"
 ZIP_MAGIC = b"PK\x03\x04"
@@ -23,11 +23,16 @@ ZIP_MAGIC = b"PK\x03\x04"
 MOST_AXES = 32
 MOST_OBJECTS = 1 << 20  # strings or empty rows: each is a Python object, and so is slow
 
-# For each kind of tensor, the values that NumPy converts without changing their meaning.
-_PLAIN: dict[str, Any] = {"f": list[float], "i": list[int], "u": list[int], "b": list[bool]}
+_PACKED = {"INT64": "q", "UINT64": "Q"}  # the others have NumPy's own letters in `struct`
+_VALUES: dict[str, Any] = {"f": list[float], "i": list[int], "u": list[int], "b": list[bool]}
+# For each datatype: its dtype, its `struct` format, and the values that convert without loss.
+_PLAIN = {
+    name: (dtype, f"<%d{_PACKED.get(name, dtype.char)}", _VALUES[dtype.kind])
+    for name, dtype in DTYPES.items()
+    if dtype.kind in _VALUES
+}
 _EXACT_FLOATS = 2**53  # from here on, parsing has already rounded a float to another integer
 _NOT_FINITE = {"NaN": math.nan, None: math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
-_PACKED = {"INT64": "q", "UINT64": "Q"}  # the others have NumPy's own letters
 _ZIP_ENTRY = b"PK\x01\x02"
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _NOT_NUMPY = (ValueError, EOFError, OSError, MemoryError, SyntaxError, RuntimeError, zlib.error)
@@ -88,17 +93,21 @@ def from_json(spec: TensorSpec, values: Any) -> Tensor:
         level = level[0] if len(level) == 1 else reduce(iadd, level, [])
         if len(shape) > MOST_AXES:
             raise BadInput(f"Input {spec.name!r} is nested too deeply.")
+    tensor = from_plain_json(spec, level, shape)
+    return _convert_each(spec, level, shape) if tensor is None else tensor
+
+
+def from_plain_json(spec: TensorSpec, values: Any, shape: list[int]) -> Tensor | None:
+    """A flat list of ordinary values that fill `shape`. None for anything else."""
     # Left to infer a type, NumPy would read `true` as 1, and give every number among texts
-    # as much memory as the longest text.
-    dtype = spec.dtype
-    if plain := _PLAIN.get(dtype.kind):
-        try:
-            # Unlike NumPy, `pack` refuses what does not fit, and is quicker too.
-            layout = f"<{len(level)}{_PACKED.get(spec.datatype, dtype.char)}"
-            return np.ndarray(shape, dtype, struct.pack(layout, *msgspec.convert(level, plain)))
-        except (msgspec.ValidationError, struct.error, OverflowError):
-            pass
-    return _convert_each(spec, level, shape)
+    # as much memory as the longest text. `pack` refuses what does not fit, and is quicker too.
+    try:
+        dtype, layout, plain = _PLAIN[spec.datatype]
+        return np.ndarray(
+            shape, dtype, struct.pack(layout % math.prod(shape), *msgspec.convert(values, plain))
+        )
+    except (KeyError, msgspec.ValidationError, struct.error, OverflowError, ValueError):
+        return None
 
 
 def _convert_each(spec: TensorSpec, level: list[Any], shape: list[int]) -> Tensor:

@@ -3,6 +3,8 @@
 import asyncio
 from typing import Self
 
+from msgspec import Struct
+
 
 class Leases:
     """Those that are out on one thing. Its owner stops handing it out, and then waits for them."""
@@ -22,24 +24,22 @@ class Leases:
             self._all_returned = self._all_returned or asyncio.Event()
             await self._all_returned.wait()
 
-    def _give_back(self) -> None:
-        self.count -= 1
-        if self._all_returned and not self.count:
+    def _wake_owner(self) -> None:
+        if self._all_returned:
             self._all_returned.set()
             self._all_returned = None
 
 
-class Lease:
-    __slots__ = ("_leases",)
-
-    def __init__(self, leases: Leases) -> None:
-        self._leases: Leases | None = leases
+class Lease(Struct, eq=False):
+    _leases: Leases | None
 
     def release(self, *_: object) -> None:
         """Only the first call counts."""
         if leases := self._leases:
             self._leases = None
-            leases._give_back()
+            leases.count -= 1
+            if not leases.count:
+                leases._wake_owner()
 
     def __enter__(self) -> Self:
         return self

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from msgspec import Struct
@@ -82,8 +83,12 @@ def split(
     """The reverse of `merge`. Raises WorkerFailed if an output lacks a row for each input row."""
     if len(members) == 1:
         return [outputs]
-    counts = [count_rows(member) for member in members]
+    first = next(iter(members[0]))
+    counts = [len(member[first]) for member in members]
     check_rows(outputs, sum(counts))
+    if not padding and max(counts) == min(counts) == 1:
+        rows_of = [tensor[:, np.newaxis] for tensor in outputs.values()]
+        return list(map(dict, map(partial(zip, outputs), zip(*rows_of, strict=True))))
     answers: list[Tensors] = []
     start = 0
     for member, rows in zip(members, counts, strict=True):

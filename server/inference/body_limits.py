@@ -36,10 +36,9 @@ class BodyLimits:
             )
 
     def check_inputs(self, inputs: Tensors | Media | bytes) -> None:
-        if isinstance(inputs, bytes):
-            return None
-        if isinstance(inputs, Media):
-            return check_count(len(inputs.items), "The request has", "items")
+        if not isinstance(inputs, dict):
+            count = len(inputs.items) if isinstance(inputs, Media) else 1
+            return check_count(count, "The request has", "items")
         size_bytes = 0
         for name, tensor in inputs.items():
             size_bytes += tensor.nbytes

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal, Protocol, TypeAlias
 
+from msgspec import Struct
+
 from duolane.models.errors import DuolaneError
 from duolane.models.processing.media import Media
 from duolane.models.spec import Tensors
@@ -47,37 +49,30 @@ class Cancellable(Protocol):
     def cancel(self) -> object: ...
 
 
-class Call:
-    # Set by the door, once it has found the version.
-    version: int
-    deployment: Deployment
-    sla: Sla
-    grant: Grant
+_LATER: Any = None
+
+
+class Call(Struct, eq=False):
+    record: Record
+    wanted_version: str | None
+    headers: Mapping[bytes, bytes]
+    query: bytes
+    codec: Codec
+    hold: Hold  # which whoever made the call releases, once the answer is written
+    on_end: Callable[[Reply | DuolaneError], None] | None  # None once it has ended
+
+    # The door sets these before the codec or the servable needs them.
+    grant: Grant = _LATER
+    version: int = 0
+    deployment: Deployment = _LATER
+    sla: Sla = _LATER
     lease: Lease | None = None
     waking: asyncio.Task[DuolaneError | None] | None = None  # if its version is being loaded
+
     # A codec that `wants_items` finds each picture's or text's own outputs in `items`.
-    wants_items = False
+    wants_items: bool = False
     items: ItemOutputs | None = None
     work: Cancellable | None = None  # the task, or the place in the queue, that it waits for
-
-    def __init__(
-        self,
-        record: Record,
-        wanted_version: str | None,
-        headers: Mapping[bytes, bytes],
-        query: bytes,
-        codec: Codec,
-        hold: Hold,
-        on_end: Callable[[Reply | DuolaneError], None],
-    ) -> None:
-        """`on_end` is called once, unless the call is cancelled. The caller releases `hold`."""
-        self.record = record
-        self.wanted_version = wanted_version
-        self.headers = headers
-        self.query = query
-        self.codec = codec
-        self.hold = hold
-        self.on_end: Callable[[Reply | DuolaneError], None] | None = on_end
 
     def end(self) -> None:
         self.on_end = self.work = None

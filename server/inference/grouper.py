@@ -6,8 +6,10 @@ scheduler. They are then admitted, run, answered and recorded once for all.
 
 import asyncio
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from msgspec import structs
@@ -25,6 +27,7 @@ from duolane.server.scheduling.policy import TIGHT_RUNS
 
 QUICK_RUN_NS = 1_000_000  # for a full batch. A slower model's requests are admitted one by one
 SHORT_BACKLOG_NS = 20_000_000  # behind more, each may be better off in the other lane
+_SHAPE = attrgetter("shape")
 _REFUSALS = Overloaded | DeadlineTooTight
 
 
@@ -34,18 +37,16 @@ class Grouper:
         self._submitter = submitter
         self._responder = responder
         self._loop = asyncio.get_running_loop()
-        self._alike: dict[tuple[Any, ...], list[tuple[Call, Tensors]]] = {}
+        self._alike: dict[tuple[Any, ...], list[tuple[Call, Tensors]]] = defaultdict(list)
 
     def add(self, call: Call, inputs: Tensors) -> None:
         if not self._alike:
             self._loop.call_soon(self._admit_all)
-        key: tuple[Any, ...] = call.deployment, call.sla
-        for name, tensor in inputs.items():
-            key += name, tensor.shape
-        self._alike.setdefault(key, []).append((call, inputs))
+        key = call.deployment, call.sla, *inputs, *map(_SHAPE, inputs.values())
+        self._alike[key].append((call, inputs))
 
     def _admit_all(self) -> None:
-        groups, self._alike = self._alike, {}
+        groups, self._alike = self._alike, defaultdict(list)
         for alike in groups.values():
             members = [member for member in alike if member[0].on_end]
             while members:

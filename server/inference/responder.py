@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Coroutine, Sequence
 from functools import partial
+from operator import attrgetter
 from time import monotonic_ns
 from typing import Any
 
@@ -11,9 +12,12 @@ from duolane.models.errors import NotReady
 from duolane.models.spec import Tensors
 from duolane.server.execution.dispatcher import Completion
 from duolane.server.inference.call import Call
+from duolane.server.telemetry.record import note_answers
 from duolane.server.telemetry.recorder import Recorder
 from duolane.server.transport.budget import SMALL_BYTES
 from duolane.server.transport.status import for_the_caller
+
+_RECORD = attrgetter("record")
 
 
 class Responder:
@@ -23,20 +27,18 @@ class Responder:
 
     def answer(self, calls: Sequence[Call], outputs: Sequence[Tensors], run: Completion) -> None:
         """For calls that ran together. They are recorded together, too."""
-        answered = []
-        for call, own in zip(calls, outputs, strict=True):
-            if not call.on_end:
-                continue
-            try:
-                if encoding := call.codec.encode(call, own):
-                    self.continue_in_task(call, self._answer_later(call, encoding, run))
-                else:
-                    self._send(call, run)
-                    answered.append(call)
-            except Exception as error:
-                self.fail(call, error)
-        if answered:
-            self._record(answered, run)
+        encoded = []
+        for call, own in zip(calls, outputs):  # noqa: B905  (`strict` would slow every request)
+            if call.on_end:
+                try:
+                    if encoding := call.codec.encode(call, own):
+                        self.continue_in_task(call, self._answer_later(call, encoding, run))
+                    else:
+                        encoded.append(call)
+                except Exception as error:
+                    self.fail(call, error)
+        if encoded:
+            self._send(encoded, run)
 
     def fail(self, call: Call, problem: Exception) -> None:
         if on_end := call.on_end:
@@ -61,19 +63,26 @@ class Responder:
 
     async def _answer_later(self, call: Call, encoding: Awaitable[None], run: Completion) -> None:
         await encoding
-        self._send(call, run)
-        self._record([call], run)
+        self._send([call], run)
 
-    def _send(self, call: Call, run: Completion) -> None:
-        reply = call.codec.reply(call, call.record.note_answer(run, monotonic_ns()))
-        if reply.more or call.hold.body_bytes or len(reply.body) > SMALL_BYTES:
-            call.hold.keep_answer(reply.size_bytes)
-        if on_end := call.on_end:
-            call.end()
-            on_end(reply)
-
-    def _record(self, calls: Sequence[Call], run: Completion) -> None:
-        last, request = calls[-1], run.request
-        now_ns, size_bytes = last.record.ended_ns, request.size_bytes // len(request.callers)
-        last.deployment.handling.answering.note(size_bytes, now_ns - run.ended_ns, now_ns)
-        self._recorder.answered([call.record for call in calls])
+    def _send(self, calls: list[Call], run: Completion) -> None:
+        """All are made before any is sent, since code runs slowly right after a system call."""
+        now_ns, records, replies = monotonic_ns(), list(map(_RECORD, calls)), []
+        for call, served in zip(calls, note_answers(records, run, now_ns)):  # noqa: B905
+            try:
+                reply = call.codec.reply(call, served)
+                if reply.more or call.hold.body_bytes or len(reply.body) > SMALL_BYTES:
+                    call.hold.keep_answer(reply.size_bytes)
+            except Exception as error:
+                self.fail(call, error)
+                records.remove(call.record)
+            else:
+                replies.append((call.on_end, reply))
+                call.end()
+        for on_end, reply in replies:
+            if on_end:
+                on_end(reply)
+        if records:
+            size_bytes = run.request.size_bytes // len(run.request.callers)
+            calls[0].deployment.handling.answering.note(size_bytes, now_ns - run.ended_ns, now_ns)
+            self._recorder.answered(records)

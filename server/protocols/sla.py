@@ -15,7 +15,9 @@ PRECISIONS = ("auto", "fp32", "fp16", "int8")
 LONGEST_DEADLINE_MS = 1e9
 
 
-def sla_of(query: bytes, headers: Mapping[bytes, bytes], parameters: Mapping[str, Any]) -> Sla:
+def sla_of(
+    query: bytes, headers: Mapping[bytes, bytes], parameters: Mapping[str, Any] | None
+) -> Sla:
     if parameters:
         return parse_sla(parse_query(query), headers, parameters)
     return _without_parameters(query, headers.get(b"x-deadline-ms"))

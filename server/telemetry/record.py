@@ -1,6 +1,7 @@
 """One record for each request. The answer, metrics, logs, traces and dashboard all read it."""
 
 import socket
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct, to_builtins
@@ -36,7 +37,7 @@ class Served(Struct, omit_defaults=True, gc=False):
     miss_cause: str | None = None
 
 
-class Record(Struct):
+class Record(Struct, eq=False):
     """Filled in as the request goes on. In the end it has `run` and `served`, or `error`."""
 
     id: str
@@ -54,34 +55,46 @@ class Record(Struct):
     served: Served | None = None
     error: DuolaneError | None = None
 
-    def note_answer(self, run: Completion, now_ns: int) -> Served:
-        arrived_ns, received_ns, ready_ns = self.arrived_ns, self.received_ns, self.ready_ns
-        target, admitted, allowed_ns = run.target, run.admitted, run.request.allowed_ns
-        device, total_ns = target.device, now_ns - arrived_ns
-        self.run, self.ended_ns = run, now_ns
-        self.served = served = Served(  # by position, which is much faster than by name
-            target.worker.mode,
+
+def note_answers(records: Sequence[Record], run: Completion, now_ns: int) -> list[Served]:
+    """End the records of requests that ran together. What they share is worked out once."""
+    target, allowed_ns, finish_ns = run.target, run.request.allowed_ns, run.admitted.finish_ns
+    mode, device, reason = target.worker.mode, target.device, run.admitted.reason
+    started_ns, paused_ns, deadline_ms = run.started_ns, run.paused_ns, allowed_ns / 1e6
+    run_ms, paused_ms = (
+        (run.ended_ns - started_ns - paused_ns) // 1000 / 1000,
+        paused_ns // 1000 / 1000,
+    )
+    after_ms = (now_ns - run.ended_ns) // 1000 / 1000
+    earliest_ns = now_ns - allowed_ns if allowed_ns else 0  # one that came before this is late
+    all_served = []
+    for record in records:
+        arrived_ns, received_ns, ready_ns = record.arrived_ns, record.received_ns, record.ready_ns
+        served = Served(  # by position, which is much faster than by name
+            mode,
             device.backend,
             device.name,
             target.precision,
             run.batch_rows,
-            admitted.reason,
-            allowed_ns / 1e6,
-            (admitted.finish_ns - arrived_ns) // 1000 / 1000,
-            not 0 < allowed_ns < total_ns,
+            reason,
+            deadline_ms,
+            (finish_ns - arrived_ns) // 1000 / 1000,
+            arrived_ns >= earliest_ns,
             _REPLICA,
             (received_ns - arrived_ns) // 1000 / 1000,
             (ready_ns - received_ns) // 1000 / 1000,
-            (run.started_ns - ready_ns) // 1000 / 1000,
-            (run.ended_ns - run.started_ns - run.paused_ns) // 1000 / 1000,
-            run.paused_ns // 1000 / 1000,
-            (now_ns - run.ended_ns) // 1000 / 1000,
-            total_ns // 1000 / 1000,
+            (started_ns - ready_ns) // 1000 / 1000,
+            run_ms,
+            paused_ms,
+            after_ms,
+            (now_ns - arrived_ns) // 1000 / 1000,
             target.fallback,
         )
-        if not served.deadline_met:
+        if arrived_ns < earliest_ns:
             served.miss_cause = _miss_cause(served, run)
-        return served
+        record.run, record.served, record.ended_ns = run, served, now_ns
+        all_served.append(served)
+    return all_served
 
 
 def _miss_cause(served: Served, run: Completion) -> str:

@@ -26,19 +26,20 @@ class Recorder:
         self.ended: Signal[[Sequence[Record]]] = Signal()
 
     def answered(self, records: Sequence[Record]) -> None:
-        """For requests to one version that were admitted, and so ran, together."""
+        """For requests to one version that were admitted as one, and so are alike."""
         last = records[-1]
         run, deployment = last.run, last.deployment
         assert run and deployment
-        rows = arrived_ns = ready_ns = ended_ns = 0
+        count, arrived_ns, ready_ns = len(records), 0, 0
         for record in records:
-            rows += record.rows
             arrived_ns += record.arrived_ns
             ready_ns += record.ready_ns
-            ended_ns += record.ended_ns
+        deployment.usage.count_answers(
+            run, count, count * last.rows, arrived_ns, ready_ns, count * last.ended_ns
+        )
+        for record in records if self._logs_all or run.request.allowed_ns else ():
             if self._logs_all or (record.served and record.served.miss_cause):
                 _log(record)
-        deployment.usage.count_answers(run, len(records), rows, arrived_ns, ready_ns, ended_ns)
         self._metrics.count_answers(run, records)
         self.ended.emit(records)
 

@@ -38,7 +38,7 @@ async def run_asgi(app: ASGIApp, request: HttpRequest, path: bytes, query: bytes
             if b"content-length" not in headers and message["status"] not in (204, 304):
                 request.keep_alive = False  # the end of the connection ends the body
             lines = b"".join(b"%b: %b\r\n" % header for header in headers.items())
-            request.write_head(message["status"], lines + request.no_lane_headers(), None)
+            request.write_head(message["status"], lines + request.no_lane_headers())
             return
         if request.method != b"HEAD":
             await request.write(message.get("body", b""))

@@ -8,6 +8,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Self
 
+from msgspec import Struct
+
 from duolane.models.errors import Overloaded
 
 SMALL_BYTES = 64 << 10  # up to this, the limits on requests and connections are bound enough
@@ -66,19 +68,16 @@ class Budget:
         )
 
 
-class Hold:
+class Hold(Struct, eq=False):
     """One request's part of the budget. The only body, or the only answer, always fits."""
 
-    # These, and `caller`, are set only while it holds nothing.
-    model = ""
-    spared_bytes = SMALL_BYTES  # a body or an answer up to this size is never refused
-
-    body_bytes = 0
-    answer_bytes = 0
-
-    def __init__(self, budget: Budget, caller: str = "") -> None:
-        self._budget = budget
-        self.caller = caller  # the id of its API key or, without keys, its IP address
+    _budget: Budget
+    # These three are set only while it holds nothing.
+    caller: str = ""  # the id of its API key or, on a server without keys, its IP address
+    model: str = ""
+    spared_bytes: int = SMALL_BYTES  # a body or an answer up to this size is never refused
+    body_bytes: int = 0
+    answer_bytes: int = 0
 
     def check(self, more_bytes: int) -> None:
         budget = self._budget

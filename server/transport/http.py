@@ -11,6 +11,7 @@ from time import monotonic_ns
 from typing import cast
 
 import httptools
+from msgspec import Struct
 
 from duolane.models.errors import BadInput, DuolaneError, TooLarge
 from duolane.server.transport.budget import SMALL_BYTES, Hold, overloaded
@@ -24,45 +25,36 @@ from duolane.server.transport.port import (
     request_id,
 )
 from duolane.server.transport.slices import SLICE_NS, STEP_BYTES, in_slices
-from duolane.server.transport.status import OK, Reply, error_reply, for_the_caller, stopping
+from duolane.server.transport.status import Reply, error_reply, for_the_caller, stopping
 
 KEEP_ALIVE_S = 75  # longer than the usual load balancer's, so that it closes first
 MOST_PIPELINED = 128
 PORTION_BYTES = 8 << 10  # parsed in one step, unless the body's length is declared
+_LENGTH = b"content-length: %d\r\n"
 _NO_LANE = b"x-duolane-mode: none\r\nx-duolane-backend: none\r\nserver-timing: total;dur=%.3f\r\n"
 
 
-class HttpRequest:
+class HttpRequest(Struct, eq=False):
     """From when its headers have come until it is answered, or its client leaves."""
 
-    more_headers = b""  # lines for its answer, whatever that is
+    connection: "HttpConnection"
+    method: bytes
+    url: bytes
+    headers: dict[bytes, bytes]
+    arrived_ns: int
+    keep_alive: bool
+    id: str
+    hold: Hold
+    unread: bytes | bytearray = b""  # of its body
+    more_headers: bytes = b""  # lines for its answer, whatever that is
     on_disconnect: Callable[[], None] | None = None
-    is_started = False  # its handler has it
-    is_received = False  # all of its body has come
-    is_answering = False
-    is_over = False  # it is answered, or its client has left
-    is_upgrade = False  # to a WebSocket
-    _has_continued = False
+    is_started: bool = False  # its handler has it
+    is_received: bool = False  # all of its body has come
+    is_answering: bool = False
+    is_over: bool = False  # it is answered, or its client has left
+    is_upgrade: bool = False  # to a WebSocket
+    _has_continued: bool = False
     _arrival: asyncio.Future[None] | None = None
-
-    def __init__(
-        self,
-        connection: "HttpConnection",
-        method: bytes,
-        url: bytes,
-        headers: dict[bytes, bytes],
-        arrived_ns: int,
-        keep_alive: bool,
-    ) -> None:
-        self.connection = connection
-        self.method = method
-        self.url = url
-        self.headers = headers
-        self.arrived_ns = arrived_ns
-        self.keep_alive = keep_alive
-        self.id = request_id(headers)
-        self.hold = Hold(connection.port.budget, connection.address)
-        self.unread: bytes | bytearray = b""  # of its body
 
     @property
     def awaits_continue(self) -> bool:
@@ -72,8 +64,9 @@ class HttpRequest:
 
     def small_body(self) -> bytes | None:
         """The body, if all of it is here and it needs no more work."""
-        is_small = self.is_received and len(self.unread) <= SMALL_BYTES
-        return bytes(self.unread) if is_small and b"content-encoding" not in self.headers else None
+        is_whole = self.is_received and b"content-encoding" not in self.headers
+        body = self.unread
+        return body if is_whole and type(body) is bytes and len(body) <= SMALL_BYTES else None
 
     async def read(self) -> bytes | None:
         """The body's next piece: empty at its end, and None if the request is over."""
@@ -109,40 +102,32 @@ class HttpRequest:
     def respond(self, reply: Reply | DuolaneError) -> None:
         if self.is_over:
             return
-        if isinstance(reply, DuolaneError):
-            reply = error_reply(reply)
+        encoding = self.headers.get(b"accept-encoding")
+        if type(reply) is not Reply:
+            reply, encoding = error_reply(cast(DuolaneError, reply)), None
             reply = Reply(reply.status, reply.headers + self.no_lane_headers(), reply.body)
-        size_bytes = reply.size_bytes if reply.more else len(reply.body)
-        encoding = self.headers.get(b"accept-encoding") if reply.status == OK else None
-        if size_bytes > STEP_BYTES or encoding in ENCODINGS:
-            self.connection.port.tasks.start(self._respond_in_pieces(reply, encoding))
-        else:  # in one write, since a packet costs more than a small model's run
-            body = b"".join(reply.pieces) if reply.more else reply.body
-            self.write_head(reply.status, reply.headers, size_bytes, body)
-            self.finish()
+        body = reply.body
+        if reply.more or len(body) > STEP_BYTES or encoding in ENCODINGS:
+            if reply.size_bytes > STEP_BYTES or encoding in ENCODINGS:
+                self.connection.port.tasks.start(self._respond_in_pieces(reply, encoding))
+                return
+            body = b"".join(reply.pieces)
+        # In one write, since a packet costs more than a small model's run.
+        self.write_head(reply.status, reply.headers + _LENGTH % len(body), body)
+        self.finish()
 
     def no_lane_headers(self) -> bytes:
         """For an answer that no model made."""
         return _NO_LANE % ((monotonic_ns() - self.arrived_ns) / 1e6)
 
-    def write_head(
-        self, status: int, headers: bytes, size_bytes: int | None, body: bytes = b""
-    ) -> None:
-        """`size_bytes` is None if `headers` has the Content-Length, or there can be no body."""
-        connection, self.is_answering = self.connection, True
-        if connection.port.readiness.is_stopping or (not self.is_received and self.awaits_continue):
+    def write_head(self, status: int, headers: bytes, body: bytes = b"") -> None:
+        port, self.is_answering = self.connection.port, True
+        if port.readiness.is_stopping or (not self.is_received and self.awaits_continue):
             self.keep_alive = False
-        connection.transport.write(
-            b"%b%b%bx-request-id: %b\r\n%b%b\r\n%b"
-            % (
-                _first_lines(status, int(time.time())),
-                headers,
-                self.more_headers,
-                self.id.encode(),
-                b"" if size_bytes is None else b"content-length: %d\r\n" % size_bytes,
-                b"" if self.keep_alive else b"connection: close\r\n",
-                body,
-            )
+        first, id = _first_lines(status, time.time() // 1), self.id.encode()
+        last = b"\r\n\r\n" if self.keep_alive else b"\r\nconnection: close\r\n\r\n"
+        self.connection.transport.write(
+            b"".join((first, headers, self.more_headers, b"x-request-id: ", id, last, body))
         )
 
     async def write(self, piece: bytes) -> None:
@@ -183,7 +168,7 @@ class HttpRequest:
             except DuolaneError as error:
                 return self.respond(for_the_caller(error, self.connection.port.errors))
             if not self.is_over:
-                self.write_head(reply.status, reply.headers, reply.size_bytes)
+                self.write_head(reply.status, reply.headers + _LENGTH % reply.size_bytes)
             async for piece in in_slices(cut(reply.pieces, STEP_BYTES)):
                 if self.is_over:
                     break
@@ -200,6 +185,7 @@ class HttpConnection(asyncio.Protocol):
         self.writable = asyncio.Event()
         self.writable.set()
         self._handle = handle
+        self._budget = port.budget
         self._requests: deque[HttpRequest] = deque()  # not yet answered
         self._incoming: HttpRequest | None = None  # the one whose body is arriving
         self._is_receiving = True  # a request has begun and not ended, or none has come yet
@@ -246,15 +232,15 @@ class HttpConnection(asyncio.Protocol):
     # What the parser tells it
 
     def on_message_begin(self) -> None:
-        self._arrived_ns, self._is_receiving = monotonic_ns(), True
+        self._arrived_ns = monotonic_ns()
+        self._is_receiving = True
         self._url, self._headers = b"", {}
 
     def on_url(self, url: bytes) -> None:
         self._url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self._incoming:  # a trailer must not pass for a header
-            self._headers[name.lower()] = value.rstrip(b" \t")
+        self._headers[name.lower()] = value.rstrip(b" \t")
 
     def on_headers_complete(self) -> None:
         parser, headers = self._parser, self._headers
@@ -267,19 +253,29 @@ class HttpConnection(asyncio.Protocol):
         keep_alive = parser.should_keep_alive() and (
             b"connection" not in headers or parser.get_http_version() != "1.0"
         )
-        self._incoming = HttpRequest(
-            self, parser.get_method(), self._url, headers, self._arrived_ns, keep_alive
+        method, id, hold = (
+            parser.get_method(),
+            request_id(headers),
+            Hold(self._budget, self.address),
         )
-        self._requests.append(self._incoming)
+        self._incoming = request = HttpRequest(
+            self, method, self._url, headers, self._arrived_ns, keep_alive, id, hold
+        )
+        self._requests.append(request)
+        self._headers = {}  # or a trailer would pass for a header
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        if (request := self._incoming) and not request.is_over:  # a refused one earns no time
-            self._pace.moved_bytes += len(body)
-            if type(request.unread) is bytearray:
-                request.unread += body
-            else:  # most bodies come in one piece, and need no copy
-                request.unread = bytearray(request.unread) + body if request.unread else body
+        request = self._incoming
+        if request is None or request.is_over:
+            return  # a refused one earns no time
+        self._pace.moved_bytes += len(body)
+        if not request.unread:  # most bodies come in one piece, and need no copy
+            request.unread = body
+        elif isinstance(request.unread, bytearray):
+            request.unread += body
+        else:
+            request.unread = bytearray(request.unread) + body
 
     def on_message_complete(self) -> None:
         request, self._incoming, self._is_receiving = self._incoming, None, False
@@ -417,14 +413,13 @@ class HttpConnection(asyncio.Protocol):
             return
         request = self._requests[0] if self._requests else self._incoming
         if request is None:
-            arrived_ns = self._arrived_ns if self._is_receiving else 0
-            request = HttpRequest(
-                self, b"", b"", self._headers, arrived_ns or monotonic_ns(), False
-            )
+            arrived_ns = (self._is_receiving and self._arrived_ns) or monotonic_ns()
+            id, hold = request_id(self._headers), Hold(self._budget)
+            request = HttpRequest(self, b"", b"", {}, arrived_ns, False, id, hold)
         if request.arrived_ns >= self._arrived_ns and not request.is_answering:
             reply, request.keep_alive = error_reply(for_the_caller(error, self.port.errors)), False
             headers = reply.headers + request.no_lane_headers()
-            request.write_head(reply.status, headers, len(reply.body), reply.body)
+            request.write_head(reply.status, headers + _LENGTH % len(reply.body), reply.body)
         self._disconnect()
         self.transport.close()
 
@@ -440,6 +435,6 @@ class HttpConnection(asyncio.Protocol):
 
 
 @lru_cache(maxsize=16)
-def _first_lines(status: int, now_s: int) -> bytes:
+def _first_lines(status: int, now_s: float) -> bytes:
     phrase, date = HTTPStatus(status).phrase, formatdate(now_s, usegmt=True)
     return f"HTTP/1.1 {status} {phrase}\r\ndate: {date}\r\n".encode()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -10,8 +11,8 @@ from msgspec import Struct
 from duolane.models.errors import BadInput
 from duolane.models.json_text import parse_json_file
 from duolane.models.processing.raw_tensors import from_raw
-from duolane.models.processing.tensors import check_names, check_shape, from_json
-from duolane.models.spec import VARIABLE, ModelSpec, Tensor, Tensors
+from duolane.models.processing.tensors import check_names, check_shape, from_json, from_plain_json
+from duolane.models.spec import VARIABLE, ModelSpec, Tensor, Tensors, TensorSpec
 from duolane.server.inference.body_limits import BodyLimits
 from duolane.server.protocols.numbers import whole_number
 
@@ -39,59 +40,77 @@ class InferRequest(Struct):
     parameters: dict[str, Any] | None = None
 
 
+_NAME = attrgetter("name")
 _decoder = msgspec.json.Decoder(InferRequest)
 
 
-def read(
-    json_bytes: int | None, spec: ModelSpec, body: bytes, limits: BodyLimits
+def read(spec: ModelSpec, body: bytes, limits: BodyLimits) -> tuple[InferRequest, Tensors]:
+    """A body that is all JSON: the request without its inputs, and those."""
+    limits.check_json(body)
+    request = _parse(body)
+    return request, take_inputs(spec, request)
+
+
+def read_binary(
+    json_bytes: int, spec: ModelSpec, body: bytes, limits: BodyLimits
 ) -> tuple[InferRequest, Tensors]:
-    """The request without its inputs, and those. `json_bytes` is the value of HEADER_LENGTH."""
-    if json_bytes and json_bytes > len(body):
+    """The same for one with binary tensors. `json_bytes` is the value of HEADER_LENGTH."""
+    if json_bytes > len(body):
         raise BadInput(f"{HEADER_LENGTH} is {json_bytes}, but the body has only {len(body)} bytes.")
-    text = body[:json_bytes]
-    limits.check_json(text)
-    if json_bytes == 0:
-        return InferRequest([], parameters={"binary_data_output": True}), _one_raw_tensor(
-            spec, body
+    if json_bytes:
+        limits.check_json(text := body[:json_bytes])
+        request = _parse(text)
+        _share_out(memoryview(body)[json_bytes:], request.inputs)
+    else:
+        request = InferRequest(
+            [_one_raw_input(spec, body)], parameters={"binary_data_output": True}
         )
-    request = _parse(text)
-    refuse_unsupported(request)
-    _share_out(memoryview(body)[len(text) :], request.inputs)
-    inputs, request.inputs = read_inputs(spec, request.inputs), []
-    return request, inputs
+    return request, take_inputs(spec, request)
 
 
-def refuse_unsupported(request: InferRequest) -> None:
-    parts: list[InferRequest | Input | Output] = [
-        request,
-        *request.inputs,
-        *(request.outputs or ()),
-    ]
-    for part in parts:
-        if part.parameters and (key := next(filter(part.parameters.get, UNSUPPORTED), None)):
-            raise BadInput(f"The parameter {key} is not supported. Leave it out.")
-
-
-def read_inputs(spec: ModelSpec, inputs: Sequence[Input]) -> Tensors:
-    names = {given.name for given in inputs}
-    specs = {tensor.name: tensor for tensor in check_names(spec, names)}
-    if len(names) < len(inputs):
-        raise BadInput("An input is given twice. Give each once.")
+def take_inputs(spec: ModelSpec, request: InferRequest) -> Tensors:
+    """Check the request, and move its inputs out of it, into tensors."""
+    inputs, request.inputs = request.inputs, []
+    if request.parameters or request.outputs:
+        _refuse_unsupported(request, *(request.outputs or ()))
+    specs: Sequence[TensorSpec] = spec.inputs
+    if (names := list(map(_NAME, inputs))) != list(map(_NAME, specs)):
+        by_name = {tensor.name: tensor for tensor in check_names(spec, set(names))}
+        if len(by_name) < len(names):
+            raise BadInput("An input is given twice. Give each once.")
+        specs = [by_name[name] for name in names]
     tensors = {}
-    for given in inputs:
-        tensor = specs[given.name]
+    for tensor, given in zip(specs, inputs):  # noqa: B905  (`strict` would slow every request)
+        if given.parameters:
+            _refuse_unsupported(given)
         if given.datatype != tensor.datatype:
             raise BadInput(
                 f"Input {tensor.name!r} must be {tensor.datatype}, not {given.datatype!r:.40}."
             )
-        if isinstance(given.data, memoryview):
-            values = from_raw(tensor, given.data)
-        elif given.data is None:
-            raise BadInput(f"Input {tensor.name!r} has neither `data` nor `binary_data_size`.")
-        else:
-            values = from_json(tensor, given.data)
-        tensors[tensor.name] = check_shape(tensor, _shaped(given, values))
+        values = (
+            from_plain_json(tensor, given.data, given.shape) if type(given.data) is list else None
+        )
+        tensors[given.name] = check_shape(
+            tensor, _tensor(tensor, given) if values is None else values
+        )
     return tensors
+
+
+def _tensor(spec: TensorSpec, given: Input) -> Tensor:
+    if isinstance(given.data, memoryview):
+        return _shaped(given, from_raw(spec, given.data))
+    if given.data is not None:
+        return _shaped(given, from_json(spec, given.data))
+    _share_out(memoryview(b""), [given])  # raises if it declares bytes, since none follow
+    if given.data is None:
+        raise BadInput(f"Input {spec.name!r} has neither `data` nor `binary_data_size`.")
+    return _tensor(spec, given)
+
+
+def _refuse_unsupported(*parts: InferRequest | Input | Output) -> None:
+    for part in parts:
+        if part.parameters and (key := next(filter(part.parameters.get, UNSUPPORTED), None)):
+            raise BadInput(f"The parameter {key} is not supported. Leave it out.")
 
 
 def _parse(text: bytes) -> InferRequest:
@@ -104,7 +123,7 @@ def _parse(text: bytes) -> InferRequest:
         raise BadInput(f"The body is not a valid inference request: {error}.") from error
 
 
-def _one_raw_tensor(spec: ModelSpec, body: bytes) -> Tensors:
+def _one_raw_input(spec: ModelSpec, body: bytes) -> Input:
     """Its shape follows from its size. For BYTES it is one string, with no length before it."""
     if len(spec.inputs) != 1 or (declared := spec.inputs[0].shape) is None:
         raise BadInput("A request without JSON needs a model with one input, of a declared shape.")
@@ -126,7 +145,7 @@ def _one_raw_tensor(spec: ModelSpec, body: bytes) -> Tensors:
             )
         free = len(body) // (tensor.dtype.itemsize * fixed)
     shape = [free if side == VARIABLE else side for side in declared]
-    return read_inputs(spec, [Input(tensor.name, shape, tensor.datatype, memoryview(body))])
+    return Input(tensor.name, shape, tensor.datatype, memoryview(body))
 
 
 def _share_out(binary: memoryview, inputs: Sequence[Input]) -> None:

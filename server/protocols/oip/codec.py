@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Sequence
 from functools import partial
 from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from duolane.models.processing.raw_tensors import to_raw
 from duolane.models.processing.tensors import has_strings
@@ -26,40 +26,41 @@ from duolane.server.transport.status import JSON, OK, Reply
 
 _HEADER_LENGTH = oip.HEADER_LENGTH.lower().encode()
 _BINARY = b"content-type: application/octet-stream\r\n" + _HEADER_LENGTH + b": %d\r\n"
-_read_json = partial(oip.read, None)
 
 
-class OipCodec:
+class OipCodec(Struct):
+    _id: str | None = None
     _names: Sequence[str] = ()  # of the outputs, if the request chose some
     _classify: Classify | None = None
     _binary: Sequence[str] = ()  # the names of the outputs that follow the JSON
+    _outputs: list[dict[str, Any]] = []
+    _raw: list[Piece] = []
     _texts: Sequence[list[Piece]] = ()  # of large outputs, one for each GAP
 
     def reader(self, call: Call, body: bytes) -> tuple[Read, Place]:
-        read, json_bytes = _read_json, None
+        read: Read = oip.read
+        json_bytes = None
         if (length := call.headers.get(_HEADER_LENGTH)) is not None:
             json_bytes = whole_number(oip.HEADER_LENGTH, length.decode("latin-1"))
-            read = partial(oip.read, json_bytes)
+            read = partial(oip.read_binary, json_bytes)
         if len(body) <= QUICK_BYTES:
             return read, "here"
         has_raw_strings = json_bytes is not None and has_strings(call.deployment.spec)
         return read, place_for(body, has_raw_strings or is_slow_json(body, json_bytes))
 
     def sla(self, call: Call, request: oip.InferRequest | None) -> Sla:
-        parameters = (request and request.parameters) or {}
-        sla = sla_of(call.query, call.headers, parameters)
-        self._id = (request and request.id) or call.record.id
-        if request and (request.outputs or parameters):
+        if request is None:
+            return sla_of(call.query, call.headers, None)
+        self._id, parameters = request.id, request.parameters
+        if request.outputs or parameters:
             asked = request.outputs or ()
             self._names, self._classify = choose_outputs(call.deployment, asked)
-            default = parameters.get("binary_data_output", False)
+            default = parameters and parameters.get("binary_data_output")
             own = {each.name: (each.parameters or {}).get("binary_data", default) for each in asked}
             self._binary = [name for name in self._names if own.get(name, default)]
-        return sla
+        return sla_of(call.query, call.headers, parameters)
 
     def encode(self, call: Call, outputs: Tensors) -> Awaitable[None] | None:
-        self._outputs: list[dict[str, Any]] = []
-        self._raw: list[Piece] = []
         if self._names:
             outputs = {name: outputs[name] for name in self._names}
         if self._classify or not is_small(outputs):
@@ -79,7 +80,7 @@ class OipCodec:
             {
                 "model_name": call.record.model,
                 "model_version": str(call.version),
-                "id": self._id,
+                "id": self._id or call.record.id,
                 "parameters": served,
                 "outputs": self._outputs,
             }

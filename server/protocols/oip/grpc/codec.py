@@ -47,7 +47,7 @@ class GrpcCodec:
         return messages.read if is_parsed else split.read, place_for(body, is_parsed)
 
     def sla(self, call: Call, request: InferRequest | None) -> Sla:
-        sla = sla_of(b"", call.headers, (request and request.parameters) or {})
+        sla = sla_of(b"", call.headers, request.parameters if request else None)
         if request and request.outputs:
             self._names, self._classify = choose_outputs(call.deployment, request.outputs)
         if self._remaining_ns is None:

@@ -11,7 +11,7 @@ from duolane.models.spec import ModelSpec, Tensors
 from duolane.server.inference.body_limits import BodyLimits
 from duolane.server.inference.body_process import LARGEST_REST
 from duolane.server.inference.body_reader import QUICK_BYTES
-from duolane.server.protocols.oip.body import InferRequest, read_inputs, refuse_unsupported
+from duolane.server.protocols.oip.body import InferRequest, take_inputs
 from duolane.server.protocols.oip.grpc import messages
 from duolane.server.protocols.oip.grpc.fields import Field, fields
 from duolane.server.protocols.oip.grpc.schema import MESSAGES, values_of
@@ -49,9 +49,7 @@ class Inference:
         rest = messages.parse("InferRequest", b"".join(self.rest))
         whole = {name: getattr(rest, name) for name in rest.DESCRIPTOR.fields_by_name}
         request = messages.as_request(SimpleNamespace(**whole | {"raw_input_contents": self.raw}))
-        refuse_unsupported(request)
-        inputs, request.inputs = read_inputs(spec, request.inputs), []
-        return request, inputs
+        return request, take_inputs(spec, request)
 
 
 async def split_inference(data: bytes) -> Inference:

@@ -11,8 +11,7 @@ from duolane.server.protocols.oip.body import (
     InferRequest,
     Input,
     Output,
-    read_inputs,
-    refuse_unsupported,
+    take_inputs,
 )
 from duolane.server.protocols.oip.grpc.schema import MESSAGES, values_of
 
@@ -38,9 +37,7 @@ def parse(kind: str, data: bytes) -> Any:
 def read(spec: ModelSpec, data: bytes, limits: BodyLimits) -> tuple[InferRequest, Tensors]:
     """The request without its inputs, and those."""
     request = as_request(parse("InferRequest", data))
-    refuse_unsupported(request)
-    inputs, request.inputs = read_inputs(spec, request.inputs), []
-    return request, inputs
+    return request, take_inputs(spec, request)
 
 
 def as_request(message: Any) -> InferRequest:

@@ -56,9 +56,9 @@ def test_a_raw_body_gets_the_shape_that_triton_gives_it(datatype, declared, body
     spec = ModelSpec((TensorSpec("x", datatype, declared),), (), 1, "fp32", (), False)
     if isinstance(expected, str):
         with pytest.raises(BadInput, match=expected):
-            v2.read(0, spec, body, LIMITS)
+            v2.read_binary(0, spec, body, LIMITS)
     else:
-        assert v2.read(0, spec, body, LIMITS)[1]["x"].tolist() == expected
+        assert v2.read_binary(0, spec, body, LIMITS)[1]["x"].tolist() == expected
 
 
 @pytest.mark.parametrize(
