@@ -24,19 +24,21 @@ class Origins:
         """`is_local` says that no caller but a misled browser would use an unknown name."""
         self._hosts = {"localhost", socket.gethostname().lower(), *map(_name, _listed(hosts))}
         self._is_local = is_local
-        self._is_ours = lru_cache(maxsize=64)(self._is_our_host)
+        self._check = lru_cache(maxsize=64)(self._check_pair)  # remembers those that pass
         if bad := [origin for origin in _listed(origins) if not _ORIGIN.fullmatch(origin)]:
             raise SetupError(f"--allowed-origins has {bad[0]!r}. Expected https://HOST[:PORT].")
         self.allowed = frozenset(origin.encode() for origin in _listed(origins))
 
     def check(self, headers: Mapping[bytes, bytes]) -> None:
         """Browsers name the page in Origin whenever it could change or read something here."""
-        host, origin = headers.get(b"host", b"localhost"), headers.get(b"origin")
+        self._check(headers.get(b"host", b"localhost"), headers.get(b"origin"))
+
+    def _check_pair(self, host: bytes, origin: bytes | None) -> None:
         if origin in self.allowed:
             return
         # By DNS rebinding, a page makes its own name lead here, and so is of the same origin.
         # A name without a dot cannot be had from the public DNS, and proxies often send one.
-        if (origin or (self._is_local and b"." in host)) and not self._is_ours(host):
+        if (origin or (self._is_local and b"." in host)) and not self._is_our_host(host):
             raise Forbidden(
                 f"This server has no keys, and does not answer to {host.decode('latin-1')!r:.100}. "
                 "Use its address, or set --allowed-hosts or --api-keys."

@@ -51,7 +51,7 @@ class RouteTable:
             return self._overriding_routes(tuple(shapes)), 1
         batching = self._facts.findings.batching
         rows = shapes[0][0] if batching.enabled and shapes[0] else 0
-        if rows and all(shape[:1] == (rows,) for shape in shapes):
+        if rows and (len(shapes) == 1 or all(shape[:1] == (rows,) for shape in shapes)):
             if rows > 1:
                 shapes = [(1, *shape[1:]) for shape in shapes]
             pads = batching.padding is not None and batching.padding.is_safe_for(inputs)

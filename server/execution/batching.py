@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 from msgspec import Struct
@@ -10,6 +11,8 @@ from msgspec import Struct
 from duolane.backends.base import Runner
 from duolane.models.errors import TooLarge, WorkerFailed
 from duolane.models.spec import Tensor, Tensors
+
+_NBYTES = attrgetter("nbytes")
 
 
 class Padding(Struct, frozen=True):
@@ -45,7 +48,7 @@ def count_rows(inputs: Tensors) -> int:
 
 
 def size_of(tensors: Tensors) -> int:
-    return sum([tensor.nbytes for tensor in tensors.values()])
+    return sum(map(_NBYTES, tensors.values()))
 
 
 def check_output_size(size_bytes: int, most_bytes: int) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic_ns
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from msgspec import Struct, structs
 
@@ -83,6 +83,7 @@ class Completion(Struct, frozen=True):
     delay_ns: int | None = None  # see `Ran`. Known only of a run that was watched
 
 
+_Ran: TypeAlias = tuple[int, int, int, int | None]  # the last four of those. 0 ns is a failure
 OnEnd: TypeAlias = Callable[[Completion | DuolaneError], None]
 
 
@@ -185,10 +186,12 @@ class Dispatcher:
         arrived_ns: int,
         on_end: OnEnd,
         is_watched: bool = False,
+        at_once: bool = False,
     ) -> Callable[[], None]:
         """Admit a request, or raise why not. Returns a function that cancels it.
 
         It starts at the next `start_due_runs`, so that several can be submitted to share a batch.
+        With `at_once`, it starts now if the server is idle.
         `on_end` is called once, later: with Unavailable if one of its routes closes meanwhile.
         Several `members` must have one shape, and an entry each in `request.callers`.
         """
@@ -196,6 +199,10 @@ class Dispatcher:
             if not self._processes[route.worker.id].can_run(route.runner):
                 raise Unavailable("The model is being loaded again.")
         now_ns = monotonic_ns()
+        if at_once and (started := self._scheduler.start_if_idle(request, now_ns)):
+            job = _Job(request, members, arrived_ns, started, on_end, is_watched)
+            self._start_batch(cast(RunTarget, started.route), [job], now_ns)
+            return partial(self._cancel, job)
         verdict = self._scheduler.submit(request, now_ns)
         if not isinstance(verdict, Admitted):
             raise refusal(verdict, request, arrived_ns)
@@ -207,7 +214,7 @@ class Dispatcher:
             job.timers += (self._loop.call_later(left_s, self._end_trial, job),)
         if limit_ns := request.queue_timeout_ns:
             job.timers += (self._loop.call_later(limit_ns / 1e9, self._time_out, job),)
-        if verdict.route.max_rows == 1 or verdict.is_trial:
+        if at_once or verdict.route.max_rows == 1 or verdict.is_trial:
             self._poll(now_ns)
         return partial(self._cancel, job)
 
@@ -320,14 +327,20 @@ class Dispatcher:
         self.start_due_runs()
 
     def _start_batch(self, target: RunTarget, jobs: Sequence[_Job], now_ns: int) -> None:
-        most_bytes, size_bytes = target.most_output_bytes, jobs[0].request.size_bytes
-        if len(jobs) > 1 or len(jobs[0].members) > 1:  # past this, its largest member is too large
+        first = jobs[0]
+        members, most_bytes, size_bytes = (
+            first.members,
+            target.most_output_bytes,
+            first.request.size_bytes,
+        )
+        if len(jobs) > 1 or len(members) > 1:
+            members = [inputs for job in jobs for inputs in job.members]
+            size_bytes = sum([job.request.size_bytes for job in jobs])
+            # Past this, its largest member is too large.
             rows = sum([job.request.rows for job in jobs])
             most_bytes = most_bytes * rows // max([j.request.rows // len(j.members) for j in jobs])
-            size_bytes = sum([job.request.size_bytes for job in jobs])
-        members = [inputs for job in jobs for inputs in job.members]
         on_ran = partial(self._finish_batch, target, jobs, members, now_ns)
-        self._start(target, members, size_bytes, most_bytes, jobs[0].is_watched, on_ran, now_ns)
+        self._start(target, members, size_bytes, most_bytes, first.is_watched, on_ran, now_ns)
 
     def _start_piece(self, target: RunTarget, job: _Job, rows: int, now_ns: int) -> None:
         pieces = job.pieces = job.pieces or _Pieces(now_ns)
@@ -368,29 +381,24 @@ class Dispatcher:
             self._loop.call_soon(on_ran, as_run_error(error), 0, None)
 
     def _finish(
-        self,
-        target: RunTarget,
-        jobs: Sequence[_Job],
-        rows: int,
-        started_ns: int,
-        run_ns: int,
-        delay_ns: int | None,
-    ) -> tuple[int, int]:
-        """End a run, which failed if it took no time. Gives the time, and how long it paused."""
+        self, target: RunTarget, jobs: Sequence[_Job], rows: int, started_ns: int, ran: _Ran
+    ) -> None:
+        """Tell the scheduler that a run has ended, and start the next."""
+        ended_ns, paused_ns, run_ns, delay_ns = ran
         self.running -= 1
-        self.last_run_ns = now_ns = monotonic_ns()
+        self.last_run_ns = ended_ns
         if target.worker.device == HOST:
             self.runs_on_host[target.worker.mode] -= 1
-        paused_ns = self._scheduler.finish(target.worker, run_ns or None, now_ns)
+        self._scheduler.finish(target.worker, run_ns or None, ended_ns)
         if delay_ns is not None and target.costs.doubt > 1:
             if paused_ns or was_disturbed(run_ns, delay_ns):
-                target.costs.disturbed_ns = now_ns
+                target.costs.disturbed_ns = ended_ns
             else:
                 target.costs.confirm(rows, run_ns)
-        self._poll(now_ns)  # first, so that the device works while the answers are written
+        if not self._scheduler.is_idle:
+            self.start_due_runs()
         requests = [job.request for job in jobs]
-        self.run_ended.emit(EndedRun(target, requests, started_ns, now_ns, paused_ns, not run_ns))
-        return now_ns, paused_ns
+        self.run_ended.emit(EndedRun(target, requests, started_ns, ended_ns, paused_ns, not run_ns))
 
     def _finish_batch(
         self,
@@ -402,24 +410,33 @@ class Dispatcher:
         run_ns: int,
         delay_ns: int | None,
     ) -> None:
-        rows = sum([job.request.rows for job in jobs])
-        now_ns, paused_ns = self._finish(target, jobs, rows, started_ns, run_ns, delay_ns)
+        batch = self._scheduler.started(target.worker)
+        assert batch
+        rows, ran = batch.rows, (monotonic_ns(), batch.paused_ns, run_ns, delay_ns)
         try:
             if isinstance(result, DuolaneError):
                 raise result
             answers = split(result, members, target.padding)
         except DuolaneError as error:
+            self._finish(target, jobs, rows, started_ns, ran)
             if len(jobs) == 1 or isinstance(error, Interrupted):
                 for job in jobs:
                     job.fail(error)
             else:
-                self._retry_alone(jobs, now_ns)
+                self._retry_alone(jobs, monotonic_ns())
             return
-        times_ns = started_ns, now_ns, paused_ns, run_ns, delay_ns
-        for job in jobs:
-            outputs, answers = answers[: len(job.members)], answers[len(job.members) :]
-            if on_end := job.end():
-                on_end(Completion(outputs, job.request, target, job.admitted, rows, *times_ns))
+        # Waiting work starts first, and runs while these are answered. Otherwise they go first.
+        if is_awaited := bool(self._waiting or self.running > 1):
+            self._finish(target, jobs, rows, started_ns, ran)
+        try:
+            for job in jobs:
+                outputs, answers = answers[: len(job.members)], answers[len(job.members) :]
+                if on_end := job.end():
+                    request, admitted = job.request, job.admitted
+                    on_end(Completion(outputs, request, target, admitted, rows, started_ns, *ran))
+        finally:
+            if not is_awaited:
+                self._finish(target, jobs, rows, started_ns, ran)
 
     def _finish_piece(
         self,
@@ -443,7 +460,10 @@ class Dispatcher:
         except DuolaneError as error:
             self._give_up(job)
             job.fail(error)
-        now_ns, paused_ns = self._finish(target, [job], rows, started_ns, run_ns, delay_ns)
+        batch = self._scheduler.started(target.worker)
+        assert batch
+        now_ns, paused_ns = monotonic_ns(), batch.paused_ns
+        self._finish(target, [job], rows, started_ns, (now_ns, paused_ns, run_ns, delay_ns))
         pieces.ended_rows += rows
         pieces.ran_ns += now_ns - started_ns - paused_ns
         if pieces.ended_rows < job.request.rows or not job.on_end:

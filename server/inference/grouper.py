@@ -37,10 +37,15 @@ class Grouper:
         self._submitter = submitter
         self._responder = responder
         self._loop = asyncio.get_running_loop()
+        # The last run was quick and had one request, so the next is not worth holding for company.
+        self._is_quiet = False
         self._alike: dict[tuple[Any, ...], list[tuple[Call, Tensors]]] = defaultdict(list)
 
     def add(self, call: Call, inputs: Tensors) -> None:
         if not self._alike:
+            if self._is_quiet and not self._dispatcher.running:
+                self._admit([(call, inputs)], at_once=True)
+                return
             self._loop.call_soon(self._admit_all)
         key = call.deployment, call.sla, *inputs, *map(_SHAPE, inputs.values())
         self._alike[key].append((call, inputs))
@@ -53,7 +58,9 @@ class Grouper:
                 members = members[self._admit(members) :]
         self._dispatcher.start_due_runs()
 
-    def _admit(self, members: Sequence[tuple[Call, Tensors]], is_retry: bool = False) -> int:
+    def _admit(
+        self, members: Sequence[tuple[Call, Tensors]], is_retry: bool = False, at_once: bool = False
+    ) -> int:
         """Submit as many of the first members as can be one request, and return how many."""
         first, inputs = members[0]
         record, deployment = first.record, first.deployment
@@ -71,7 +78,7 @@ class Grouper:
         on_end = partial(self._end, group)
         try:
             group.leave_queue = self._dispatcher.submit(
-                group.as_one(request), group.inputs, record.arrived_ns, on_end
+                group.as_one(request), group.inputs, record.arrived_ns, on_end, False, at_once
             )
         except DuolaneError as error:
             self._end(group, error.with_traceback(None))
@@ -100,6 +107,7 @@ class Grouper:
         self._submitter.learn(calls[0].deployment.model, group.each, group.routes, end)
         if isinstance(end, Completion):
             responder.answer(calls, end.outputs, end)
+            self._is_quiet = end.batch_rows == 1 and end.run_ns < QUICK_RUN_NS
             return
         for call, inputs in zip(calls, group.inputs, strict=True):
             if not call.on_end:

@@ -102,6 +102,8 @@ class Policy:
         slack = self._best(request, "throughput", timelines, now_ns)
         if slack is None:
             return None if tight else self._rescue(request, timelines, now_ns)
+        if not timelines[slack.route.worker.device].batches:
+            return slack, "slack"
         behind = len(timelines[slack.route.worker.device].batches) - slack.index
         has_backlog = behind >= LONG_QUEUE or slack.wait_ns > slack.route.costs.predict_ns(
             request.rows
@@ -199,9 +201,20 @@ class Policy:
     def _fit(
         self, request: Request, route: Route, timeline: Timeline, now_ns: int, overtakes: bool
     ) -> Slot | None:
+        deadline_ns = request.deadline_ns
+        if not timeline.batches:
+            if deadline_ns is None:
+                cost_ns = route.costs.predict_ns(request.rows)
+                due_ns = now_ns + PATIENCE_NS + STRETCH * cost_ns
+                return Slot(route, 0, False, cost_ns, 0, now_ns + cost_ns, due_ns)
+            # An idle device has nothing better to do, so an even chance is good enough.
+            cost_ns = route.costs.usual_ns(request.rows)
+            if now_ns + cost_ns > deadline_ns:
+                return None
+            return Slot(route, 0, False, cost_ns, 0, now_ns + cost_ns, deadline_ns)
+
         demand = self.devices[route.worker.device]
         longest_ns = NEVER if route.worker.pausable else demand.longest_batch_ns(now_ns)
-        deadline_ns = request.deadline_ns
         if request.rows > 1 and piece_rows(request, route):
             request = replace(request, alone=True)
 
@@ -217,13 +230,6 @@ class Policy:
                 if slot:
                     break
             return slot
-
-        if not timeline.batches:
-            # An idle device has nothing better to do, so an even chance is good enough.
-            cost_ns = route.costs.usual_ns(request.rows)
-            if now_ns + cost_ns > deadline_ns:
-                return None
-            return Slot(route, 0, False, cost_ns, 0, now_ns + cost_ns, deadline_ns)
 
         tight = is_tight(request)
         if not tight and (share := self.models.share(request.model, now_ns)) < 1:

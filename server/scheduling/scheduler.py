@@ -56,6 +56,11 @@ class Scheduler:
     def waiting(self) -> int:
         return sum(len(ticket.request.callers) for ticket, _ in self._waiting.values())
 
+    @property
+    def is_idle(self) -> bool:
+        """Nothing runs or waits, and `poll` has nothing to say."""
+        return not (self._started or self._waiting or self._actions)
+
     def backlog_ns(self, worker: Worker, now_ns: int) -> int:
         """How long the work that is planned on the worker's device should take."""
         return self._timelines[worker.device].backlog_ns(now_ns)
@@ -83,6 +88,26 @@ class Scheduler:
         if is_trial:  # a cost that may be far too high must not keep others out while it runs
             batch.cost_ns = route.costs.least_ns(request.rows)
         return Admitted(route, reason, slot.wait_ns, finish_ns, is_trial)
+
+    def start_if_idle(self, request: Request, now_ns: int) -> Admitted | None:
+        """A short cut for `submit` and `poll` on an idle server, for a request of one row.
+
+        If this returns None, it has changed nothing. Otherwise the request has started.
+        """
+        if request.rows > 1 or not self.is_idle:
+            return None
+        for route in request.routes:
+            route.costs.age(now_ns)
+        if (choice := self._policy.choose(request, self._timelines, now_ns)) is None:
+            return None
+        self._policy.note_arrival(request, now_ns)
+        slot, reason = choice
+        worker = slot.route.worker
+        timeline = self._timelines[worker.device]
+        batch = timeline.place(Ticket(request, slot.due_ns, False), slot)
+        timeline.running = self._started[worker.id] = batch
+        batch.started_ns = now_ns
+        return Admitted(slot.route, reason, 0, slot.finish_ns)
 
     def screen(self, request: Request, now_ns: int) -> Refused | None:
         """Refuse as `submit` would, but admit nothing: for a request yet to be decoded."""

@@ -30,13 +30,16 @@ class Ticket(Struct, frozen=True):
 
 
 class Batch:
-    def __init__(self, route: Route, tickets: list[Ticket], queued_behind: bool) -> None:
+    def __init__(self, route: Route, first: Ticket, queued_behind: bool) -> None:
         self.route = route
         self.queued_behind = queued_behind  # it found the device busy
         self.started_ns: int | None = None
         self.paused_ns = 0
         self.paused_since_ns: int | None = None
-        self.keep(tickets)
+        self.tickets = [first]
+        self.rows = first.request.rows
+        self.due_ns = first.due_ns
+        self.cost_ns = route.costs.predict_ns(self.rows)
 
     def keep(self, tickets: list[Ticket]) -> None:
         self.tickets = tickets
@@ -202,7 +205,7 @@ class Timeline:
         if slot.joins:
             self.batches[slot.index].add(ticket, slot.added_ns)
         else:
-            self.batches.insert(slot.index, Batch(slot.route, [ticket], bool(self.batches)))
+            self.batches.insert(slot.index, Batch(slot.route, ticket, bool(self.batches)))
         return self.batches[slot.index]
 
     def remove(self, batch: Batch, requests: Collection[int]) -> None:
@@ -217,7 +220,8 @@ class Timeline:
             if batch in holders:
                 kept = [ticket for ticket in batch.tickets if ticket.request.id not in requests]
                 if kept:
-                    trial.batches.append(Batch(batch.route, kept, batch.queued_behind))
+                    trial.batches.append(Batch(batch.route, kept[0], batch.queued_behind))
+                    trial.batches[-1].keep(kept)
             else:
                 trial.batches.append(batch)
         return trial

@@ -53,16 +53,20 @@ class LaneMetrics:
         self.run.sum += count * run_ns
         self.rows.buckets[bisect_left(_ROWS, run.batch_rows)] += count
         self.rows.sum += count * run.batch_rows
-        total, queue, prediction = self.total, self.queue, self.prediction
+        totals, queues, ratios = self.total.buckets, self.queue.buckets, self.prediction.buckets
+        answered_ns, total_sum, queue_sum, ratio_sum = records[0].ended_ns, 0, 0, 0.0
         for record in records:
-            total_ns, ready_ns = record.ended_ns - record.arrived_ns, record.ready_ns
-            total.buckets[bisect_left(_TOTAL_NS, total_ns)] += 1
-            total.sum += total_ns
-            queue.buckets[bisect_left(_STAGE_NS, started_ns - ready_ns)] += 1
-            queue.sum += started_ns - ready_ns
+            ready_ns = record.ready_ns
+            totals[bisect_left(_TOTAL_NS, total_ns := answered_ns - record.arrived_ns)] += 1
+            queues[bisect_left(_STAGE_NS, queue_ns := started_ns - ready_ns)] += 1
             ratio = (ended_ns - ready_ns) / (predicted_ns - ready_ns or 1)
-            prediction.buckets[bisect_left(_RATIOS, ratio)] += 1
-            prediction.sum += ratio
+            ratios[bisect_left(_RATIOS, ratio)] += 1
+            total_sum += total_ns
+            queue_sum += queue_ns
+            ratio_sum += ratio
+        self.total.sum += total_sum
+        self.queue.sum += queue_sum
+        self.prediction.sum += ratio_sum
 
 
 class _Histogram:

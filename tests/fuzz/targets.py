@@ -71,9 +71,9 @@ def body_reader(read):
 
 
 def v2_body(model, data, limits):
-    return v2.read(
-        data.find(b"\n") if b"\n" in data else None, model, data.replace(b"\n", b"", 1), limits
-    )
+    if b"\n" not in data:
+        return v2.read(model, data, limits)
+    return v2.read_binary(data.find(b"\n"), model, data.replace(b"\n", b"", 1), limits)
 
 
 def headers(data):

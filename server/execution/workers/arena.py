@@ -10,6 +10,7 @@ import mmap
 import os
 from collections.abc import Sequence
 from math import prod
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -35,7 +36,7 @@ class Placed(msgspec.Struct, array_like=True, frozen=True):
     name: str
     datatype: str
     shape: Shape
-    start: int
+    start: Annotated[int, msgspec.Meta(ge=0)]  # or a worker could point outside the arena
     end: int
 
 
@@ -66,11 +67,16 @@ class Arena:
 
     def view(self, placed: Sequence[Placed]) -> dict[str, Tensor]:
         """Valid until the next `write`."""
-        return {tensor.name: self._view(tensor) for tensor in placed}
+        tensors = {}
+        for tensor in placed:
+            tensors[tensor.name] = self._view(tensor)
+        return tensors
 
     def take(self, placed: Sequence[Placed]) -> dict[str, Tensor]:
         """Copy a run's outputs out, and hand back the memory if the run was unusually large."""
-        tensors = {tensor.name: self._view(tensor).copy() for tensor in placed}
+        tensors = {}
+        for tensor in placed:
+            tensors[tensor.name] = self._view(tensor).copy()
         if placed and placed[-1].end > KEPT:
             self.release()
         return tensors
@@ -88,10 +94,7 @@ class Arena:
         if tensor.datatype == "BYTES":
             packed = np.frombuffer(self._memory, np.uint8, tensor.end - tensor.start, tensor.start)
             return _unpack_strings(packed.data, prod(tensor.shape)).reshape(tensor.shape)
-        flat = np.frombuffer(
-            self._memory, DTYPES[tensor.datatype], prod(tensor.shape), tensor.start
-        )
-        return flat.reshape(tensor.shape)
+        return np.ndarray(tensor.shape, DTYPES[tensor.datatype], self._memory, tensor.start)
 
 
 def _pack_strings(texts: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import msgspec
 
 from duolane.server.execution.workers.messages import LARGEST_PACKET, Command, Reply
 
+_encode = msgspec.msgpack.Encoder().encode
 _decoder = msgspec.msgpack.Decoder(Reply)
 
 
@@ -26,7 +27,7 @@ class Channel:
         self._loop.add_reader(ours.fileno(), self._receive)
 
     def send(self, command: Command) -> None:
-        self._outbox.append(msgspec.msgpack.encode(command))
+        self._outbox.append(_encode(command))
         if len(self._outbox) == 1 and not self._flush():
             self._loop.add_writer(self._socket.fileno(), self._on_writable)
 

@@ -31,7 +31,6 @@ from duolane.server.execution.workers.messages import (
     Ran,
     Reply,
     Run,
-    Unload,
 )
 
 Steps: TypeAlias = Generator[None, None, Done]
@@ -43,6 +42,8 @@ WORTH_MEASURING_NS = 1_000_000
 KEPT_AFTER_FAILURE = 64 << 20
 
 COPIES_WHILE_LOADING = 4
+
+_encode = msgspec.msgpack.Encoder().encode
 
 
 class WorkerLoop:
@@ -66,15 +67,15 @@ class WorkerLoop:
             size = self._channel.recv_into(packet)
             if not size:
                 return
-            match decoder.decode(packet[:size]):
-                case Run() as run:
-                    self._run(run)
-                case Look() as look:
-                    self._send(self._look(look))
-                case Load(call) as load:
-                    self._loading.setdefault(call, self._load(load))
-                case Unload(runner):
-                    self._unload(runner)
+            command = decoder.decode(packet[:size])
+            if isinstance(command, Run):
+                self._run(command)
+            elif isinstance(command, Look):
+                self._send(self._look(command))
+            elif isinstance(command, Load):
+                self._loading.setdefault(command.call, self._load(command))
+            else:
+                self._unload(command.runner)
 
     def _run(self, run: Run) -> None:
         while run.runner in self._loading:  # only after `_renew`
@@ -170,7 +171,7 @@ class WorkerLoop:
         return Failure.of(error, self._catalog.cache_dir)
 
     def _send(self, reply: Reply) -> None:
-        self._channel.send(msgspec.msgpack.encode(reply))
+        self._channel.send(_encode(reply))
 
 
 def _stored_bytes(source: Path) -> int:

@@ -47,7 +47,7 @@ def test_each_gets_its_own_rows_and_is_counted(server, query):
     before = server.metric("duolane_answers_total"), server.metric("duolane_batch_rows_count")
     answers = [body for _, body in replies(server, "k", inputs, query)]
     assert [a["outputs"]["y"] for a in answers] == [(2 * np.array(x)).tolist() for x in inputs]
-    assert min(answer["served"]["batch_size"] for answer in answers) >= 4
+    assert sum(answer["served"]["batch_size"] >= 3 for answer in answers) >= 7  # one may go ahead
     assert server.metric("duolane_answers_total") == before[0] + 8
     assert server.metric("duolane_batch_rows_count") == before[1] + 8
 

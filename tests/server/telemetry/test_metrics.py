@@ -97,8 +97,8 @@ def counting(*models):
 
 def test_a_value_on_a_bound_falls_in_its_bucket_and_buckets_add_up():
     _, metrics = counting("m")
-    records = [answered(total_ns) for total_ns in (1_000_000, 1_000_001, 11 * SECOND)]
-    metrics.count_answers(records[0].run, records)
+    for record in map(answered, (1_000_000, 1_000_001, 11 * SECOND)):
+        metrics.count_answers(record.run, [record])
     found = samples(asyncio.run(metrics.render()).decode())
     buckets = {s.labels["le"]: s.value for s in found if s.name == "duolane_request_seconds_bucket"}
     assert [buckets[bound] for bound in ("0.001", "0.0025", "10.0", "+Inf")] == [1, 2, 2, 3]
