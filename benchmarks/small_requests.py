@@ -74,8 +74,8 @@ def json_body(reference: Reference) -> bytes:
 
 def _ratios(ours: dict[str, float], theirs: dict[str, float]) -> dict[str, float]:
     return {
-        "Duolane's p50, times this": ours[P50] / theirs[P50],
-        "Duolane's rate, times this": ours[RATE] / theirs[RATE],
+        "p50, Duolane / this server": ours[P50] / theirs[P50],
+        "rate, Duolane / this server": ours[RATE] / theirs[RATE],
     }
 
 

@@ -4,10 +4,10 @@ import asyncio
 import tempfile
 from pathlib import Path
 
+from duolane.backends.inspection.layers import Outlined
 from duolane.models.errors import NotReady
 from duolane.server.build.builder import Builder, Urgency
 from duolane.server.build.messages import Outline
-from duolane.server.build.outline import Outlined
 from duolane.server.deployments.loaded_model import Deployment
 
 KEPT_GRAPHS = 8

@@ -4,23 +4,168 @@ Under heavy traffic it stops recording while no page is open, since that would s
 """
 
 import asyncio
-from collections.abc import Sequence
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import count, takewhile
 from time import monotonic_ns
+from typing import Any
 
-from duolane.server.dashboard.cases import PER_HEAVY_SECOND, PER_SECOND, Cases
-from duolane.server.dashboard.clock import epoch_ms
-from duolane.server.dashboard.runs import Spans
+from msgspec import Struct
+
+from duolane.server.dashboard.offer import Costs, costs_of
 from duolane.server.dashboard.seconds import Seconds
 from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.execution.dispatcher import Dispatcher, EndedRun
-from duolane.server.telemetry.record import Record
+from duolane.server.execution.refusals import as_ms
+from duolane.server.telemetry.record import Record, Served
 from duolane.server.telemetry.recorder import Recorder
+
+# Fixed once, so that the history stays in order when the system's clock is set.
+_OFFSET_NS = time.time_ns() - time.monotonic_ns()
+
+KEPT_CASES = 500
+PER_SECOND = 50
+PER_HEAVY_SECOND = 10
+LONGEST_MESSAGE = 500
+
+KEPT_SPANS = 2000
+
+# Runs of one model that end this soon after the first began could not be drawn apart.
+SPAN_NS = 15_000_000
 
 # With fewer requests a second than this, recording costs well under a hundredth of a core.
 HEAVY = 1000
 BUSY_SHARE = 0.9
 WATCHED_NS = 10_000_000_000
 REST_S = 60
+
+
+def epoch_ms(monotonic_ns: int) -> float:
+    return (monotonic_ns + _OFFSET_NS) // 1000 / 1000
+
+
+def monotonic_ns_of(epoch_ms: float) -> int:
+    return int(epoch_ms * 1e6) - _OFFSET_NS
+
+
+class CaseRun(Struct, frozen=True):
+    worker: int
+    started_ms: float
+    predicted_wait_ms: float
+
+
+class Case(Struct, frozen=True, omit_defaults=True):
+    """It has `served`, `costs` and `run`, or else `error`."""
+
+    number: int
+    id: str
+    model: str
+    version: int
+    ended_ms: float
+    served: Served | None = None
+    costs: Costs | None = None
+    run: CaseRun | None = None
+    error: dict[str, Any] | None = None
+
+
+class CaseSample:
+    """All requests up to a rate, and beyond that some that are evenly spread in time."""
+
+    def __init__(self) -> None:
+        self.cases: deque[Case] = deque(maxlen=KEPT_CASES)
+        self.full_until_ns = 0
+        self.per_second = PER_SECOND
+
+    def add(self, case: Case, now_ns: int) -> None:
+        self.cases.append(case)
+        self.full_until_ns = max(self.full_until_ns, now_ns - 10**9) + 10**9 // self.per_second
+
+
+class Cases:
+    """Each outcome has a sample of its own, so that a flood of one kind does not hide another."""
+
+    def __init__(self) -> None:
+        self.on_time, self._late, self._failed = CaseSample(), CaseSample(), CaseSample()
+        self._numbers = count()
+
+    def add(self, record: Record) -> None:
+        error, served, run = record.error, record.served, record.run
+        sample = (
+            self._failed if error else self._late if served and served.miss_cause else self.on_time
+        )
+        if record.ended_ns < sample.full_until_ns:
+            return
+        facts: dict[str, Any] = {}
+        if error:
+            message = str(error)[:LONGEST_MESSAGE].encode(errors="replace").decode()
+            facts["error"] = {"error": message, "code": error.code, **error.details}
+        elif run:
+            started_ms, wait_ms = epoch_ms(run.started_ns), as_ms(run.admitted.wait_ns)
+            facts["run"] = CaseRun(run.target.worker.id, started_ms, wait_ms)
+            facts["served"], facts["costs"] = served, costs_of(run.request.routes, record.rows)
+        number, version, ended_ms = (
+            next(self._numbers),
+            record.version or 0,
+            epoch_ms(record.ended_ns),
+        )
+        sample.add(
+            Case(number, record.id, record.model, version, ended_ms, **facts), record.ended_ns
+        )
+
+    def forget(self, model: str) -> None:
+        for sample in (self.on_time, self._late, self._failed):
+            others = (case for case in sample.cases if case.model != model)
+            sample.cases = deque(others, maxlen=KEPT_CASES)
+
+    def since(self, since_ms: float) -> list[Case]:
+        """The oldest first."""
+        found: list[Case] = []
+        for sample in (self.on_time, self._late, self._failed):
+            found += takewhile(lambda case: case.ended_ms > since_ms, reversed(sample.cases))
+        return sorted(found, key=lambda case: case.number)
+
+
+class Span(Struct):
+    """One run, or several short ones."""
+
+    id: int
+    worker: int
+    deployment: int
+    is_probe: bool  # a warm-up or a timing of the server's own
+    started_ns: int
+    ended_ns: int = 0
+    runs: int = 0
+    requests: int = 0
+    busy_ns: int = 0
+    paused_ns: int = 0
+    failed: bool = False
+
+
+class Spans:
+    def __init__(self) -> None:
+        self._spans: deque[Span] = deque(maxlen=KEPT_SPANS)
+        self._latest: dict[int, Span] = {}  # by worker
+        self._ids = count()
+
+    def add(self, run: EndedRun) -> None:
+        worker, first = run.target.worker.id, run.requests[0]
+        span = self._latest.get(worker)
+        if not (
+            span and span.deployment == first.model and run.ended_ns - span.started_ns < SPAN_NS
+        ):
+            span = Span(next(self._ids), worker, first.model, first.is_probe, run.started_ns)
+            self._latest[worker] = span
+            self._spans.append(span)
+        span.ended_ns = run.ended_ns
+        span.runs += 1
+        span.requests += sum([len(request.callers) for request in run.requests])
+        span.busy_ns += run.busy_ns
+        span.paused_ns += run.paused_ns
+        span.failed |= run.failed
+
+    def __iter__(self) -> Iterator[Span]:
+        return iter(self._spans)
 
 
 class History:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from time import monotonic_ns
 from typing import Any
 
-from duolane.server.dashboard.clock import epoch_ms, monotonic_ns_of, ms
-from duolane.server.dashboard.history import History
+from duolane.server.dashboard.history import History, epoch_ms, monotonic_ns_of
 from duolane.server.dashboard.seconds import STEPS_PER_OCTAVE
 from duolane.server.deployments.versions.index import VersionIndex
+from duolane.server.execution.refusals import as_ms
 
 POLL_MS = 1000
 BUSY_POLL_MS = 4000  # a poll costs milliseconds, and the browser may share the server's cores
@@ -74,6 +74,6 @@ def _spans(
                 "ended_ms": epoch_ms(span.ended_ns),
                 "runs": span.runs,
                 "requests": span.requests,
-                "busy_ms": ms(span.busy_ns),
-                "paused_ms": ms(span.paused_ns),
+                "busy_ms": as_ms(span.busy_ns),
+                "paused_ms": as_ms(span.paused_ns),
             }

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from duolane.server.dashboard.clock import ms
 from duolane.server.deployments.loaded_model import Deployment
+from duolane.server.execution.refusals import as_ms
 from duolane.server.scheduling.messages import Mode, Route
 from duolane.server.scheduling.policy import TIGHT_RUNS
 
@@ -28,10 +28,10 @@ class Offer(Struct, frozen=True):
 def costs_of(routes: Sequence[Route], rows: int = 1) -> Costs:
     run_ms: dict[Mode, float] = {}
     for route in routes:
-        run_ms.setdefault(route.worker.mode, ms(route.costs.profiled_ns(rows)))
+        run_ms.setdefault(route.worker.mode, as_ms(route.costs.profiled_ns(rows)))
     return Costs(
         run_ms,
-        ms(min(route.costs.fastest_ns(rows) for route in routes)),
+        as_ms(min(route.costs.fastest_ns(rows) for route in routes)),
         TIGHT_RUNS * run_ms["throughput"] if "throughput" in run_ms else None,
     )
 

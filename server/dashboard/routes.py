@@ -1,15 +1,18 @@
-"""The routes that only the page uses. They are not part of the public API."""
+"""The page, its files, and the routes that only it uses. They are not part of the public API."""
 
 from importlib import resources
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, FastAPI, Query, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
+from starlette.staticfiles import StaticFiles
+from starlette.types import Scope
 
 from duolane.models.errors import NotFound
 from duolane.server.admin.description import Description, TheDescriber
-from duolane.server.dashboard import live, page
+from duolane.server.dashboard import live
 from duolane.server.dashboard.burst import Bursts
 from duolane.server.dashboard.graphs import Graphs
 from duolane.server.dashboard.history import History
@@ -27,23 +30,60 @@ from duolane.server.protocols.dependencies import (
 )
 from duolane.server.protocols.permissions import Caller, needs
 
+FOLDER = Path(__file__).with_name("static")
+
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self' blob:",  # the photo that the user chose
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    # The browser then refuses to read any string as markup.
+    "require-trusted-types-for 'script'",
+    "trusted-types 'none'",
+)
+_HEADERS = {
+    "content-security-policy": "; ".join(_POLICY),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-cache",  # or an upgrade would mix old modules with new
+}
+
 router = APIRouter(prefix="/dashboard/api", include_in_schema=False)
 
 VERSION = "/models/{name}/versions/{version}"
 PHOTO = str(resources.files("duolane.models.zoo") / "cat.jpg")
 
 
+def _page() -> Response:
+    page = (FOLDER / "index.html").read_bytes()
+    return Response(page, media_type="text/html", headers=_HEADERS | {"vary": "accept"})
+
+
+class Files(StaticFiles):
+    def __init__(self) -> None:
+        super().__init__(directory=FOLDER)
+
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        response.headers.update(_HEADERS)
+        return response
+
+
 def mount(app: FastAPI) -> None:
     app.add_api_route("/", home, include_in_schema=False)
     app.include_router(router)
-    app.mount("/dashboard/static", page.Files())
+    app.mount("/dashboard/static", Files())
 
 
 @needs("public")
 async def home(request: Request) -> Response:
     """A page for browsers, and the sign of life that KServe's v1 clients look for."""
     if "text/html" in request.headers.get("accept", ""):
-        return page.index()
+        return _page()
     return JSONResponse({"status": "alive"}, headers={"vary": "accept"})
 
 

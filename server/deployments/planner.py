@@ -14,11 +14,10 @@ from duolane.server.build.cache import BuildCache
 from duolane.server.build.messages import Compile, Compiled
 from duolane.server.build.plan_check import check_plan
 from duolane.server.config import Settings
-from duolane.server.deployments.comparison import Comparison, compare
 from duolane.server.deployments.instance import Instance, Signature
 from duolane.server.deployments.loaded_model import LoadedModel
 from duolane.server.deployments.plans import LoadedPlan, NoPlan
-from duolane.server.deployments.profiling import Profiler
+from duolane.server.deployments.profiling import Comparison, Profiler, compare
 from duolane.server.deployments.sessions import SessionLoader
 from duolane.server.execution.dispatcher import Dispatcher
 from duolane.server.execution.pool import WorkerHandle, WorkerPool

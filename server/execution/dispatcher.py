@@ -396,7 +396,7 @@ class Dispatcher:
             else:
                 target.costs.confirm(rows, run_ns)
         if not self._scheduler.is_idle:
-            self.start_due_runs()
+            self._poll(ended_ns)
         requests = [job.request for job in jobs]
         self.run_ended.emit(EndedRun(target, requests, started_ns, ended_ns, paused_ns, not run_ns))
 

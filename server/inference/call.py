@@ -13,7 +13,7 @@ from duolane.server.auth.grant import Grant
 from duolane.server.deployments.leases import Lease
 from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.inference.body_process import Read
-from duolane.server.inference.items import ItemOutputs
+from duolane.server.inference.preprocessing import ItemOutputs
 from duolane.server.scheduling.messages import Sla
 from duolane.server.telemetry.record import Record, Served
 from duolane.server.transport.budget import Hold

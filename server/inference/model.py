@@ -11,8 +11,7 @@ from duolane.models.spec import Tensors
 from duolane.server.execution.dispatcher import Completion
 from duolane.server.inference.call import Call
 from duolane.server.inference.grouper import Grouper
-from duolane.server.inference.items import ItemRuns, prepare
-from duolane.server.inference.preprocessing import Preprocessors
+from duolane.server.inference.preprocessing import ItemRuns, Preprocessors, prepare
 from duolane.server.inference.responder import Responder
 from duolane.server.inference.submitter import Submitter, allowed_ns, candidates
 from duolane.server.scheduling.policy import PATIENCE_NS

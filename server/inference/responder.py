@@ -79,6 +79,7 @@ class Responder:
             else:
                 replies.append((call.on_end, reply))
                 call.end()
+        self._recorder.log_answers(records, run.request.allowed_ns > 0)
         for on_end, reply in replies:
             if on_end:
                 on_end(reply)

@@ -16,8 +16,7 @@ from duolane.models.processing.tensors import check_count, to_json
 from duolane.models.spec import ModelSpec, Tensor, Tensors, TensorSpec
 from duolane.server.telemetry.record import Served
 from duolane.server.transport.budget import Hold
-from duolane.server.transport.buffers import Collector, Piece
-from duolane.server.transport.slices import in_slices
+from duolane.server.transport.buffers import Collector, Piece, in_slices
 
 STEP_VALUES = 2048  # about a slice, for the slowest of them, such as NaN
 VALUE_CHARS = 32  # so many characters of a string are as much work as a value

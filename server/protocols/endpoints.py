@@ -12,8 +12,7 @@ import httptools
 from starlette.types import ASGIApp
 
 from duolane.models.errors import BadInput, DuolaneError
-from duolane.server.auth.gate import Gate
-from duolane.server.auth.origins import PREFLIGHT_HEADERS
+from duolane.server.auth.gate import PREFLIGHT_HEADERS, Gate
 from duolane.server.inference.call import Call, Codec
 from duolane.server.inference.door import Door
 from duolane.server.protocols.native.codec import NativeCodec

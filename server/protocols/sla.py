@@ -7,7 +7,6 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from duolane.models.errors import BadInput
-from duolane.server.protocols.numbers import number_or_nan, whole_number
 from duolane.server.scheduling.messages import Sla
 
 KEYS = ("deadline_ms", "timeout", "mode", "on_miss", "priority", "precision")
@@ -73,3 +72,17 @@ def parse_query(text: bytes) -> dict[str, str]:
         if query[key] != value:
             raise BadInput(f"The parameter {key!r:.40} is given twice, with different values.")
     return query
+
+
+def whole_number(name: str, value: Any, least: int = 0) -> int:
+    number = number_or_nan(value)
+    if not (number >= least and number.is_integer()):
+        raise BadInput(f"{name} must be a whole number, {least} or more, not {value!r:.40}.")
+    return int(number)
+
+
+def number_or_nan(value: Any) -> float:
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan

@@ -2,6 +2,8 @@
 
 from math import exp
 
+from msgspec import Struct
+
 from duolane.server.scheduling.timeline import NEVER
 
 RATE_WINDOW_NS = 2_000_000_000
@@ -12,6 +14,8 @@ MEMORY_NS = 30_000_000_000
 RESERVE_MULTIPLE = 2.0
 SMALLEST_RESERVE = 0.25
 LARGEST_RESERVE = 0.75
+
+LONGEST_NS = 5_000_000_000  # without a further miss
 
 
 class DeviceDemand:
@@ -93,3 +97,35 @@ class ModelDemand:
 
     def forget(self, model: int) -> None:
         self._gaps.pop(model, None)
+
+
+class _Episode(Struct, frozen=True):
+    allowed_ns: int  # the longest deadline that could not be met
+    relief_ns: int  # the backlog at which it ends
+    began_ns: int
+
+
+class Congestion:
+    """When `precision=auto` should take a cheaper variant of a model.
+
+    It lasts from a request that does not fit until half of the backlog that it met has gone.
+    Switching only that request would gain little: the costly runs ahead would keep the queue full.
+    """
+
+    def __init__(self) -> None:
+        self._episodes: dict[int, _Episode] = {}
+
+    def note_miss(self, form: int, allowed_ns: int, backlog_ns: int, now_ns: int) -> None:
+        if not self.covers(form, allowed_ns + 1, backlog_ns, now_ns):
+            self._episodes[form] = _Episode(allowed_ns, backlog_ns // 2, now_ns)
+
+    def covers(self, form: int, allowed_ns: int, backlog_ns: int, now_ns: int) -> bool:
+        """A longer deadline than any that was missed is not part of it."""
+        episode = self._episodes.get(form)
+        if episode and (backlog_ns <= episode.relief_ns or now_ns - episode.began_ns > LONGEST_NS):
+            del self._episodes[form]
+            return False
+        return episode is not None and allowed_ns <= episode.allowed_ns
+
+    def forget(self, form: int) -> None:
+        self._episodes.pop(form, None)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from duolane.server.scheduling.congestion import Congestion
+from duolane.server.scheduling.demand import Congestion
 from duolane.server.scheduling.messages import (
     Action,
     Admitted,

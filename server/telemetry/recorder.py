@@ -25,6 +25,12 @@ class Recorder:
         # For traces and the dashboard. Listeners run on the event loop, and must be quick.
         self.ended: Signal[[Sequence[Record]]] = Signal()
 
+    def log_answers(self, records: Sequence[Record], has_deadline: bool) -> None:
+        """Before they are sent, so that whoever has an answer can find its line."""
+        for record in records if self._logs_all or has_deadline else ():
+            if self._logs_all or (record.served and record.served.miss_cause):
+                _log(record)
+
     def answered(self, records: Sequence[Record]) -> None:
         """For requests to one version that were admitted as one, and so are alike."""
         last = records[-1]
@@ -37,9 +43,6 @@ class Recorder:
         deployment.usage.count_answers(
             run, count, count * last.rows, arrived_ns, ready_ns, count * last.ended_ns
         )
-        for record in records if self._logs_all or run.request.allowed_ns else ():
-            if self._logs_all or (record.served and record.served.miss_cause):
-                _log(record)
         self._metrics.count_answers(run, records)
         self.ended.emit(records)
 

@@ -1,10 +1,17 @@
-"""Large bodies and answers in memory, never copied whole."""
+"""Large bodies and answers: never copied whole, and worked on a slice at a time.
 
+A thread would not do for work that holds the GIL: the event loop would wait for it after every
+system call.
+"""
+
+import asyncio
 import ctypes
 import io
 import mmap
-from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+from collections.abc import AsyncIterator, Iterable, Iterator
+from functools import lru_cache
+from time import monotonic_ns
+from typing import TypeAlias, TypeVar
 
 Piece: TypeAlias = bytes | memoryview
 
@@ -18,6 +25,11 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctyp
     ("madvise", ctypes.CDLL(None))
 )
 _MADV_HUGEPAGE = 14
+
+Step = TypeVar("Step")
+
+SLICE_NS = 500_000
+STEP_BYTES = 256 << 10  # copying this much to fresh memory takes about a slice
 
 
 class Collector:
@@ -59,3 +71,24 @@ def _reserve(size_bytes: int) -> bytes:
     into_page = id(room) % mmap.PAGESIZE
     _madvise(id(room) - into_page, into_page + room.__sizeof__(), _MADV_HUGEPAGE)
     return room
+
+
+async def in_slices(steps: Iterable[Step]) -> AsyncIterator[Step]:
+    """Each step must be short, with what is done with it. The first slice starts at once."""
+    ends_ns = monotonic_ns() + SLICE_NS
+    for step in steps:
+        yield step
+        if monotonic_ns() > ends_ns:
+            await next_turn()
+            ends_ns = monotonic_ns() + SLICE_NS
+
+
+async def next_turn() -> None:
+    """However many wait here, only one goes on in each turn of the loop."""
+    async with _line(asyncio.get_running_loop()):
+        await asyncio.sleep(0)
+
+
+@lru_cache(maxsize=1)
+def _line(loop: asyncio.AbstractEventLoop) -> asyncio.Lock:
+    return asyncio.Lock()

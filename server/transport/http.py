@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from duolane.models.errors import BadInput, DuolaneError, TooLarge
 from duolane.server.transport.budget import SMALL_BYTES, Hold, overloaded
-from duolane.server.transport.buffers import Collector, cut
+from duolane.server.transport.buffers import SLICE_NS, STEP_BYTES, Collector, cut, in_slices
 from duolane.server.transport.compression import ENCODINGS, compress, expand
 from duolane.server.transport.port import (
     BUFFER_BYTES,
@@ -24,7 +24,6 @@ from duolane.server.transport.port import (
     PortState,
     request_id,
 )
-from duolane.server.transport.slices import SLICE_NS, STEP_BYTES, in_slices
 from duolane.server.transport.status import Reply, error_reply, for_the_caller, stopping
 
 KEEP_ALIVE_S = 75  # longer than the usual load balancer's, so that it closes first

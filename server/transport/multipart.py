@@ -7,8 +7,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from duolane.models.errors import BadInput
-from duolane.server.transport.buffers import Collector
-from duolane.server.transport.slices import STEP_BYTES
+from duolane.server.transport.buffers import STEP_BYTES, Collector
 
 MOST_PARTS = 1024
 

@@ -17,8 +17,8 @@ from duolane.server.auth.gate import Gate
 from duolane.server.background import Background
 from duolane.server.config import Settings
 from duolane.server.telemetry.readiness import Readiness
+from duolane.server.transport.buffers import in_slices
 from duolane.server.transport.port import CHECK_EVERY_S, PortState
-from duolane.server.transport.slices import in_slices
 from duolane.server.transport.tls import Tls
 
 BACKLOG = 4096

@@ -16,11 +16,10 @@ from websockets.server import ServerProtocol
 
 from duolane.models.errors import BadInput, DuolaneError, Overloaded
 from duolane.server.transport.budget import SMALL_BYTES, Hold
-from duolane.server.transport.buffers import Collector, Piece, cut
+from duolane.server.transport.buffers import STEP_BYTES, Collector, Piece, cut, in_slices
 from duolane.server.transport.fragments import Fragmenter
 from duolane.server.transport.http import HttpRequest
 from duolane.server.transport.port import BUFFER_BYTES, CHECK_EVERY_S, PortState
-from duolane.server.transport.slices import STEP_BYTES, in_slices
 from duolane.server.transport.status import for_the_caller, stopping
 
 SUBPROTOCOL = "duolane"  # a browser that offers its key as a subprotocol must be given another back

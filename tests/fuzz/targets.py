@@ -24,9 +24,8 @@ from duolane.models.processing.images import ImageReader
 from duolane.models.processing.labels import parse_labels
 from duolane.models.registry.store.staging import StagedFile
 from duolane.models.spec import ModelSpec, TensorSpec
-from duolane.server.auth.key_file import parse_keys
-from duolane.server.auth.keys import presented_key
-from duolane.server.auth.origins import Origins
+from duolane.server.auth.gate import Origins
+from duolane.server.auth.keys import parse_keys, presented_key
 from duolane.server.inference.body_limits import BodyLimits
 from duolane.server.protocols.native import body as native
 from duolane.server.protocols.native.codec import parse_terms

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import msgspec
 
-from duolane.backends.catalog import Catalog
+from duolane.backends.base import BuildRequest
+from duolane.backends.catalog import SESSIONS, Catalog
+from duolane.backends.inspection.layers import Outlined
+from duolane.models.processing.tensor_files import load_tensors
 from duolane.models.registry.store.disk import reporting_a_full_disk
 from duolane.server.build.messages import (
     FAILURE_FILE,
@@ -42,9 +45,7 @@ def do(job: Job, folder: Path, catalog: Catalog) -> msgspec.Struct:
 
             return compile_plan(job, folder, catalog)
         case Outline():
-            from duolane.server.build.jobs.outline import outline
-
-            return outline(job, folder, catalog)
+            return _outline(job, folder, catalog)
         case Quantize():
             from duolane.server.build.jobs.quantize import make_variant
 
@@ -53,6 +54,17 @@ def do(job: Job, folder: Path, catalog: Catalog) -> msgspec.Struct:
             from duolane.server.build.jobs.demo import build_demo
 
             return build_demo(job, folder)
+
+
+def _outline(job: Outline, folder: Path, catalog: Catalog) -> Outlined:
+    from duolane.backends.inspection.outline import outline
+
+    inputs = load_tensors(Path(job.sample)) if job.sample else {}
+    shapes = {name: tensor.shape for name, tensor in inputs.items()}
+    request = BuildRequest(Path(job.model), shapes, job.host_nodes, job.memory_budget_bytes)
+    compiler = catalog.compiler(job.device) if job.device else None
+    layers, folded = outline(request, inputs, compiler, folder, catalog.threads)
+    return Outlined(job.device.backend if job.device else SESSIONS, layers, folded)
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from duolane.models.spec import ModelSpec, Tensors, TensorSpec
 from duolane.server.inference.body_process import Read
 from duolane.server.inference.body_reader import QUICK_BYTES, is_slow_json, place_for
 from duolane.server.inference.call import Call, Place
-from duolane.server.inference.items import ItemOutputs
+from duolane.server.inference.preprocessing import ItemOutputs
 from duolane.server.protocols import sla
 from duolane.server.protocols.encoding import (
     GAP,
@@ -35,7 +35,7 @@ from duolane.server.protocols.encoding import (
     written,
 )
 from duolane.server.protocols.native import body as native
-from duolane.server.protocols.numbers import whole_number
+from duolane.server.protocols.sla import whole_number
 from duolane.server.scheduling.messages import Sla
 from duolane.server.telemetry.record import Served
 from duolane.server.transport.budget import Hold

@@ -14,7 +14,7 @@ from duolane.models.processing.raw_tensors import from_raw
 from duolane.models.processing.tensors import check_names, check_shape, from_json, from_plain_json
 from duolane.models.spec import VARIABLE, ModelSpec, Tensor, Tensors, TensorSpec
 from duolane.server.inference.body_limits import BodyLimits
-from duolane.server.protocols.numbers import whole_number
+from duolane.server.protocols.sla import whole_number
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 UNSUPPORTED = ("shared_memory_region", "sequence_id")

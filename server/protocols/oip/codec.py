@@ -14,10 +14,9 @@ from duolane.server.inference.body_reader import QUICK_BYTES, is_slow_json, plac
 from duolane.server.inference.call import Call, Place
 from duolane.server.protocols import encoding
 from duolane.server.protocols.encoding import is_small, plain_json, served_headers, to_json_text
-from duolane.server.protocols.numbers import whole_number
 from duolane.server.protocols.oip import body as oip
 from duolane.server.protocols.oip.outputs import Classify, choose_outputs
-from duolane.server.protocols.sla import sla_of
+from duolane.server.protocols.sla import sla_of, whole_number
 from duolane.server.scheduling.messages import Sla
 from duolane.server.telemetry.record import Served
 from duolane.server.transport.budget import Hold

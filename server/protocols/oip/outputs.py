@@ -13,9 +13,9 @@ from duolane.models.processing.tensors import check_count
 from duolane.models.spec import VARIABLE, Tensor, Tensors
 from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.protocols.encoding import select_outputs
-from duolane.server.protocols.numbers import whole_number
 from duolane.server.protocols.oip.body import Output
-from duolane.server.transport.slices import in_slices
+from duolane.server.protocols.sla import whole_number
+from duolane.server.transport.buffers import in_slices
 
 SORTED_AT_ONCE = 16 << 10
 TEXTS_AT_ONCE = 256

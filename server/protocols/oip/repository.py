@@ -35,6 +35,7 @@ router = APIRouter(prefix="/v2/repository", tags=["Open Inference Protocol"])
 
 File: TypeAlias = bytes | memoryview | StagedFile
 
+_INVALID = "The body is not a valid repository request"
 _STATES = {"ready": "READY", "loading": "LOADING"}
 
 
@@ -145,9 +146,9 @@ def list_versions(index: VersionIndex, caller: Grant, only_ready: bool) -> list[
 
 def _parse(text: bytes) -> _Body:
     try:
-        return msgspec.convert(parse_json(text or b"{}"), _Body)
+        return msgspec.convert(parse_json(text or b"{}", f"{_INVALID}: it"), _Body)
     except msgspec.ValidationError as error:
-        raise BadInput(f"The body is not a valid repository request: {error}.") from error
+        raise BadInput(f"{_INVALID}: {error}.") from error
 
 
 def _parameters(body: LoadBody) -> dict[str, object]:

@@ -6,8 +6,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
 from duolane.models.registry.registry import Version
-from duolane.server.deployments.loaded_model import Deployment
-from duolane.server.deployments.usage import Tally
+from duolane.server.deployments.loaded_model import Deployment, Tally
 from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.protocols.dependencies import (
     TheIndex,

@@ -8,7 +8,7 @@ from time import monotonic_ns
 from duolane.models.errors import BadInput, DuolaneError, Overloaded, TooLarge
 from duolane.server.auth.grant import Grant
 from duolane.server.transport.budget import SMALL_BYTES, Hold
-from duolane.server.transport.buffers import Collector, Piece, cut
+from duolane.server.transport.buffers import STEP_BYTES, Collector, Piece, cut, in_slices, next_turn
 from duolane.server.transport.compression import expand
 from duolane.server.transport.http2 import frames, metadata
 from duolane.server.transport.http2.frames import (
@@ -23,7 +23,6 @@ from duolane.server.transport.http2.frames import (
 )
 from duolane.server.transport.http2.sender import WINDOW_BYTES, Sender, widened
 from duolane.server.transport.port import Pace
-from duolane.server.transport.slices import STEP_BYTES, in_slices, next_turn
 from duolane.server.transport.status import GrpcStatus, for_the_caller, stopping
 
 PREFIX = struct.Struct("!?I")  # before each message: whether it is compressed, and its length

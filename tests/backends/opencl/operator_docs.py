@@ -29,7 +29,7 @@ Any other node, and any use of these that the engine declines,
 [runs on ONNX Runtime](#hybrid-execution). Nodes that depend only on constants and shapes
 are computed when the model is built.
 
-Arithmetic is in float32, or in [INT8 or float16](low-precision.md) where the model is.
+Arithmetic is in float32, or in [INT8 or float16](engine.md#int8-and-fp16) where the model is.
 Data movement, casts, comparisons, logic and basic arithmetic also take
 {types}. Shapes, axes and convolution weights must be known when the model is built.
 An index that is out of range fails the request with `bad_input`.

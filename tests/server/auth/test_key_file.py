@@ -4,9 +4,8 @@ from hypothesis import strategies as st
 
 from duolane.models.errors import RateLimited, SetupError
 from duolane.server.auth.grant import Grant, Rate
-from duolane.server.auth.key_file import parse_keys
-from duolane.server.auth.keys import Keys
-from duolane.server.inference.call import Sla
+from duolane.server.auth.keys import Keys, parse_keys
+from duolane.server.scheduling.messages import Sla
 
 CLEAN = "admin s3cret#A=\ninfer s3cret-B models=a,team-* rate=2.5 priority=3\n"
 GRANTS = {

@@ -7,7 +7,7 @@ import pytest
 
 from duolane.models.errors import Overloaded
 from duolane.server.background import Signal
-from duolane.server.dashboard import burst, cases, history, runs, seconds
+from duolane.server.dashboard import burst, history, seconds
 from duolane.server.dashboard.offer import Costs
 from duolane.server.execution.dispatcher import EndedRun
 from duolane.server.scheduling.messages import Request, Worker
@@ -86,27 +86,27 @@ def test_a_deleted_model_leaves_the_history_and_a_late_request_does_not_bring_it
 
 
 def test_short_runs_of_one_model_share_a_span_and_old_spans_go():
-    spans = runs.Spans()
+    spans = history.Spans()
     for each in (batch(0, 1), batch(1, 2), batch(2, 3, model=2), batch(3, 40, model=2)):
         spans.add(each)
     assert [(span.deployment, span.runs) for span in spans] == [(1, 2), (2, 1), (2, 1)]
-    for i in range(2 * runs.KEPT_SPANS):
+    for i in range(2 * history.KEPT_SPANS):
         spans.add(batch(100 * i, 100 * i + 50))
-    assert len(list(spans)) == runs.KEPT_SPANS
+    assert len(list(spans)) == history.KEPT_SPANS
 
 
 def test_a_flood_is_sampled_at_a_steady_rate_into_a_bounded_list():
-    sample, start_ns = cases.Cases(), monotonic_ns()
+    sample, start_ns = history.Cases(), monotonic_ns()
 
     def flood(from_ms, to_ms):
         for at_ms in range(from_ms, to_ms):
             sample.add(failed(Overloaded("x" * 10_000), start_ns + at_ms * MS))
         return sample.since(0)
 
-    assert len(flood(0, 3000)) == pytest.approx(4 * cases.PER_SECOND, abs=1)  # a second ahead
+    assert len(flood(0, 3000)) == pytest.approx(4 * history.PER_SECOND, abs=1)  # a second ahead
     kept = flood(3000, 20_000)
-    assert len(kept) == cases.KEPT_CASES
-    assert len(kept[0].error["error"]) == cases.LONGEST_MESSAGE
+    assert len(kept) == history.KEPT_CASES
+    assert len(kept[0].error["error"]) == history.LONGEST_MESSAGE
 
 
 def test_heavy_traffic_is_recorded_only_while_someone_looks():

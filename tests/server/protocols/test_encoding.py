@@ -20,8 +20,7 @@ from duolane.server.protocols.encoding import (
     written,
 )
 from duolane.server.transport.budget import Budget, Hold
-from duolane.server.transport.buffers import Collector
-from duolane.server.transport.slices import in_slices
+from duolane.server.transport.buffers import Collector, in_slices
 
 MIB = 1 << 20
 LONG = 'a"猫\n' * 100_001
@@ -77,7 +76,7 @@ def test_an_answer_counts_against_the_budget_as_it_grows():
 
 
 def test_however_many_work_in_slices_the_loop_turns_after_each(monkeypatch):
-    monkeypatch.setattr("duolane.server.transport.slices.SLICE_NS", -1)  # a slice is then one step
+    monkeypatch.setattr("duolane.server.transport.buffers.SLICE_NS", -1)  # a slice is then one step
     events = []
 
     async def work():

@@ -4,8 +4,9 @@ from itertools import accumulate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from duolane.server.scheduling.messages import Worker
+from duolane.server.scheduling.messages import Start, Worker
 from duolane.server.scheduling.occupancy import QueueLimits
+from duolane.server.scheduling.scheduler import Scheduler
 from duolane.server.scheduling.simulator import simulate
 from tests.server.scheduling.scenes import FLAT, SEPARATE, SHARED_CPU, SHARED_GPU, STEEP, Model
 
@@ -63,3 +64,20 @@ def test_with_exact_costs_no_admitted_request_is_late(scene):
         assert outcome.ending != "expired"
         if outcome.ending == "answered" and outcome.reason != "late":
             assert outcome.on_time
+
+
+@settings(max_examples=100)
+@given(scenes())
+def test_the_short_cut_on_an_idle_server_decides_as_the_long_way_does(scene):
+    workers, arrivals, limits = scene
+    (now_ns, first), (later_ns, second) = arrivals[:2]
+    short, long = Scheduler(workers, limits), Scheduler(workers, limits)
+    started, verdict = short.start_if_idle(first, now_ns), long.submit(first, now_ns)
+    actions = long.poll(now_ns)
+    if started:
+        assert (verdict, actions) == (started, [Start(started.route, [first.id])])
+        assert short.start_if_idle(second, later_ns) is None
+    else:
+        assert (short.submit(first, now_ns), short.poll(now_ns)) == (verdict, actions)
+    assert short.submit(second, later_ns) == long.submit(second, later_ns)
+    assert short.poll(later_ns) == long.poll(later_ns)

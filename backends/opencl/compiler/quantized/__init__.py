@@ -1,4 +1,4 @@
-"""QConv and QGemm, on bytes or halves, for both families of devices. See docs/low-precision.md."""
+"""QConv and QGemm, on bytes or halves, for both families of devices. See docs/engine.md."""
 
 from collections.abc import Mapping
 

@@ -13,8 +13,7 @@ from duolane.server.inference.call import Call, Place
 from duolane.server.protocols.encoding import hold_outputs, is_small, raw_pieces
 from duolane.server.protocols.oip.body import InferRequest
 from duolane.server.protocols.oip.grpc import messages
-from duolane.server.protocols.oip.grpc.fields import sized_field
-from duolane.server.protocols.oip.grpc.large import Inference
+from duolane.server.protocols.oip.grpc.large import Inference, sized_field
 from duolane.server.protocols.oip.grpc.schema import MESSAGES
 from duolane.server.protocols.oip.outputs import Classify, choose_outputs
 from duolane.server.protocols.sla import LONGEST_DEADLINE_MS, sla_of

@@ -10,10 +10,16 @@ from duolane.models.errors import BadInput, DuolaneError, TooLarge
 from duolane.server.auth.gate import Gate
 from duolane.server.inference.body_reader import QUICK_BYTES
 from duolane.server.inference.door import Door
-from duolane.server.protocols.oip.grpc import health, large
+from duolane.server.protocols.oip.grpc import large
 from duolane.server.protocols.oip.grpc.codec import GrpcCodec
-from duolane.server.protocols.oip.grpc.control import METHODS, GrpcControl, model_of
-from duolane.server.protocols.oip.grpc.fields import sized_field, text_in
+from duolane.server.protocols.oip.grpc.control import (
+    HEALTH_SERVICE,
+    METHODS,
+    GrpcControl,
+    HealthService,
+    model_of,
+)
+from duolane.server.protocols.oip.grpc.large import sized_field, text_in
 from duolane.server.protocols.oip.grpc.messages import parse
 from duolane.server.protocols.oip.grpc.schema import MESSAGES, SERVICE
 from duolane.server.protocols.permissions import NOTHING
@@ -39,7 +45,7 @@ class GrpcService:
         self._gate = gate
         self._door = door
         self._methods = control
-        probes = health.HealthService(port)
+        probes = HealthService(port)
         ours: dict[str, Callable[[Rpc], Awaitable[None]]] = {
             **{name: partial(self._control, name) for name in METHODS},
             "RepositoryModelLoad": self._load,
@@ -48,8 +54,8 @@ class GrpcService:
         }
         self._handlers = {
             **{f"/{SERVICE.full_name}/{name}".encode(): each for name, each in ours.items()},
-            f"/{health.SERVICE}/Check".encode(): probes.check,
-            f"/{health.SERVICE}/Watch".encode(): probes.watch,
+            f"/{HEALTH_SERVICE}/Check".encode(): probes.check,
+            f"/{HEALTH_SERVICE}/Watch".encode(): probes.watch,
         }
 
     async def serve(self, rpc: Rpc) -> None:

@@ -1,5 +1,4 @@
-from duolane.server.deployments.comparison import Comparison
-from duolane.server.deployments.profiling import RunTiming
+from duolane.server.deployments.profiling import Comparison, RunTiming
 
 
 def timings(*pairs_ms):

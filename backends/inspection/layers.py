@@ -1,4 +1,4 @@
-"""A model's graph as it runs: what the builder's `Outline` job reports."""
+"""A model's graph as it runs, as `outline` reports it."""
 
 from typing import Literal
 

@@ -11,8 +11,7 @@ import onnx
 import onnxruntime
 import orjson
 
-from duolane.backends.base import BuildRequest
-from duolane.backends.catalog import ONNX_RUNTIME, Catalog
+from duolane.backends.base import BuildRequest, Compiler
 from duolane.backends.graph.exporter import pinned_nodes
 from duolane.backends.graph.importer import import_model
 from duolane.backends.graph.ir import Graph
@@ -20,12 +19,10 @@ from duolane.backends.graph.partition import Part, Partition
 from duolane.backends.graph.passes import optimize
 from duolane.backends.hybrid import Hybrid, HybridBackend
 from duolane.backends.inspection import built_model, stages
+from duolane.backends.inspection.layers import Layer
 from duolane.backends.ort.session import CPU
 from duolane.models.onnx_file import read_model, read_whole_model
-from duolane.models.processing.tensor_files import load_tensors
 from duolane.models.spec import Tensors
-from duolane.server.build.messages import Outline
-from duolane.server.build.outline import Layer, Outlined
 
 # This process is paused and crowded, so a layer's time is the lower quartile of several runs.
 RUNS = 5
@@ -37,24 +34,23 @@ _EVENT = "node-{}_kernel_time"
 Group = tuple[list[int], Layer]
 
 
-def outline(job: Outline, folder: Path, catalog: Catalog) -> Outlined:
-    file, inputs = Path(job.model), load_tensors(Path(job.sample)) if job.sample else {}
-    shapes = {name: tensor.shape for name, tensor in inputs.items()}
-    compiler = catalog.compiler(job.device) if job.device else None
+def outline(
+    request: BuildRequest, inputs: Tensors, compiler: Compiler | None, folder: Path, threads: int
+) -> tuple[list[Layer], int]:
+    """The layers on `compiler`, or else on ONNX Runtime, and how many nodes were folded away."""
+    file = request.model
     model = read_whole_model(file) if compiler else read_model(file)
     if isinstance(compiler, HybridBackend):
-        request = BuildRequest(file, shapes, job.host_nodes, job.memory_budget_bytes)
         built = built_model.build(compiler, request, model)
         with closing(built.runner):
             groups = list(_as_planned(built, stages.profile(built, inputs, RUNS, QUANTILE)))
     elif isinstance(compiler, Hybrid):
-        pinned = pinned_nodes(model, job.host_nodes)
-        groups = list(_untimed(compiler.engine.divide(import_model(model, shapes), pinned)))
+        pinned = pinned_nodes(model, request.host_nodes)
+        groups = list(_untimed(compiler.engine.divide(import_model(model, request.shapes), pinned)))
     else:
-        groups = _node_by_node(model, file, inputs, folder, catalog.threads)
+        groups = _node_by_node(model, file, inputs, folder, threads)
     folded = len(model.graph.node) - sum(len(positions) for positions, _ in groups)
-    backend = job.device.backend if job.device else ONNX_RUNTIME
-    return Outlined(backend, _connect(model.graph, groups, inputs), folded)
+    return _connect(model.graph, groups, inputs), folded
 
 
 def _as_planned(built: built_model.BuiltModel, times: stages.Times) -> Iterator[Group]:

@@ -1,5 +1,4 @@
-from duolane.server.scheduling.estimator import STALE_NS
-from duolane.server.scheduling.handling import RecentTimes
+from duolane.server.scheduling.estimator import STALE_NS, RecentTimes
 
 
 def test_slow_steps_count_only_against_their_own_size_and_only_for_a_while():
