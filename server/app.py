@@ -67,7 +67,7 @@ log = logging.getLogger(__name__)
 
 
 async def serve(settings: Settings) -> None:
-    """Until SIGINT or SIGTERM."""
+    """Run the server until SIGINT or SIGTERM."""
     async with AsyncExitStack() as stack:
         listeners = stack.enter_context(closing(Listeners(settings)))
         folder = stack.enter_context(open_data_folder(settings.data_dir))
@@ -188,8 +188,8 @@ def _overlay(settings: Settings) -> OverlaySetup:
 
 
 def _tune_garbage_collection(index: VersionIndex) -> None:
-    # Requests make few cycles, and at the usual 700 they would be searched often.
+    # Requests make few reference cycles, and the default of 700 would collect too often.
     gc.set_threshold(20_000)
-    # Loading does make some, which would pile up under that threshold.
+    # Loading a model does make cycles, which would pile up under that threshold.
     index.model_deleted.connect(lambda _: gc.collect(0))
     gc.freeze()  # or every full collection would walk the libraries, for tens of milliseconds

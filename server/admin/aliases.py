@@ -77,7 +77,7 @@ async def delete_an_alias(name: str, alias: str, index: TheIndex, control: TheCo
 
 
 def _parse(body: bytes) -> Alias:
-    """Read here, since `curl -d` does not call its body JSON."""
+    """Parse the body as JSON whatever its Content-Type, which `curl -d` gets wrong."""
     try:
         return Alias.model_validate(parse_json(body))
     except ValidationError as error:

@@ -27,7 +27,7 @@ EVERYTHING = Grant()
 
 class Origins:
     def __init__(self, hosts: str, origins: str, is_local: bool) -> None:
-        """`is_local` says that no caller but a misled browser would use an unknown name."""
+        """With `is_local`, an unknown Host with a dot is refused as DNS rebinding."""
         self._hosts = {"localhost", socket.gethostname().lower(), *map(_name, _listed(hosts))}
         self._is_local = is_local
         self._check = lru_cache(maxsize=64)(self._check_pair)  # remembers those that pass
@@ -36,7 +36,7 @@ class Origins:
         self.allowed = frozenset(origin.encode() for origin in _listed(origins))
 
     def check(self, headers: Mapping[bytes, bytes]) -> None:
-        """Browsers name the page in Origin whenever it could change or read something here."""
+        """Refuse a request from a foreign web page, judging by its Host and Origin."""
         self._check(headers.get(b"host", b"localhost"), headers.get(b"origin"))
 
     def _check_pair(self, host: bytes, origin: bytes | None) -> None:
@@ -108,7 +108,7 @@ class Gate:
         changes: bool = False,
         spends: bool = True,
     ) -> Grant:
-        """For one request, which counts against the key's rate."""
+        """Authorize one request, and count it against its key's rate limit."""
         grant = self.identify(headers)
         if grant is not EVERYTHING:
             grant.require(scope, model)

@@ -45,7 +45,7 @@ class Grant:
         return self.models is None or any(fnmatchcase(model, name) for name in self.models)
 
     def require(self, scope: Scope, model: str | None = None) -> None:
-        """The refusal is the same whether or not the model exists."""
+        """Raise Forbidden if not allowed, without revealing whether the model exists."""
         if scope != self.scope and SCOPES.index(scope) > SCOPES.index(self.scope):
             raise Forbidden(f"This needs a key with the scope {scope}, not {self.scope}.")
         if self.models is not None and model is not None and not self.sees(model):

@@ -53,7 +53,7 @@ class Keys:
         )
 
     def refresh(self) -> None:
-        """Follow the file. While it is unreadable or wrong, the keys stay as they were."""
+        """Reload the key file. If it is unreadable or invalid, keep the old keys."""
         try:
             if self._load():
                 log.info("Read %d API keys from %s.", len(self._grants), self._path)
@@ -64,7 +64,7 @@ class Keys:
             self._complaint = str(error)
 
     def _load(self) -> bool:
-        """Whether the file has changed."""
+        """Read the key file, and return whether it had changed."""
         try:
             data = self._path.read_bytes()
             if (seen := self._digest(data)) == self._seen:

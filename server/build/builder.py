@@ -70,7 +70,7 @@ class Builder:
         return bool(self._running)
 
     async def is_whole(self, folder: Path) -> bool:
-        """Whether it holds a job's undamaged result. If not, it is removed."""
+        """Whether `folder` holds an undamaged result. A damaged one is removed."""
         await asyncio.to_thread(discard_if_damaged, folder)
         return folder.exists()
 

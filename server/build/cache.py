@@ -76,7 +76,7 @@ class BuildCache:
 
 
 class Folders:
-    """Jobs' folders, held until it is closed."""
+    """Holds jobs' cache folders until `close`."""
 
     def __init__(self, cache: BuildCache) -> None:
         self._cache = cache

@@ -77,7 +77,7 @@ def plan(costs: Costs) -> list[tuple[float, Sla]]:
 
 
 class Bursts:
-    """One at a time. Its requests are real ones, and rank below any that state a priority."""
+    """Runs one burst at a time. Its requests are real, and rank below any with a priority."""
 
     def __init__(self, door: Door, budget: Budget) -> None:
         self._door = door

@@ -56,7 +56,7 @@ class CaseRun(Struct, frozen=True):
 
 
 class Case(Struct, frozen=True, omit_defaults=True):
-    """It has `served`, `costs` and `run`, or else `error`."""
+    """One request's details. It has `served`, `costs` and `run`, or else `error`."""
 
     number: int
     id: str
@@ -192,7 +192,7 @@ class History:
         return monotonic_ns() < self._busy_until_ns
 
     def look(self) -> None:
-        """Someone is watching, so record whatever the load."""
+        """Note that a dashboard is open, so that recording goes on even under heavy load."""
         self._watched_until_ns = monotonic_ns() + WATCHED_NS
         if self._add_requests not in self._recorder.ended.listeners:
             self._timer.cancel()

@@ -17,7 +17,7 @@ Signature: TypeAlias = tuple[Shape, ...]
 BUCKETS_PER_OCTAVE = 4
 DEFAULT_MAX_BATCH = 32
 
-# How many times too high a cost may be that was timed on a busy machine, or guessed.
+# The largest factor by which a guessed or disturbed timing is assumed to be too high.
 MOST_DOUBT = 16
 
 # A run this short says nothing about what a far larger input costs.
@@ -29,7 +29,6 @@ def count_elements(signature: Signature) -> int:
 
 
 def powers_of_two_to(rows: int) -> list[int]:
-    """And `rows` itself."""
     return sorted({*(1 << i for i in range(rows.bit_length())), rows})
 
 
@@ -40,7 +39,7 @@ class Profile:
     doubt: float = 1  # see Estimator
 
     def scaled(self, factor: float) -> dict[int, int]:
-        """A guess for rows of `factor` times the size: they cost what that many more rows do."""
+        """Guess the run times for rows `factor` times as large, as that many times more rows."""
         curve = Estimator(self.run_ns_by_rows)
         return {
             rows: curve.profiled_ns(round(rows * factor))
@@ -50,7 +49,7 @@ class Profile:
         }
 
     def with_better_of(self, earlier: "Profile") -> "Profile":
-        """Whatever disturbs a run only makes it longer."""
+        """Keep the lower of each pair of timings, since noise only makes a run longer."""
         known_ns = earlier.run_ns_by_rows
         return Profile(
             {rows: min(ns, known_ns.get(rows, ns)) for rows, ns in self.run_ns_by_rows.items()},
@@ -59,7 +58,7 @@ class Profile:
         )
 
 
-# For a model that could not be timed. Its live runs correct this.
+# The initial cost of a model that could not be timed. Live runs correct it.
 UNMEASURED_NS = 100_000
 
 
@@ -97,7 +96,7 @@ class Instance:
         self._costs.clear()
 
     def take_costs_of(self, twin: "Instance") -> None:
-        """Of the same engine on the same hardware, in another worker."""
+        """Copy the timings of the same engine and hardware in another worker."""
         self.max_batch, self.max_rows, self.sizes = twin.max_batch, twin.max_rows, twin.sizes
         self.profiles = dict(twin.profiles)
         self._costs.clear()

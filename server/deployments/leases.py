@@ -7,7 +7,7 @@ from msgspec import Struct
 
 
 class Leases:
-    """Those that are out on one thing. Its owner stops handing it out, and then waits for them."""
+    """A reference count. The owner waits for it to reach zero before unloading."""
 
     __slots__ = ("_all_returned", "count")
 
@@ -34,7 +34,7 @@ class Lease(Struct, eq=False):
     _leases: Leases | None
 
     def release(self, *_: object) -> None:
-        """Only the first call counts."""
+        """Release the lease. Further calls do nothing."""
         if leases := self._leases:
             self._leases = None
             leases.count -= 1

@@ -43,7 +43,7 @@ class Usage:
     def count_answers(
         self, done: Completion, count: int, rows: int, arrived_ns: int, ready_ns: int, now_ns: int
     ) -> None:
-        """Of `count` requests that ran together. The rows and times are their sums."""
+        """Count requests that ran together. `rows` and the times are sums over all of them."""
         started_ns, ended_ns = done.started_ns, done.ended_ns
         self.answers += count
         self.rows += rows
@@ -65,7 +65,7 @@ class Usage:
 
 
 class LoadedModel:
-    """Versions whose configs differ only in what the engines never see share one."""
+    """A model's sessions, plans and costs, shared by versions that load the same graph."""
 
     def __init__(
         self, label: str, facts: ModelFacts, max_batch: int | None, cache: BuildCache
@@ -74,8 +74,8 @@ class LoadedModel:
         self.label = label
         self.facts = facts
         self.background = Background()
-        # Its sessions, which the session loader adds. In the latency lane they serve the shapes
-        # that have no plan.
+        # ONNX Runtime sessions, added by SessionLoader. The fallbacks are the latency lane's,
+        # for shapes that have no plan.
         self.throughput: list[Instance] = []
         self.fallbacks: list[Instance] = []
         self.plans = Plans(facts, cache, self.background)
@@ -83,8 +83,8 @@ class LoadedModel:
         self.suspects = Suspects()
         self.deployments: set[Deployment] = set()
         self.pins = Leases()  # keep it in memory for the server's own runs
-        self.max_batch = max_batch  # that its batch sizes are to be timed for
-        self.is_cold = True  # no worker has had it yet
+        self.max_batch = max_batch  # the largest batch size to time
+        self.is_cold = True  # never loaded in a worker
         self.is_in_doubt = False  # its costs should be timed again
         self.closed_for: str | None = None  # why it is to be given no more runs
         self.used_ns = monotonic_ns()
@@ -120,7 +120,6 @@ class LoadedModel:
         self.closed_for = self.closed_for or reason
 
     async def close(self) -> None:
-        """Once no deployment has it."""
         self.refuse_runs("It has been unloaded.")
         await self.background.stop()
         for instance in self.instances:
@@ -156,5 +155,4 @@ class Deployment:
         self.label = self.model.label = label
 
     def route(self, inputs: Tensors) -> tuple[Routes, int]:
-        """The routes for these inputs, and how many rows they count as."""
         return self.model.routes.for_inputs(inputs, self.config.max_batch)

@@ -1,4 +1,4 @@
-"""From a stored file to a deployment that is warm in both lanes, and back."""
+"""Turns a stored model into a deployment that is loaded in both lanes, and unloads it."""
 
 import asyncio
 import logging
@@ -37,7 +37,7 @@ _LOADED = _EXAMINED - {"image", "text"} | {"backends"}
 
 LANES = 2  # each has its own copy of the weights
 
-Report: TypeAlias = Callable[[str], None]  # is told each step as it begins
+Report: TypeAlias = Callable[[str], None]  # called with each step's name as it begins
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class Loader:
         self._tokenizers: WeakValueDictionary[str, Tokenizer] = WeakValueDictionary()
 
     async def open(self, name: str, label: str, contents: Contents, report: Report) -> Deployment:
-        """Check that the config suits the model, whose files must be held. It may be left cold."""
+        """Check the config against the model, whose files the caller holds. `warm` loads it."""
         config = contents.config
         check_throughput_backend(config.backends.throughput)
         key = (name, contents.digest, contents.samples, config.model_dump_json(include=_LOADED))
@@ -100,7 +100,7 @@ class Loader:
         return deployment
 
     async def warm(self, deployment: Deployment, report: Report) -> None:
-        """Until it is in memory in both lanes."""
+        """Load the deployment's model in both lanes, and wait until it can run."""
         model, shared = deployment.model, self._shared[deployment.model]
         model.note_use()
         model.allow_batches_of(deployment.config.max_batch)
@@ -114,7 +114,7 @@ class Loader:
             raise NotReady(f"{deployment.label} cannot run. {model.closed_for}")
 
     async def unload(self, deployment: Deployment) -> None:
-        """With its variants. Requests under way finish first."""
+        """Unload a deployment and its variants, once their requests have finished."""
         await deployment.leases.until_returned()
         await deployment.background.stop()
         while deployment.variants:
@@ -135,7 +135,7 @@ class Loader:
     def _find_shared(
         self, key: tuple[str | None, ...], config: ModelConfig, tokenizer: Tokenizer | None
     ) -> _Shared | None:
-        """A model that is loaded already, with the size of picture that the config makes."""
+        """Find a loaded model with this key that was prepared for the config's image size."""
         for shared in self._shared.values():
             model = shared.model
             if shared.key == key and not model.closed_for:
@@ -190,7 +190,7 @@ class Loader:
         return LoadedModel(label, facts, config.max_batch, self._cache)
 
     async def _model_file(self, contents: Contents, folders: Folders) -> Path:
-        """What the engines open. Its name is a hash of all the files, and so keys every build."""
+        """The file that engines open. Its name, a hash of all the files, keys the cache."""
         file = self._registry.path(contents.file)
         if not contents.companions:
             return file

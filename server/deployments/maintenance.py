@@ -25,8 +25,8 @@ from duolane.server.execution.dispatcher import Dispatcher
 TICK_S = 0.5
 SWEEP_S = 600
 
-# A disturbance from outside the machine does not show, so every model is timed a second time.
-# Tuning follows. It takes much time and memory, which a short-lived version is not worth.
+# Every model is timed again after this long, since noise from outside the machine is undetectable.
+# Tuning follows. It takes too much time and memory to spend on a short-lived version.
 SETTLED_S = 60
 
 # The machine is quiet when this part of the cores that a lane uses stands idle.
@@ -75,7 +75,6 @@ class Maintenance:
         self.reviews = 0
 
     async def run(self) -> None:
-        """From when the stored versions are listed."""
         swept_s = None
         while True:
             if swept_s is None or monotonic() - swept_s > SWEEP_S:
@@ -94,7 +93,7 @@ class Maintenance:
         await asyncio.wait([self._tune(model, Urgency.SHAPE)])
 
     async def _watch_machine(self) -> bool:
-        """For one tick. Returns whether it was quiet."""
+        """Sleep for one tick, and return whether the machine was quiet meanwhile."""
         idle_before_s, started_s = _idle_s(), monotonic()
         await asyncio.sleep(TICK_S)
         if self._dispatcher.waiting or self._builder.is_busy:
@@ -165,7 +164,7 @@ class Maintenance:
 
 
 def _idle_s() -> float | None:
-    """Of the cores that the server may use. None on Android, which does not tell."""
+    """Total idle time of the server's cores. None on Android, which hides it."""
     try:
         times = psutil.cpu_times(percpu=True)
     except PermissionError:

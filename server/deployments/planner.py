@@ -22,11 +22,11 @@ from duolane.server.deployments.sessions import SessionLoader
 from duolane.server.execution.dispatcher import Dispatcher
 from duolane.server.execution.pool import WorkerHandle, WorkerPool
 
-# Tuning cannot save a plan that is slower than this, and has nothing to gain on a shorter one.
+# A plan is not tuned if it is this many times slower than ONNX Runtime, or its run is this short.
 HOPELESS = 2.0
 WORTH_TUNING_NS = 500_000
 
-# A plan in use more recently than this is not given up for another, or they would take turns.
+# A plan used more recently than this is not evicted, or shapes would keep evicting each other.
 IDLE_PLAN_NS = 60_000_000_000
 
 # For a plan that the builder has not run. An emulated FPGA can take this long.
@@ -61,7 +61,7 @@ class Planner:
         self._settings = settings
 
     async def prepare_samples(self, model: LoadedModel) -> DuolaneError | None:
-        """Plan its samples with the first compiler that takes them. Returns why one has no plan."""
+        """Compile the sample shapes on the first device that can. Returns the first failure."""
         inventory, facts, plans = self._pool.inventory, model.facts, model.plans
         choices = inventory.plan_devices(facts.latency_backend, facts.spec.precision)
         if not (choices and facts.samples):
@@ -109,7 +109,7 @@ class Planner:
         task.add_done_callback(lambda _: model.plans.compiling.discard(signature))
 
     async def review(self, model: LoadedModel, builds_too: bool) -> None:
-        """Time its plans again, also those that were too slow. Failed builds may be tried too."""
+        """Re-time plans, even those rejected as slow. `builds_too` retries failed builds."""
         for signature in [*model.plans.compiled, *model.plans.declined]:
             if signature in model.plans.compiling:
                 continue
@@ -122,7 +122,7 @@ class Planner:
             if signature in model.facts.samples:
                 await self.prepare(model, signature, Urgency.SHAPE)
             else:
-                model.plans.set(signature, None)  # the next request for it has it compiled
+                model.plans.set(signature, None)  # recompiled on the next request
 
     async def tune(self, model: LoadedModel, urgency: Urgency) -> None:
         """Replace the plans for the shapes prepared at load with tuned ones."""
@@ -176,7 +176,7 @@ class Planner:
     async def _best_plan(
         self, model: LoadedModel, signature: Signature, urgency: Urgency
     ) -> LoadedPlan:
-        """The tuned one, if an earlier tuning left one that serves."""
+        """Load the cached tuned plan if it works, or else the untuned one."""
         if all(
             self._cached(model, signature, handle, tune=True) for handle in model.plans.compilers
         ):
@@ -244,7 +244,7 @@ class Planner:
             with model.pins.take():
                 return await self._bind(model, handle, job, compiled)
         except (WorkerFailed, _TooSlow):
-            raise  # no fault of the folder's, which another model may be using
+            raise  # keep the cached plan: it is sound, and may be in use
         except DuolaneError as error:
             self._cache.discard(folder)
             if not was_cached:
@@ -272,7 +272,7 @@ class Planner:
     async def _time(
         self, model: LoadedModel, instance: Instance, sample: Path, guess_ns: int
     ) -> None:
-        """Raises _TooSlow if `auto` had better take ONNX Runtime on the same hardware."""
+        """Time a plan. With backend `auto`, raises _TooSlow if ONNX Runtime is clearly faster."""
         inputs = await asyncio.to_thread(load_tensors, sample)
         profiler = partial(Profiler, self._dispatcher, model.id, sample=inputs)
         baselines = [

@@ -1,4 +1,4 @@
-"""What is known of a loaded model, and its compiled plans. The planner alone changes those."""
+"""A loaded model's facts and compiled plans. Only the planner changes the plans."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -35,7 +35,7 @@ class LoadedPlan:
     """A shape compiled for each of the workers in `Plans.compilers`."""
 
     instances: Sequence[Instance]
-    inputs: Path  # that it was timed with
+    inputs: Path  # the sample used for timing
     used_ns: int = field(default_factory=monotonic_ns)
     leases: Leases = field(default_factory=Leases)
 
@@ -45,10 +45,10 @@ class LoadedPlan:
 
 @dataclass(frozen=True, slots=True)
 class NoPlan:
-    """Why a shape has none."""
+    """Why a shape has no plan."""
 
     reason: str
-    retry: Backoff | None = None  # if the cause may pass
+    retry: Backoff | None = None  # set if the failure may be temporary
     is_given_up: bool = False  # the builder kept failing
     relative_cost: float | None = None  # if it was too slow: see Route
 
@@ -90,7 +90,7 @@ class Plans:
         self.revision += 1
 
     def idlest(self, unused_since_ns: int) -> Signature | None:
-        """Of those compiled on demand. The shapes prepared at load keep theirs."""
+        """The least recently used idle plan's shape. Shapes prepared at load are exempt."""
         idle = {
             plan.used_ns: signature
             for signature, plan in self.compiled.items()

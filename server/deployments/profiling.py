@@ -44,10 +44,10 @@ TIMING_BUDGET_NS = 200_000_000
 LONGEST_TIMING_NS = 10_000_000_000
 
 
-# Of several runs this short, some pass between the other processes' turns.
+# Shorter runs are not checked for CPU contention: some of them always escape it.
 WORTH_WATCHING_NS = 1_000_000
 
-# Other processes slow a run by more than its waits for a processor, and by up to this many times.
+# Contention also evicts caches, which slows a run by up to this factor beyond its CPU waits.
 CROWDED_CACHES = 1.5
 
 MOST_INTERRUPTED_LOADS = 5
@@ -56,12 +56,12 @@ MOST_INTERRUPTED_LOADS = 5
 MOST_COMPARED_ROUNDS = 15
 LONGEST_COMPARISON_NS = 3_000_000_000  # on a server so busy that each run waits for its turn
 
-# A run this short is timed again at once, since the other's has just cooled its caches.
+# A run this short is repeated at once, since the other engine has just evicted its caches.
 CACHE_BOUND_NS = 2_000_000
 
 CLEARLY_SLOWER = 1.25
 
-# Past this many times as slow, a plan is no use for as long as the machine stays busy.
+# A busy machine excuses a plan's slowness by at most this factor.
 MOST_EXCUSED = 3
 
 
@@ -86,7 +86,7 @@ class Profiler:
         self._sample = sample
         self._guess_ns = guess_ns
         self._trips_ns: list[int] = []
-        self.timings: dict[int, list[RunTiming]] = {}  # by rows
+        self.timings: dict[int, list[RunTiming]] = {}
 
     async def run(self, rows: int = 1, must_watch: bool = False) -> Tensors:
         """Run the sample, repeated to so many rows."""
@@ -109,7 +109,7 @@ class Profiler:
         return done.outputs[0]
 
     async def find_sizes(self, max_batch: int | None) -> list[int]:
-        """Give the instance the batch sizes that are worth having, and return those to time."""
+        """Choose the instance's batch sizes, and return the sizes to time."""
         instance, rows, limit = self._instance, 1, max_batch or DEFAULT_MAX_BATCH
         await self.run()
         await self.run()
@@ -150,7 +150,7 @@ class Profiler:
             # Noise must not rule a size out: one that is never run is never corrected.
             runs_ns[size] = min(runs_ns[size], runs_ns[smaller] * size // smaller)
         for smaller, size in pairwise(self._instance.sizes):
-            runs_ns[smaller + 1] = runs_ns[size]  # it is filled up to that size
+            runs_ns[smaller + 1] = runs_ns[size]  # padded to that size
         elements = count_elements(tuple(tensor.shape for tensor in self._sample.values()))
         doubt = 1.0
         if typical[1].is_disturbed:
@@ -183,9 +183,9 @@ async def probe(
     rows: int = 1,
     is_watched: bool = False,
 ) -> Completion:
-    """One run of the server's own, which waits its turn however long the queue is.
+    """Do one warm-up or timing run, retrying for as long as the queue is full.
 
-    Raises Interrupted if the worker dies of it twice, since the first may have had another cause.
+    Raises Interrupted if the worker dies in it twice: one death may have had another cause.
     """
     process, deaths, own_deaths = dispatcher.process(target), 0, 0
     while True:
@@ -221,9 +221,9 @@ class Comparison:
 
     @classmethod
     def of(cls, plan: Sequence[RunTiming], session: Sequence[RunTiming]) -> "Comparison":
-        """A plan's threads wait for each other, so a busy machine slows it far more than a session.
+        """Compare the best timings, without the time that the plan's threads waited for a CPU.
 
-        It is therefore judged without the time that its threads spent waiting for a processor.
+        Those threads wait for each other, so a busy machine slows a plan far more than a session.
         """
         best, baseline = min(plan), min(session)
         plan_ns = best.run_ns

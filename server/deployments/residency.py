@@ -1,4 +1,4 @@
-"""Which models are in the workers' memory: eviction to keep the budget, and the way back."""
+"""Keeps the models in the workers within the memory budget, by evicting and reloading them."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ from duolane.server.execution.workers.process import WorkerProcess
 Wakes: TypeAlias = dict[WorkerProcess, asyncio.Task[None]]
 
 POLL_S = 0.005
-GRACE_S = 0.05  # for those who waited for a model to be admitted, before it may leave again
+GRACE_S = 0.05  # protects a reloaded model from eviction until its waiters are admitted
 CHECK_S = 1  # runs and new plans add to a model's memory, too
 MOST_DEATHS = 5  # of workers while they load one model
 
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class Residency:
-    """An evicted model keeps its costs and its compiled plans. Only its runners go."""
+    """Evicts and reloads models. An evicted one keeps its costs and compiled plans."""
 
     def __init__(self, pool: WorkerPool, dispatcher: Dispatcher, budget_bytes: int) -> None:
         self._processes = [handle.process for handle in pool.handles]
@@ -47,7 +47,6 @@ class Residency:
 
     @property
     def in_memory(self) -> list[LoadedModel]:
-        """Those that some worker holds."""
         return [model for model in self._models if _is_held(model)]
 
     def forget(self, model: LoadedModel) -> None:
@@ -59,7 +58,7 @@ class Residency:
         return next(owners, None)
 
     def held_by(self, process: WorkerProcess) -> list[LoadedModel]:
-        """The most recently used first."""
+        """The models in this worker, most recently used first."""
         held = [m for m in self._models if any(process.holds(i.runner) for i in m.instances)]
         return sorted(held, key=lambda model: -model.used_ns)
 
@@ -68,7 +67,7 @@ class Residency:
             await self._make_room(size_bytes, None)
 
     async def admit(self, model: LoadedModel) -> None:
-        """Take charge of one that has just been loaded."""
+        """Start tracking a newly loaded model, evicting others if over budget."""
         async with self._turn:
             await self._make_room(0, model)
             self._models.add(model)
@@ -82,7 +81,7 @@ class Residency:
                     await self._make_room(0, latest)
 
     def wake(self, model: LoadedModel) -> Wakes:
-        """A task for each worker that cannot run it. It ends once it can, or the model is broken.
+        """Start reloading the model in each worker that cannot run it, and return the tasks.
 
         Others may wait for the same tasks: do not cancel them.
         """
@@ -97,7 +96,7 @@ class Residency:
         return waking
 
     async def bring_back(self, model: LoadedModel) -> None:
-        """Until its workers can run it, or it is broken. One that is stuck is not waited for."""
+        """Reload the model and wait for the outcome, except in workers that are stuck."""
         if tasks := [
             task for process, task in self.wake(model).items() if process.unstuck.is_set()
         ]:
@@ -110,7 +109,7 @@ class Residency:
                 await self._evict(model)
 
     def wait_ns(self, model: LoadedModel, process: WorkerProcess) -> int:
-        """How long that worker's task should take."""
+        """How long until this worker should be able to run the model."""
         return process.wait_ns(_missing(model, process))
 
     async def _wake(self, model: LoadedModel, process: WorkerProcess) -> None:
@@ -142,7 +141,7 @@ class Residency:
             asyncio.get_running_loop().call_later(GRACE_S, self._arriving.remove, model)
 
     async def _make_room(self, size_bytes: int, spared: LoadedModel | None) -> None:
-        """A model that is larger than the whole budget gets the memory to itself."""
+        """Evict until `size_bytes` fit, or nothing is left to evict."""
         while self.held_bytes + size_bytes > self.budget_bytes:
             held = [m for m in self._models if m is not spared and _is_held(m)]
             held = [model for model in held if not model.pins.count]
@@ -154,7 +153,7 @@ class Residency:
                 await asyncio.sleep(POLL_S)
 
     async def _evict(self, model: LoadedModel) -> None:
-        """Requests that were admitted run first. Later ones wait for it to come back."""
+        """Let the admitted requests run, then free the model's memory."""
         instances = model.instances
         try:
             for instance in instances:

@@ -27,7 +27,7 @@ class Routes:
 
 
 class RouteTable:
-    """A cache. Requests share a batch only if they get the very same throughput targets."""
+    """Caches routes by shape. Requests share a batch only if they get the same target object."""
 
     def __init__(
         self,
@@ -70,12 +70,12 @@ class RouteTable:
         return routes
 
     def clear(self) -> None:
-        """After a change to its instances or their costs."""
+        """Call after the model's instances or their costs change."""
         self._routes.clear()
         self._shared.clear()
 
     def _overriding_routes(self, signature: Signature) -> Routes:
-        """For a request that sends an input which has a default. Plans hold that as a constant."""
+        """Session-only routes for a request that overrides a default, which plans bake in."""
         targets = [
             self.target(instance, signature, is_rows=False, fallback=OVERRIDING)
             for instance in (*self._throughput, *self._fallbacks)

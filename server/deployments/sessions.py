@@ -21,7 +21,7 @@ class SessionLoader:
             await self._add(model, model.throughput, handle)
 
     async def fill_latency_lane(self, model: LoadedModel) -> None:
-        """With the sessions that stand in for a plan, unless it has them."""
+        """Load the latency lane's fallback sessions, unless they are loaded."""
         for handle in self._pool.latency:
             if all(instance.handle is not handle for instance in model.fallbacks):
                 await self._add(model, model.fallbacks, handle)
@@ -46,7 +46,7 @@ class SessionLoader:
     async def _time(self, model: LoadedModel, instance: Instance) -> None:
         findings = model.facts.findings
         twin = next((i for i in model.throughput if i.device == instance.device), instance)
-        # The twin's costs hold, and timing batches in the latency lane would block tight requests.
+        # Reuse the throughput lane's timings: timing batches here would block tight requests.
         borrows = twin is not instance and instance.device.kind == "cpu"
         finds_sizes = twin is instance and findings.batching.enabled
         for path, guess_ns in zip(

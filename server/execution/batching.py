@@ -26,7 +26,7 @@ class Padding(Struct, frozen=True):
         return int(inputs[self.mask].shape[1])
 
     def is_safe_for(self, inputs: Tensors) -> bool:
-        """A row that attends to nothing attends to everything alike, and so to the padding."""
+        """Whether padding is safe. A row with an all-zero mask would attend to the padding."""
         mask = inputs[self.mask]
         return (
             all(inputs[name].shape[:2] == mask.shape for name in self.inputs)
@@ -36,7 +36,7 @@ class Padding(Struct, frozen=True):
 
 
 class Batching(Struct, frozen=True):
-    """What was proven about a model when it was loaded."""
+    """Whether the model was shown, at load, to be safe to batch."""
 
     enabled: bool
     reason: str
@@ -52,7 +52,7 @@ def size_of(tensors: Tensors) -> int:
 
 
 def check_output_size(size_bytes: int, most_bytes: int) -> None:
-    """0 allows any."""
+    """A `most_bytes` of 0 means no limit."""
     if most_bytes and size_bytes > most_bytes:
         raise TooLarge(
             f"The model's outputs take {size_bytes / 2**20:.1f} MiB, and the limit is "
@@ -129,7 +129,6 @@ def run_in_sizes(runner: Runner, inputs: Tensors, sizes: Sequence[int]) -> Tenso
 
 
 def join_pieces(pieces: Sequence[Tensors]) -> Tensors:
-    """The outputs of a request that ran in pieces."""
     for name in pieces[0]:
         if len({piece[name].shape[1:] for piece in pieces}) > 1:
             raise WorkerFailed(

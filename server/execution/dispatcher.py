@@ -61,7 +61,7 @@ class RunTarget(Route):
 
     device: Device
     precision: str = "fp32"
-    most_output_bytes: int = 0  # of one request; 0 is any
+    most_output_bytes: int = 0  # per request; 0 is no limit
     sizes: tuple[int, ...] = ()  # see `run_in_sizes`
     padding: Padding | None = None
     fallback: str | None = None  # why this is not the lane's own backend
@@ -69,8 +69,6 @@ class RunTarget(Route):
 
 
 class Completion(Struct, frozen=True):
-    """A request that has run."""
-
     outputs: Sequence[Tensors]  # for each of its members
     request: Request
     target: RunTarget
@@ -83,7 +81,7 @@ class Completion(Struct, frozen=True):
     delay_ns: int | None = None  # see `Ran`. Known only of a run that was watched
 
 
-_Ran: TypeAlias = tuple[int, int, int, int | None]  # the last four of those. 0 ns is a failure
+_Ran: TypeAlias = tuple[int, int, int, int | None]  # Completion's last four; run_ns 0 if failed
 OnEnd: TypeAlias = Callable[[Completion | DuolaneError], None]
 
 
@@ -103,7 +101,7 @@ class EndedRun(Struct, frozen=True):
 
 
 class _Pieces(Struct):
-    """What has become of a request that runs in pieces."""
+    """The progress of a request that runs in pieces."""
 
     started_ns: int
     started_rows: int = 0
@@ -124,7 +122,7 @@ class _Job(Struct):
     timers: tuple[asyncio.Handle, ...] = ()
 
     def end(self) -> OnEnd | None:
-        """Returns whom to tell, unless it had ended already."""
+        """Mark the job ended, and return its callback, or None if it had already ended."""
         for timer in self.timers:
             timer.cancel()
         on_end, self.on_end, self.timers = self.on_end, None, ()
@@ -136,7 +134,7 @@ class _Job(Struct):
 
 
 def senders_of(run: Batch) -> set[tuple[int, str]]:
-    """The model and the caller of each of its requests."""
+    """The (model, caller) pairs in a batch."""
     return {(t.request.model, caller) for t in run.tickets for caller in t.request.callers}
 
 
@@ -155,7 +153,7 @@ class Dispatcher:
         self._timer_ns = NEVER
         self.running = 0
         self.batches = 0
-        # For work that shares the host's cores and must stay out of the way.
+        # Read by background work, which pauses while the lanes use the host's cores.
         self.runs_on_host: dict[Mode, int] = {"latency": 0, "throughput": 0}
         self.last_run_ns = 0
         self.run_started: Signal[[]] = Signal()
@@ -237,11 +235,11 @@ class Dispatcher:
         return {job.admitted.route.runner for job in self._waiting.values()}
 
     def withdraw(self, is_closed: Callable[[Route], bool], why: str) -> None:
-        """Give the requests that wait for these routes back to their senders."""
+        """Fail the requests queued on these routes with Withdrawn, so that they are retried."""
         self._withdraw(lambda job: is_closed(job.admitted.route), why)
 
     def withdraw_like(self, run: Batch, why: str) -> None:
-        """The same for those, in any lane, that the run's callers have sent to its model."""
+        """Withdraw every queued request with the same model and caller as one in `run`."""
         senders = senders_of(run)
 
         def is_alike(job: _Job) -> bool:
@@ -254,7 +252,7 @@ class Dispatcher:
             job = self._waiting[id]
             is_running = job.pieces and job.pieces.started_rows > job.pieces.ended_rows
             if is_running and self.process(job.admitted.route).unstuck.is_set():
-                continue  # it learns from its piece what has become of the worker
+                continue  # its running piece will report the worker's fate
             if self._scheduler.cancel(id):  # or it is evicted, and the next poll will say so
                 self._waiting.pop(id).fail(Withdrawn(why))
         self._loop.call_soon(self.start_due_runs)
@@ -263,7 +261,7 @@ class Dispatcher:
         return self._scheduler.started(worker)
 
     def sideline(self, worker: Worker) -> None:
-        """Plan as if the worker's run were over. It must be given no other until it is."""
+        """Withdraw a stuck worker's queue, and free its device for the other lane."""
         why = "A worker process is stuck."
         self.withdraw(lambda route: route.worker.id == worker.id, why)
         if run := self.current_run(worker):
@@ -295,7 +293,7 @@ class Dispatcher:
             self._timer = self._loop.call_later((self._timer_ns - now_ns) / 1e9, self._wake)
 
     def _time_out(self, job: _Job) -> None:
-        """Only what waits behind other requests is refused, however short its limit."""
+        """Fail a request at its queue timeout, unless only the server's probes are ahead of it."""
         self.start_due_runs()
         if job.pieces or job.request.id not in self._waiting:
             return
@@ -311,7 +309,7 @@ class Dispatcher:
         self.start_due_runs()
 
     def _give_up(self, job: _Job) -> bool:
-        """Free its place. False if it had none left."""
+        """Remove a job from the queue. False if it was not queued."""
         if had_place := self._scheduler.cancel(job.request.id):
             del self._waiting[job.request.id]
         return had_place
@@ -321,7 +319,7 @@ class Dispatcher:
             self._loop.call_soon(self.start_due_runs)
 
     def _end_trial(self, job: _Job) -> None:
-        """Its caller is answered by the deadline either way. The run goes on, to be measured."""
+        """Fail a trial run's request at its deadline. The run goes on, to be measured."""
         self._give_up(job)
         job.fail(failed_trial(job.request, job.admitted, job.arrived_ns))
         self.start_due_runs()
@@ -336,7 +334,7 @@ class Dispatcher:
         if len(jobs) > 1 or len(members) > 1:
             members = [inputs for job in jobs for inputs in job.members]
             size_bytes = sum([job.request.size_bytes for job in jobs])
-            # Past this, its largest member is too large.
+            # Scale the output limit: beyond this, the largest member must be over its own.
             rows = sum([job.request.rows for job in jobs])
             most_bytes = most_bytes * rows // max([j.request.rows // len(j.members) for j in jobs])
         on_ran = partial(self._finish_batch, target, jobs, members, now_ns)
@@ -425,7 +423,7 @@ class Dispatcher:
             else:
                 self._retry_alone(jobs, monotonic_ns())
             return
-        # Waiting work starts first, and runs while these are answered. Otherwise they go first.
+        # If other work waits, start it before answering. Otherwise answer first.
         if is_awaited := bool(self._waiting or self.running > 1):
             self._finish(target, jobs, rows, started_ns, ran)
         try:
@@ -482,7 +480,7 @@ class Dispatcher:
         self._loop.run_in_executor(None, join_pieces, pieces.outputs).add_done_callback(answer)
 
     def _retry_alone(self, jobs: Sequence[_Job], now_ns: int) -> None:
-        """One member may have failed the batch, and must fail alone."""
+        """Rerun each request of a failed batch alone, so that only the bad one fails."""
         for job in jobs:
             if not job.on_end:
                 continue

@@ -39,7 +39,7 @@ def verify(source: Path) -> Iterator[None]:
 
 
 def verify_folder(folder: Path) -> Iterator[None]:
-    """The same for a sealed folder. It is not synced to disk, so even a power cut can damage it."""
+    """Check a sealed folder. It is not synced to disk, so even a power cut can damage it."""
     name = _CHECKSUMS
     try:
         checksums = msgspec.json.decode((folder / name).read_bytes(), type=dict[str, int])

@@ -26,7 +26,7 @@ class WorkerHandle:
 
     worker: Worker
     process: WorkerProcess
-    session_device: Device | None  # runs models as they are
+    session_device: Device | None  # where ONNX Runtime sessions run
     plan_device: Device | None = None  # what plans are compiled for
     compiler: str = ""  # that compiler's fingerprint
 
@@ -102,7 +102,7 @@ async def open_pool(catalog: Catalog, settings: Settings) -> AsyncIterator[Worke
             )
             for hardware, compiler in _by_hardware(for_boards).items()
         )
-        # So have these, so that a run which never ends there takes no promised time.
+        # The quarantine workers have their own timelines too, so an endless run delays no lane.
         cpu = next(device for device in for_sessions.found if device.hardware == HOST)
         quarantine, long_quarantine = (
             WorkerHandle(
@@ -138,7 +138,7 @@ async def _survey_boards(own: WorkerProcess, spare: WorkerProcess, settings: Set
             raise SetupError(f"The driver could not load {binary}. {error}") from error
     if wanted is None and settings.opencl_device == NO_DEVICE:
         wanted = NO_DEVICE
-    return await _survey(spare, BOARDS, wanted)  # its own starts when a model needs it
+    return await _survey(spare, BOARDS, wanted)  # the boards' worker starts on demand
 
 
 def _by_hardware(survey: Survey) -> dict[str, tuple[Device, str]]:

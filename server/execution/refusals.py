@@ -51,7 +51,7 @@ def failed_trial(request: Request, admitted: Admitted, arrived_ns: int) -> Overl
     )
 
 
-# Each is given the deadline and the run's time.
+# {0} is the deadline and {1} the run time, in ms.
 _OVERLOAD_CAUSES: dict[OverloadCause, str] = {
     "backlog": "The work already promised leaves no room to answer within {0:g} ms. Retry later.",
     "slow": "The run takes {1:g} ms just now, so with decoding and encoding, {0:g} ms is too "

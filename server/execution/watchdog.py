@@ -22,9 +22,9 @@ IDLE_NS = 5_000_000_000
 
 PREDICTIONS_ALLOWED = 10
 
-# Parts of --run-timeout-s, beyond those predictions. A run is stuck after it has kept a processor
-# busy for the first, or has stood still for the second. It may then keep others waiting for the
-# third, which is about what replacing its worker takes.
+# Fractions of --run-timeout-s. A run past PREDICTIONS_ALLOWED times its prediction is stuck after
+# BUSY_SHARE more of CPU time, or STILL_SHARE more of any time. If busy, it may then keep others
+# waiting for MISSED_SHARE, which is about what replacing its worker takes.
 BUSY_SHARE = 0.0025
 STILL_SHARE = 0.1
 MISSED_SHARE = 0.025
@@ -33,7 +33,7 @@ LONGEST_PAUSED_SHARE = 0.75
 
 
 def is_overlong(run_ns: int, predicted_ns: int, settings: Settings) -> bool:
-    """Whether a lane would have taken such a run for stuck."""
+    """Whether a run this long would count as stuck in a lane."""
     return run_ns - PREDICTIONS_ALLOWED * predicted_ns > BUSY_SHARE * settings.run_timeout_s * 1e9
 
 
@@ -48,7 +48,7 @@ async def keep_watch(pool: WorkerPool, dispatcher: Dispatcher, settings: Setting
 
 @dataclass(slots=True)
 class _WatchedRun:
-    """Its times count ticks, not the clock: a machine that was suspended has not hung."""
+    """Times are counted in ticks, so that a suspended machine does not look hung."""
 
     batch: Batch
     ran_s: float = 0
@@ -140,7 +140,7 @@ class _Watch:
             self._yield_processor()
 
     def _expect_end(self, run: _WatchedRun) -> None:
-        """The longer it has gone on, the longer it is likely to."""
+        """Guess that a stuck run will take as long again."""
         self._process.set_stuck(until_ns=monotonic_ns() + int(1e9 * run.ran_s))
 
     def _yield_processor(self) -> None:
@@ -157,7 +157,7 @@ class _Watch:
         self._process.set_paused(others > 0 and may_wait)
 
     def _check_load(self, tick_s: float) -> None:
-        """A load may take as long as a build, provided that it keeps a processor busy."""
+        """Kill a worker whose load has stopped using the CPU, or exceeds the build timeout."""
         process, call, settings = self._process, self._process.oldest_call, self._settings
         loaded_s = self._load.tick(call, tick_s)
         still_s = self._stillness.tick(call and (call, self._cpu_s()), tick_s)

@@ -1,4 +1,4 @@
-"""What a body may turn into."""
+"""Limits on the size of a parsed body."""
 
 from dataclasses import dataclass
 from math import prod
@@ -23,7 +23,7 @@ class BodyLimits:
     json_values: int
 
     def check_json(self, text: bytes) -> None:
-        """Before it is parsed, since each value then takes up to 25 times the room of its text."""
+        """Check JSON before parsing, when each value grows to up to 25 times its text."""
         opened = text.count(b"[") + text.count(b"{")
         if len(text) > self.json_values and opened + text.count(b",") > self.json_values:
             raise TooLarge(

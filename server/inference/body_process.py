@@ -22,7 +22,7 @@ from duolane.server.execution.workers.faults import describe_ending
 from duolane.server.inference.body_limits import BodyLimits
 
 Inputs: TypeAlias = Tensors | Media | bytes  # bytes are a body within the body, to be read next
-# Gives what a body holds beside its inputs, and those.
+# Parses a body into (its other fields, its inputs).
 Read: TypeAlias = Callable[[ModelSpec, bytes, BodyLimits], tuple[Any, Inputs]]
 
 START_S = 60
@@ -35,7 +35,7 @@ class ReadingProcess:
     """Used from one thread, which must outlive it. Only `close` may come from another."""
 
     def __init__(self, limits: BodyLimits, timeout_s: float, modules: Sequence[str]) -> None:
-        """It imports `modules` at its start, and so not in a request's time."""
+        """The child imports `modules` at start, so that no request waits for that."""
         self._modules = modules
         self._limits = limits
         self._timeout_s = timeout_s
@@ -54,7 +54,7 @@ class ReadingProcess:
             pickle.load(self._stream)
 
     def read(self, read: Read, spec: ModelSpec, body: bytes) -> tuple[Any, Inputs, int]:
-        """Also how long it took, once its turn had come."""
+        """Parse a body in the child. Returns its other fields, its inputs and the time taken."""
         try:
             self.start()
             self._socket.settimeout(self._timeout_s + len(body) / SLOWEST_BYTES_PER_S)

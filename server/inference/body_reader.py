@@ -22,7 +22,7 @@ COPIED_BYTES = 2 << 20  # past this, merely copying it does
 
 
 def is_slow_json(body: bytes, size_bytes: int | None = None) -> bool:
-    """Of a body, or of as much of it as is JSON. Short values, such as zeros, are many."""
+    """Whether JSON is too long, or has too many values, to parse on the event loop."""
     size_bytes = len(body) if size_bytes is None else size_bytes
     if size_bytes > LARGE_BYTES:
         return True
@@ -83,7 +83,7 @@ class _ReaderQueue:
         )
         reading.add_done_callback(self._pass_turn)
         rest, inputs, took_ns = await asyncio.shield(reading)
-        # Or the wait for a turn, which is a passing condition, would be learnt as a cost.
+        # Record the parse time alone, so that the wait for a turn is not learnt as a cost.
         call.deployment.handling.usual_parse_ns(took_ns)
         return rest, inputs
 

@@ -1,4 +1,4 @@
-"""One request for inference as all protocols share it, and the seams on either side of it."""
+"""An inference request in the form that all protocols share, and the interfaces around it."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -30,13 +30,13 @@ class Codec(Protocol):
         """How and where to read the body."""
 
     def sla(self, call: "Call", rest: Any) -> Sla:
-        """Given what the body held beside its inputs, or None while it has not been read."""
+        """The call's SLA. `rest` is the body's other fields, or None before it is read."""
 
     def encode(self, call: "Call", outputs: Tensors) -> Awaitable[None] | None:
         """Encode small outputs at once. For large ones, return the work that is left."""
 
     def reply(self, call: "Call", served: Served) -> Reply:
-        """The whole answer. It must be quick, since the deadline has been judged."""
+        """Build the reply. Must be quick: whether the deadline was met is already recorded."""
 
 
 class Servable(Protocol):
@@ -80,7 +80,7 @@ class Call(Struct, eq=False):
             self.lease.release()
 
     def cancel(self) -> None:
-        """Its client has left."""
+        """Cancel the call, as when its client disconnects."""
         work = self.work
         self.end()
         if work:

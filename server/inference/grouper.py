@@ -37,7 +37,7 @@ class Grouper:
         self._submitter = submitter
         self._responder = responder
         self._loop = asyncio.get_running_loop()
-        # The last run was quick and had one request, so the next is not worth holding for company.
+        # The last run was quick and had one row, so the next call need not wait for a batch.
         self._is_quiet = False
         self._alike: dict[tuple[Any, ...], list[tuple[Call, Tensors]]] = defaultdict(list)
 

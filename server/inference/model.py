@@ -16,8 +16,8 @@ from duolane.server.inference.responder import Responder
 from duolane.server.inference.submitter import Submitter, allowed_ns, candidates
 from duolane.server.scheduling.policy import PATIENCE_NS
 
-# Of one request's pictures or texts that cannot share a run. More would crowd other callers out
-# of the queue, but only those that are in it have their deadline promised.
+# How many unbatchable images or texts of one request are queued at once. More would crowd out
+# other callers, but only queued runs have their deadline promised.
 RUNS_QUEUED = 4
 RUNS_QUEUED_WITH_DEADLINE = 256
 WAKE_RETRY_MS = 1000
@@ -70,7 +70,6 @@ class ModelServable:
         self._responder.answer([call], [outputs], max(ran, key=lambda done: done.ended_ns))
 
     async def _preprocess(self, call: Call, media: Media) -> tuple[ItemRuns, int]:
-        """Also gives the time that it took."""
         deployment, record, preprocessors = call.deployment, call.record, self._preprocessors
         reader, handling = deployment.interpreter.reader(media), deployment.handling
         batching, count = deployment.model.facts.findings.batching, len(media.items)
@@ -91,7 +90,7 @@ class ModelServable:
     async def _run_all(
         self, call: Call, runs: Sequence[Tensors], rows: int, decode_ns: int
     ) -> list[Completion]:
-        """In one precision, under one deadline. If one fails, the others give up their places."""
+        """Run all inputs in one precision, under one deadline. A failure cancels the rest."""
         chosen = self._submitter.choose(call, runs[0], decode_ns, rows)
         run = partial(self._submitter.run, call, chosen, decode_ns=decode_ns)
         lease = chosen.leases.take()
@@ -115,7 +114,7 @@ class ModelServable:
 
 
 async def _until_awake(call: Call) -> None:
-    """The first load since the start has not been timed, so the request waits for what it can."""
+    """Wait, up to the deadline, for a dormant version to load. Its load time is unknown."""
     assert call.waking
     whole_ns = 0 if call.sla.run_late else allowed_ns(call)
     left_s = (call.record.arrived_ns + whole_ns - monotonic_ns()) / 1e9 if whole_ns else None

@@ -24,7 +24,6 @@ class ItemOutputs(Struct, frozen=True):
     outputs: Sequence[Tensors]  # for each item, as if it had come alone
 
     def joined(self) -> Tensors:
-        """As the outputs of one batch."""
         if len(self.outputs) == 1:
             return self.outputs[0]
         joined = {}

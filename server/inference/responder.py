@@ -26,7 +26,7 @@ class Responder:
         self._errors = errors
 
     def answer(self, calls: Sequence[Call], outputs: Sequence[Tensors], run: Completion) -> None:
-        """For calls that ran together. They are recorded together, too."""
+        """Encode, send and record the answers of calls that ran together."""
         encoded = []
         for call, own in zip(calls, outputs):  # noqa: B905  (`strict` would slow every request)
             if call.on_end:
@@ -66,7 +66,7 @@ class Responder:
         self._send([call], run)
 
     def _send(self, calls: list[Call], run: Completion) -> None:
-        """All are made before any is sent, since code runs slowly right after a system call."""
+        """Build all replies before sending any: code runs slowly right after a system call."""
         now_ns, records, replies = monotonic_ns(), list(map(_RECORD, calls)), []
         for call, served in zip(calls, note_answers(records, run, now_ns)):  # noqa: B905
             try:

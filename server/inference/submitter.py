@@ -16,7 +16,7 @@ from duolane.server.execution.workers.faults import Unavailable
 from duolane.server.inference.call import Call
 from duolane.server.scheduling.messages import Request
 
-NEAR_MISS = 2  # times its deadline
+NEAR_MISS = 2  # a refusal within this factor of the deadline has the model timed again
 
 MOST_ACCURATE_FIRST = ("fp16", "int8")
 
@@ -35,7 +35,7 @@ class Submitter:
         rows: int = 0,
         still_ns: int = 0,
     ) -> Deployment:
-        """The version itself, or one of its variants. `rows` is for inputs that are only a part."""
+        """Pick the version or one of its variants. Pass `rows` if `inputs` is only a part."""
         found = candidates(call)
         if len(inputs) > len(call.deployment.spec.inputs):
             if found[0] is not call.deployment:
@@ -52,7 +52,7 @@ class Submitter:
         return chosen
 
     def screen(self, call: Call, blank: Tensors, rows: int, decode_ns: int, still_ns: int) -> None:
-        """Raise the refusal that would come, while `still_ns` of decoding are yet to be spent."""
+        """Refuse early, before `still_ns` more are spent on decoding, if the call cannot fit."""
         deployment = self.choose(call, blank, decode_ns, rows, still_ns)
         request, _ = request_for(call, deployment, blank, decode_ns, still_ns)
         self._dispatcher.screen(structs.replace(request, rows=rows), call.record.arrived_ns)
@@ -68,7 +68,7 @@ class Submitter:
     ) -> Completion:
         """Run it, even if its model must be loaded again or its caller is in quarantine."""
         request, routes = request_for(call, deployment, inputs, decode_ns)
-        if not is_first:  # of the call's runs, so it waits behind its own
+        if not is_first:  # a later run waits behind the call's own, so it has no timeout
             request = structs.replace(request, queue_timeout_ns=0)
         model, arrived_ns = deployment.model, call.record.arrived_ns
         model.note_use()
@@ -84,7 +84,7 @@ class Submitter:
     def learn(
         self, model: LoadedModel, request: Request, routes: Routes, end: Completion | DuolaneError
     ) -> None:
-        """From a request's end: whether the model's costs need timing, or its shape a plan."""
+        """Use a request's outcome to ask for a plan for its shape, or for new timings."""
         if isinstance(end, Completion):
             if end.target.worker.mode != "latency":
                 return
@@ -116,7 +116,7 @@ def candidates(call: Call) -> list[Deployment]:
 
 
 def allowed_ns(call: Call) -> int:
-    """0 without a deadline."""
+    """The call's deadline as a duration, or 0 for none."""
     default_ms = call.deployment.config.deadline_ms
     return ceil(1e6 * (default_ms if call.sla.deadline_ms is None else call.sla.deadline_ms))
 

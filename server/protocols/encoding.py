@@ -58,14 +58,14 @@ def served_headers(served: Served) -> bytes:
 
 
 def is_small(outputs: Tensors, most_values: int = STEP_VALUES) -> bool:
-    """Whether they can be written in one step."""
+    """Whether the outputs are small enough to encode without yielding to the event loop."""
     for tensor in outputs.values():
         most_values -= _weight(tensor) if tensor.dtype.hasobject else tensor.size or _weight(tensor)
     return most_values >= 0
 
 
 async def written(hold: Hold, texts: Iterable[Piece]) -> list[Piece]:
-    """Each of `texts` must be quick to make."""
+    """Collect `texts` within the budget, yielding to the event loop. Each must be quick."""
     blocks: list[Piece] = []
     block = Collector(BLOCK_BYTES)
     async for text in in_slices(texts):
@@ -78,12 +78,12 @@ async def written(hold: Hold, texts: Iterable[Piece]) -> list[Piece]:
 
 
 def hold_outputs(hold: Hold, outputs: Iterable[Tensor]) -> None:
-    """They stay in memory for as long as their answer is being written."""
+    """Charge the outputs to the budget: they stay in memory while the answer is encoded."""
     hold.add_answer(sum(tensor.nbytes for tensor in outputs))
 
 
 def filled(document: bytes, parts: Iterable[Sequence[Piece]]) -> list[Piece]:
-    """With a part in place of each GAP."""
+    """The document, with a part in place of each GAP."""
     first, *others = document.split(b"\0")
     pieces: list[Piece] = [first]
     for part, text in zip(parts, others, strict=True):
@@ -92,7 +92,7 @@ def filled(document: bytes, parts: Iterable[Sequence[Piece]]) -> list[Piece]:
 
 
 async def raw_pieces(hold: Hold, tensor: Tensor) -> list[Piece]:
-    """As `to_raw`. Numbers stay where they are."""
+    """`to_raw` for large tensors. Numeric ones are not copied."""
     if tensor.dtype.hasobject:
         return await written(hold, _raw_strings(tensor.ravel()))
     return [tensor.ravel().view(np.uint8).data]
@@ -140,7 +140,7 @@ def plain_json(tensor: Tensor) -> bytes:
 
 
 def _weight(tensor: Tensor) -> int:
-    """The work of writing it, in values. Exact only as far as it takes to tell a step."""
+    """The cost of encoding a tensor, in values. Only approximate above STEP_VALUES."""
     if not tensor.size:
         return prod(filter(None, tensor.shape))
     if tensor.dtype.hasobject and tensor.size <= STEP_VALUES:
@@ -149,7 +149,7 @@ def _weight(tensor: Tensor) -> int:
 
 
 def _steps(tensor: Tensor) -> Iterator[Tensor]:
-    """Its rows, in runs that take one step each. A row that takes more comes alone."""
+    """Split a tensor by rows into parts of about STEP_VALUES. A larger row comes alone."""
     weight = _weight(tensor)
     if len(tensor) <= 1 or weight <= STEP_VALUES:
         yield tensor

@@ -27,7 +27,7 @@ def _json(example: object, schema: dict[str, Any] | None = None) -> dict[str, An
 
 
 def _config_schema() -> dict[str, Any]:
-    """With each section written out, since the document has no components for them."""
+    """The config's JSON schema with `$defs` inlined, since /docs has no components for them."""
     whole = ModelConfig.model_json_schema()
     sections = whole.pop("$defs")
 

@@ -1,1 +1,1 @@
-"""Who runs where and when. Pure: it is given the time, and sees only ids and integers."""
+"""Decides where and when requests run. Pure logic: no clock, threads or tensors."""

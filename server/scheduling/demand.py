@@ -15,7 +15,7 @@ RESERVE_MULTIPLE = 2.0
 SMALLEST_RESERVE = 0.25
 LARGEST_RESERVE = 0.75
 
-LONGEST_NS = 5_000_000_000  # without a further miss
+LONGEST_NS = 5_000_000_000  # how long congestion lasts without a further miss
 
 
 class DeviceDemand:
@@ -33,14 +33,14 @@ class DeviceDemand:
         self._loads[octave] = load, now_ns
 
     def note_slack(self, slack_ns: int, now_ns: int) -> None:
-        """How long a request could afford to wait for a batch that cannot be paused."""
+        """Record how long a tight request could wait behind a batch that cannot be paused."""
         if slack_ns <= self._least_slack_ns or now_ns - self._slack_seen_ns > SLACK_MEMORY_NS:
             self._least_slack_ns = slack_ns
         if slack_ns <= 1.25 * self._least_slack_ns:
             self._slack_seen_ns = now_ns
 
     def longest_batch_ns(self, now_ns: int) -> int:
-        """Half of the least recent slack. The other half is for tight requests to queue in."""
+        """The limit for an unpausable batch: half the least recent slack, the rest for queueing."""
         is_recent = now_ns - self._slack_seen_ns <= SLACK_MEMORY_NS
         return self._least_slack_ns // 2 if is_recent else NEVER
 
@@ -57,7 +57,7 @@ class DeviceDemand:
 
 
 class ModelDemand:
-    """Which models are asking, how often, and which of them for more than there is."""
+    """Each model's arrival rate, and which models have had requests refused lately."""
 
     def __init__(self) -> None:
         self._gaps: dict[int, tuple[int, int]] = {}  # model -> (mean gap, last arrival)
@@ -120,7 +120,7 @@ class Congestion:
             self._episodes[form] = _Episode(allowed_ns, backlog_ns // 2, now_ns)
 
     def covers(self, form: int, allowed_ns: int, backlog_ns: int, now_ns: int) -> bool:
-        """A longer deadline than any that was missed is not part of it."""
+        """Whether `form` is congested, and has missed a deadline at least this long."""
         episode = self._episodes.get(form)
         if episode and (backlog_ns <= episode.relief_ns or now_ns - episode.began_ns > LONGEST_NS):
             del self._episodes[form]

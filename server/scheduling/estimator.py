@@ -14,7 +14,7 @@ STALE_NS = 2_000_000_000
 # The first run of a shape also pays for its allocations.
 FIRST_RUN_DOUBT = 1.5
 
-# A piece of a large request has enough rows to cost at most this many times the best for each.
+# A large request's pieces are big enough to cost at most this many times the best time per row.
 PIECE_WASTE = 1.1
 
 
@@ -64,7 +64,7 @@ class Estimator:
         return runs_ns[i] - int(share * (runs_ns[i] - runs_ns[i - 1]))
 
     def predict_ns(self, rows: int) -> int:
-        """What to plan with. Guessing low breaks a promise; guessing high only shrinks a queue."""
+        """A cautious estimate: too low misses a deadline, while too high only admits less."""
         if rows not in self._predicted_ns:  # admission asks for the same few sizes again and again
             self._predicted_ns[rows] = int(self.profiled_ns(rows) * self._safe_pace) + self._trip_ns
         return self._predicted_ns[rows]
@@ -73,11 +73,11 @@ class Estimator:
         return int(self.profiled_ns(rows) * self._usual_pace) + self._profiled_trip_ns
 
     def fastest_ns(self, rows: int) -> int:
-        """The cost at the best pace ever kept up, which no passing slowness changes."""
+        """The cost at the best sustained pace, unaffected by temporary slowness."""
         return int(self.profiled_ns(rows) * self._best_pace) + self._profiled_trip_ns
 
     def least_ns(self, rows: int) -> int:
-        """The least that the cost can really be."""
+        """A lower bound on the cost, allowing for `doubt`."""
         return int(self.fastest_ns(rows) / self.doubt)
 
     def piece_rows(self, rows: int, piece_ns: int) -> int:
@@ -94,7 +94,7 @@ class Estimator:
 
     @property
     def batched_share(self) -> float:
-        """The same, as a part of what a row costs alone."""
+        """A row's cost in the best batch size, as a fraction of its cost alone."""
         return self._best_row_ns / self._runs_ns[0]
 
     def observe(self, rows: int, run_ns: int, trip_ns: int, now_ns: int) -> None:
@@ -104,7 +104,7 @@ class Estimator:
         self._summarise()
 
     def confirm(self, rows: int, run_ns: int) -> None:
-        """Take a run that nothing disturbed for the truth, in place of a profile in doubt."""
+        """Correct a doubtful profile with the time of an undisturbed run."""
         pace, earlier = run_ns / self.profiled_ns(rows), self._confirmed_pace
         self.doubt = FIRST_RUN_DOUBT if earlier is None else 1
         self._confirmed_pace = self._best_pace = min(pace, earlier or pace)
@@ -139,10 +139,10 @@ class Estimator:
 
 
 class RecentTimes:
-    """Times of one step, by the power of two that its size falls in.
+    """Recent durations of one step, bucketed by the power of two of its size.
 
-    It gives the least of the last few, since the others were interrupted, and 0 when none is
-    recent. So nothing that has passed can keep a request out.
+    The estimate is the least of the last three, or 0 if they are stale, so that a temporary
+    slowdown cannot keep refusing requests.
     """
 
     def __init__(self) -> None:
@@ -165,6 +165,6 @@ class HandlingTimes:
         self._parses_ns: deque[int] = deque(maxlen=3)
 
     def usual_parse_ns(self, took_ns: int) -> int:
-        """What parsing tensors takes when nothing interrupts it, which this one may not show."""
+        """Record a parse time, and return the least of the last three."""
         self._parses_ns.append(took_ns)
         return min(self._parses_ns)

@@ -54,14 +54,14 @@ class Request(Struct, frozen=True):
     size_bytes: int = 0
     deadline_ns: int | None = None  # when the run must be over
     allowed_ns: int = 0  # the whole deadline, as its caller stated it
-    handling_ns: int = 0  # how much of that goes outside the run even on an idle server
+    handling_ns: int = 0  # the part of that spent on decoding and encoding
     mode: Mode | None = None
     run_late: bool = False
     priority: int = 0
     alone: bool = False
-    queue_timeout_ns: int = 0  # the longest that it may wait to start; 0 is any
+    queue_timeout_ns: int = 0  # the longest wait to start; 0 is no limit
     is_probe: bool = False  # a warm-up or a timing of the server's own
-    # One for each request that it stands for: cheap requests may be admitted together as one.
+    # One caller for each call: a group of cheap calls may be admitted as one request.
     callers: Sequence[str] = ("",)
 
 
@@ -70,7 +70,7 @@ class Admitted(Struct, frozen=True):
     reason: Reason
     wait_ns: int
     finish_ns: int
-    is_trial: bool = False  # its predicted cost is too high, but in doubt. Nothing is promised
+    is_trial: bool = False  # too slow by a doubtful estimate, so run without a promise
 
 
 class TooTight(Struct, frozen=True):

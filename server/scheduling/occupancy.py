@@ -1,4 +1,4 @@
-"""The bounds on what may wait."""
+"""Limits on the queue's length and bytes."""
 
 from dataclasses import dataclass
 from math import ceil
@@ -46,5 +46,5 @@ class Occupancy:
             self._by_model[request.model] = held
 
     def _weight(self, request: Request) -> int:
-        """A large request counts as several, which makes one bound out of the two limits."""
+        """The queue slots that a request takes. A large one takes several, which bounds bytes."""
         return max(ceil(request.size_bytes / self._unit_bytes), len(request.callers))

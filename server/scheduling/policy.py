@@ -1,4 +1,4 @@
-"""Which lane a request gets, and whether a batch waits for company."""
+"""Which lane a request gets, and whether a batch waits for more requests."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,14 +10,14 @@ from duolane.server.scheduling.demand import DeviceDemand, ModelDemand
 from duolane.server.scheduling.messages import Mode, Reason, Request, Route
 from duolane.server.scheduling.timeline import LONG_QUEUE, NEVER, Batch, Slot, Timeline
 
-# The throughput lane can be preempted, so it cannot promise less than this many of its own runs.
+# A deadline under this many runs is "tight": too short for the preemptible throughput lane.
 TIGHT_RUNS = 4
 
 # Relaxed work leaves this much of its time unplanned, for wrong estimates and surprise arrivals.
 MARGIN = 0.1
 
-# One way to run a row is wasteful if it costs this many times another. Any less is lost again
-# in the caches when the lanes take turns.
+# A route is wasteful if a row costs this many times more than on another. A smaller gain is
+# lost to cache misses when the lanes take turns.
 WASTEFUL = 1.2
 
 # A request without a deadline is due after PATIENCE_NS plus STRETCH times the work queued ahead.
@@ -30,7 +30,7 @@ STRETCH = 4
 PIECE_NS = 100_000_000
 UNPAUSABLE_PIECE_NS = 20_000_000
 
-# Of the time to its deadline. A long request that needs more still runs, but yields to others.
+# The share of its deadline that a long request may reserve. Beyond it, each piece queues anew.
 LARGEST_RESERVATION = 0.75
 
 # A busy machine cannot confirm a cost, so trials of one are at least this far apart.
@@ -54,7 +54,7 @@ def is_tight(request: Request) -> bool:
 
 
 def piece_rows(request: Request, route: Route) -> int:
-    """How many of its rows run at a time, or 0 for all."""
+    """How many of the request's rows run at a time, or 0 for all."""
     if not route.is_divisible or len(request.callers) > 1:
         return 0
     piece_ns = PIECE_NS if route.worker.pausable else UNPAUSABLE_PIECE_NS
@@ -63,7 +63,7 @@ def piece_rows(request: Request, route: Route) -> int:
 
 
 def may_reserve(request: Request, slot: Slot, now_ns: int) -> bool:
-    """Whether all its pieces may be promised their time, and still leave others some."""
+    """Whether a long request may reserve time for all its pieces at once."""
     if request.deadline_ns is None:
         return False
     return slot.added_ns <= max(PATIENCE_NS, LARGEST_RESERVATION * (request.deadline_ns - now_ns))
@@ -126,13 +126,13 @@ class Policy:
         return min(filter(None, slots), key=attrgetter("finish_ns"))
 
     def choose_for_piece(self, piece: Request, timelines: Timelines, now_ns: int) -> Slot:
-        """For the next piece of a request that has no promise. It waits as a new request would."""
+        """A slot for the next piece of a request with no reservation, queued as if new."""
         [route] = piece.routes
         slot = self._fit(piece, route, timelines[route.worker.device], now_ns, overtakes=False)
         return slot or self.choose_late(piece, timelines, now_ns)
 
     def choose_trial(self, request: Request, timelines: Timelines, now_ns: int) -> Choice | None:
-        """An idle lane on which only a doubtful cost rules the request out."""
+        """An idle lane where the request may fit after all, since its cost is in doubt."""
         if (deadline_ns := request.deadline_ns) is None:
             return None
         for route in sorted(allowed_routes(request), key=lambda r: r.costs.least_ns(request.rows)):
@@ -158,7 +158,7 @@ class Policy:
         gap_ns = self.models.gap_ns(batch.tickets[0].request.model)
         grown_ns = costs.predict_ns(batch.rows + 1)
         added_ns = grown_ns - batch.cost_ns
-        # The next arrival is spared a run of its own, and every member pays for that.
+        # Waiting saves the next arrival a run of its own, but delays every member.
         spared_ns = costs.predict_ns(1) - added_ns - gap_ns
         if spared_ns <= batch.rows * (gap_ns + added_ns):
             return 0
@@ -256,7 +256,7 @@ def _spill_pays(slack: Slot, spill: Slot) -> bool:
 
 
 def _passes_long_run(slack: Slot, spill: Slot, timelines: Timelines) -> bool:
-    """A run that cannot be cut into pieces can still be paused for a short one."""
+    """Whether a short request should spill, to preempt a long run that cannot be split."""
     if slack.wait_ns <= PATIENCE_NS or spill.wait_ns + spill.added_ns >= PIECE_NS:
         return False
     running = timelines[slack.route.worker.device].running

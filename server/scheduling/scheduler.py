@@ -58,7 +58,6 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
-        """Nothing runs or waits, and `poll` has nothing to say."""
         return not (self._started or self._waiting or self._actions)
 
     def backlog_ns(self, worker: Worker, now_ns: int) -> int:
@@ -66,7 +65,7 @@ class Scheduler:
         return self._timelines[worker.device].backlog_ns(now_ns)
 
     def submit(self, request: Request, now_ns: int) -> Admitted | Refused:
-        """An admitted request ends in its last Start, an Expire or an Evict, or is cancelled."""
+        """Admit or refuse. An admitted request ends in a Start, Expire, Evict or `cancel`."""
         decision = self._decide(request, now_ns)
         if isinstance(decision, Refused):
             return decision
@@ -115,7 +114,7 @@ class Scheduler:
         return decision if isinstance(decision, Refused) else None
 
     def can_afford(self, request: Request, form: int, now_ns: int) -> bool:
-        """Whether to submit it as it is, rather than for a cheaper `form` of the model."""
+        """Whether the request fits on deployment `form`, or needs a cheaper precision."""
         routes = allowed_routes(request)
         devices = {route.worker.device for route in routes}
         backlog_ns = min(self._timelines[device].backlog_ns(now_ns) for device in devices)
@@ -130,13 +129,13 @@ class Scheduler:
         return self._started.get(worker.id)
 
     def sideline(self, worker: Worker, now_ns: int) -> None:
-        """Stop waiting for a run that may never end. Submit nothing for its worker until then."""
+        """Free the device of a stuck run. Submit nothing to its worker until the run ends."""
         timeline = self._timelines[worker.device]
         if timeline.running is self._started[worker.id]:
             self._vacate(self._started[worker.id], now_ns)
 
     def cancel(self, request: int) -> bool:
-        """False if all of it has started, or it has ended already."""
+        """Remove a request from the queue. False if it was not queued."""
         if request not in self._waiting:
             return False
         batch = self._release(request)
@@ -154,7 +153,7 @@ class Scheduler:
             self._vacate(batch, now_ns)
         elif batch.paused_since_ns is not None:
             timeline.batches.remove(batch)
-            self._actions.append(Resume(worker))  # its answer and the pause crossed
+            self._actions.append(Resume(worker))  # the run ended just as it was paused
         if run_ns is not None and (unpaused_ns := run_ns - batch.paused_ns) > 0:
             trip_ns = max(0, batch.ran_ns(now_ns) - unpaused_ns)
             batch.route.costs.observe(batch.rows, unpaused_ns, trip_ns, now_ns)
@@ -228,7 +227,7 @@ class Scheduler:
         return "timing" if all(b.tickets[0].request.is_probe for b in batches) else "backlog"
 
     def _displace(self, request: Request, now_ns: int) -> tuple[Choice, list[Request]] | None:
-        """Make room at the cost of as few requests of lower priority as will do."""
+        """Find the fewest lower-priority requests to evict so that this one fits."""
 
         def choose_without(victims: list[Request]) -> Choice | None:
             if not self._occupancy.has_room(request, is_tight(request), tuple(victims)):
@@ -271,7 +270,7 @@ class Scheduler:
         return TooBusy(cause, finish_ns, max(backlog_ns // 2, cost_ns), cost_ns)
 
     def _advance(self, timeline: Timeline, idle_since_ns: int, now_ns: int) -> bool:
-        """Give the device to the first batch. False if that batch is waiting for company."""
+        """Give the device to the first batch. False if that batch waits for more requests."""
         batch = timeline.batches[0]
         worker = batch.route.worker
         if batch.started_ns is None:
@@ -306,7 +305,7 @@ class Scheduler:
         return True
 
     def _cut_piece(self, batch: Batch, now_ns: int) -> int:
-        """Leave a starting batch only its request's next rows, and queue the rest again."""
+        """Trim a starting batch to its request's next piece, and requeue the other rows."""
         [ticket], route = batch.tickets, batch.route
         request = ticket.request
         rows = min(ticket.piece_rows, request.rows)
@@ -326,7 +325,7 @@ class Scheduler:
     def _next_piece(
         self, request: Request, route: Route, rows: int, rows_left: int, now_ns: int
     ) -> tuple[Ticket, Slot]:
-        """Without a promise to keep, a request holds a place for only one piece at a time."""
+        """Place only the next piece of a request that has no reservation."""
         piece = replace(
             request, routes=[route], rows=min(rows, rows_left), deadline_ns=None, alone=True
         )

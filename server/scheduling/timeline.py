@@ -12,7 +12,7 @@ from duolane.server.scheduling.messages import Request, Route
 
 NEVER = 1 << 62
 
-# A model gains from batching if that brings a row's cost under this part.
+# A model gains from batching if that cuts a row's cost below this fraction.
 GOOD_SHARE = 0.75
 
 # Behind this many batches, one of another shape is likely to be joined before it starts.
@@ -24,7 +24,7 @@ class Ticket(Struct, frozen=True):
 
     request: Request
     due_ns: int  # its deadline, or the internal one that stands in for it
-    expires: bool  # dropped, rather than run late
+    expires: bool  # dropped if it would be late
     piece_rows: int = 0  # if it runs in pieces
     later_rows: int = 0  # those that are left beyond `request.rows`, and have no place yet
 
@@ -32,7 +32,7 @@ class Ticket(Struct, frozen=True):
 class Batch:
     def __init__(self, route: Route, first: Ticket, queued_behind: bool) -> None:
         self.route = route
-        self.queued_behind = queued_behind  # it found the device busy
+        self.queued_behind = queued_behind  # the device was busy when it formed
         self.started_ns: int | None = None
         self.paused_ns = 0
         self.paused_since_ns: int | None = None
@@ -75,7 +75,7 @@ class Batch:
 
 
 class Slot(Struct, frozen=True):
-    """A place in a timeline that breaks no promise."""
+    """A place in a timeline where a request fits without making another late."""
 
     route: Route
     index: int

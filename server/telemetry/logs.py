@@ -29,7 +29,7 @@ class TextFormatter(logging.Formatter):
         super().__init__("%(asctime)s %(levelname)s %(message)s")
 
     def format(self, record: logging.LogRecord) -> str:
-        """Messages quote callers and models, who must not forge a line or steer a terminal."""
+        """Escape control characters, so that quoted input cannot forge a log line."""
         text = super().format(record)
         return text if text.isprintable() else text.translate(_CONTROLS)
 

@@ -69,7 +69,7 @@ class LaneMetrics:
         return sum(self.total.buckets)
 
     def observe(self, run: Completion, records: Sequence[Record]) -> None:
-        """The histograms are written out, because a call would cost as much as all of this."""
+        """Count a run's answers. Histogram updates are inlined, since calls would be slow."""
         count, started_ns, ended_ns = len(records), run.started_ns, run.ended_ns
         run_ns, predicted_ns = ended_ns - started_ns - run.paused_ns, run.admitted.finish_ns
         self.precisions[run.target.precision] += count
@@ -94,7 +94,7 @@ class LaneMetrics:
 
 
 class _Histogram:
-    """Fills in a template. The client library would hold the event loop twenty times as long."""
+    """Renders a histogram from a template, twenty times as fast as the client library."""
 
     def __init__(self, name: str, about: str, bounds: Sequence[float], unit: float = 1) -> None:
         self.header = f"# HELP {name} {about}\n# TYPE {name} histogram\n"
@@ -173,7 +173,7 @@ class Metrics:
         dispatcher.run_ended.connect(self._count_run)
 
     def count_answers(self, run: Completion, records: Sequence[Record]) -> None:
-        """A request may end after its model was deleted, and must not bring the series back."""
+        """Count answers, unless the model was deleted: its series must not come back."""
         if (model := records[0].model) not in self._models:
             return
         lane = self._lanes[model, run.target.worker.mode, run.target.device.backend]
@@ -204,7 +204,7 @@ class Metrics:
         self._busy_ns[key] = self._busy_ns.get(key, 0) + run.busy_ns
 
     async def render(self) -> bytes:
-        """In slices, between which requests are served: the page grows with the models."""
+        """Render /metrics in slices, so that requests are served in between."""
         pieces = []
         for count, text in enumerate(lanes_as_text(self._lanes), 1):
             pieces.append(text.encode())

@@ -1,4 +1,4 @@
-"""Deadline pressure: one number that says whether a replica needs company."""
+"""Deadline pressure: one number that tells an autoscaler whether to add replicas."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ class Pressure:
         self._history = deque([Totals(started_ns, {}, 0, 0)])
 
     def read(self, now: Totals) -> float:
-        """Since the last reading that is WINDOW_NS old, so it costs nothing between readings."""
+        """The pressure over about the last WINDOW_NS, from the totals of earlier calls."""
         history = self._history
         if not now.requests:
             history.clear()  # all work so far was warming up, and must not call for more replicas

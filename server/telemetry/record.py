@@ -38,7 +38,7 @@ class Served(Struct, omit_defaults=True, gc=False):
 
 
 class Record(Struct, eq=False):
-    """Filled in as the request goes on. In the end it has `run` and `served`, or `error`."""
+    """One request's times and outcome. It ends with `run` and `served`, or with `error`."""
 
     id: str
     model: str

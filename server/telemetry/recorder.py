@@ -26,13 +26,13 @@ class Recorder:
         self.ended: Signal[[Sequence[Record]]] = Signal()
 
     def log_answers(self, records: Sequence[Record], has_deadline: bool) -> None:
-        """Before they are sent, so that whoever has an answer can find its line."""
+        """Log answers before they are sent, so that a client can always find its line."""
         for record in records if self._logs_all or has_deadline else ():
             if self._logs_all or (record.served and record.served.miss_cause):
                 _log(record)
 
     def answered(self, records: Sequence[Record]) -> None:
-        """For requests to one version that were admitted as one, and so are alike."""
+        """Record the answers of a group: requests to one version, admitted as one."""
         last = records[-1]
         run, deployment = last.run, last.deployment
         assert run and deployment

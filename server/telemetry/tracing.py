@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class Tracing:
-    """None, for either argument, leaves it to the OTEL_ variables."""
+    """Exports spans. An argument of None defers to the OTEL_ variables."""
 
     def __init__(self, endpoint: str | None, ratio: float | None) -> None:
         ours = {
@@ -55,7 +55,7 @@ class Tracing:
             log.warning("OTEL_EXPORTER_OTLP_PROTOCOL is ignored: traces are sent as http/protobuf.")
 
     def trace(self, records: Sequence[Record]) -> None:
-        """Sampled here, since even a span that the SDK leaves out costs much of a small request."""
+        """Trace a sample of the records. The SDK's own sampling is too slow for small requests."""
         for record in records:
             if record.traceparent or random.random() < self._ratio:
                 self._later(self._make_spans, record)

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 async def run_asgi(app: ASGIApp, request: HttpRequest, path: bytes, query: bytes) -> None:
-    """It goes on if the client leaves, so that a change is never left half made."""
+    """Serve one request, even after a disconnect, so that no change is left half made."""
     transport, has_body_ended = request.connection.transport, False
 
     async def receive() -> Message:

@@ -30,7 +30,7 @@ class Budget:
         return self.size_bytes * 3 // 4
 
     def check_room_to_answer(self, caller: str, model: str) -> None:
-        """Spares the run, if another answer like one that the caller has yet to take cannot fit."""
+        """Refuse before the run if another answer like the caller's unread one would not fit."""
         if holds := self.unread.get((caller, model)):
             size_bytes = next(iter(holds)).answer_bytes
             self.check_answer(caller, size_bytes, size_bytes)
@@ -42,7 +42,7 @@ class Budget:
             raise self.full()
 
     def check_answer(self, caller: str, more_bytes: int, size_bytes: int) -> None:
-        """For an answer that would then have `size_bytes`."""
+        """Raise if an answer may not grow by `more_bytes`, to `size_bytes`."""
         most_bytes = self.for_answers_bytes
         if self._is_modest(caller, more_bytes):
             most_bytes = self.size_bytes
@@ -85,13 +85,11 @@ class Hold(Struct, eq=False):
             budget.check_body(self.caller, more_bytes)
 
     def add(self, more_bytes: int) -> None:
-        """More of its body."""
         self.check(more_bytes)
         self.body_bytes += more_bytes
         self._budget.count(self.caller, more_bytes, 0)
 
     def add_answer(self, more_bytes: int) -> None:
-        """More of its answer, or less."""
         budget, size_bytes = self._budget, self.answer_bytes + more_bytes
         is_alone = budget.answer_bytes == self.answer_bytes
         if more_bytes > 0 and size_bytes > self.spared_bytes and not is_alone:
@@ -100,7 +98,7 @@ class Hold(Struct, eq=False):
         budget.count(self.caller, 0, more_bytes)
 
     def keep_answer(self, size_bytes: int) -> None:
-        """From now on it holds only a finished answer."""
+        """Release the body's bytes, and count the finished answer instead."""
         self._budget.count(self.caller, -self.body_bytes, 0)
         self.body_bytes = 0
         self.add_answer(size_bytes - self.answer_bytes)
@@ -123,7 +121,7 @@ class Hold(Struct, eq=False):
 
 
 def overloaded(problem: str) -> Overloaded:
-    """For a crowd whose end cannot be predicted."""
+    """An Overloaded error with a fixed retry time, for when the wait is unknown."""
     return Overloaded(
         f"{problem} Retry later.", predicted_ms=RETRY_AFTER_MS, retry_after_ms=RETRY_AFTER_MS
     )

@@ -59,7 +59,6 @@ class Collector:
 
 
 def cut(pieces: Iterable[Piece], most_bytes: int) -> Iterator[memoryview]:
-    """The same bytes, in views no longer than this."""
     for piece in pieces:
         view = memoryview(piece)
         for start in range(0, len(piece), most_bytes):
@@ -74,7 +73,7 @@ def _reserve(size_bytes: int) -> bytes:
 
 
 async def in_slices(steps: Iterable[Step]) -> AsyncIterator[Step]:
-    """Each step must be short, with what is done with it. The first slice starts at once."""
+    """Iterate over short steps, yielding to the event loop every SLICE_NS."""
     ends_ns = monotonic_ns() + SLICE_NS
     for step in steps:
         yield step
@@ -84,7 +83,7 @@ async def in_slices(steps: Iterable[Step]) -> AsyncIterator[Step]:
 
 
 async def next_turn() -> None:
-    """However many wait here, only one goes on in each turn of the loop."""
+    """Yield to the event loop. Only one waiter resumes in each turn."""
     async with _line(asyncio.get_running_loop()):
         await asyncio.sleep(0)
 

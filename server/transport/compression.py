@@ -19,7 +19,7 @@ STEP_BYTES = 1 << 20
 async def expand(
     body: bytes, content_encoding: bytes, max_bytes: int, claim: Callable[[int], object]
 ) -> bytes:
-    """Stops at the limit, however much more there is, or when `claim` refuses a step's size."""
+    """Decompress a body, up to `max_bytes`. `claim` gets each step's size, and may raise."""
     encoding = content_encoding.decode("latin-1").lower()
     if encoding in ("", "identity"):
         return body

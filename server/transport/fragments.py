@@ -74,7 +74,7 @@ class Fragmenter:
         return _FRAGMENT_HEAD.pack(first, _MASKED | 126, len(data), self._mask) + data
 
     def _pop(self, size_bytes: int) -> bytearray:
-        """Nothing, unless so much is there."""
+        """Take exactly `size_bytes`, or nothing if fewer have arrived."""
         if len(self._waiting) < size_bytes:
             return bytearray()
         data = self._waiting[:size_bytes]

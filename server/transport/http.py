@@ -34,7 +34,7 @@ _NO_LANE = b"x-duolane-mode: none\r\nx-duolane-backend: none\r\nserver-timing: t
 
 
 class HttpRequest(Struct, eq=False):
-    """From when its headers have come until it is answered, or its client leaves."""
+    """One request, from its headers' arrival until it is answered or its client leaves."""
 
     connection: "HttpConnection"
     method: bytes
@@ -62,7 +62,7 @@ class HttpRequest(Struct, eq=False):
         return is_expected and not (self._has_continued or self.is_received or self.unread)
 
     def small_body(self) -> bytes | None:
-        """The body, if all of it is here and it needs no more work."""
+        """The body, if it has fully arrived and is small and uncompressed."""
         is_whole = self.is_received and b"content-encoding" not in self.headers
         body = self.unread
         return body if is_whole and type(body) is bytes and len(body) <= SMALL_BYTES else None
@@ -80,12 +80,12 @@ class HttpRequest(Struct, eq=False):
         return None if self.is_over else piece
 
     async def read_body(self) -> bytes:
-        """All of it, decompressed, within --max-body-mib and the memory budget."""
+        """Read and decompress the body, within --max-body-mib and the memory budget."""
         most_bytes, hold = self.connection.port.settings.max_body_mib << 20, self.hold
         too_large = TooLarge(f"The body is over {most_bytes >> 20} MiB (--max-body-mib).")
         if (promised_bytes := int(self.headers.get(b"content-length", 0))) > most_bytes:
             raise too_large
-        # Only what has come is held, or promising a body would be enough to keep others out.
+        # Charge only bytes that have arrived, or a large Content-Length could lock others out.
         hold.check(promised_bytes)
         body = Collector(promised_bytes or most_bytes)
         while piece := await self.read():
@@ -130,13 +130,13 @@ class HttpRequest(Struct, eq=False):
         )
 
     async def write(self, piece: bytes) -> None:
-        """More of the answer, once the client has taken what came before."""
+        """Write more of the answer, once the client has read enough of what came before."""
         await self.connection.writable.wait()
         if not self.is_over:
             self.connection.transport.write(piece)
 
     def finish(self) -> None:
-        """The whole answer is written."""
+        """Mark the answer as completely written."""
         if not self.is_over:
             self._end()
             self.connection.finish(self)
@@ -158,7 +158,7 @@ class HttpRequest(Struct, eq=False):
             self.wake()
 
     async def _respond_in_pieces(self, reply: Reply, encoding: bytes | None) -> None:
-        """It keeps its share of the budget until the client has taken nearly all of it."""
+        """Send a large answer, holding its budget until the client has read nearly all."""
         with self.hold as hold:
             try:
                 if encoding and encoding in ENCODINGS:
@@ -192,14 +192,14 @@ class HttpConnection(asyncio.Protocol):
         self._headers: dict[bytes, bytes] = {}
         self._arrived_ns = self._checked_ns = 0  # of the newest request, and at the last check
         self._most_head_bytes = port.settings.max_header_kib << 10
-        self._head_bytes = 0  # since the last that were body: the parser keeps them all
+        self._head_bytes = 0  # since the last body bytes; the parser buffers them all
         self._unparsed = b""  # left for a later turn of the event loop
         self._is_paused = False
         self._pace = port.new_pace()
         self._idle_s = 0.0
         self._start_parser()
 
-    # What the transport tells it
+    # Transport callbacks
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -228,7 +228,7 @@ class HttpConnection(asyncio.Protocol):
         self._pace.moved_bytes += BUFFER_BYTES
         self._start_next()
 
-    # What the parser tells it
+    # Parser callbacks
 
     def on_message_begin(self) -> None:
         self._arrived_ns = monotonic_ns()
@@ -267,7 +267,7 @@ class HttpConnection(asyncio.Protocol):
         self._head_bytes = 0
         request = self._incoming
         if request is None or request.is_over:
-            return  # a refused one earns no time
+            return  # a refused body earns its client no time
         self._pace.moved_bytes += len(body)
         if not request.unread:  # most bodies come in one piece, and need no copy
             request.unread = body
@@ -283,7 +283,7 @@ class HttpConnection(asyncio.Protocol):
         if request.is_over and not request.keep_alive:
             self.transport.close()
 
-    # What its requests ask of it
+    # Called by HttpRequest
 
     def finish(self, request: HttpRequest) -> None:
         self._requests.popleft()
@@ -308,14 +308,14 @@ class HttpConnection(asyncio.Protocol):
             (self.transport.pause_reading if is_behind else self.transport.resume_reading)()
 
     def hand_over(self, protocol: asyncio.Protocol) -> None:
-        """After an upgrade, the socket is another protocol's."""
+        """Give the socket to another protocol after an upgrade."""
         self._unparsed = b""
         self.connection_lost(None)
         self.adjust_reading()
         self.transport.set_protocol(protocol)
         protocol.connection_made(self.transport)
 
-    # What the server asks of it
+    # Called by the server
 
     def check_pace(self) -> None:
         if self._arrived_ns != self._checked_ns:
@@ -363,7 +363,7 @@ class HttpConnection(asyncio.Protocol):
         return self._start_next()
 
     def _parse_a_slice(self) -> None:
-        """Tiny chunks of a body, or pipelined requests, may be tens of thousands in one read."""
+        """Parse for up to SLICE_NS: one read may hold thousands of chunks or requests."""
         ends_ns = monotonic_ns() + SLICE_NS
         while self._unparsed and monotonic_ns() < ends_ns and not self.transport.is_closing():
             data, request = self._unparsed, self._incoming
@@ -407,7 +407,7 @@ class HttpConnection(asyncio.Protocol):
         return self._is_receiving and not (self._is_paused or waits_for_us)
 
     def _refuse(self, error: DuolaneError) -> None:
-        """End the connection, saying why unless that would be taken for another answer's part."""
+        """Close the connection, sending the error first unless that would corrupt an answer."""
         if self.transport.is_closing():
             return
         request = self._requests[0] if self._requests else self._incoming

@@ -28,7 +28,7 @@ class Connection(Protocol):
     """An HTTP/1.1, HTTP/2 or WebSocket connection, as its server sees it."""
 
     def check_pace(self) -> None:
-        """Called every CHECK_EVERY_S, which spares each request a timer."""
+        """Drop a client that is too slow. Called every CHECK_EVERY_S, in place of timers."""
 
     def shutdown(self) -> None:
         """Finish what has begun, and then close."""
@@ -81,6 +81,6 @@ class Pace:
 
 
 def request_id(headers: Mapping[bytes, bytes]) -> str:
-    """The caller's, if it is safe in a header and a log."""
+    """The caller's X-Request-Id if it is safe in a header and a log, or else a new id."""
     id = headers.get(b"x-request-id")
     return id.decode() if id and _REQUEST_ID.fullmatch(id) else f"{_ID_PREFIX}-{next(_ids)}"

@@ -71,14 +71,14 @@ class Listeners:
         self._ports = http.port, grpc.port
 
     async def serve(self, readiness: Readiness) -> None:
-        """Until SIGINT or SIGTERM, and then until admitted requests are answered."""
+        """Serve until SIGINT or SIGTERM, then drain the admitted requests."""
         settings, ports, checks = self._settings, self._ports, Background()
         checks.repeat(lambda: _check_paces(ports), CHECK_EVERY_S)
         checks.repeat(self._follow_files)
         try:
             while not readiness.is_stopping:
                 await readiness.next_change()
-            # It serves on while load balancers notice. Ctrl-C skips that, and a second the drain.
+            # Keep serving while load balancers notice. Ctrl-C skips this; a second, the drain.
             await _wait_until(lambda: signal.SIGINT in self._signals, settings.shutdown_delay_s)
             for server in self._servers:
                 server.close()
@@ -151,7 +151,7 @@ def _family(host: str) -> socket.AddressFamily:
 
 
 def _resolve(host: str) -> str:
-    """Once, so that the address that is judged is the one that is bound."""
+    """Resolve the host once, so that the address that is checked is the one that is bound."""
     try:
         found = socket.getaddrinfo(host or None, 0, _family(host), flags=socket.AI_PASSIVE)
     except (OSError, UnicodeError) as error:

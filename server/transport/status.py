@@ -98,7 +98,7 @@ def stopping() -> NotReady:
 
 
 def for_the_caller(error: Exception, counts: Counter[str], id: str = "") -> DuolaneError:
-    """Counts it by its code. An unexpected error goes to the log instead."""
+    """Count an error and make it safe to send. An unexpected one is logged and masked."""
     if not isinstance(error, DuolaneError):
         log.error("Request %r failed unexpectedly.", id, exc_info=error, extra={"request_id": id})
         error = DuolaneError("The server failed unexpectedly. Its log has the details.")

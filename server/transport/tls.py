@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class Tls:
-    """Follows its files, since certificates are renewed more often than servers are restarted."""
+    """Reloads the certificate when its files change, so that a renewal needs no restart."""
 
     def __init__(self, chain: Path, key: Path) -> None:
         self._chain, self._key = chain.expanduser(), key.expanduser()

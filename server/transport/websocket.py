@@ -75,7 +75,7 @@ class WebSocket(asyncio.Protocol):
         self.lost = self._loop.create_future()
 
     async def receive(self) -> Message | None:
-        """None once the server is stopping, and every message that had come is taken."""
+        """The newest message, or None once the server is stopping and none is left."""
         while not (self._newest or self._is_stopping):
             self._arrival.clear()
             await self._arrival.wait()
@@ -101,7 +101,7 @@ class WebSocket(asyncio.Protocol):
             self._flush()
             self._loop.call_later(CLOSE_S, self._transport.close)
 
-    # What the transport tells it
+    # Transport callbacks
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -131,7 +131,7 @@ class WebSocket(asyncio.Protocol):
         self._writable.set()
         self._pace.moved_bytes += BUFFER_BYTES
 
-    # What the server asks of it
+    # Called by the server
 
     def check_pace(self) -> None:
         if self._partial.body_bytes or self._transport.is_closing() or not self._writable.is_set():
@@ -157,7 +157,7 @@ class WebSocket(asyncio.Protocol):
         self._transport.abort()
 
     def _parse(self) -> None:
-        """One turn's worth of frames."""
+        """Parse as many frames as one turn of the event loop allows."""
         if self._transport.is_closing():
             return
         self._protocol.receive_data(self._fragmenter.take())

@@ -56,9 +56,9 @@ class _Overran(WorkerFailed):
 
 
 class Quarantine:
-    """A run that holds up the first of its two workers moves to the second, and takes its turn.
+    """Two spare workers. A run that holds up the first is restarted in the second.
 
-    So an input that never ends does not hold up even those of its own caller that do.
+    So an endless run does not block even the same caller's other requests.
     """
 
     def __init__(
@@ -85,7 +85,7 @@ class Quarantine:
             return await self._run(model, request, inputs, arrived_ns, is_long=False)
         except (TimeoutError, DeadlineTooTight, Overloaded):
             with suppress(Overloaded):
-                self._dispatcher.screen(request, arrived_ns)  # a 422 only if the lanes give it
+                self._dispatcher.screen(request, arrived_ns)  # may raise the lanes' 422
             raise Overloaded(
                 f"{FALLBACK} That one is busy, or cannot answer in time. Retry later.",
                 predicted_ms=as_ms(monotonic_ns() - arrived_ns) + RETRY_AFTER_MS,
@@ -95,14 +95,14 @@ class Quarantine:
     async def retry(
         self, model: LoadedModel, request: Request, inputs: Tensors, arrived_ns: int, death: Death
     ) -> Completion:
-        """For a request that `death` cut short.
+        """Rerun a request that a worker's death interrupted, to see if it was the cause.
 
-        It runs even if its deadline passes or its caller leaves, to show if it was the cause.
+        The run goes ahead even if the deadline passes or the caller disconnects.
         """
 
         async def run() -> Completion:
             late = structs.replace(request, run_late=True)
-            # One that may have shared its batch has yet to show that it was the cause.
+            # A request that may have shared its batch is not yet known to be the slow one.
             is_long = death.cause == "overran" and not request.routes[0].is_divisible
             done = await self._run(model, late, inputs, arrived_ns, is_long)
             model.suspects.acquit(request.callers[0], monotonic_ns())
@@ -217,7 +217,7 @@ class Quarantine:
         try:
             done = await asyncio.shield(running)
         except asyncio.CancelledError:
-            # Leaving does not spare a caller the verdict on a run that has begun.
+            # A started run goes on after a disconnect, so that a crash is still attributed.
             current = self._dispatcher.current_run(worker)
             if not (current and current.tickets[0].request == alone):
                 running.cancel()

@@ -1,4 +1,4 @@
-"""Running a request even if its model is out of memory, or a worker is stuck or has died."""
+"""Runs a request even if its model was evicted, or a worker is stuck or has died."""
 
 import asyncio
 from asyncio import FIRST_COMPLETED
@@ -39,7 +39,7 @@ class Recovery:
         self.retries = 0
 
     def is_within_reach(self, model: LoadedModel, request: Request) -> bool:
-        """Whether it is in memory, or can be by the deadline. If not, it is sent for."""
+        """Whether the model can run by the deadline. If not, start reloading it."""
         routes = allowed_routes(request)
         if any(map(self._is_open, routes)) or self._can_wait(model, request, routes):
             return True
@@ -54,7 +54,7 @@ class Recovery:
         arrived_ns: int,
         trouble: Unavailable | None,
     ) -> Completion:
-        """As `Dispatcher.run`. `trouble` ended an earlier try. An interrupted run gets one more."""
+        """`Dispatcher.run` with retries. `trouble` is the error of an earlier attempt."""
         if not trouble and model.suspects.until_ns <= arrived_ns:
             try:
                 return await self._dispatcher.run(request, inputs, arrived_ns)
@@ -70,7 +70,7 @@ class Recovery:
                     done = await self._quarantine.retry(
                         model, request, inputs, arrived_ns, deaths[-1]
                     )
-                elif len(deaths) > 1:  # as by the kernel, for the memory that it takes
+                elif len(deaths) > 1:  # killed twice, perhaps for the memory that it takes
                     model.suspects.accuse([request.callers[0]], deaths[-1], monotonic_ns())
                     raise WorkerFailed(f"{troubles[-1]} It was this request's second try.")
                 elif await self._is_suspect(model, request):
@@ -98,12 +98,12 @@ class Recovery:
         deaths: Sequence[Death],
     ) -> Completion:
         wanted, offered = allowed_routes(request), list(request.routes)
-        # If the request, or one like it, was the cause, the other lane is better left out of it.
+        # Retry on the same runner: if the request caused the death, the other lane is spared.
         same = [route for route in wanted if deaths and route.runner == deaths[0].running]
         if same and self._can_wait(model, request, same):
             wanted = offered = same
         if not any(map(self._is_open, wanted)):
-            self._dispatcher.screen(request, arrived_ns)  # before anything is loaded for it
+            self._dispatcher.screen(request, arrived_ns)  # refuse before reloading the model
             await self._wait(model, request, wanted, arrived_ns)
             if model.suspects.includes(request.callers[0], monotonic_ns()):
                 raise Unavailable("Its caller has become a suspect.")
@@ -120,9 +120,9 @@ class Recovery:
             raise self._too_slow(model, request, closed, arrived_ns) from None
 
     async def _is_suspect(self, model: LoadedModel, request: Request) -> bool:
-        """It is, too, while a worker is stuck on its caller's request: it could take another.
+        """Whether the caller is a suspect, or a worker is stuck on one of its requests.
 
-        A worker that is stuck on anything else is told that it is missed.
+        A worker stuck on any other request is marked as needed, so the watchdog may replace it.
         """
         held = []
         for route in request.routes:
@@ -146,7 +146,7 @@ class Recovery:
     async def _wait(
         self, model: LoadedModel, request: Request, routes: Sequence[Route], arrived_ns: int
     ) -> None:
-        """Until the worker of one of the routes has the model, or has failed to load it."""
+        """Wait until one route's worker has loaded the model, or has failed to."""
         wakes = self._residency.wake(model)  # even for a refusal: its retry will be served
         has_room = self._waiting.has_room(request, tight=False)
         if not (has_room and self._can_wait(model, request, routes)):
@@ -161,7 +161,7 @@ class Recovery:
             if (process := self._dispatcher.process(route)) in wakes
         ]
         if not tasks:
-            return  # it has been set aside
+            return  # the model was closed
         self._waiting.add(request)
         try:
             ended, _ = await asyncio.wait(tasks, timeout=timeout_s, return_when=FIRST_COMPLETED)
@@ -179,7 +179,7 @@ class Recovery:
     def _soonest_ns(
         self, model: LoadedModel, request: Request, routes: Sequence[Route]
     ) -> tuple[int, int]:
-        """The wait for the best of these routes to open, and the run on it."""
+        """The wait for the model to load, and the run time, on the quickest route."""
         waits_ns = [self._residency.wait_ns(model, self._dispatcher.process(r)) for r in routes]
         runs_ns = [route.costs.usual_ns(request.rows) for route in routes]
         return min(zip(waits_ns, runs_ns, strict=True), key=sum)

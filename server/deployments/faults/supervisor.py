@@ -1,4 +1,4 @@
-"""What follows a worker's death: its models return, and whatever may have caused it is tested."""
+"""After a worker dies: reloads its models, and tests the one that it was running."""
 
 import asyncio
 import logging
@@ -59,7 +59,7 @@ class Supervisor:
             testing.add_done_callback(lambda _: self._testing.remove(instance.runner))
 
     async def _test(self, model: LoadedModel, instance: Instance) -> None:
-        """Set the model aside if it now fails on an input that it ran when it was loaded."""
+        """Take the model out of service if it now fails on an input that ran at load."""
         plans = {
             key: plan for key, plan in model.plans.compiled.items() if instance in plan.instances
         }
@@ -103,7 +103,7 @@ class Supervisor:
         self._dispatcher.withdraw(lambda route: route.runner in runners, reason)
 
     async def _refill(self, process: WorkerProcess, models: Sequence[LoadedModel]) -> None:
-        """One at a time, so that a model which a request waits for is never far down the queue."""
+        """Reload models one by one, so that a load for a waiting request never queues long."""
         for model in models:
             if task := self._residency.wake(model).get(process):
                 await asyncio.wait([task])

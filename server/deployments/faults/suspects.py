@@ -1,4 +1,4 @@
-"""Which callers of one model have cost the server a worker, and so run in quarantine."""
+"""Tracks a model's suspects: callers that may have killed a worker, and so are quarantined."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,14 +9,14 @@ from duolane.server.execution.workers.faults import Death
 FIRST_QUARANTINE_NS = 60_000_000_000
 LONGEST_QUARANTINE_NS = 3_600_000_000_000
 
-# From its second deadly request on, a caller waits after each. That doubles too.
+# From its second crash in quarantine on, a caller is paused after each. The pause doubles too.
 FIRST_PAUSE_NS = 1_000_000_000
 LONGEST_PAUSE_NS = 8_000_000_000
 
-# An input may be deadly only in one lane or only in a batch, so a good retry is no lasting proof.
+# A good retry clears a caller only this often: an input may crash only in one lane or in a batch.
 MOST_ACQUITTALS = 3
 
-# With this many culprits at once, the next caller is likely to be one too.
+# With this many proven culprits at once, every caller of the model is quarantined.
 CULPRITS_FOR_ALL = 3
 
 KEPT_CALLERS = 1024
@@ -42,7 +42,7 @@ class _Record:
 class Suspects:
     def __init__(self) -> None:
         self._records: dict[str, _Record] = {}
-        self.until_ns = 0  # after this there is none, which is all that most requests need to know
+        self.until_ns = 0  # when the last quarantine ends
 
     def includes(self, caller: str, now_ns: int) -> bool:
         current = {key: each for key, each in self._records.items() if now_ns < each.until_ns}
@@ -50,7 +50,7 @@ class Suspects:
         return caller in current or culprits >= CULPRITS_FOR_ALL
 
     def accuse(self, callers: Iterable[str], death: Death, now_ns: int) -> None:
-        """A lane's worker died while it ran a request of each of these callers."""
+        """Quarantine the callers whose requests were running when a worker died."""
         requests = list(callers)
         for caller in set(requests):
             record = self._record(caller, now_ns)
@@ -61,7 +61,7 @@ class Suspects:
         self._update()
 
     def acquit(self, caller: str, now_ns: int) -> None:
-        """One of those requests has now run to its end."""
+        """Note that an interrupted request succeeded on retry, which may clear its caller."""
         record = self._record(caller, now_ns)
         record.undecided -= 1
         is_clear = not (record.undecided or record.deadly_requests or record.runs_long)
@@ -70,7 +70,7 @@ class Suspects:
             self._update()
 
     def convict(self, caller: str, digest: bytes, now_ns: int) -> None:
-        """Its request, with these inputs, ran alone and ended the quarantine worker."""
+        """Note that the caller's request, run alone, killed a quarantine worker."""
         record = self._record(caller, now_ns)
         record.deadly_requests += 1
         record.deadly_inputs = [digest, *record.deadly_inputs[: KEPT_INPUTS - 1]]
@@ -82,18 +82,17 @@ class Suspects:
         self._update()
 
     def note_long_run(self, caller: str, now_ns: int) -> None:
-        """A caller that is here for the length of its runs stays while they go on."""
+        """Extend the quarantine of a caller whose runs are still too long."""
         if (record := self._records.get(caller)) and record.runs_long:
             record.until_ns = max(record.until_ns, now_ns + FIRST_QUARANTINE_NS)
             self._update()
 
     def pause_ns(self, caller: str, now_ns: int) -> int:
-        """How long its next request must wait."""
         record = self._records.get(caller)
         return max(0, record.paused_until_ns - now_ns) if record else 0
 
     def ban_ns(self, caller: str, digest: bytes, now_ns: int) -> int:
-        """For how long these inputs are refused, since it keeps sending deadly ones."""
+        """How long to refuse these inputs, if a repeat offender crashed a worker with them."""
         record = self._records.get(caller)
         if record and record.deadly_requests > 1 and digest in record.deadly_inputs:
             return max(0, record.until_ns - now_ns)

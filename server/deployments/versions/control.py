@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class ModelControl:
-    """Routing has a lock apart from the models', so that a rollback never waits for an upload."""
+    """Changes versions. Routing has its own lock, so a rollback never waits for an upload."""
 
     def __init__(
         self,
@@ -50,10 +50,10 @@ class ModelControl:
     async def upload(
         self, name: str, bundle: Bundle, activate: bool = True, waits: bool = True
     ) -> tuple[VersionEntry, bool]:
-        """The version with these contents, and whether it is new.
+        """Add a version, or find the identical newest one. Also returns whether it is new.
 
-        If it `waits`, a failure changes nothing. If not, the version is stored at once, and its
-        state tells how it fares.
+        With `waits`, it is loaded before it is stored, so a failure changes nothing. Without, it
+        is stored at once and loads in the background.
         """
         check_name(name)
         async with self._changing(name, locks=waits), self._warmer.holding() as hold:
@@ -79,7 +79,7 @@ class ModelControl:
     async def reconfigure(
         self, name: str, change: Callable[[ModelConfig], ModelConfig]
     ) -> tuple[VersionEntry, bool]:
-        """As `upload`, with the newest version's files. If that is staged, so is this."""
+        """Add a version with the newest one's files and staging, and a changed config."""
 
         def derive(old: Contents) -> Contents:
             return old.model_copy(update={"config": change(old.config)})
@@ -127,7 +127,7 @@ class ModelControl:
             await self._remount(name, found)
 
     async def _remount(self, name: str, found: Sequence[Version]) -> None:
-        """Make these a model's versions from the repository. Their files are held.
+        """Replace a model's repository versions with `found`, whose files the caller holds.
 
         What is new is warm before anything is replaced, so a failure changes nothing.
         """
@@ -166,7 +166,7 @@ class ModelControl:
                     await asyncio.to_thread(self._registry.mount, version)
                 for version in gone:
                     await asyncio.to_thread(self._registry.unmount, version)
-            # In one step, so that a request finds either all that was or all that is now.
+            # No await here, so that a request sees either all the old versions or all the new.
             for version in (*new, *gone):
                 if replaced := self._index.remove(name, version.number):
                     afterwards.push_async_callback(self._warmer.unload, replaced)
@@ -195,7 +195,7 @@ class ModelControl:
             warm = await self._warmer.load_variant(version, base, precision, variant)
             async with self._warmer.unloading_on_error(warm):
                 report = await assess(base, warm)
-                # As it will be read back, or it would later be taken for a newer one.
+                # Round-trip through JSON, so that it compares equal to the stored copy.
                 text = variant.model_copy(update={"report": report}).model_dump_json()
                 variant = Variant.model_validate_json(text)
                 await asyncio.to_thread(self._registry.attach, version, precision, variant)
@@ -213,7 +213,7 @@ class ModelControl:
         await asyncio.to_thread(self._registry.sweep)
 
     async def set_alias(self, name: str, alias: str, weights: Weights | None) -> None:
-        """Point it at versions that are ready or, with None, remove it."""
+        """Point an alias at ready versions, or remove it if `weights` is None."""
 
         def change(routing: Routing) -> Routing:
             aliases = {key: each for key, each in routing.aliases.items() if key != alias}
@@ -229,7 +229,7 @@ class ModelControl:
                 raise NotFound(f"Model {name!r} has no alias {alias!r}, only {known}.")
             for number in weights or ():
                 await self._catch_up_with(self._index.find(name, str(number)))
-            # What is to take traffic is warm before it gets any.
+            # Load the versions before they get traffic.
             if weights is None:
                 await self._reconciler.warm_traffic(name, change(self._index.routings[name]))
             for number in [number for number, weight in (weights or {}).items() if weight]:
@@ -259,7 +259,7 @@ class ModelControl:
             await self._reconciler.warm_traffic(name)
 
     async def unload(self, name: str, version: str | None = None) -> None:
-        """Free the memory of one version or all, and keep them. Requests under way finish first."""
+        """Unload one version or all, but keep them stored. Running requests finish first."""
         async with self._withdrawing(name, version) as leaving:
             numbers = {entry.version.number for entry in leaving}
 
@@ -278,7 +278,7 @@ class ModelControl:
                     f"Version {mounted[0]} of {name!r} comes from --model-repository, and would "
                     "be back at the next start. Remove it there, or unload it."
                 )
-            # What takes traffic goes last, in case this is cut short.
+            # Versions with traffic go last, in case this is interrupted.
             default, routing = self._index.find(name).version, self._registry.stored(name).routing
             doomed.sort(key=lambda each: (each is default, bool(routing.aliases_of(each.number))))
             await asyncio.to_thread(
@@ -291,7 +291,7 @@ class ModelControl:
     async def _withdrawing(
         self, name: str, version: str | None
     ) -> AsyncIterator[list[VersionEntry]]:
-        """The block stores that these versions go, and then they are withdrawn and drained."""
+        """Yield the versions to remove. Once the caller has stored that, drain and unload them."""
         async with self._changing(name):
             if version is not None:
                 await self._warm_successors(name, version)
@@ -303,7 +303,7 @@ class ModelControl:
                     self._reconciler.withdraw_removed(name, afterwards)
 
     async def _warm_successors(self, name: str, version: str) -> None:
-        """With a bucket, the caller may have seen them ready on another replica."""
+        """Load the versions that will take over this version's traffic."""
         [leaving] = self._leaving(name, version)
         while self._registry.shared and (due := self._reconciler.next_due(name, but=leaving)):
             if not await self._reconciler.load_if_due(due):
@@ -313,13 +313,13 @@ class ModelControl:
             await self._reconciler.warm_traffic(name, without=[leaving.version.number])
 
     def _leaving(self, name: str, version: str | None) -> list[VersionEntry]:
-        """Those chosen, if no stored alias would be left pointing at nothing."""
+        """The versions to remove. Raises Conflict if an alias names the one asked for."""
         chosen = self._index.chosen(name, version)
         self._refuse_if_aliased(name, version)
         return chosen
 
     def _refuse_if_aliased(self, name: str, version: str | None) -> None:
-        """The registry asks again as it stores the change, since another replica may set one."""
+        """Also called as the change is stored, since another replica may have set an alias."""
         routing = self._registry.stored(name).routing
         if version is not None and (aliases := routing.aliases_of(number := int(version))):
             raise Conflict(
@@ -357,7 +357,7 @@ class ModelControl:
         return entry, True
 
     def _against_lost_updates(self, name: str, derive: Callable[[Contents], Contents]) -> Check:
-        """Refuses contents that `derive` would not make from a version stored from now on."""
+        """Make a check that raises Conflict if this change would undo a concurrent upload."""
         known = set(self._index.models.get(name, ()))
 
         def check(stored: StoredModel, contents: Contents) -> None:
@@ -388,14 +388,14 @@ class ModelControl:
         await self._reconciler.revive(entry)
 
     async def _catch_up_with(self, entry: VersionEntry) -> None:
-        """Behind a load balancer, a caller may know that it is ready before it is so here."""
+        """Wait for a version to load here: another replica may have reported it ready."""
         while self._registry.shared and not entry.version.unchecked and entry.status == "loading":
             if self._registry.outage or not self._index.has(entry):
                 return
             await asyncio.sleep(0.05)
 
     async def _route(self, name: str, change: Callable[[Routing], Routing]) -> None:
-        """Call it under the routing lock."""
+        """Store a routing change and apply it. The caller holds the routing lock."""
         self._index.versions(name)
         await asyncio.to_thread(self._registry.change_routing, name, change)
         stored = self._registry.stored(name)
@@ -407,7 +407,7 @@ class ModelControl:
 
     @asynccontextmanager
     async def _changing(self, name: str, locks: bool = True) -> AsyncIterator[None]:
-        """A change starts from what the store holds now."""
+        """Take the model's lock if `locks`, and refresh from the store before a change."""
         if self._registry.outage:  # rather than have every caller wait for a time-out in turn
             raise StoreUnavailable(self._registry.outage)
         async with self._reconciler.lock(name) if locks else nullcontext():

@@ -16,7 +16,7 @@ from duolane.server.deployments.versions.states import (
     VersionEntry,
 )
 
-_PASSED_OVER = (LOADING, FAILED, UNLOADED)  # an older version answers for one of these
+_PASSED_OVER = (LOADING, FAILED, UNLOADED)  # skipped when choosing the default version
 
 
 class VersionIndex:
@@ -26,11 +26,11 @@ class VersionIndex:
         self.model_deleted: Signal[[str]] = Signal()  # once its last requests have ended
 
     def find(self, name: str, version: str | None = None) -> VersionEntry:
-        """By number or alias, or the default. Of a weighted alias, the one with most traffic."""
+        """Look up a version by number, alias or default. A split alias gives its heaviest."""
         return self._resolve(name, version, draws=False)
 
     def draw(self, name: str, version: str | None = None) -> VersionEntry:
-        """The version that one request is to run on."""
+        """Pick the version for one request, at random by weight if an alias is split."""
         return self._resolve(name, version, draws=True)
 
     def with_traffic(
@@ -62,7 +62,7 @@ class VersionIndex:
         }
 
     def files_of_dormant_versions(self) -> set[str]:
-        """The hashes under which the cache keeps what was built for them."""
+        """The build cache's keys for the files of dormant versions."""
         files = set()
         for versions in self.models.values():
             for entry in (each for each in versions.values() if each.state is DORMANT):
@@ -91,7 +91,6 @@ class VersionIndex:
         return entry
 
     def remove(self, name: str, number: int) -> Deployment | None:
-        """Returns the version's deployment, for the caller to unload."""
         entry = self.models.get(name, {}).pop(number, None)
         return entry.delete() if entry else None
 

@@ -44,7 +44,7 @@ class Reconciler:
             self.list_stored(name, RESTORING)
 
     async def restore(self) -> None:
-        """Load the versions that take traffic. One that fails costs only itself."""
+        """Load the versions that take traffic. A failure does not stop the others."""
         for name, versions in self._index.models.items():
             self._report_dangling(name)
             self._let_sleep([entry for entry in versions.values() if entry.state is RESTORING])
@@ -55,13 +55,13 @@ class Reconciler:
                 await self.warm_traffic(name)
 
     async def open(self, entry: VersionEntry) -> None:
-        """Give a dormant version its deployment, which tells what it takes. It may fail instead."""
+        """Give a dormant version a deployment, for its metadata, without warming it."""
         if entry.state is DORMANT and entry.deployment is None:
             entry.opening = entry.opening or self.background.start(self._open(entry))
             await asyncio.shield(entry.opening)
 
     def wake(self, entry: VersionEntry) -> asyncio.Task[DuolaneError | None]:
-        """Load a dormant version. The task gives any failure, and others may wait for it too.
+        """Start loading a dormant version. The task is shared, and its result is any failure.
 
         It takes no lock, so that neither a request nor a rollback waits for an upload.
         """
@@ -79,7 +79,7 @@ class Reconciler:
     async def ready(
         self, name: str, version: str | None, is_timed: bool = False
     ) -> tuple[Version, Deployment]:
-        """The version that a request would get. Unless it `is_timed`, its model may be cold."""
+        """The version that a request would get. A dormant one is loaded only if `is_timed`."""
         entry = self._index.draw(name, version)
         await (self.warm(entry) if is_timed and entry.state is DORMANT else self.open(entry))
         if entry.deployment is None:
@@ -88,7 +88,7 @@ class Reconciler:
 
     @property
     def is_restoring(self) -> bool:
-        """After `restore`, whether it has left versions waiting for the store."""
+        """Whether any version is still waiting to be restored."""
         return any(
             entry.state is RESTORING
             for versions in self._index.models.values()
@@ -110,7 +110,7 @@ class Reconciler:
                     self._settling[name] = self.background.start(self.settle(name))
 
     def set_aside(self, model: LoadedModel, reason: str) -> None:
-        """Fail the versions, or drop the variants, that have this model. They are tried again."""
+        """Fail the versions, or drop the variants, that use this model, and retry them later."""
         for entry, base in self._users_of(model):
             log.error("%s is set aside: %s", entry.label, reason)
             if base.model is model:
@@ -122,7 +122,7 @@ class Reconciler:
             self.background.start(self._retry(entry))
 
     def rebuild(self, model: LoadedModel) -> None:
-        """Withdraw its versions, which then drain and are loaded afresh in the background."""
+        """Drain the versions that use this model, and load them afresh in the background."""
 
         async def reload(name: str, old: Deployment) -> None:
             async with self.lock(name):
@@ -135,7 +135,6 @@ class Reconciler:
             self.background.start(reload(entry.version.name, old))
 
     async def close(self) -> None:
-        """Stop background work."""
         await self.background.stop()
         for versions in list(self._index.models.values()):
             for entry in list(versions.values()):
@@ -143,7 +142,7 @@ class Reconciler:
                     await entry.deployment.background.stop()
 
     def _let_sleep(self, versions: Sequence[VersionEntry]) -> None:
-        """Of one model, and none of them loaded: those that take no traffic become dormant."""
+        """Make dormant those of one model's restoring versions that take no traffic."""
         needed = self._index.with_traffic(versions[0].version.name) if versions else []
         for entry in versions:
             if entry.state is RESTORING and entry not in needed:
@@ -195,7 +194,7 @@ class Reconciler:
     async def warm_traffic(
         self, name: str, routing: Routing | None = None, without: Collection[int] = ()
     ) -> None:
-        """The versions `with_traffic`. If one fails, another may take its place."""
+        """Load the versions that take traffic, and the successor of any that fails."""
         tried: list[VersionEntry] = []
         while cold := [
             entry
@@ -244,7 +243,7 @@ class Reconciler:
         )
 
     async def settle(self, name: str) -> None:
-        """What is new is warmed before what is old goes, so that no request finds neither."""
+        """Bring one model in step with the store, loading new versions before unloading old."""
         async with self.lock(name):
             while entry := self.next_due(name):
                 if not await self.load_if_due(entry):
@@ -271,9 +270,9 @@ class Reconciler:
         return None
 
     def withdraw_removed(self, name: str, afterwards: AsyncExitStack) -> None:
-        """Withdraw what is deleted or unloaded. Requests that have it are waited for `afterwards`.
+        """Stop routing to deleted and unloaded versions. `afterwards` drains and unloads them.
 
-        All in one step, or requests would be steered to whichever was left.
+        This never awaits, so no request is routed to a version that is about to go too.
         """
         stored = self._registry.stored(name)
         self._index.set_routing(name, stored.routing)
@@ -298,7 +297,7 @@ class Reconciler:
                 log.error("%s Its requests %s.", dangling(name, alias, weights), outcome)
 
     async def load_if_due(self, entry: VersionEntry) -> bool:
-        """False if the store is down. Then the next refresh tries again."""
+        """Load a queued version and its variants. Returns False if the store is down."""
         try:
             # It may have been uploaded again, unloaded or deleted meanwhile.
             if entry.status == "loading" and self._index.has(entry):
@@ -321,8 +320,6 @@ class Reconciler:
         await self.follow_variants(entry, failed_too=True)
 
     async def _load(self, entry: VersionEntry) -> None:
-        """A failure is recorded and raised."""
-
         def report(step: str) -> None:
             entry.progress = step
 
@@ -345,7 +342,7 @@ class Reconciler:
         log.info("%s is ready.", entry.label)
 
     def _fail(self, entry: VersionEntry, reason: str, is_retried: bool) -> None:
-        """Its requests drain later, and an older version takes its traffic."""
+        """Mark a version failed, drain it, and load the version that takes its traffic."""
         if old := entry.fail(reason):
             self.background.start(self._warmer.unload(old))
         if is_retried:
@@ -353,7 +350,7 @@ class Reconciler:
         self.background.start(self.warm_traffic(entry.version.name))
 
     async def _retry(self, entry: VersionEntry) -> None:
-        """It stays `failed`, or without its variant, until a try succeeds."""
+        """Load a failed version or variant again, after a backoff."""
         attempt = entry.failures = entry.failures + 1
         await asyncio.sleep(entry.retry.begin())
         async with self.lock(entry.version.name):
@@ -373,7 +370,6 @@ class Reconciler:
                 log.error("%s failed again: %s", entry.label, error)
 
     def _would_take_traffic(self, entry: VersionEntry) -> bool:
-        """If it were ready."""
         name, number = entry.version.name, entry.version.number
         if self._index.routings[name].aliases_of(number):
             return True
@@ -383,7 +379,7 @@ class Reconciler:
         return is_next and not (entry.is_staged or is_steered)
 
     async def follow_variants(self, entry: VersionEntry, failed_too: bool = False) -> None:
-        """A variant that fails costs only itself."""
+        """Load and unload variants to match the store. A failure does not stop the others."""
         for precision in entry.variant_failures if failed_too else ():
             entry.variants_tried.pop(precision, None)
         for precision in sorted({*entry.variants, *entry.variants_tried}):

@@ -52,7 +52,7 @@ async def _poll(reconciler: Reconciler) -> None:
 
 
 async def _tidy(registry: Registry, tuning: SharedTuning) -> None:
-    """Apart from the polls, so that they never delay one."""
+    """Share tuning results and clean the store, in a task that cannot delay the polls."""
     for turn in itertools.count():
         if not registry.outage:
             await _try(tuning.exchange)
@@ -61,7 +61,7 @@ async def _tidy(registry: Registry, tuning: SharedTuning) -> None:
 
 
 async def _try(step: Callable[[], None]) -> None:
-    """Whatever goes wrong, it has its next turn."""
+    """Run a periodic step in a thread, and never raise."""
     try:
         await asyncio.to_thread(step)
     except (StoreUnavailable, StorageFull, OSError):

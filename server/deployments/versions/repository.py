@@ -34,7 +34,7 @@ class ModelRepository:
         return [await self.read(each, hold) for each in listed]
 
     async def read(self, listed: Listed, hold: KeepFile) -> Version:
-        """With a `fault` if it cannot be read."""
+        """Read one version. A failure is put in its `fault`, not raised."""
         contents, fault = UNREADABLE, None
         try:
             contents = await _copy(listed, self.staging, hold)
@@ -55,7 +55,7 @@ class ModelRepository:
 
 
 async def until_warm(index: VersionIndex) -> None:
-    """Until no version of the repository is loading or has failed. A load call may mend one."""
+    """Wait until no repository version is loading or failed."""
 
     def is_cold(entry: VersionEntry) -> bool:
         return entry.version.mounted and entry.status in ("loading", "failed")
@@ -75,7 +75,7 @@ async def until_warm(index: VersionIndex) -> None:
 
 
 async def _copy(listed: Listed, staging: Path, hold: KeepFile) -> Contents:
-    """So that nothing that later happens to the repository can reach a loaded model."""
+    """Copy a version's files, so that later edits in the repository cannot affect it."""
     with ExitStack() as staged:
         bundle = await asyncio.to_thread(
             listed.bundle, lambda: staged.enter_context(StagedFile(staging))

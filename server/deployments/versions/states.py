@@ -61,7 +61,7 @@ class VersionEntry:
     def __init__(self, version: Version, state: State) -> None:
         self.version = version
         self.state = FAILED if version.fault else state
-        # While it is READY. A DORMANT one may have a cold deployment, which tells what it takes.
+        # Set while READY. A DORMANT version may have a cold one, for its metadata.
         self.deployment: Deployment | None = None
         self.failure = version.fault
         self.progress = QUEUED
@@ -69,7 +69,7 @@ class VersionEntry:
         self.is_unload_wanted = False  # by the routing. It serves until a successor is warm
         self.opening: asyncio.Task[None] | None = None
         self.waking: asyncio.Task[DuolaneError | None] | None = None
-        self.failures = 0  # of those that are tried again
+        self.failures = 0  # counts retries, so that a stale one can be skipped
         self.retry = Backoff(FIRST_RETRY_S, LONGEST_RETRY_S)
         self.variants: dict[str, Variant] = {}  # those stored, by precision
         self.variants_tried: dict[str, Variant] = {}  # loaded, or failed

@@ -68,11 +68,11 @@ class Variants:
         self._attempts: WeakKeyDictionary[Deployment, dict[str, Attempt]] = WeakKeyDictionary()
 
     def attempts(self, entry: VersionEntry) -> dict[str, Attempt]:
-        """By precision. One that succeeds is forgotten."""
+        """The running and failed quantization jobs, by precision."""
         return self._attempts.setdefault(entry.deployment, {}) if entry.deployment else {}
 
     def check(self, entry: VersionEntry, precision: Precision) -> Deployment:
-        """Raises what can be known without the samples."""
+        """Raise if the variant cannot be made now, before any samples are read."""
         if entry.deployment is None:
             raise entry.not_ready()
         self._inventory.check_precision(precision)
@@ -84,7 +84,7 @@ class Variants:
         return entry.deployment
 
     def start(self, entry: VersionEntry, order: Order, files: ExitStack) -> None:
-        """Takes over `files`, which removes the order's folder."""
+        """Start quantizing in the background. Closes `files` when the job ends."""
         base = self.check(entry, order.precision)
         attempts, attempt, files = self.attempts(entry), Attempt(), files.pop_all()
 
@@ -111,7 +111,7 @@ class Variants:
         attempt.task.add_done_callback(end)
 
     async def finish(self, entry: VersionEntry, precision: Precision) -> None:
-        """Wait for the job just started. Its failure is raised, and then leaves no trace."""
+        """Wait for the job just started, forget it, and raise its failure."""
         attempts = self.attempts(entry)
         attempt = attempts[precision]
         await asyncio.wait([attempt.task])  # if the caller stops waiting, the work goes on
@@ -123,7 +123,7 @@ class Variants:
             raise attempt.failure
 
     async def remove(self, entry: VersionEntry, precision: Precision) -> None:
-        """Cancel the job if one runs, and keep the variant that it was to replace."""
+        """Cancel the running job if there is one, or else delete the variant."""
         attempt = self.attempts(entry).pop(precision, None)
         if attempt and not attempt.task.done():
             attempt.task.cancel()

@@ -31,7 +31,7 @@ class Warmer:
     async def load(
         self, name: str, label: str, contents: Contents, report: Report = lambda step: None
     ) -> Deployment:
-        """`open`, then `warm`. All three raise only errors that a caller may be told."""
+        """`open`, then `warm`. All three raise only errors that are safe to show a client."""
         deployment = await self.open(name, label, contents, report)
         async with self.unloading_on_error(deployment):
             await self.warm(deployment, report)
@@ -47,7 +47,7 @@ class Warmer:
     async def open(
         self, name: str, label: str, contents: Contents, report: Report = lambda step: None
     ) -> Deployment:
-        """It is cold, unless it shares the model of another of the name's versions."""
+        """Make a deployment and hold its files. It is cold unless it shares a loaded model."""
         async with self.holding() as hold:
             with _hiding_bugs(label):
                 for blob in contents.blobs:
@@ -63,7 +63,6 @@ class Warmer:
             await self._loader.warm(deployment, report)
 
     async def unload(self, deployment: Deployment) -> None:
-        """With its variants. Requests under way finish first."""
         leaving = deployment.with_variants
         await self._loader.unload(deployment)
         for each in leaving:

@@ -1,1 +1,1 @@
-"""The worker processes: both ends of their connection, and which of them there are."""
+"""The worker processes, and both ends of their connection to the server."""

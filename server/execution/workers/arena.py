@@ -66,7 +66,7 @@ class Arena:
         return placed
 
     def view(self, placed: Sequence[Placed]) -> dict[str, Tensor]:
-        """Valid until the next `write`."""
+        """The tensors without a copy, valid until the next `write`."""
         tensors = {}
         for tensor in placed:
             tensors[tensor.name] = self._view(tensor)
@@ -82,7 +82,7 @@ class Arena:
         return tensors
 
     def release(self) -> None:
-        """Through libc, since `mmap.madvise` would hold the GIL."""
+        """Free the pages beyond KEPT. Uses libc, since `mmap.madvise` would hold the GIL."""
         mode = _FALLOC_FLSIZE | _FALLOC_FL_PUNCH_HOLE
         _libc.fallocate(self.descriptor, mode, ctypes.c_int64(KEPT), ctypes.c_int64(SIZE - KEPT))
 

@@ -19,7 +19,7 @@ from duolane.models.errors import DuolaneError
 
 Value = TypeVar("Value")
 
-# Under a busy lane a process gets a tenth of a core with this. At 19 it would never finish.
+# This niceness gets a tenth of a core beside a busy lane. At 19 a job would never finish.
 BACKGROUND_NICENESS = 10
 
 _PR_SET_PDEATHSIG = 1
@@ -52,12 +52,12 @@ class Child:
         return self._process.poll() is not None
 
     def end(self) -> int:
-        """Kill it if need be, and give its exit status or, negated, the signal that ended it."""
+        """Kill the child, and return its exit status or the negated signal."""
         self._signal(signal.SIGKILL)
         return self._process.wait()
 
     def abandon(self, patience_s: float = 0) -> int | None:
-        """As `end`, but None if it had to be killed. A stuck driver can keep it from ever going."""
+        """Wait for the exit status, or kill and return None. A stuck driver could block `end`."""
         try:
             return self._process.wait(patience_s)
         except subprocess.TimeoutExpired:

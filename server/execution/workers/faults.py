@@ -26,7 +26,7 @@ class Death:
 
 
 class Unavailable(WorkerFailed):
-    """A runner takes no request just now: it is out of memory, or its worker is stuck or new."""
+    """A runner cannot take requests now: it was evicted, or its worker is stuck or starting."""
 
 
 class Withdrawn(Unavailable):

@@ -35,7 +35,7 @@ class Run(_Message, frozen=True):
     runner: int
     inputs: list[Placed]
     sizes: tuple[int, ...]  # see `run_in_sizes`
-    most_bytes: int  # of the outputs; 0 is any
+    most_bytes: int  # of the outputs; 0 is no limit
     is_watched: bool  # `Ran.delay_ns` is wanted
 
 

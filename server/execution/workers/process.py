@@ -53,7 +53,7 @@ _calls = itertools.count(1)
 
 @dataclass(slots=True)
 class _RunnerInfo:
-    """A runner, whether or not the process has it now."""
+    """What is needed to reload a runner, and what its last load cost."""
 
     load: Load
     load_ns: int = 0
@@ -61,14 +61,12 @@ class _RunnerInfo:
 
 
 class Work(Struct):
-    """A batch, as a worker is to run it."""
-
     runner: int
     members: Sequence[Tensors]
     size_bytes: int  # of the members, roughly
     padding: Padding | None
     sizes: tuple[int, ...]  # see `run_in_sizes`
-    most_bytes: int  # of the outputs; 0 is any
+    most_bytes: int  # of the outputs; 0 is no limit
     is_watched: bool  # see `Run`
     on_ran: OnRan
 
@@ -79,7 +77,7 @@ class WorkerProcess:
     def __init__(
         self, catalog: Catalog, run_memory_mib: int, title: str, niceness: int = 0
     ) -> None:
-        """The `title` is for those who read `ps`."""
+        """`title` only labels the process in `ps`."""
         self._arguments = title, as_argument(catalog), run_memory_mib, niceness
         self._arena = Arena()
         self._copier = ThreadPoolExecutor(1, "arena")
@@ -108,7 +106,6 @@ class WorkerProcess:
 
     @property
     def stuck_ns(self) -> int:
-        """For how much longer it is expected to be stuck."""
         return max(0, self._stuck_until_ns - monotonic_ns())
 
     @property
@@ -174,7 +171,7 @@ class WorkerProcess:
         return self._answers.get(runner) or self._ask(self._runners[runner].load)
 
     def hold_off(self, runner: int) -> None:
-        """Let `can_run` deny it, so that its queue drains."""
+        """Make `can_run` false for this runner, so that its queue drains."""
         self._ready.discard(runner)
 
     def cool(self, runner: int) -> None:
@@ -191,7 +188,7 @@ class WorkerProcess:
         self._runners.pop(runner, None)
 
     def run(self, work: Work) -> None:
-        """Unless this raises, `on_ran` is called exactly once, later."""
+        """Start a batch. Unless this raises, `on_ran` is called exactly once, later."""
         if self._child is None:
             self._start()
         if work.size_bytes > LARGE_BYTES:
@@ -206,12 +203,12 @@ class WorkerProcess:
             self._child.set_paused(paused)
 
     def set_stuck(self, until_ns: int) -> None:
-        """It can run nothing else until its run ends, which is expected by then."""
+        """Mark the worker unusable until its run ends. `until_ns` is a guess at when."""
         self._stuck_until_ns = until_ns
         self.unstuck.clear()
 
     def note_missed(self) -> None:
-        """A request has asked for it. That counts only while it is stuck."""
+        """If the worker is stuck, record that a request needs it."""
         self.is_missed = not self.unstuck.is_set()
 
     def kill(self, cause: Cause, how: str) -> None:
@@ -219,7 +216,7 @@ class WorkerProcess:
         self._replace(Death(cause, how, self._running_runner))
 
     def stop_if_empty(self) -> None:
-        """Give back what the process itself takes, until it is needed again."""
+        """Stop the process if it has no runners. It restarts on demand."""
         if not (self._runners or self._running):
             self._stop()
 
@@ -325,7 +322,7 @@ class WorkerProcess:
 
     def _fail_run(self, error: DuolaneError) -> None:
         work, self._running = self._running, None
-        if work:  # it ends only after any copy for it, or the next run's could cross that
+        if work:  # end after any pending copy, or the next run's could overlap it
             self._copy_apart(self._arena.release, lambda _: self._end_run(work, error, 0, None))
 
     def _end_run(
@@ -340,7 +337,7 @@ class WorkerProcess:
     def _copy_apart(
         self, copy: Callable[[], Copied], then: Callable[[Copied | DuolaneError], None]
     ) -> None:
-        """Use the arena in a thread, and go on in the event loop."""
+        """Run `copy` in a thread, and pass its result to `then` on the event loop."""
 
         def attempt() -> Copied | DuolaneError:
             try:
@@ -364,7 +361,7 @@ class WorkerProcess:
         self._ready.clear()
         self.died.emit(death)
         self._held.clear()
-        # One that never answered would die again at once, so it waits until it is needed.
+        # A worker that never answered would die again at once, so it restarts only on demand.
         if self._has_answered:
             with suppress(WorkerFailed):
                 self._start()

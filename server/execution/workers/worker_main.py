@@ -1,4 +1,4 @@
-"""A worker process. It obeys: every decision is the server's."""
+"""A worker process: loads models and runs batches as the server commands."""
 
 import ctypes
 import os
@@ -35,10 +35,10 @@ _PAGE_BYTES = resource.getpagesize()
 
 Steps: TypeAlias = Generator[None, None, Done]
 
-# A quicker run cannot have filled much memory, and asking would show in its time.
+# Memory is not measured after a shorter run: it cannot have grown much, and measuring takes time.
 WORTH_MEASURING_NS = 1_000_000
 
-# An engine keeps a run's memory for the next. After a refused run, more than this is taken back.
+# Engines keep a run's memory. If a failed run grew it by more than this, the model is reloaded.
 KEPT_AFTER_FAILURE = 64 << 20
 
 COPIES_WHILE_LOADING = 4
@@ -54,12 +54,12 @@ class Footprint:
         self.run_memory_mib: int | None = run_memory_mib
 
     def grown_bytes(self) -> int:
-        """Since the last call. The arena and mapped files do not count."""
+        """Growth in private memory since the last call, without the arena and mapped files."""
         before, self._private_bytes = self._private_bytes, self._read()[0]
         return self._private_bytes - before
 
     def cap(self, loading_bytes: int = 0) -> None:
-        """Past it an allocation fails, which costs one request and not the whole machine."""
+        """Limit memory, so that a huge allocation fails one request and not the machine."""
         soft, hard = self._given
         if self.run_memory_mib:
             wanted = self._read()[1] + loading_bytes + (self.run_memory_mib << 20)
@@ -76,13 +76,13 @@ class Footprint:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what is freed in the middle of its heap until it is told."""
+    """Make glibc return free heap pages to the kernel."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def total_delay_ns() -> int:
-    """How long its threads have waited for a processor, or 0 if the kernel does not count it."""
+    """Total time that this process's threads waited for a CPU, or 0 if it is not counted."""
     delay_ns = 0
     for thread in Path("/proc/self/task").iterdir():
         with suppress(FileNotFoundError, ProcessLookupError):
@@ -157,7 +157,7 @@ class WorkerLoop:
         return error
 
     def _grown_bytes(self) -> int:
-        """What grows while a model is loading is put down to that one."""
+        """Memory growth since the last call. 0 during a load, which is charged for it."""
         if self._loading:
             return 0
         self._footprint.cap()  # from here, so that the cap is on one run and not on their sum

@@ -34,7 +34,7 @@ _EXAMPLE = '{"inputs": {"name": [[1, 2, 3]]}}'
 def read_form(
     content_type: bytes, spec: ModelSpec, body: bytes, limits: BodyLimits
 ) -> tuple[None, Media | bytes]:
-    """Its texts or pictures, or its one file, which is then read as a body."""
+    """A form's texts or images, or its one file, which is then read as a body."""
     first_line = body[2:200].splitlines()[0] if len(body) > 2 else b""
     parts = split_parts(boundary_of(content_type) or first_line, body)
     if texts := _texts_of(parts):
@@ -44,7 +44,7 @@ def read_form(
 
 
 def is_parsed(spec: ModelSpec, body: bytes) -> bool:
-    """Whether it is read value by value, and not just copied or passed on."""
+    """Whether the body must be parsed value by value, and not just copied or passed on."""
     return (
         has_strings(spec)
         if body.startswith(NPY_MAGIC)

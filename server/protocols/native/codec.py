@@ -95,7 +95,7 @@ class NativeCodec:
         return native.read, place_for(body, is_slow or body.startswith(ZIP_MAGIC))
 
     def sla(self, call: Call, rest: None) -> Sla:
-        """No body can change it, so the model's default deadline holds while that is read."""
+        """The query's SLA, with the model's default deadline so that it covers parsing too."""
         asked, default_ms = self._terms.sla, call.deployment.config.deadline_ms
         if default_ms and asked.deadline_ms is None:
             return structs.replace(asked, deadline_ms=default_ms)

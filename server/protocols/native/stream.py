@@ -31,7 +31,7 @@ class Streams:
         self._index = index
 
     def open(self, request: HttpRequest, model: str, version: str | None, query: bytes) -> None:
-        """Raises if the caller may not. Other errors are sent as messages, which a page can see."""
+        """Accept a stream, or raise if unauthorized. Later errors are sent as messages."""
         grant = self._gate.admit(request.headers, "infer", model)
         socket = websocket.accept(request, grant.key_id or request.connection.address)
         task = socket.port.tasks.start(self._serve(socket, request.headers, model, version, query))
@@ -45,7 +45,7 @@ class Streams:
         version: str | None,
         query: bytes,
     ) -> None:
-        """Until either side ends it, the model is gone, or the key no longer opens it."""
+        """Answer frames until either side closes, the model is gone or the key is revoked."""
         try:
             terms = terms_of(query, headers.get(b"x-deadline-ms"))
             self._index.find(model, version)

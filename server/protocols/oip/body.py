@@ -45,7 +45,7 @@ _decoder = msgspec.json.Decoder(InferRequest)
 
 
 def read(spec: ModelSpec, body: bytes, limits: BodyLimits) -> tuple[InferRequest, Tensors]:
-    """A body that is all JSON: the request without its inputs, and those."""
+    """Parse an all-JSON body into the request's other fields and its input tensors."""
     limits.check_json(body)
     request = _parse(body)
     return request, take_inputs(spec, request)
@@ -54,7 +54,7 @@ def read(spec: ModelSpec, body: bytes, limits: BodyLimits) -> tuple[InferRequest
 def read_binary(
     json_bytes: int, spec: ModelSpec, body: bytes, limits: BodyLimits
 ) -> tuple[InferRequest, Tensors]:
-    """The same for one with binary tensors. `json_bytes` is the value of HEADER_LENGTH."""
+    """Parse a body with binary tensors. `json_bytes` is the value of HEADER_LENGTH."""
     if json_bytes > len(body):
         raise BadInput(f"{HEADER_LENGTH} is {json_bytes}, but the body has only {len(body)} bytes.")
     if json_bytes:
@@ -124,7 +124,7 @@ def _parse(text: bytes) -> InferRequest:
 
 
 def _one_raw_input(spec: ModelSpec, body: bytes) -> Input:
-    """Its shape follows from its size. For BYTES it is one string, with no length before it."""
+    """A body without JSON as the model's one input, shaped by its size. BYTES is one string."""
     if len(spec.inputs) != 1 or (declared := spec.inputs[0].shape) is None:
         raise BadInput("A request without JSON needs a model with one input, of a declared shape.")
     [tensor] = spec.inputs

@@ -184,7 +184,7 @@ async def model_config(
 
 
 def _queue_policies(config: ModelConfig) -> dict[str, Any] | None:
-    """So that a config which is read here, changed and loaded again keeps them."""
+    """Queue timeouts in Triton's form, so that a config read here and reloaded keeps them."""
 
     def policy(timeout_ms: float) -> dict[str, int]:
         return {"default_timeout_microseconds": round(timeout_ms * 1000)}
@@ -199,7 +199,7 @@ def _queue_policies(config: ModelConfig) -> dict[str, Any] | None:
 
 
 def _format(tensor: TensorSpec, layout: str) -> str:
-    """Triton's image clients need it, also from a model that has no `image` config."""
+    """The input's `format`, which Triton's image clients need even without an `image` config."""
     match layout, tensor.shape:
         case ("NCHW", _) | ("auto", (_, 1 | 3, _, _)):
             return "FORMAT_NCHW"

@@ -27,7 +27,7 @@ Classify = Callable[[Tensors], Awaitable[Tensors]]
 def choose_outputs(
     deployment: Deployment, asked: Sequence[Output]
 ) -> tuple[list[str], Classify | None]:
-    """The names to answer with and, if some are to be classes, how to make those of scores."""
+    """The output names to return, and a function for `classification` if any asks for it."""
     wanted = select_outputs(deployment.spec, [output.name for output in asked])
     counts = {
         output.name: whole_number("classification", output.parameters["classification"])

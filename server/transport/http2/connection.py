@@ -124,7 +124,7 @@ class Http2Connection(asyncio.Protocol):
             self._sender.write(frames.frame(frames.PING, 0, 0, _ALIVE))
 
     def shutdown(self) -> None:
-        """Calls that are on their way are still served: the ping's answer comes behind them."""
+        """Begin a graceful close. Calls sent before the client acks our ping are served."""
         self._sender.write(frames.goaway(LARGEST) + frames.frame(frames.PING, 0, 0, _LEAVING))
         for rpc in self._calls.values():
             rpc.wake()
@@ -165,7 +165,7 @@ class Http2Connection(asyncio.Protocol):
             rpc.cancel()
 
     def _read_frames(self) -> None:
-        """One turn's worth."""
+        """Read as many frames as one turn of the event loop allows."""
         if self._transport.is_closing():
             return
         try:
@@ -236,7 +236,7 @@ class Http2Connection(asyncio.Protocol):
             raise Violation("A client cannot push.")
 
     def _call(self, stream: int) -> Rpc | None:
-        """None if it is over. Its client may not have heard yet."""
+        """The stream's call, or None if it has ended, which the client may not know yet."""
         if stream > self._newest or not stream & 1:
             raise Violation("A frame names a stream that was never opened.")
         return self._calls.get(stream)

@@ -67,7 +67,7 @@ def goaway(last_stream: int, code: Code = Code.NO_ERROR, reason: str = "") -> by
 
 
 def header_block(headers: Iterable[tuple[str, str]]) -> bytes:
-    """As literals, which leave no state behind, so that a block can be made once and reused."""
+    """Encode headers as HPACK literals, which are stateless, so a block can be reused."""
     return b"".join(b"\0" + _string(name) + _string(value) for name, value in headers)
 
 

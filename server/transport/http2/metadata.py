@@ -31,7 +31,7 @@ logging.getLogger("hpack").setLevel(logging.WARNING)  # below this, it would log
 
 
 class HeaderReader:
-    """For one connection, whose blocks refer to those before them."""
+    """Decodes one connection's HPACK header blocks."""
 
     def __init__(self, most_bytes: int) -> None:
         self.most_bytes = most_bytes

@@ -34,7 +34,7 @@ _TOO_LATE = metadata.failure(GrpcStatus.DEADLINE_EXCEEDED, "The call's deadline 
 
 
 class Rpc:
-    """Its task is cancelled if its caller leaves or its deadline passes, which frees its place."""
+    """One call. Its task is cancelled if the client leaves or the deadline passes."""
 
     task: asyncio.Task[None] | None = None
     id = ""
@@ -44,7 +44,7 @@ class Rpc:
     _is_served = False  # its handler has begun, and would have read what it wants
     _is_answering = False  # its headers are sent
     _is_reading = False
-    _is_inside = False  # of a message, so that it is the client's turn even on a stream
+    _is_inside = False  # mid-message, so even a stream may not idle
     _is_writing = False
     _refusal: DuolaneError | None = None  # for whoever next waits for the client
     _arrival: asyncio.Future[None] | None = None
@@ -73,7 +73,7 @@ class Rpc:
         self._has_ended = has_ended  # the client's side
         self._received = bytearray()
 
-    # What the connection tells it
+    # Called by the connection
 
     def receive(self, data: Piece, counted_bytes: int, is_last: bool) -> None:
         self._allowed_bytes -= counted_bytes
@@ -113,7 +113,7 @@ class Rpc:
             self.task.cancel()
             self.task = None  # or its last frames would keep the answer, in a cycle with us
 
-    # What its handler asks of it
+    # Called by the handler
 
     def hold(self) -> Hold:
         self._is_served = True
@@ -139,7 +139,7 @@ class Rpc:
             self._is_reading = False
 
     async def write(self, pieces: Sequence[Piece], hold: Hold, is_last: bool = False) -> None:
-        """One message. It lasts until the client has taken nearly all of it."""
+        """Send one message, and wait until the client has read nearly all of it."""
         sender, size_bytes = self._sender, sum(map(len, pieces))
         pieces = PREFIX.pack(False, size_bytes), *pieces
         size_bytes += PREFIX_BYTES
@@ -161,7 +161,7 @@ class Rpc:
         return self.finish(metadata.SUCCESS) if is_last else None
 
     def finish(self, trailers: bytes, before: bytes = b"") -> None:
-        """Trailers are not held back by a window, so they can cut an answer short."""
+        """Send the trailers. Flow control does not delay them, so they can cut an answer short."""
         if self._forget():
             block = trailers if self._is_answering else metadata.RESPONSE + trailers
             last = before + frame(HEADERS, END_HEADERS | END_STREAM, self._stream, block)
@@ -169,7 +169,7 @@ class Rpc:
             self._sender.write(last + stop)
 
     def _forget(self) -> bool:
-        """Whether it was still open."""
+        """Drop the call from its connection, and return whether it was still open."""
         if self._backlog:
             self._backlog.release()
         return self._sender.calls.pop(self._stream, None) is not None
@@ -203,7 +203,7 @@ class Rpc:
         return data
 
     async def _wait_for(self, size_bytes: int, may_idle: bool = False) -> bool:
-        """Until so much is there. False if the client has ended instead, between messages."""
+        """Wait for `size_bytes` to arrive. False if the client ends between messages."""
         while len(self._received) < size_bytes:
             if self._refusal:
                 raise self._refusal
@@ -243,7 +243,7 @@ class Rpc:
             self._to_skip_bytes -= len(piece)
             message.write(piece)
             try:
-                # Only what has come is held, or promising a message would keep others out.
+                # Charge only bytes that have arrived, or a declared size could lock others out.
                 hold.check(len(piece) + self._to_skip_bytes)
                 hold.add(len(piece))
             except Overloaded as error:
@@ -297,7 +297,7 @@ class Rpc:
 
 
 class NoRoom(Overloaded):
-    """For one message, which is passed over. `start` is as much of it as had come."""
+    """A message was skipped for lack of memory budget. `start` is the part that had arrived."""
 
     def __init__(self, cause: Overloaded, start: bytes) -> None:
         super().__init__(str(cause), **cause.details)

@@ -42,7 +42,7 @@ class Sender:
         self._has_room.set()
 
     def is_stuck(self) -> bool:
-        """Asked every CHECK_EVERY_S."""
+        """Whether the client reads too slowly. Called every CHECK_EVERY_S."""
         if self.is_full or self._transport.is_closing():
             return self._pace.is_too_slow(self._transport.get_write_buffer_size())
         self._pace.restart()

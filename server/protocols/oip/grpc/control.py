@@ -31,7 +31,7 @@ Fields = dict[str, Any]
 
 
 class HealthService:
-    """The standard grpc.health.v1. As in Triton, it tells of the server, whatever is named."""
+    """The standard grpc.health.v1. As in Triton, it reports on the server, whatever is named."""
 
     def __init__(self, port: PortState) -> None:
         self._readiness = port.readiness
@@ -64,7 +64,7 @@ class HealthService:
 
 @dataclass(frozen=True, slots=True)
 class GrpcControl:
-    """What these methods work with."""
+    """The objects that the control methods need."""
 
     readiness: Readiness
     index: VersionIndex

@@ -74,7 +74,6 @@ def _varint(number: int) -> bytes:
 
 
 def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
-    """Its value, and where it ends."""
     number = 0
     for place, digit in enumerate(data[at : at + _LONGEST_VARINT]):
         number |= (digit & 0x7F) << 7 * place
@@ -106,7 +105,7 @@ class Inference:
     rest: list[memoryview]
 
     def is_parsed(self, spec: ModelSpec) -> bool:
-        """Whether much of it must be read value by value."""
+        """Whether much of the message must be parsed value by value."""
         is_long = len(self.rest) > QUICK_FIELDS or sum(map(len, self.rest)) > 2 * QUICK_BYTES
         return is_long or has_strings(spec)
 
@@ -126,7 +125,7 @@ async def split_inference(data: bytes) -> Inference:
 
 
 async def split_load(data: bytes) -> tuple[Any, dict[str, object]]:
-    """A RepositoryRequest without its parameters, and those."""
+    """Split a RepositoryRequest into the message without parameters, and the parameters."""
     found = await _fields(data)
     parameters: dict[str, object] = {}
     async for entry in in_slices(field for field in found if field.number == _PARAMETERS):

@@ -1,4 +1,4 @@
-"""From a message's bytes to a model's inputs. Like `bodies`, it may not import the engines."""
+"""From a message's bytes to a model's inputs. Runs in the body reader, so imports no engine."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ def parse(kind: str, data: bytes) -> Any:
 
 
 def read(spec: ModelSpec, data: bytes, limits: BodyLimits) -> tuple[InferRequest, Tensors]:
-    """The request without its inputs, and those."""
+    """Parse a message into the request's other fields and its input tensors."""
     request = as_request(parse("InferRequest", data))
     return request, take_inputs(spec, request)
 

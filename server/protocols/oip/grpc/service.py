@@ -106,7 +106,7 @@ class GrpcService:
             await rpc.write([], hold, is_last=True)
 
     async def _infer(self, rpc: Rpc) -> None:
-        # The door admits it for its model. This keeps a stranger's message from being read at all.
+        # Check the key before reading the message. The door checks it for the model later.
         with rpc.hold_for(self._gate.admit(rpc.headers, "infer", spends=False)) as hold:
             answer = await self._ask(
                 rpc, await _only_message(rpc, hold), rpc.arrived_ns, rpc.id, hold
@@ -135,7 +135,7 @@ class GrpcService:
     async def _read_stream(
         self, rpc: Rpc, tasks: asyncio.TaskGroup, owed: Owed, holds: set[Hold]
     ) -> bytes:
-        """Gives the stream's trailers, which are sent after the answers that are owed."""
+        """Read and submit a stream's requests. Returns the trailers to send after the answers."""
         check_key = partial(self._gate.admit, rpc.headers, "infer", spends=False)
         try:
             grant = check_key()
@@ -181,7 +181,7 @@ class GrpcService:
 
 
 def _refusal(error: DuolaneError, start: bytes) -> list[Piece]:
-    """For the message in a stream that begins with `start`."""
+    """The error response to a stream's message, of which `start` is the first bytes."""
     response = {"id": text_in(start, large.ID)}
     refusal = MESSAGES["StreamResponse"](error_message=str(error), infer_response=response)
     return [refusal.SerializeToString()]
