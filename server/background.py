@@ -98,7 +98,7 @@ class Backoff:
         return self._wait_s
 
 
-def may_pass(error: DuolaneError) -> bool:
+def is_temporary(error: DuolaneError) -> bool:
     """Whether the cause may be the machine's state, such as a full disk, and not the model."""
     is_the_models = isinstance(error, BadModel | BadConfig | BadInput | TooLarge)
     return isinstance(error, BuildFailed) or not is_the_models

@@ -86,7 +86,7 @@ class LoadedModel:
         self.max_batch = max_batch  # the largest batch size to time
         self.is_cold = True  # never loaded in a worker
         self.is_in_doubt = False  # its costs should be timed again
-        self.closed_for: str | None = None  # why it is to be given no more runs
+        self.why_closed: str | None = None  # why it is to be given no more runs
         self.used_ns = monotonic_ns()
 
     @property
@@ -117,7 +117,7 @@ class LoadedModel:
             self.is_in_doubt = not self.is_cold  # its larger batches are yet to be timed
 
     def refuse_runs(self, reason: str) -> None:
-        self.closed_for = self.closed_for or reason
+        self.why_closed = self.why_closed or reason
 
     async def close(self) -> None:
         self.refuse_runs("It has been unloaded.")

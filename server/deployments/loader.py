@@ -18,7 +18,7 @@ from duolane.models.processing.tensor_files import load_tensors
 from duolane.models.processing.text import Tokenizer
 from duolane.models.registry.registry import Contents, Registry
 from duolane.models.spec import ModelSpec
-from duolane.server.background import may_pass
+from duolane.server.background import is_temporary
 from duolane.server.build.builder import Builder
 from duolane.server.build.cache import BuildCache, Folders
 from duolane.server.build.messages import Examine, Findings, Link, Linked
@@ -37,7 +37,7 @@ _LOADED = _EXAMINED - {"image", "text"} | {"backends"}
 
 LANES = 2  # each has its own copy of the weights
 
-Report: TypeAlias = Callable[[str], None]  # called with each step's name as it begins
+OnProgress: TypeAlias = Callable[[str], None]  # called with each step's name as it begins
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,9 @@ class Loader:
         self._shared: dict[LoadedModel, _Shared] = {}
         self._tokenizers: WeakValueDictionary[str, Tokenizer] = WeakValueDictionary()
 
-    async def open(self, name: str, label: str, contents: Contents, report: Report) -> Deployment:
+    async def open(
+        self, name: str, label: str, contents: Contents, report: OnProgress
+    ) -> Deployment:
         """Check the config against the model, whose files the caller holds. `warm` loads it."""
         config = contents.config
         check_throughput_backend(config.backends.throughput)
@@ -99,7 +101,7 @@ class Loader:
         model.deployments.add(deployment)
         return deployment
 
-    async def warm(self, deployment: Deployment, report: Report) -> None:
+    async def warm(self, deployment: Deployment, report: OnProgress) -> None:
         """Load the deployment's model in both lanes, and wait until it can run."""
         model, shared = deployment.model, self._shared[deployment.model]
         model.note_use()
@@ -110,8 +112,8 @@ class Loader:
             if not shared.filling.cancelled():
                 shared.filling.result()
         await self._residency.bring_back(model)
-        if model.closed_for:
-            raise NotReady(f"{deployment.label} cannot run. {model.closed_for}")
+        if model.why_closed:
+            raise NotReady(f"{deployment.label} cannot run. {model.why_closed}")
 
     async def unload(self, deployment: Deployment) -> None:
         """Unload a deployment and its variants, once their requests have finished."""
@@ -138,7 +140,7 @@ class Loader:
         """Find a loaded model with this key that was prepared for the config's image size."""
         for shared in self._shared.values():
             model = shared.model
-            if shared.key == key and not model.closed_for:
+            if shared.key == key and not model.why_closed:
                 images = self._interpreter(config, model.facts.spec, tokenizer).images
                 blank = images.blank() if images else None
                 if not blank or tuple(x.shape for x in blank.values()) in model.facts.samples:
@@ -164,7 +166,7 @@ class Loader:
         return self._tokenizers.setdefault(blob, tokenizer)
 
     async def _examine(
-        self, label: str, contents: Contents, folders: Folders, report: Report
+        self, label: str, contents: Contents, folders: Folders, report: OnProgress
     ) -> LoadedModel:
         report("reading its files")
         for blob in contents.blobs:
@@ -200,7 +202,7 @@ class Loader:
         await self._builder.run(job, folder, Linked)
         return folder / job.digest
 
-    async def _fill(self, model: LoadedModel, report: Report) -> None:
+    async def _fill(self, model: LoadedModel, report: OnProgress) -> None:
         try:
             await self._residency.make_room(LANES * model.facts.file.stat().st_size)
             report("warming the throughput lane")
@@ -208,7 +210,7 @@ class Loader:
             report("preparing the latency lane")
             problem = await self._planner.prepare_samples(model)
             if problem and model.facts.latency_backend not in ("auto", SESSIONS):
-                if may_pass(problem):
+                if is_temporary(problem):
                     raise problem
                 raise UnsupportedModel(f"{problem} Set backends.latency to auto or onnxruntime.")
             if problem or has_variable_shapes(model) or model.facts.spec.optional_inputs:

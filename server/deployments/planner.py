@@ -8,7 +8,7 @@ from time import monotonic_ns
 
 from duolane.models.errors import DuolaneError, UnsupportedModel, WorkerFailed
 from duolane.models.processing.tensor_files import load_tensors
-from duolane.server.background import Backoff, is_hopeless, may_pass
+from duolane.server.background import Backoff, is_hopeless, is_temporary
 from duolane.server.build.builder import Builder, Urgency, read_result
 from duolane.server.build.cache import BuildCache
 from duolane.server.build.messages import Compile, Compiled
@@ -139,7 +139,7 @@ class Planner:
     def _decline(self, model: LoadedModel, signature: Signature, error: DuolaneError) -> None:
         log.warning("%s has no plan for the latency lane: %s", model.label, error)
         retry, earlier = None, model.plans.declined.get(signature)
-        if may_pass(error):
+        if is_temporary(error):
             retry = (earlier and earlier.retry) or Backoff(FIRST_RETRY_S, LONGEST_RETRY_S)
             retry.begin()
         is_given_up = retry is not None and is_hopeless(error, retry)

@@ -85,7 +85,7 @@ class Residency:
 
         Others may wait for the same tasks: do not cancel them.
         """
-        if model.closed_for:
+        if model.why_closed:
             return {}
         waking = self._waking.setdefault(model, {})
         for process in [process for process, task in waking.items() if task.done()]:
@@ -114,13 +114,13 @@ class Residency:
 
     async def _wake(self, model: LoadedModel, process: WorkerProcess) -> None:
         deaths = set()
-        while not model.closed_for and _missing(model, process):
+        while not model.why_closed and _missing(model, process):
             await process.unstuck.wait()
             for answer in await self._load(model, process):
                 if isinstance(answer, Interrupted):
                     deaths.add(answer.death)
-                may_pass = isinstance(answer, Unavailable) and len(deaths) < MOST_DEATHS
-                if isinstance(answer, DuolaneError) and not may_pass:
+                can_retry = isinstance(answer, Unavailable) and len(deaths) < MOST_DEATHS
+                if isinstance(answer, DuolaneError) and not can_retry:
                     self.reload_failed.emit(model, answer)
                     return
 
@@ -128,7 +128,7 @@ class Residency:
         async with self._turn:
             absent = [r for r in _missing(model, process) if not process.holds(r)]
             await self._make_room(process.size_bytes(absent), model)
-            if model.closed_for or not process.unstuck.is_set():
+            if model.why_closed or not process.unstuck.is_set():
                 return []
             loads = [process.warm(runner) for runner in _missing(model, process)]
             self._arriving.append(model)

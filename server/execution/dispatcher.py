@@ -30,7 +30,7 @@ from duolane.server.execution.workers.faults import Interrupted, Unavailable, Wi
 from duolane.server.execution.workers.process import OnRan, Work, WorkerProcess, as_run_error
 from duolane.server.scheduling.messages import (
     Admitted,
-    Evict,
+    Displace,
     Expire,
     Mode,
     Pause,
@@ -168,8 +168,8 @@ class Dispatcher:
         if refused := self._scheduler.screen(request, monotonic_ns()):
             raise refusal(refused, request, arrived_ns)
 
-    def can_afford(self, request: Request, form: int) -> bool:
-        return self._scheduler.can_afford(request, form, monotonic_ns())
+    def can_afford(self, request: Request, deployment: int) -> bool:
+        return self._scheduler.can_afford(request, deployment, monotonic_ns())
 
     def backlog_ns(self, route: Route) -> int:
         return self._scheduler.backlog_ns(route.worker, monotonic_ns())
@@ -283,7 +283,7 @@ class Dispatcher:
                 case Expire(id):
                     job = self._waiting.pop(id)
                     job.fail(expiry(job.request, job.admitted, job.arrived_ns, now_ns))
-                case Evict(id, refused):
+                case Displace(id, refused):
                     job = self._waiting.pop(id)
                     job.fail(refusal(refused, job.request, job.arrived_ns))
         if self._scheduler.wake_ns < self._timer_ns:

@@ -24,10 +24,10 @@ PREDICTIONS_ALLOWED = 10
 
 # Fractions of --run-timeout-s. A run past PREDICTIONS_ALLOWED times its prediction is stuck after
 # BUSY_SHARE more of CPU time, or STILL_SHARE more of any time. If busy, it may then keep others
-# waiting for MISSED_SHARE, which is about what replacing its worker takes.
+# waiting for NEEDED_SHARE, which is about what replacing its worker takes.
 BUSY_SHARE = 0.0025
 STILL_SHARE = 0.1
-MISSED_SHARE = 0.025
+NEEDED_SHARE = 0.025
 
 LONGEST_PAUSED_SHARE = 0.75
 
@@ -87,7 +87,7 @@ class _Watch:
             if not (batch and batch.paused_since_ns):
                 self._process.set_paused(False)
         self._run = _WatchedRun(batch) if batch else None
-        if not batch and self._process.oldest_call:
+        if not batch and self._process.oldest_command:
             self._check_load(tick_s)
 
     def _check_run(self, run: _WatchedRun, tick_s: float) -> None:
@@ -129,8 +129,8 @@ class _Watch:
             return  # the run has ended
         if (
             run.is_busy
-            and process.is_missed
-            and stuck_s > MISSED_SHARE * self._settings.run_timeout_s
+            and process.is_needed
+            and stuck_s > NEEDED_SHARE * self._settings.run_timeout_s
         ):
             how = f"was replaced, since a run had taken over {PREDICTIONS_ALLOWED} times as long"
             process.kill("overran", f"{how} as predicted, and others needed it")
@@ -158,7 +158,7 @@ class _Watch:
 
     def _check_load(self, tick_s: float) -> None:
         """Kill a worker whose load has stopped using the CPU, or exceeds the build timeout."""
-        process, call, settings = self._process, self._process.oldest_call, self._settings
+        process, call, settings = self._process, self._process.oldest_command, self._settings
         loaded_s = self._load.tick(call, tick_s)
         still_s = self._stillness.tick(call and (call, self._cpu_s()), tick_s)
         if still_s > settings.run_timeout_s:

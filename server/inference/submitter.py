@@ -104,7 +104,7 @@ def candidates(call: Call) -> list[Deployment]:
         return [full]
     if precision == "auto":
         variants = [full.variants.get(each) for each in MOST_ACCURATE_FIRST]
-        cheaper = [v for v in variants if v and v.suits_auto and not v.model.closed_for]
+        cheaper = [v for v in variants if v and v.suits_auto and not v.model.why_closed]
         return [full, *cheaper] if allowed_ns(call) else [full]
     if variant := full.variants.get(precision):
         return [variant]

@@ -115,17 +115,17 @@ class Congestion:
     def __init__(self) -> None:
         self._episodes: dict[int, _Episode] = {}
 
-    def note_miss(self, form: int, allowed_ns: int, backlog_ns: int, now_ns: int) -> None:
-        if not self.covers(form, allowed_ns + 1, backlog_ns, now_ns):
-            self._episodes[form] = _Episode(allowed_ns, backlog_ns // 2, now_ns)
+    def note_miss(self, deployment: int, allowed_ns: int, backlog_ns: int, now_ns: int) -> None:
+        if not self.covers(deployment, allowed_ns + 1, backlog_ns, now_ns):
+            self._episodes[deployment] = _Episode(allowed_ns, backlog_ns // 2, now_ns)
 
-    def covers(self, form: int, allowed_ns: int, backlog_ns: int, now_ns: int) -> bool:
-        """Whether `form` is congested, and has missed a deadline at least this long."""
-        episode = self._episodes.get(form)
+    def covers(self, deployment: int, allowed_ns: int, backlog_ns: int, now_ns: int) -> bool:
+        """Whether `deployment` is congested, and has missed a deadline at least this long."""
+        episode = self._episodes.get(deployment)
         if episode and (backlog_ns <= episode.relief_ns or now_ns - episode.began_ns > LONGEST_NS):
-            del self._episodes[form]
+            del self._episodes[deployment]
             return False
         return episode is not None and allowed_ns <= episode.allowed_ns
 
-    def forget(self, form: int) -> None:
-        self._episodes.pop(form, None)
+    def forget(self, deployment: int) -> None:
+        self._episodes.pop(deployment, None)

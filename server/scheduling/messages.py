@@ -107,11 +107,11 @@ class Expire(Struct, frozen=True):
     request: int
 
 
-class Evict(Struct, frozen=True):
+class Displace(Struct, frozen=True):
     """An admitted request gives its place to one of higher priority."""
 
     request: int
     refusal: TooBusy
 
 
-Action: TypeAlias = Start | Pause | Resume | Expire | Evict
+Action: TypeAlias = Start | Pause | Resume | Expire | Displace

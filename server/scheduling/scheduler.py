@@ -12,7 +12,7 @@ from duolane.server.scheduling.demand import Congestion
 from duolane.server.scheduling.messages import (
     Action,
     Admitted,
-    Evict,
+    Displace,
     Expire,
     OverloadCause,
     Pause,
@@ -65,13 +65,13 @@ class Scheduler:
         return self._timelines[worker.device].backlog_ns(now_ns)
 
     def submit(self, request: Request, now_ns: int) -> Admitted | Refused:
-        """Admit or refuse. An admitted request ends in a Start, Expire, Evict or `cancel`."""
+        """Admit or refuse. An admitted request ends in a Start, Expire, Displace or `cancel`."""
         decision = self._decide(request, now_ns)
         if isinstance(decision, Refused):
             return decision
         (slot, reason), victims, is_trial = decision
         for victim in victims:
-            self._actions.append(Evict(victim.id, self._overloaded(victim, "priority", now_ns)))
+            self._actions.append(Displace(victim.id, self._overloaded(victim, "priority", now_ns)))
             self.cancel(victim.id)
         self._policy.note_arrival(request, now_ns)
         route, finish_ns = slot.route, slot.finish_ns
@@ -113,17 +113,17 @@ class Scheduler:
         decision = self._decide(request, now_ns)
         return decision if isinstance(decision, Refused) else None
 
-    def can_afford(self, request: Request, form: int, now_ns: int) -> bool:
-        """Whether the request fits on deployment `form`, or needs a cheaper precision."""
+    def can_afford(self, request: Request, deployment: int, now_ns: int) -> bool:
+        """Whether the request fits on deployment `deployment`, or needs a cheaper precision."""
         routes = allowed_routes(request)
         devices = {route.worker.device for route in routes}
         backlog_ns = min(self._timelines[device].backlog_ns(now_ns) for device in devices)
         if self._choose(request, now_ns)[1] is None:
             # A request that is too bulky by itself says nothing about the others.
             if backlog_ns > min(route.costs.predict_ns(request.rows) for route in routes):
-                self._congestion.note_miss(form, request.allowed_ns, backlog_ns, now_ns)
+                self._congestion.note_miss(deployment, request.allowed_ns, backlog_ns, now_ns)
             return False
-        return not self._congestion.covers(form, request.allowed_ns, backlog_ns, now_ns)
+        return not self._congestion.covers(deployment, request.allowed_ns, backlog_ns, now_ns)
 
     def started(self, worker: Worker) -> Batch | None:
         return self._started.get(worker.id)

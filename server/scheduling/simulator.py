@@ -8,7 +8,7 @@ from typing import Literal
 from duolane.server.scheduling.messages import (
     Action,
     Admitted,
-    Evict,
+    Displace,
     Expire,
     Pause,
     Reason,
@@ -131,7 +131,7 @@ class _World:
             case Resume(worker):
                 run = self._runs[worker]
                 run.ends_ns = now_ns + run.left_ns
-            case Expire(id) | Evict(id):
+            case Expire(id) | Displace(id):
                 request, arrived_ns, _ = self._admitted.pop(id)
                 ending: Ending = "expired" if isinstance(action, Expire) else "evicted"
                 self.outcomes.append(Outcome(request, arrived_ns, now_ns, ending))

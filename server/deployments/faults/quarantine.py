@@ -116,7 +116,7 @@ class Quarantine:
 
     def release_idle(self) -> None:
         for (handle, model), session in list(self._sessions.items()):
-            is_idle = model.closed_for or monotonic_ns() - session.used_ns > IDLE_NS
+            is_idle = model.why_closed or monotonic_ns() - session.used_ns > IDLE_NS
             is_running = self._dispatcher.current_run(handle.worker)
             if is_idle and session.loading.done() and not (session.leases.count or is_running):
                 del self._sessions[handle, model]
@@ -185,10 +185,10 @@ class Quarantine:
     ) -> Instance:
         process = handle.process
         while not (session.loading.done() and process.unstuck.is_set()):
-            process.note_missed()
+            process.note_needed()
             await asyncio.sleep(POLL_S)
-        if model.closed_for:
-            raise WorkerFailed(f"{model.label} cannot run. {model.closed_for}")
+        if model.why_closed:
+            raise WorkerFailed(f"{model.label} cannot run. {model.why_closed}")
         instance = session.loading.result()
         await process.until_ready(instance.runner)
         return instance

@@ -63,8 +63,8 @@ class Recovery:
         troubles = [trouble] if trouble else []
         while True:
             deaths = [each.death for each in troubles if isinstance(each, Interrupted)]
-            if model.closed_for:
-                raise WorkerFailed(f"{model.label} cannot run. {model.closed_for}")
+            if model.why_closed:
+                raise WorkerFailed(f"{model.label} cannot run. {model.why_closed}")
             try:
                 if deaths and deaths[-1].cause != "killed":  # it may have been the cause
                     done = await self._quarantine.retry(
@@ -134,7 +134,7 @@ class Recovery:
                 if (request.model, request.callers[0]) in senders_of(run):
                     held.append(process)
                 else:
-                    process.note_missed()
+                    process.note_needed()
         for process in held:
             left_s, stuck_s = seconds_left(request), process.stuck_ns / 1e9
             with suppress(TimeoutError):

@@ -83,14 +83,14 @@ class Supervisor:
             self._set_aside(model, error)
 
     def _set_aside(self, model: LoadedModel, error: DuolaneError) -> None:
-        if not model.closed_for:
+        if not model.why_closed:
             reason = f"It was set aside, since it fails on an input that it used to run. {error}"
             self.set_aside += 1
             self._close_routes(model, reason)
             self._reconciler.set_aside(model, reason)
 
     def _on_broken(self, model: LoadedModel, error: DuolaneError) -> None:
-        if not model.closed_for:
+        if not model.why_closed:
             log.error("%s did not come back into memory: %s", model.label, error)
             self._close_routes(model, f"It is being prepared afresh, as it did not load: {error}")
             self._reconciler.rebuild(model)

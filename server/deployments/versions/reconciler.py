@@ -12,7 +12,7 @@ from duolane.models.registry.registry import Registry
 from duolane.models.registry.routing import DEFAULT_ALIAS, Routing
 from duolane.models.registry.store.base import StoreUnavailable
 from duolane.models.registry.versions import StoredModel, Variant, Version
-from duolane.server.background import Background, is_hopeless, may_pass
+from duolane.server.background import Background, is_hopeless, is_temporary
 from duolane.server.deployments.loaded_model import Deployment, LoadedModel
 from duolane.server.deployments.versions.index import VersionIndex, dangling
 from duolane.server.deployments.versions.states import (
@@ -395,7 +395,7 @@ class Reconciler:
             except DuolaneError as error:
                 log.error("The %s variant of %s failed: %s", precision, base.label, error)
                 failure = str(error)
-                if may_pass(error):
+                if is_temporary(error):
                     self.background.start(self._retry(entry))
             await self.swap_variant(entry, base, precision, variant, warm)
             if failure:
@@ -437,4 +437,4 @@ class Reconciler:
 
 
 def _is_worth_retrying(entry: VersionEntry, error: DuolaneError) -> bool:
-    return may_pass(error) and not (entry.version.fault or is_hopeless(error, entry.retry))
+    return is_temporary(error) and not (entry.version.fault or is_hopeless(error, entry.retry))

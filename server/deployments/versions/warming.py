@@ -13,7 +13,7 @@ from duolane.models.registry.store.blobs import Blobs
 from duolane.models.registry.store.staging import StagedFile
 from duolane.models.registry.versions import Contents, Variant, Version
 from duolane.server.deployments.loaded_model import Deployment
-from duolane.server.deployments.loader import Loader, Report
+from duolane.server.deployments.loader import Loader, OnProgress
 
 # Keeps a file, new or stored, until the block ends, and gives its hash.
 KeepFile: TypeAlias = Callable[[StagedFile | str], Awaitable[str]]
@@ -29,7 +29,7 @@ class Warmer:
         self._held: dict[Deployment, list[str]] = {}
 
     async def load(
-        self, name: str, label: str, contents: Contents, report: Report = lambda step: None
+        self, name: str, label: str, contents: Contents, report: OnProgress = lambda step: None
     ) -> Deployment:
         """`open`, then `warm`. All three raise only errors that are safe to show a client."""
         deployment = await self.open(name, label, contents, report)
@@ -45,7 +45,7 @@ class Warmer:
         return await self.load(version.name, label, variant.contents(version.contents))
 
     async def open(
-        self, name: str, label: str, contents: Contents, report: Report = lambda step: None
+        self, name: str, label: str, contents: Contents, report: OnProgress = lambda step: None
     ) -> Deployment:
         """Make a deployment and hold its files. It is cold unless it shares a loaded model."""
         async with self.holding() as hold:
@@ -58,7 +58,7 @@ class Warmer:
             )
         return deployment
 
-    async def warm(self, deployment: Deployment, report: Report = lambda step: None) -> None:
+    async def warm(self, deployment: Deployment, report: OnProgress = lambda step: None) -> None:
         with _hiding_bugs(deployment.label):
             await self._loader.warm(deployment, report)
 

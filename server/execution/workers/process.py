@@ -48,7 +48,7 @@ LARGE_BYTES = 4 << 20
 LARGE_STRINGS_BYTES = 32 << 10
 
 log = logging.getLogger(__name__)
-_calls = itertools.count(1)
+_command_ids = itertools.count(1)
 
 
 @dataclass(slots=True)
@@ -90,7 +90,7 @@ class WorkerProcess:
         self._is_closed = False
         self._start_up_ns = 0
         self._stuck_until_ns = 0
-        self.is_missed = False  # it is stuck, and another caller's request has asked for it
+        self.is_needed = False  # it is stuck, and another caller's request has asked for it
         self.unstuck = asyncio.Event()
         self.unstuck.set()
         self.died: Signal[[Death]] = Signal()  # before the run is ended
@@ -113,7 +113,7 @@ class WorkerProcess:
         return self.size_bytes(self._held)
 
     @property
-    def oldest_call(self) -> int | None:
+    def oldest_command(self) -> int | None:
         return next(iter(self._answers), None)
 
     def can_run(self, runner: int) -> bool:
@@ -137,13 +137,13 @@ class WorkerProcess:
         return loads_ns
 
     async def survey(self, backend: str, wanted: str | None = None) -> Survey:
-        answer = await self._ask(Look(next(_calls), backend, wanted))
+        answer = await self._ask(Look(next(_command_ids), backend, wanted))
         if isinstance(answer, DuolaneError):
             raise answer
         return answer.survey or Survey()
 
     async def load(self, device: Device, source: Path) -> int:
-        runner = next(_calls)
+        runner = next(_command_ids)
         self._runners[runner] = _RunnerInfo(Load(runner, device, str(source)))
         try:
             with suppress(Interrupted):  # another model may have been the cause
@@ -207,9 +207,9 @@ class WorkerProcess:
         self._stuck_until_ns = until_ns
         self.unstuck.clear()
 
-    def note_missed(self) -> None:
+    def note_needed(self) -> None:
         """If the worker is stuck, record that a request needs it."""
-        self.is_missed = not self.unstuck.is_set()
+        self.is_needed = not self.unstuck.is_set()
 
     def kill(self, cause: Cause, how: str) -> None:
         self._stop()
@@ -329,7 +329,7 @@ class WorkerProcess:
         self, work: Work, result: Tensors | DuolaneError, run_ns: int, delay_ns: int | None
     ) -> None:
         if self._stuck_until_ns:
-            self._stuck_until_ns, self.is_missed = 0, False
+            self._stuck_until_ns, self.is_needed = 0, False
             self.unstuck.set()
             self.set_paused(False)
         work.on_ran(result, run_ns, delay_ns)

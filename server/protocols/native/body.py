@@ -43,7 +43,7 @@ def read_form(
     return None, Images(files) if len(files) > 1 else b"".join(files)
 
 
-def is_parsed(spec: ModelSpec, body: bytes) -> bool:
+def needs_parsing(spec: ModelSpec, body: bytes) -> bool:
     """Whether the body must be parsed value by value, and not just copied or passed on."""
     return (
         has_strings(spec)

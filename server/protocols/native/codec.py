@@ -155,7 +155,7 @@ class NativeCodec:
 
 
 def _is_slow_to_parse(spec: ModelSpec, body: bytes) -> bool:
-    return native.is_parsed(spec, body) and (body.startswith(NPY_MAGIC) or is_slow_json(body))
+    return native.needs_parsing(spec, body) and (body.startswith(NPY_MAGIC) or is_slow_json(body))
 
 
 def _threshold(text: str) -> float:

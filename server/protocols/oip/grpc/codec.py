@@ -42,8 +42,8 @@ class GrpcCodec:
         split, self._split = self._split, None
         if not split:
             return messages.read, "here"
-        is_parsed = split.is_parsed(call.deployment.spec)
-        return messages.read if is_parsed else split.read, place_for(body, is_parsed)
+        needs_parsing = split.needs_parsing(call.deployment.spec)
+        return messages.read if needs_parsing else split.read, place_for(body, needs_parsing)
 
     def sla(self, call: Call, request: InferRequest | None) -> Sla:
         sla = sla_of(b"", call.headers, request.parameters if request else None)

@@ -104,7 +104,7 @@ class Inference:
     raw: list[memoryview]
     rest: list[memoryview]
 
-    def is_parsed(self, spec: ModelSpec) -> bool:
+    def needs_parsing(self, spec: ModelSpec) -> bool:
         """Whether much of the message must be parsed value by value."""
         is_long = len(self.rest) > QUICK_FIELDS or sum(map(len, self.rest)) > 2 * QUICK_BYTES
         return is_long or has_strings(spec)
