@@ -40,11 +40,10 @@ from duolane.server.execution.dispatcher import Dispatcher
 from duolane.server.execution.pool import open_pool
 from duolane.server.execution.watchdog import keep_watch
 from duolane.server.inference.body_reader import BodyReader
+from duolane.server.inference.call import Responder
 from duolane.server.inference.door import Door
-from duolane.server.inference.grouper import Grouper
 from duolane.server.inference.model import ModelServable
 from duolane.server.inference.preprocessing import Preprocessors
-from duolane.server.inference.responder import Responder
 from duolane.server.inference.submitter import Submitter
 from duolane.server.protocols.endpoints import BODY_MODULES, Endpoints
 from duolane.server.protocols.native.stream import Streams
@@ -121,8 +120,7 @@ async def serve(settings: Settings) -> None:
         preprocessors = stack.enter_context(closing(Preprocessors(settings.threads, limits)))
         responder = Responder(recorder, metrics.api_errors)
         submitter = Submitter(dispatcher, planner, recovery)
-        grouper = Grouper(dispatcher, submitter, responder)
-        servable = ModelServable(grouper, submitter, preprocessors, responder)
+        servable = ModelServable(dispatcher, submitter, preprocessors, responder)
         door = Door(gate, budget, index, reconciler, reader, servable, responder)
 
         # Protocols

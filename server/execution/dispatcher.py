@@ -185,7 +185,7 @@ class Dispatcher:
         on_end: OnEnd,
         is_watched: bool = False,
         at_once: bool = False,
-    ) -> Callable[[], None]:
+    ) -> Callable[[bool], bool]:
         """Admit a request, or raise why not. Returns a function that cancels it.
 
         It starts at the next `start_due_runs`, so that several can be submitted to share a batch.
@@ -229,7 +229,7 @@ class Dispatcher:
         try:
             return await ended
         finally:
-            cancel()
+            cancel(True)
 
     def queued_runners(self) -> set[int]:
         return {job.admitted.route.runner for job in self._waiting.values()}
@@ -314,9 +314,13 @@ class Dispatcher:
             del self._waiting[job.request.id]
         return had_place
 
-    def _cancel(self, job: _Job) -> None:
-        if job.end() and self._give_up(job):
+    def _cancel(self, job: _Job, even_if_running: bool) -> bool:
+        """Returns whether it was still waiting. If so, `on_end` is never called."""
+        if was_waiting := job.on_end is not None and self._give_up(job):
             self._loop.call_soon(self.start_due_runs)
+        if was_waiting or even_if_running:
+            job.end()
+        return was_waiting
 
     def _end_trial(self, job: _Job) -> None:
         """Fail a trial run's request at its deadline. The run goes on, to be measured."""

@@ -4,6 +4,10 @@ from duolane.models.errors import DeadlineExceeded, DeadlineTooTight, DuolaneErr
 from duolane.server.scheduling.messages import Admitted, OverloadCause, Refused, Request, TooTight
 
 
+class QueueTimeout(DeadlineExceeded):
+    pass
+
+
 def as_ms(ns: int) -> float:
     return round(ns / 1e6, 3)
 
@@ -18,8 +22,8 @@ def expiry(request: Request, admitted: Admitted, arrived_ns: int, now_ns: int) -
     )
 
 
-def queue_timeout(request: Request) -> DeadlineExceeded:
-    return DeadlineExceeded(
+def queue_timeout(request: Request) -> QueueTimeout:
+    return QueueTimeout(
         f"Request timeout expired: it waited {as_ms(request.queue_timeout_ns):g} ms behind other "
         "work, which is the model's queue_timeout_ms. Send it again, or set on_miss=run."
     )

@@ -98,10 +98,17 @@ def main() -> None:
             gc.collect()
 
 
+def read_checked(
+    limits: BodyLimits, read: Read, spec: ModelSpec, body: bytes
+) -> tuple[Any, Inputs]:
+    rest, inputs = read(spec, body, limits)
+    limits.check_inputs(inputs)
+    return rest, inputs
+
+
 def _answer(limits: BodyLimits, read: Read, spec: ModelSpec, body: bytes) -> object:
     try:
-        rest, inputs = read(spec, body, limits)
-        limits.check_inputs(inputs)
+        rest, inputs = read_checked(limits, read, spec, body)
         if len(pickle.dumps(rest)) > LARGEST_REST:
             raise BadInput(f"Beside its inputs, the request has over {LARGEST_REST >> 20} MiB.")
     except DuolaneError as error:

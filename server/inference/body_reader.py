@@ -9,7 +9,7 @@ from typing import Any
 
 from duolane.server.config import Settings
 from duolane.server.inference.body_limits import BodyLimits
-from duolane.server.inference.body_process import Inputs, Read, ReadingProcess
+from duolane.server.inference.body_process import Inputs, Read, ReadingProcess, read_checked
 from duolane.server.inference.call import Call, Place
 from duolane.server.scheduling.messages import Sla
 from duolane.server.transport.budget import overloaded
@@ -36,7 +36,7 @@ def place_for(body: bytes, is_slow_to_parse: bool) -> Place:
 class BodyReader:
     def __init__(self, settings: Settings, modules: Sequence[str]) -> None:
         """`modules` are those of the protocols' `read` functions."""
-        self._limits = limits = BodyLimits(
+        self.limits = limits = BodyLimits(
             settings.max_body_mib << 20,
             (settings.max_tensor_mib or settings.max_body_mib) << 20,
             settings.max_json_depth,
@@ -46,16 +46,13 @@ class BodyReader:
         self._huge = _ReaderQueue(ReadingProcess(limits, settings.run_timeout_s, modules))
         self._large.start()  # for a huge body, starting one is a small part of the time
 
-    def read_here(self, call: Call, read: Read, body: bytes) -> tuple[Any, Inputs]:
-        rest, inputs = read(call.deployment.spec, body, self._limits)
-        self._limits.check_inputs(inputs)
-        return rest, inputs
-
     async def read_apart(
         self, call: Call, read: Read, place: Place, body: bytes
     ) -> tuple[Any, Inputs]:
         if place == "thread":  # NumPy copies without the GIL
-            return await asyncio.to_thread(self.read_here, call, read, body)
+            return await asyncio.to_thread(
+                read_checked, self.limits, read, call.deployment.spec, body
+            )
         line = self._huge if len(body) > HUGE_BYTES else self._large
         return await line.read(call, read, body, call.codec.sla(call, None))
 

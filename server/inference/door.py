@@ -1,6 +1,6 @@
 """The one door for inference, whatever the protocol: authorise, budget, lease, decode, submit.
 
-Each step hands the call straight to the next. Only a step that has to wait goes on in a task.
+The steps are plain calls. One that has to wait goes on in a task.
 """
 
 import asyncio
@@ -16,8 +16,7 @@ from duolane.server.deployments.versions.reconciler import Reconciler
 from duolane.server.deployments.versions.states import DORMANT, VersionEntry
 from duolane.server.inference.body_process import Inputs, Read
 from duolane.server.inference.body_reader import BodyReader
-from duolane.server.inference.call import Call, Codec, Place, Servable
-from duolane.server.inference.responder import Responder
+from duolane.server.inference.call import Call, Codec, Place, Responder, Servable
 from duolane.server.telemetry.record import Record
 from duolane.server.transport.budget import Budget, Hold
 from duolane.server.transport.status import Reply
@@ -104,7 +103,9 @@ class Door:
     def _decode(self, call: Call, body: bytes) -> None:
         read, place = call.codec.reader(call, body)
         if place == "here":
-            self._submit(call, *self._reader.read_here(call, read, body))
+            rest, inputs = read(call.deployment.spec, body, limits := self._reader.limits)
+            limits.check_inputs(inputs)
+            self._submit(call, rest, inputs)
         else:
             self._responder.continue_in_task(call, self._decode_apart(call, read, place, body))
 

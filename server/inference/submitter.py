@@ -124,7 +124,7 @@ def allowed_ns(call: Call) -> int:
 def request_for(
     call: Call, deployment: Deployment, inputs: Tensors, decode_ns: int, still_ns: int = 0
 ) -> tuple[Request, Routes]:
-    routes, rows = deployment.route(inputs)
+    routes, rows = deployment.model.routes.for_inputs(inputs, deployment.config.max_batch)
     if call.sla.mode and all(target.worker.mode != call.sla.mode for target in routes.targets):
         reason = deployment.model.plans.why_not(routes.signature)
         raise BadInput(f"The latency lane cannot run these shapes: leave `mode` out. {reason}")

@@ -47,13 +47,15 @@ class Endpoints:
             request.more_headers = origins.cors_headers(headers)
         try:
             path, query, codec, model, version = _parse_url(request.url)
-            if codec and request.method == b"POST":
+            if request.is_upgrade:
+                if request.method != b"GET" or not (match := _STREAM.fullmatch(unquote(path))):
+                    raise BadInput("Only GET /models/{name}/stream can be a WebSocket.")
+                self._streams.open(request, match[1], match[2], query)
+            elif codec and request.method == b"POST":
                 record = Record(request.id, model, request.arrived_ns, headers.get(b"traceparent"))
                 call = Call(record, version, headers, query, codec(), request.hold, request.respond)
                 request.on_disconnect, body = call.cancel, request.small_body()
                 self._door.serve(call, request.read_body if body is None else body)
-            elif request.is_upgrade and (match := _STREAM.fullmatch(unquote(path))):
-                self._streams.open(request, match[1], match[2], query)
             elif request.method == b"OPTIONS" and headers.get(b"origin") in origins.allowed:
                 request.respond(Reply(OK, PREFLIGHT_HEADERS, b""))
             else:

@@ -32,12 +32,12 @@ async def run_asgi(app: ASGIApp, request: HttpRequest, path: bytes, query: bytes
         if request.is_over:
             return
         if message["type"] == "http.response.start":
-            headers = dict(message["headers"])
-            if any(map(_CONTROLS.search, headers.values())):
+            given = dict(message["headers"])
+            if any(map(_CONTROLS.search, given.values())):
                 raise ValueError("A header of the answer has a control character.")
-            if b"content-length" not in headers and message["status"] not in (204, 304):
+            if b"content-length" not in given and message["status"] not in (204, 304):
                 request.keep_alive = False  # the end of the connection ends the body
-            lines = b"".join(b"%b: %b\r\n" % header for header in headers.items())
+            lines = b"".join(b"%b: %b\r\n" % header for header in given.items())
             request.write_head(message["status"], lines + request.no_lane_headers())
             return
         if request.method != b"HEAD":
@@ -45,6 +45,9 @@ async def run_asgi(app: ASGIApp, request: HttpRequest, path: bytes, query: bytes
         if not message.get("more_body"):
             request.finish()
 
+    headers = request.headers
+    if b"content-length" in headers:
+        headers = headers | {b"content-length": b"%d" % request.promised_bytes}
     scope = {
         "type": "http",
         "asgi": {"version": "3.0", "spec_version": "2.4"},
@@ -56,7 +59,7 @@ async def run_asgi(app: ASGIApp, request: HttpRequest, path: bytes, query: bytes
         "root_path": "",
         "raw_path": path,
         "query_string": query,
-        "headers": list(request.headers.items()),
+        "headers": list(headers.items()),
         REQUEST_ID: request.id,
     }
     try:

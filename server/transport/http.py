@@ -61,6 +61,11 @@ class HttpRequest(Struct, eq=False):
         is_expected = self.headers.get(b"expect", b"").lower() == b"100-continue"
         return is_expected and not (self._has_continued or self.is_received or self.unread)
 
+    @property
+    def promised_bytes(self) -> int:
+        """The parser has checked Content-Length, but lets it have any number of zeros in front."""
+        return int(self.headers.get(b"content-length", b"").lstrip(b"0") or b"0")
+
     def small_body(self) -> bytes | None:
         """The body, if it has fully arrived and is small and uncompressed."""
         is_whole = self.is_received and b"content-encoding" not in self.headers
@@ -83,7 +88,7 @@ class HttpRequest(Struct, eq=False):
         """Read and decompress the body, within --max-body-mib and the memory budget."""
         most_bytes, hold = self.connection.port.settings.max_body_mib << 20, self.hold
         too_large = TooLarge(f"The body is over {most_bytes >> 20} MiB (--max-body-mib).")
-        if (promised_bytes := int(self.headers.get(b"content-length", 0))) > most_bytes:
+        if (promised_bytes := self.promised_bytes) > most_bytes:
             raise too_large
         # Charge only bytes that have arrived, or a large Content-Length could lock others out.
         hold.check(promised_bytes)
@@ -121,7 +126,8 @@ class HttpRequest(Struct, eq=False):
 
     def write_head(self, status: int, headers: bytes, body: bytes = b"") -> None:
         port, self.is_answering = self.connection.port, True
-        if port.readiness.is_stopping or (not self.is_received and self.awaits_continue):
+        is_last = port.readiness.is_stopping and not self.connection.has_more_requests
+        if is_last or (not self.is_received and self.awaits_continue):
             self.keep_alive = False
         first, id = _first_lines(status, time.time() // 1), self.id.encode()
         last = b"\r\n\r\n" if self.keep_alive else b"\r\nconnection: close\r\n\r\n"
@@ -217,8 +223,10 @@ class HttpConnection(asyncio.Protocol):
         if len(data) > PORTION_BYTES or self._unparsed:
             self._unparsed += data
             self._parse_a_slice()
-        else:
-            self._parse(data)
+            return
+        self._parse(data)
+        if self._unparsed:
+            self._parse_a_slice()
 
     def pause_writing(self) -> None:
         self.writable.clear()
@@ -282,8 +290,13 @@ class HttpConnection(asyncio.Protocol):
         request.is_received = True
         if request.is_over and not request.keep_alive:
             self.transport.close()
+            raise EOFError  # stops the parser: no request that follows could be answered
 
     # Called by HttpRequest
+
+    @property
+    def has_more_requests(self) -> bool:
+        return len(self._requests) > 1
 
     def finish(self, request: HttpRequest) -> None:
         self._requests.popleft()
@@ -353,7 +366,8 @@ class HttpConnection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
-            return self._on_upgrade(data[upgrade.args[0] :])
+            self._head_bytes = 0
+            self._on_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError:
             return self._refuse(BadInput("The request is not valid HTTP/1.1."))
         if self._head_bytes > self._most_head_bytes:
@@ -381,12 +395,12 @@ class HttpConnection(asyncio.Protocol):
         self._start_parser()
         if upgrade == b"websocket" or not upgrade:  # without the header, its method is CONNECT
             request.is_upgrade, request.keep_alive = bool(upgrade), False
-            self._start_next()
             return
         # Java's client and `curl --http2` offer h2c. It is ignored, and the body is read as usual.
         self._requests.pop()
         lines = b"".join(b"%b: %b\r\n" % header for header in request.headers.items())
-        self._parse(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (request.method, request.url, lines, rest))
+        again = b"%b %b HTTP/1.1\r\n%b\r\n" % (request.method, request.url, lines)
+        self._unparsed = again + rest + self._unparsed
 
     def _start_next(self) -> None:
         if self._requests:

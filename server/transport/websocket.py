@@ -106,6 +106,7 @@ class WebSocket(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self.port.connections.add(self)
+        self._is_stopping = self.port.readiness.is_closed
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.port.connections.discard(self)

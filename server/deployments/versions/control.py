@@ -11,6 +11,7 @@ from duolane.models.config import ModelConfig
 from duolane.models.errors import BadModel, Conflict, DuolaneError, NotFound
 from duolane.models.importers.repository import Listed
 from duolane.models.names import check_alias, check_name
+from duolane.models.quantize.report import Report
 from duolane.models.registry.registry import Check, Registry
 from duolane.models.registry.routing import DEFAULT_ALIAS, Routing, Weights
 from duolane.models.registry.store.base import StoreUnavailable
@@ -198,6 +199,7 @@ class ModelControl:
                 # Round-trip through JSON, so that it compares equal to the stored copy.
                 text = variant.model_copy(update={"report": report}).model_dump_json()
                 variant = Variant.model_validate_json(text)
+                warm.suits_auto = Report.model_validate(variant.report).suits_auto
                 await asyncio.to_thread(self._registry.attach, version, precision, variant)
             self._reconciler.list_stored(version.name, LOADING)
             await self._reconciler.swap_variant(entry, base, precision, variant, warm)

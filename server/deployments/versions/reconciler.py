@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import AsyncExitStack, suppress
 from weakref import WeakValueDictionary
 
 from duolane.models.errors import DuolaneError, NotReady
-from duolane.models.quantize.report import Report
 from duolane.models.registry.registry import Registry
 from duolane.models.registry.routing import DEFAULT_ALIAS, Routing
 from duolane.models.registry.store.base import StoreUnavailable
@@ -45,11 +44,13 @@ class Reconciler:
 
     async def restore(self) -> None:
         """Load the versions that take traffic. A failure does not stop the others."""
-        for name, versions in self._index.models.items():
+        for name in self._index.models:
             self._report_dangling(name)
-            self._let_sleep([entry for entry in versions.values() if entry.state is RESTORING])
+            if not self.lock(name).locked():  # or a caller may be loading one of them
+                self._let_sleep(name)
         for name in list(self._index.models):
             async with self.lock(name):
+                self._let_sleep(name)
                 for entry in self._index.with_traffic(name):
                     await self.load_if_due(entry)
                 await self.warm_traffic(name)
@@ -131,7 +132,7 @@ class Reconciler:
 
         for entry, old in self._users_of(model):
             entry.rebuild()
-            self._let_sleep([entry])
+            self._let_sleep(entry.version.name, only=entry)
             self.background.start(reload(entry.version.name, old))
 
     async def close(self) -> None:
@@ -141,10 +142,10 @@ class Reconciler:
                 if entry.deployment:
                     await entry.deployment.background.stop()
 
-    def _let_sleep(self, versions: Sequence[VersionEntry]) -> None:
-        """Make dormant those of one model's restoring versions that take no traffic."""
-        needed = self._index.with_traffic(versions[0].version.name) if versions else []
-        for entry in versions:
+    def _let_sleep(self, name: str, only: VersionEntry | None = None) -> None:
+        """Make dormant the versions that are being restored but take no traffic."""
+        needed = self._index.with_traffic(name)
+        for entry in [only] if only else self._index.models.get(name, {}).values():
             if entry.state is RESTORING and entry not in needed:
                 entry.sleep()
 
@@ -315,6 +316,8 @@ class Reconciler:
         await self.warm(entry)
         if entry.state in (UNLOADED, FAILED):
             entry.queue()
+        elif entry.state is DORMANT and not entry.deployment:
+            entry.rebuild()  # so that no request wakes it while it loads
         if not entry.deployment:
             await self._load(entry)
         await self.follow_variants(entry, failed_too=True)
@@ -416,8 +419,7 @@ class Reconciler:
             entry.variants_tried.pop(precision, None)
             if variant:
                 entry.variants_tried[precision] = variant
-            if warm and variant:
-                warm.suits_auto = Report.model_validate(variant.report).suits_auto
+            if warm:
                 base.variants[precision] = warm
                 log.info("%s is ready.", warm.label)
         if leaving:

@@ -89,9 +89,10 @@ class VersionEntry:
 
     def not_ready(self) -> NotReady:
         why = {
-            "failed": f"failed to load: {self.failure}",
-            "unloaded": f"is unloaded. POST /models/{self.version.name}/load loads it.",
-        }.get(self.status, "is still loading.")
+            FAILED: f"failed to load: {self.failure}",
+            UNLOADED: f"is unloaded. POST /models/{self.version.name}/load loads it.",
+            DELETED: "has just been deleted.",
+        }.get(self.state, "is still loading.")
         return NotReady(f"Version {self.version.number} of {self.version.name!r} {why}")
 
     def follow(self, routing: Routing) -> None:

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from duolane.backends.catalog import Inventory
 from duolane.models.errors import DuolaneError
+from duolane.models.quantize.report import Report
 from duolane.models.registry.store.blobs import Blobs
 from duolane.models.registry.store.staging import StagedFile
 from duolane.models.registry.versions import Contents, Variant, Version
@@ -42,7 +43,11 @@ class Warmer:
     ) -> Deployment:
         self._inventory.check_precision(precision)  # another replica may have made it
         label = f"{base.label} in {precision}"
-        return await self.load(version.name, label, variant.contents(version.contents))
+        with _hiding_bugs(label):  # a variant that is still being made has no report yet
+            suits_auto = bool(variant.report) and Report.model_validate(variant.report).suits_auto
+        deployment = await self.load(version.name, label, variant.contents(version.contents))
+        deployment.suits_auto = suits_auto
+        return deployment
 
     async def open(
         self, name: str, label: str, contents: Contents, report: OnProgress = lambda step: None

@@ -1,6 +1,7 @@
 """Quick requests that are read together are admitted as one. Each must still get its own answer."""
 
 import json
+import time
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 from tests.live import NO_OPENCL, eventually, running
 from tests.onnx_models import model, scale
-from tests.wire import connected, head, reply
+from tests.wire import ROW, connected, head, reply
 
 
 @pytest.fixture(scope="module")
@@ -97,3 +98,35 @@ def test_a_group_whose_worker_is_killed_is_run_again(server):
         assert [reply(each)[1]["outputs"]["y"] for each in sent] == [
             [[2 * n] * 3] for n in range(4)
         ]
+
+
+def test_a_client_that_leaves_gives_up_its_place_in_a_group(server):
+    server.answer("k", ROW)  # so that the first of those below runs alone, and the others wait
+    with ExitStack() as stack:
+        with server.throughput_lane_held():
+            inputs = [[[n, n, n]] for n in range(5)]
+            sent = stack.enter_context(sent_together(server, "k", inputs, "mode=throughput"))
+            eventually(lambda: server.metric("duolane_waiting_requests") == 4)
+            sent[2].close()
+            eventually(lambda: server.metric("duolane_waiting_requests") == 3)
+        assert reply(sent[4])[1]["outputs"] == {"y": [[8, 8, 8]]}
+
+
+def test_a_slow_sender_costs_the_others_in_its_group_no_deadline(server):
+    request = head("/models/k/predict?deadline_ms=3000&mode=throughput", len(ROW)) + ROW
+    server.answer("k", ROW)  # so that the first of those below runs alone, and the others wait
+    with ExitStack() as stack:
+        first, slow, *fresh = (stack.enter_context(connected(server)) for _ in range(4))
+        slow.sendall(request[:-1])
+        time.sleep(2.5)
+        with server.throughput_lane_held():
+            (process := psutil.Process(server.process.pid)).suspend()
+            for connection, rest in [
+                (first, request),
+                (slow, request[-1:]),
+                *((c, request) for c in fresh),
+            ]:
+                connection.sendall(rest)
+            process.resume()
+            assert reply(slow)[0] in (429, 504)
+        assert [reply(connection)[0] for connection in fresh] == [200, 200]

@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
@@ -102,3 +103,41 @@ def test_an_http_1_0_client_is_answered_and_its_connection_closed(server, double
     with connected(server, request) as connection:
         [(status, body)] = answers(connection.makefile("rb").read())
     assert (status, json.loads(body)["outputs"]) == (200, TWOS)
+
+
+def test_a_flood_of_offers_ends_its_connection_and_nothing_else(server, double):
+    offers = b"GET /v2 HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: h2c\r\n\r\n" * 2000
+    with connected(server, posted(double, "Content-Length: 1", body=b"")) as connection:
+        server.get("/v2")
+        with suppress(ConnectionError):
+            connection.sendall(b"x" + offers)
+            assert len(answers(connection.makefile("rb").read())) < 2000
+    assert "RecursionError" not in server.log
+
+
+def test_nothing_is_run_after_an_answer_that_closes_the_connection(server, double):
+    lines = f"Content-Length: {len(ROW)}", "Expect: 100-continue", "Origin: http://elsewhere.test"
+    with connected(server, posted(double, *lines, body=b"")) as connection:
+        assert reply(connection)[0] == 403
+        connection.sendall(ROW + head(f"/models/{double}", 0, "DELETE"))
+        assert connection.recv(1) == b""
+    assert server.answer(double, ROW)["outputs"] == TWOS
+
+
+@pytest.mark.parametrize(
+    ("line", "status"), [("POST /models/%s/predict", 200), ("PATCH /models/%s/config", 400)]
+)
+def test_a_length_may_have_any_number_of_zeros_in_front(server, double, line, status):
+    request = f"{line % double} HTTP/1.1\r\nContent-Length: {len(ROW):05000}\r\n\r\n"
+    with connected(server, request.encode()) as connection:
+        server.get("/v2")
+        connection.sendall(ROW)
+        assert reply(connection)[0] == status
+
+
+@pytest.mark.parametrize("line", ["DELETE /models/%s/stream", "DELETE /models/%s"])
+def test_only_a_stream_is_upgraded_to_a_websocket(server, double, line):
+    upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"
+    request = f"{line % double} HTTP/1.1\r\n{upgrade}Sec-WebSocket-Key: {'A' * 22}==\r\n\r\n"
+    with connected(server, request.encode()) as connection:
+        assert reply(connection)[0] == 400

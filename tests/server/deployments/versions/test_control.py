@@ -336,3 +336,16 @@ async def test_a_failed_upload_that_would_take_no_traffic_is_not_built_again(rep
         await asyncio.sleep(0.01)
     await asyncio.sleep(0.1)  # a further try would succeed
     assert a.find("m", "2").status == "failed"
+
+
+@on_a_loop
+async def test_a_request_does_not_wake_a_version_that_a_load_call_is_loading(replica):
+    _, b = await restarted_with_two_versions(replica)
+    opening, failures = b.loader.open, [StoreUnavailable("cannot be reached")]
+    b.loader.open = lambda *arguments: (
+        down() if failures and failures.pop() else opening(*arguments)
+    )
+    loading = await b.stalled(b.load("m", "1"))
+    assert b.find("m", "1").status == "loading"
+    await b.finish(loading)
+    assert b.answering("1") == 1
