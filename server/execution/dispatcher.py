@@ -54,6 +54,8 @@ WAKING_NS = 200_000
 # Copying a string costs about as much as copying this many bytes of numbers.
 STRING_BYTES = 1024
 
+SPIN_NS = 400_000  # an idle server waits for a run this short without sleeping
+
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class RunTarget(Route):
@@ -200,6 +202,8 @@ class Dispatcher:
         if at_once and (started := self._scheduler.start_if_idle(request, now_ns)):
             job = _Job(request, members, arrived_ns, started, on_end, is_watched)
             self._start_batch(cast(RunTarget, started.route), [job], now_ns)
+            if started.finish_ns - now_ns < SPIN_NS:
+                self._loop.call_soon(self.process(started.route).spin, now_ns + SPIN_NS)
             return partial(self._cancel, job)
         verdict = self._scheduler.submit(request, now_ns)
         if not isinstance(verdict, Admitted):

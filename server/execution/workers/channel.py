@@ -1,9 +1,12 @@
 """The server's end of the packet socket to a worker. It never blocks the event loop."""
 
 import asyncio
+import os
+import select
 import socket
 from collections import deque
 from collections.abc import Callable
+from time import monotonic_ns
 
 import msgspec
 
@@ -23,6 +26,8 @@ class Channel:
         self._loop = asyncio.get_running_loop()
         self._packet = memoryview(bytearray(LARGEST_PACKET))
         self._outbox: deque[bytes] = deque()
+        self._poller = select.poll()
+        self._poller.register(ours, select.POLLIN)
         ours.setblocking(False)
         self._loop.add_reader(ours.fileno(), self._receive)
 
@@ -30,6 +35,14 @@ class Channel:
         self._outbox.append(_encode(command))
         if len(self._outbox) == 1 and not self._flush():
             self._loop.add_writer(self._socket.fileno(), self._on_writable)
+
+    def spin(self, until_ns: int) -> None:
+        """Wait for a reply without sleeping, since waking takes as long as a tiny model's run."""
+        while not self._poller.poll(0):
+            if monotonic_ns() > until_ns:
+                return
+            os.sched_yield()  # the worker may need this core
+        self._receive()
 
     def close(self) -> None:
         self._loop.remove_reader(self._socket.fileno())

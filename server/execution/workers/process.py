@@ -198,6 +198,10 @@ class WorkerProcess:
             placed, self._running = self._write(work), work
             self._send_run(work, placed)
 
+    def spin(self, until_ns: int) -> None:
+        if self._running and self._child:
+            self._channel.spin(until_ns)
+
     def set_paused(self, paused: bool) -> None:
         if self._child:
             self._child.set_paused(paused)
