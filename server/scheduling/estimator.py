@@ -9,6 +9,7 @@ WINDOW = 12
 TABLED_ROWS = 32  # every request asks for the costs of a few small sizes
 UNUSED_NS = 500_000_000
 FOLLOWING_GAP_NS = 5_000_000  # following every run would show in a tiny model's time
+TINY_RUN_NS = 200_000  # after a run this short, predictions are updated only that often too
 STALE_NS = 2_000_000_000
 
 # The first run of a shape also pays for its allocations.
@@ -47,6 +48,7 @@ class Estimator:
         self.risk = 1.0  # a bad run's time over the predicted one
         self._observed_ns: int | None = None
         self._ran_ns: int | None = None
+        self._summarised_ns = 0
         self._predicted_ns: dict[int, int] = {}
         self._profiled_ns = {rows: self._interpolate_ns(rows) for rows in range(1, TABLED_ROWS + 1)}
 
@@ -101,7 +103,9 @@ class Estimator:
         self._paces.append(run_ns / self.profiled_ns(rows))
         self._trips_ns.append(trip_ns)
         self._observed_ns = self._ran_ns = now_ns
-        self._summarise()
+        if run_ns > TINY_RUN_NS or now_ns - self._summarised_ns > FOLLOWING_GAP_NS:
+            self._summarised_ns = now_ns
+            self._summarise()
 
     def confirm(self, rows: int, run_ns: int) -> None:
         """Correct a doubtful profile with the time of an undisturbed run."""
