@@ -58,9 +58,10 @@ def main() -> None:
     print(f"{len(chosen)} photos to quantize with, and {len(scored)} others to score.\n")
     print("| Model | Run | Top-1 lost, points | Became wrong | Became right | Agreement, % |")
     print("|---|---|---|---|---|---|")
-    for name in options.models:
-        with tempfile.TemporaryDirectory() as scratch:
-            catalog = Catalog(options.threads, Path(scratch))
+    # PoCL keeps the first cache folder that it is given, so every model shares one.
+    with tempfile.TemporaryDirectory() as scratch:
+        catalog = Catalog(options.threads, Path(scratch))
+        for name in options.models:
             for row in compare(model_file(name), chosen, scored, options.runs, catalog):
                 print(f"| {name} | {row} |", flush=True)
 
