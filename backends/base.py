@@ -66,6 +66,7 @@ class BuildRequest:
     host_nodes: tuple[str, ...] = ()
     memory_budget_bytes: int | None = None  # for intermediates; None is the device's own limit
     tune_s: float = 0.0  # time to spend searching for faster kernels
+    earlier: Path | None = None  # a folder built for other shapes, whose weights it may share
 
 
 @dataclass(frozen=True, slots=True)

@@ -153,7 +153,9 @@ class Hybrid(Generic[EngineT]):
             if part.on_device:
                 place = folder / str(number) if divided.reasons else folder
                 place.mkdir(exist_ok=True)
-                sizes.append(self.engine.build_part(part.graph, share, place))
+                earlier = request.earlier and request.earlier / place.relative_to(folder)
+                own = replace(share, earlier=earlier)
+                sizes.append(self.engine.build_part(part.graph, own, place))
             else:
                 content = export_part(part.graph, model).SerializeToString()
                 self._open(content).close()  # so that a part which cannot load fails the build

@@ -8,10 +8,19 @@ ALIGNMENT = 128
 SLACK = 1024
 
 
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """A buffer has room for `capacity` rows, and the run-time count `kind` of them are in use."""
+
+    kind: int
+    capacity: int
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Buffer:
     size_bytes: int
     constant: bool = False
+    rows: Rows | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,6 +35,7 @@ class TensorType:
     dtype: np.dtype[Any]
     shape: Shape
     quantization: Quantization | None = None
+    rows: int | None = None  # if a count that is known only at run time says how many are in use
 
     @property
     def is_real(self) -> bool:

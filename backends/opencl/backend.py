@@ -14,6 +14,7 @@ from duolane.backends.opencl.dots import DOTS
 from duolane.backends.opencl.plan import FP16, HALF_FLAGS
 from duolane.backends.opencl.runtime.driver import Driver
 from duolane.backends.opencl.runtime.folder import load_folder
+from duolane.backends.opencl.runtime.packed import PackedRunner
 from duolane.backends.opencl.runtime.runner import PlanRunner
 from duolane.backends.opencl.runtime.tiles import TiledRunner
 
@@ -62,9 +63,9 @@ class OpenCLBackend:
         plan = self.builder.build_graph(graph, request, folder).plan
         return len(plan.launches), plan.activation_bytes
 
-    def tracer(self, graph: "Graph", source: Path) -> PlanRunner | TiledRunner:
+    def tracer(self, graph: "Graph", source: Path) -> PlanRunner | TiledRunner | PackedRunner:
         runner = load_now(self, source)
-        assert isinstance(runner, PlanRunner | TiledRunner)
+        assert isinstance(runner, PlanRunner | TiledRunner | PackedRunner)
         return runner
 
     def load(self, source: Path) -> Loading:

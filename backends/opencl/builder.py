@@ -1,23 +1,34 @@
 """Builds a plan: compiles and tunes a graph, and writes the folder that the runtime loads."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+import onnx
+
 from duolane.backends.base import BuildReport, BuildRequest
 from duolane.backends.graph.importer import import_model
-from duolane.backends.graph.ir import Graph
-from duolane.backends.graph.passes import optimize
+from duolane.backends.graph.ir import HALF, Graph
+from duolane.backends.graph.packing.rules import pack
+from duolane.backends.graph.passes import COMMON_PASSES, FUSIONS, optimize
 from duolane.backends.graph.passes.simplify import prune
 from duolane.backends.graph.tiling.tiler import Fitted
-from duolane.backends.opencl.compiler.families import obstacles
+from duolane.backends.opencl.compiler.cpu.tiling import ROOM_ROWS
+from duolane.backends.opencl.compiler.families import NO_HALVES, obstacles
 from duolane.backends.opencl.compiler.pipeline import CompiledPlan, compile_graph, compile_within
-from duolane.backends.opencl.plan import Target
+from duolane.backends.opencl.compiler.sharing import SharedWeights
+from duolane.backends.opencl.plan import FP16, Target
 from duolane.backends.opencl.probe import find_dot
 from duolane.backends.opencl.runtime.driver import Driver
-from duolane.backends.opencl.runtime.folder import REST, write_folder
+from duolane.backends.opencl.runtime.folder import REST, share_weights, write_folder
 from duolane.backends.opencl.tuner import Tuner
 from duolane.models.errors import UnsupportedModel
 from duolane.models.onnx_file import read_whole_model
+
+_INTEGERS = ("DequantizeLinear", "MatMulInteger")
+_SHORT_LENGTH = 13  # the second length at which a model is imported
+_TOKENS, _SEQUENCES = 512, 128  # in one run of a packed plan. More would only spill the caches
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,24 +51,70 @@ class PlanBuilder:
 
     def build_graph(self, graph: Graph, request: BuildRequest, folder: Path) -> CompiledPlan:
         """Build an imported graph, all of which must run on the device."""
-        if not self.target.dot and any(node.op == "DequantizeLinear" for node in graph.nodes):
-            target = replace(self.target, dot=find_dot(self.driver, self.target))
-            return replace(self, target=target).build_graph(graph, request, folder)
+        if (builder := self._with_dot(graph)) is not self:
+            return builder.build_graph(graph, request, folder)
         tuner = Tuner(self.driver, self.target, self.cache_dir)
-        fitted = self._fit(graph, request, tuner)
+        found = request.earlier and share_weights(request.earlier, folder)
+        shared = SharedWeights(found[0], np.frombuffer(found[1], np.uint8)) if found else None
+        fitted = self._fit(graph, request, tuner, shared)
         if request.tune_s:
             for part in fitted.graphs:
                 tuner.tune(optimize(part), request.tune_s / len(fitted.graphs))
-            fitted = self._fit(graph, request, tuner)
+            fitted = self._fit(graph, request, tuner, shared)
         self._write(fitted.main, folder)
         if fitted.rest:
             (folder / REST).mkdir()
             self._write(fitted.rest, folder / REST)
         return fitted.main
 
-    def _fit(self, graph: Graph, request: BuildRequest, tuner: Tuner) -> Fitted[CompiledPlan]:
+    def build_packed(
+        self,
+        model: onnx.ModelProto,
+        request: BuildRequest,
+        sequences: Collection[str],
+        longest: int,
+        folder: Path,
+    ) -> BuildReport:
+        """Build one plan for any number of rows, from a request whose shapes are those of one.
+
+        Axis 1 of the inputs in `sequences` may have any length up to `longest`. Without any, the
+        rows must be vectors: a larger one gains nothing from company.
+        """
+        lengths = (longest, min(_SHORT_LENGTH, longest - 1)) if sequences else (0, 0)
+        graphs = []
+        for length in dict.fromkeys(lengths):
+            shapes = {
+                n: (1, length, *s[2:]) if n in sequences else s for n, s in request.shapes.items()
+            }
+            graphs.append(prune(import_model(model, shapes)))
+        target = self._with_dot(graphs[0]).target
+        if FP16 not in target.abilities and any(t.dtype == HALF for t in graphs[0].types.values()):
+            raise UnsupportedModel(f"The OpenCL engine cannot run it: {NO_HALVES}.")
+        graphs = [optimize(graph, COMMON_PASSES) for graph in graphs]
+        tokens = max(longest, _TOKENS) + ROOM_ROWS
+        capacity = (tokens, _SEQUENCES + ROOM_ROWS)
+        graph, layout = pack(graphs[0], graphs[-1], lengths, capacity)
+        compiled = compile_graph(optimize(graph, FUSIONS), target)
+        layout = replace(layout, capacity=(tokens - ROOM_ROWS, _SEQUENCES))
+        plan, limit = replace(compiled.plan, packed=layout), target.max_buffer_bytes
+        if (
+            plan.arena_bytes > min(limit, request.memory_budget_bytes or limit)
+            or plan.weight_bytes > limit
+        ):
+            raise UnsupportedModel("A plan with run-time sizes needs more memory than it may have.")
+        self._write(replace(compiled, plan=plan), folder)
+        return BuildReport(len(model.graph.node), 0, (), len(plan.launches), plan.arena_bytes)
+
+    def _with_dot(self, graph: Graph) -> "PlanBuilder":
+        if self.target.dot or not any(node.op in _INTEGERS for node in graph.nodes):
+            return self
+        return replace(self, target=replace(self.target, dot=find_dot(self.driver, self.target)))
+
+    def _fit(
+        self, graph: Graph, request: BuildRequest, tuner: Tuner, shared: SharedWeights | None
+    ) -> Fitted[CompiledPlan]:
         def compile_(part: Graph) -> CompiledPlan:
-            return compile_graph(optimize(part), self.target, tuner.choices())
+            return compile_graph(optimize(part), self.target, tuner.choices(), shared)
 
         limit = self.target.max_buffer_bytes
         fitted = compile_within(graph, min(limit, request.memory_budget_bytes or limit), compile_)

@@ -4,12 +4,14 @@ A plan addresses two blocks of device memory. The *weights* are constant. The *a
 outputs and everything in between. Every kernel takes both, then one byte offset per operand.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from duolane.backends.graph.packing.layout import PackedLayout
 from duolane.backends.graph.tiling.layout import Tiling
 from duolane.models.spec import Shape
 
+HUGE_PAGE = 2 << 20
 FP16 = "cl_khr_fp16"
 HALF_FLAGS = ("avx512_fp16", "asimdhp")  # of processors that multiply float16 themselves
 
@@ -49,6 +51,7 @@ class Port:
     dtype: str
     shape: Shape
     offset: int
+    rows: int | None = None  # the run-time count that says how much of its first axis is in use
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +72,19 @@ class TracedTensor:
 
 
 @dataclass(frozen=True, slots=True)
+class Extent:
+    """How much of a grid is needed: `times` items for each `per` of `each` * a run-time count."""
+
+    kind: int
+    each: int = 1
+    per: int = 1
+    times: int = 1
+
+    def items(self, count: int) -> int:
+        return -(-count * self.each // self.per) * self.times
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
     """One launch of a kernel, with the byte offset of each of its operands."""
 
@@ -78,6 +94,7 @@ class Launch:
     group: tuple[int, ...] | None  # None leaves the work-group's size to the driver
     layer: str  # the tensor that this launch helps to compute, by its name in the model
     flops: int  # arithmetic as performed, so after Winograd's savings
+    extent: Extent | None = None  # without one, the whole grid runs
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +114,7 @@ class PersistentKernel:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """A compiled model for fixed input shapes."""
+    """A compiled model: for fixed input shapes, or with `packed` rows of any number."""
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -111,6 +128,12 @@ class Plan:
     tiling: Tiling | None = None
     dot: str | None = None  # how it multiplies bytes, if it does
     layers: tuple[TracedTensor, ...] = ()
+    packed: PackedLayout | None = None
+    shared_bytes: int = 0  # where its own weights begin, behind those of another plan
+    # What a later plan needs to share these weights: each one's offset and size, and for each
+    # layer the option that decided their order.
+    constants: tuple[tuple[int, int], ...] = ()
+    options: dict[str, str] = field(default_factory=dict)
 
     @property
     def activation_bytes(self) -> int:

@@ -28,7 +28,8 @@ COMMON_PASSES: Sequence[Callable[[Graph], Graph]] = (
     fold_affine,
     prune,
 )
-PASSES = (*COMMON_PASSES, fuse_epilogues, fuse_chains, prune)
+FUSIONS = (fuse_epilogues, fuse_chains, prune)
+PASSES = (*COMMON_PASSES, *FUSIONS)
 
 
 def optimize(graph: Graph, passes: Sequence[Callable[[Graph], Graph]] = PASSES) -> Graph:

@@ -1,45 +1,122 @@
-"""Recognises scaled dot-product attention that was exported as products and a Softmax."""
+"""Recognises scaled dot-product attention that was exported as products and a Softmax.
 
+FusedAttention (q, k, v, *masks) gives softmax(q @ k * scale + the masks) @ v. If it is `guarded`, a
+query whose softmax is NaN, as when every key is hidden, gives zeros.
+"""
+
+from dataclasses import replace
 from functools import partial
 
-from duolane.backends.graph.ir import Graph, Node, softmax_axes
+import numpy as np
+
+from duolane.backends.graph.ir import FLOAT, Graph, Node, TensorType, softmax_axes
 from duolane.backends.graph.passes.matching import Matcher, operand_orders, replace_matches
 
-MAX_KEYS = 2048  # a fused kernel keeps the scores of a few queries in private memory
+MAX_KEYS = 65536  # a fused kernel keeps the scores of a query in private memory
+_SWALLOWS_SCORES = -1e30  # adding this or less to a score is the same as replacing it
 
 
 def fuse_attention(graph: Graph) -> Graph:
+    graph = _add_masks(graph)
     return replace_matches(graph, partial(_match, single_use=graph.single_use()))
 
 
+def _add_masks(graph: Graph) -> Graph:
+    """Where(hidden, lowest, scores) before a Softmax becomes scores + Where(hidden, lowest, 0)."""
+    softmaxed = {node.inputs[0] for node in graph.nodes if node.op == "Softmax"}
+    types, constants, nodes = dict(graph.types), dict(graph.constants), []
+    graph, matcher = (
+        replace(graph, types=types, constants=constants),
+        Matcher(graph, graph.producers()),
+    )
+    for node in graph.nodes:
+        is_masking = node.op == "Where" and node.output in softmaxed and node.output in types
+        for kept, filled in ((2, 1), (1, 2)) if is_masking else ():
+            scores, filler = node.inputs[kept], graph.scalar(node.inputs[filled])
+            is_plain = types[scores] == types[node.output] and types[scores].dtype == FLOAT
+            if (
+                is_plain
+                and (filler or 0) <= _SWALLOWS_SCORES
+                and _scaled_product(scores, matcher)[0]
+            ):
+                zero, mask = (graph.unused_name(f"{node.output}~{end}") for end in ("zero", "mask"))
+                constants[zero], types[zero] = np.zeros((), FLOAT), TensorType(FLOAT, ())
+                types[mask] = TensorType(FLOAT, graph.shape(node.inputs[0]))
+                choices = (*node.inputs[:kept], zero, *node.inputs[kept + 1 :])
+                nodes.append(Node("Where", choices, (mask,)))
+                node = replace(node, op="Add", inputs=(scores, mask))
+                break
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
 def _match(node: Node, matcher: Matcher, single_use: set[str]) -> Node | None:
-    """softmax(q @ k * scale + mask) @ v, where the scale and the mask are optional."""
-    graph = matcher.graph
-    softmax = matcher.producer(node.inputs[0], "Softmax") if node.op == "MatMul" else None
-    if not softmax:
+    if node.op != "MatMul" or node.inputs[0] not in single_use:
+        return None
+    graph, unguarded = matcher.graph, _unguarded(node.inputs[0], matcher)
+    softmax = matcher.producer(unguarded or node.inputs[0], "Softmax")
+    if not softmax or softmax.inputs[0] not in graph.types:
         return None
     shape = graph.shape(softmax.output)
     # Products of plain matrices are a dense layer's, and have faster kernels of their own.
     if len(shape) < 3 or softmax_axes(softmax, graph) != (len(shape) - 1,) or shape[-1] > MAX_KEYS:
         return None
-    add = matcher.producer(softmax.inputs[0], "Add")
-    for scores, *mask in operand_orders(add) if add else [softmax.inputs]:
-        product, scale = _scaled_product(scores, matcher)
-        if not product or graph.shape(product.output) != shape:
-            continue
-        inputs = (*product.inputs, node.inputs[1])
-        # Scores that are needed elsewhere would be computed twice.
-        unshared = single_use.issuperset((product.output, scores, *softmax.inputs, softmax.output))
-        if unshared and all(len(graph.shape(name)) >= 3 for name in inputs):
-            return Node("FusedAttention", (*inputs, *mask), node.outputs, {"scale": scale})
+    if not (found := _scores(softmax.inputs[0], matcher, single_use)):
+        return None
+    product, scale, masks = found
+    (q, q_scale), (k, k_scale) = (_unscaled(name, matcher) for name in product.inputs)
+    inputs = (q, k, node.inputs[1])
+    if graph.shape(product.output) != shape or any(len(graph.shape(x)) < 3 for x in inputs):
+        return None
+    attributes = {"scale": scale * q_scale * k_scale, "guarded": unguarded is not None}
+    return Node("FusedAttention", (*inputs, *masks), node.outputs, attributes)
+
+
+def _unguarded(name: str, matcher: Matcher) -> str | None:
+    """The x of Where(IsNaN(x), 0, x), which PyTorch puts after the Softmax."""
+    choice = matcher.producer(name, "Where")
+    test = matcher.producer(choice.inputs[0], "IsNaN") if choice else None
+    if not (choice and test) or test.inputs != choice.inputs[2:]:
+        return None
+    return test.inputs[0] if matcher.graph.scalar(choice.inputs[1]) == 0 else None
+
+
+def _scores(
+    name: str, matcher: Matcher, single_use: set[str]
+) -> tuple[Node, float, tuple[str, ...]] | None:
+    """The product, its scale and the masks. Scores that are needed elsewhere are not fused."""
+    if name not in single_use:
+        return None
+    if not (add := matcher.producer(name, "Add")):
+        product, scale = _scaled_product(name, matcher)
+        return (product, scale, ()) if product and product.output in single_use else None
+    for scores, mask in operand_orders(add):
+        if found := _scores(scores, matcher, single_use):
+            return *found[:2], (*found[2], *_terms(mask, matcher))
     return None
 
 
+def _terms(mask: str, matcher: Matcher) -> tuple[str, ...]:
+    """A constant bias and a mask are kept apart, since their sum has a value for each pair."""
+    add, graph = matcher.producers.get(mask), matcher.graph
+    if add and add.op == "Add" and any(name in graph.constants for name in add.inputs):
+        matcher.matched.append(add)
+        return add.inputs
+    return (mask,)
+
+
 def _scaled_product(name: str, matcher: Matcher) -> tuple[Node | None, float]:
-    scaling = matcher.producer(name, "Mul", "Div")
-    if not scaling:
-        return matcher.producer(name, "MatMul"), 1.0
-    name, factor = matcher.with_scalar(scaling) or ("", 0.0)
-    if not factor:
-        return None, 1.0
-    return matcher.producer(name, "MatMul"), factor if scaling.op == "Mul" else 1 / factor
+    name, scale = _unscaled(name, matcher)
+    return matcher.producer(name, "MatMul"), scale
+
+
+def _unscaled(name: str, matcher: Matcher) -> tuple[str, float]:
+    """The tensor that `name` is a constant multiple of, and that factor."""
+    scaling = matcher.producers.get(name)
+    if not scaling or scaling.op not in ("Mul", "Div") or name not in matcher.graph.types:
+        return name, 1.0
+    source, factor = matcher.with_scalar(scaling) or (name, 0.0)
+    if not factor or not np.isfinite(factor):
+        return name, 1.0
+    matcher.matched.append(scaling)
+    return source, factor if scaling.op == "Mul" else 1 / factor

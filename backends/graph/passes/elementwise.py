@@ -57,7 +57,8 @@ def _fits(operand: Shape, result: Shape, axis: int) -> bool:
     """Whether an epilogue can read this operand without first expanding it."""
     padded = (1,) * (len(result) - len(operand)) + operand
     per_column = tuple(n if i == axis % len(result) else 1 for i, n in enumerate(result))
-    return padded in (result, per_column)
+    per_row = (*result[:-1], 1) if axis == -1 else result
+    return padded in (result, per_column, per_row)
 
 
 class _Function(NamedTuple):

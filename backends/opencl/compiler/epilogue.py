@@ -38,9 +38,15 @@ def lower_epilogue(node: Node, lowering: Lowering, bias: View | None = None) -> 
         operand = ""
         if step.operand:
             name = f"operand{len(operands)}"
-            operands[name] = lowering.rows(lowering.view(step.operand).broadcast(shape), axis)
-            place = f"{name} + row * {operands[name].strides[0]} + column"
-            operand = coding_of(step.operand, lowering.graph).read("load", place)
+            view, coding = lowering.view(step.operand), coding_of(step.operand, lowering.graph)
+            is_per_row = axis == -1 and view.shape[-1:] == (1,)
+            wanted = (*shape[:-1], 1) if is_per_row else shape
+            operands[name] = lowering.rows(view.broadcast(wanted), axis)
+            row = f"{name} + row * {operands[name].strides[0]}"
+            if is_per_row:
+                operand = coding.read("load_strided", f"{row}, 0, 1")
+            else:
+                operand = coding.read("load", f"{row} + column")
         statements.append(statement(step, operand))
     return Epilogue(tuple(statements), operands)
 

@@ -3,6 +3,9 @@
 Layouts are chosen here, lazily. A producer writes the order that suits it, and a consumer that
 needs another asks for it and gets a copy. A network of convolutions thus stays channels-last from
 its first layer to its last.
+
+A tensor whose rows are counted at run time has room for the most, with the rows outermost. A kernel
+is right if it computes all of them, and fast if its launch has an extent that leaves out the rest.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,22 +15,26 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from duolane.backends.graph.arena import Buffer
+from duolane.backends.graph.arena import Buffer, Rows
 from duolane.backends.graph.ir import FLOAT, Graph, Node
+from duolane.backends.graph.packing.layout import COUNTS
+from duolane.backends.opencl.compiler.sharing import SharedWeights
 from duolane.backends.opencl.compiler.source import Kernel, render_kernel
 from duolane.backends.opencl.compiler.view import View, dense_strides, innermost, merge_axes
-from duolane.backends.opencl.plan import Target
+from duolane.backends.opencl.plan import Extent, Target
 from duolane.models.spec import Shape, Tensor
 
 Option = TypeVar("Option")
 
 _ELEMENTS_PER_ITEM = 8192  # on a CPU: enough work to hide the cost of handing it out
+_PACKED_ELEMENTS_PER_ITEM = 3072  # less, since the last item runs on past the rows in use
 _GROUP_ITEMS = 64  # on a GPU: a whole number of every maker's warps
 
 
 class Grid(NamedTuple):
     size: tuple[int, ...]
-    group: tuple[int, ...] | None
+    group: tuple[int, ...] | None = None
+    extent: Extent | Rows | None = None  # Rows, if the items take equal shares of them, in order
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +48,7 @@ class KernelCall:
     group: tuple[int, ...] | None
     layer: str
     flops: int
+    extent: Extent | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +80,14 @@ def _concat_parts(graph: Graph) -> dict[str, _ConcatSlot]:
 
 
 class Lowering:
-    def __init__(self, graph: Graph, target: Target, choices: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target,
+        choices: Mapping[str, str],
+        shared: SharedWeights | None = None,
+    ) -> None:
+        self.shared = shared
         self.graph = graph
         self.target = target
         self.calls: list[KernelCall] = []
@@ -116,7 +131,8 @@ class Lowering:
         """A dense copy with its axes in `order`, shared by all who ask for it."""
         key = (view, tuple(order))
         if key not in self._copies:
-            self._copies[key] = self.scratch(view.shape, view.dtype, order)
+            rows = view.buffer.rows if rows_in_order(view, order) else None
+            self._copies[key] = self.scratch(view.shape, view.dtype, order, rows)
             self.copy(view, self._copies[key])
         return self._copies[key]
 
@@ -126,8 +142,7 @@ class Lowering:
 
     def output(self, name: str, order: Sequence[int] | None = None) -> View:
         """Dense memory for a node's result, row-major unless `order` is given."""
-        tensor = self.graph.types[name]
-        self.views[name] = self.scratch(tensor.shape, tensor.dtype, order)
+        self.views[name] = self._memory_for(name, order)
         return self.views[name]
 
     def output_rows(self, name: str, axis: int) -> View:
@@ -147,13 +162,25 @@ class Lowering:
                 whole = self.place(part.whole, order)
                 self._places[name] = whole.slice(part.axis, part.start, tensor.shape[part.axis])
             else:
-                self._places[name] = self.scratch(tensor.shape, tensor.dtype, order)
+                self._places[name] = self._memory_for(name, order)
         return self._places[name]
 
+    def _memory_for(self, name: str, order: Sequence[int] | None) -> View:
+        tensor = self.graph.types[name]
+        if tensor.rows is None:
+            return self.scratch(tensor.shape, tensor.dtype, order)
+        order = order and (0, *(axis for axis in order if axis))
+        return self.scratch(tensor.shape, tensor.dtype, order, Rows(tensor.rows, tensor.shape[0]))
+
     def scratch(
-        self, shape: Shape, dtype: np.dtype[Any] = FLOAT, order: Sequence[int] | None = None
+        self,
+        shape: Shape,
+        dtype: np.dtype[Any] = FLOAT,
+        order: Sequence[int] | None = None,
+        rows: Rows | None = None,
     ) -> View:
-        return View(Buffer(prod(shape) * dtype.itemsize), dtype, shape, dense_strides(shape, order))
+        buffer = Buffer(prod(shape) * dtype.itemsize, rows=rows)
+        return View(buffer, dtype, shape, dense_strides(shape, order))
 
     def constant(self, array: Tensor) -> View:
         buffer = Buffer(array.nbytes, constant=True)
@@ -161,9 +188,10 @@ class Lowering:
         return View(buffer, array.dtype, array.shape, dense_strides(array.shape))
 
     def choose(self, signature: str, options: Sequence[Option]) -> Option:
-        """The option that tuning found fastest, or else the first."""
+        """The option whose weights are there to share, or that tuning found, or the first."""
         named = {repr(option): option for option in options}
-        chosen = self._choices.get(signature, "")
+        sharing = self.shared and self.shared.option_for(self.layer, named)
+        chosen = sharing or self._choices.get(signature, "")
         chosen = chosen if chosen in named else repr(options[0])
         self.decisions.append(Decision(signature, (*named,), chosen, self.layer, len(self.calls)))
         return named[chosen]
@@ -180,10 +208,10 @@ class Lowering:
     ) -> None:
         """Call a kernel. Each operand becomes a pointer to its first element.
 
-        `work` is a number of items, each of which learns its own from `item`, or a GPU's grid.
+        `work` is a number of items, each of which learns its own from `item`, or a whole grid.
         A kernel may load, but not store, up to one vector past the end of an operand.
         """
-        grid, group = ((work,), None) if isinstance(work, int) else work
+        grid, group, extent = Grid((work,)) if isinstance(work, int) else work
         if not prod(grid):
             return
         if self.target.family == "cpu":
@@ -192,16 +220,26 @@ class Lowering:
             # Left to itself, a driver must find a group that divides the grid, which may be prime.
             parameters["ITEMS"], group = grid[0], (self.target.group_of(_GROUP_ITEMS),)
             grid = (grid[0] + -grid[0] % group[0],)
+        if isinstance(extent, Rows):
+            extent = Extent(extent.kind, grid[0] // group[0], extent.capacity, group[0])
         kernel = render_kernel(template, {**reads, **writes}, parameters, self.target, group)
         self.calls.append(
             KernelCall(
-                kernel, (*reads.values(),), (*writes.values(),), grid, group, self.layer, flops
+                kernel,
+                (*reads.values(),),
+                (*writes.values(),),
+                grid,
+                group,
+                self.layer,
+                flops,
+                extent,
             )
         )
 
     def share(self, count: int, elements_each: int) -> tuple[int, int]:
         """Divide `count` small tasks among work-items. Returns the items, and the tasks of each."""
-        each = max(1, _ELEMENTS_PER_ITEM // max(1, elements_each))
+        wanted = _PACKED_ELEMENTS_PER_ITEM if COUNTS in self.graph.inputs else _ELEMENTS_PER_ITEM
+        each = max(1, wanted // max(1, elements_each))
         each = each if self.target.family == "cpu" else 1
         return -(-count // each), each
 
@@ -213,7 +251,24 @@ class Lowering:
         run = min(y.shape[-1], _ELEMENTS_PER_ITEM if self.target.family == "cpu" else 1)
         runs = prod(y.shape[:-1]) * -(-y.shape[-1] // run)
         items, each = self.share(runs, run)
-        self.launch("copy.cl", {"x": x}, {"y": y}, items, x=x, y=y, RUN=run, RUNS=runs, EACH=each)
+        self.launch(
+            "copy.cl",
+            {"x": x},
+            {"y": y},
+            Grid((items,), extent=y.buffer.rows),
+            x=x,
+            y=y,
+            RUN=run,
+            RUNS=runs,
+            EACH=each,
+        )
+
+
+def rows_in_order(view: View, order: Sequence[int]) -> bool:
+    """Whether a walk over the axes in `order` meets the run-time rows one after another."""
+    return bool(
+        view.buffer.rows and order[0] == 0 and view.shape[0] % view.buffer.rows.capacity == 0
+    )
 
 
 def _accept(node: Node, graph: Graph) -> None:

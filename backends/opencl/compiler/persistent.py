@@ -14,12 +14,18 @@ _GROUPS_PER_THREAD = 4
 
 
 def persistent_kernel(
-    calls: Sequence[KernelCall], launches: Sequence[Launch], arena: Layout, target: Target
+    calls: Sequence[KernelCall],
+    launches: Sequence[Launch],
+    arena: Layout,
+    target: Target,
+    counts: int | None,
 ) -> tuple[PersistentKernel, str]:
+    """`counts` is where in the arena the run-time counts are, if the plan has any."""
     steps = [
         {
             "kernel": launch.kernel,
             "size": launch.grid[0],
+            "extent": launch.extent,
             "after": after,
             "operands": [
                 (kind, "weights" if view.buffer.constant else "arena", offset)
@@ -34,5 +40,5 @@ def persistent_kernel(
     groups = workers * _GROUPS_PER_THREAD if workers > 1 else 1
     # A line for the clock, for the step and for each worker's share of it; and the same once more.
     state_bytes = (len(steps) + 1) * (workers + 2) * _LINE_BYTES
-    source = render("cpu/persistent.cl", steps=steps, workers=workers, groups=groups)
+    source = render("cpu/persistent.cl", steps=steps, workers=workers, groups=groups, counts=counts)
     return PersistentKernel("run_plan", groups, state_bytes), source

@@ -1,20 +1,30 @@
 """An optimised graph to a plan: lower each node, then give every buffer an address."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from duolane.backends.graph.arena import ALIGNMENT, end_to_end, share_arena
+from duolane.backends.graph.arena import ALIGNMENT, Buffer, end_to_end, share_arena
 from duolane.backends.graph.ir import Graph
+from duolane.backends.graph.packing.layout import COUNTS
 from duolane.backends.graph.tiling.tiler import Fitted, fit
 from duolane.backends.opencl.compiler.families import FAMILIES, decline
 from duolane.backends.opencl.compiler.liveness import lifetimes
 from duolane.backends.opencl.compiler.lowering import Decision, Lowering
 from duolane.backends.opencl.compiler.persistent import persistent_kernel
+from duolane.backends.opencl.compiler.sharing import SharedWeights
 from duolane.backends.opencl.compiler.source import C_TYPES, render_program
 from duolane.backends.opencl.compiler.view import View
-from duolane.backends.opencl.plan import Indices, Launch, Plan, Port, Target, TracedTensor
+from duolane.backends.opencl.plan import (
+    HUGE_PAGE,
+    Indices,
+    Launch,
+    Plan,
+    Port,
+    Target,
+    TracedTensor,
+)
 from duolane.models.errors import UnsupportedModel
 from duolane.models.spec import Tensor
 
@@ -36,7 +46,7 @@ class CompiledPlan:
 
     @property
     def weights(self) -> Iterator[memoryview]:
-        """The bytes of the plan's weights, piece by piece."""
+        """The bytes of the plan's own weights, piece by piece."""
         for array in self.constants:
             if array.size:
                 yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
@@ -45,10 +55,13 @@ class CompiledPlan:
 
 
 def compile_graph(
-    graph: Graph, target: Target, choices: Mapping[str, str] | None = None
+    graph: Graph,
+    target: Target,
+    choices: Mapping[str, str] | None = None,
+    shared: SharedWeights | None = None,
 ) -> CompiledPlan:
     """`choices` holds the option to take for each decision's signature."""
-    return assemble(*lower_graph(graph, target, choices))
+    return assemble(*lower_graph(graph, target, choices, shared))
 
 
 def compile_within(
@@ -64,11 +77,14 @@ def compile_within(
 
 
 def lower_graph(
-    graph: Graph, target: Target, choices: Mapping[str, str] | None = None
+    graph: Graph,
+    target: Target,
+    choices: Mapping[str, str] | None = None,
+    shared: SharedWeights | None = None,
 ) -> tuple[Lowering, dict[str, View], dict[str, View]]:
     """The calls, and the views of the inputs and of the outputs. Nothing has an address yet."""
     _check(graph, target)
-    lowering = Lowering(graph, target, choices or {})
+    lowering = Lowering(graph, target, choices or {}, shared)
     inputs = {name: lowering.output(name) for name in graph.inputs}
     for node in graph.nodes:
         lowering.layer = node.output
@@ -91,23 +107,46 @@ def _readable(name: str, lowering: Lowering) -> View:
     return lowering.readable(lowering.view(name))
 
 
+def _borrow(constants: Iterable[Buffer], lowering: Lowering) -> tuple[dict[Buffer, int], int]:
+    """The offsets of those that an earlier plan has too, and where this plan's own can begin."""
+    if not (shared := lowering.shared):
+        return {}, 0
+    found = {buffer: shared.find(lowering.weights[buffer]) for buffer in constants}
+    borrowed = {buffer: offset for buffer, offset in found.items() if offset is not None}
+    return borrowed, shared.size_bytes + -shared.size_bytes % HUGE_PAGE if borrowed else 0
+
+
 def assemble(
     lowering: Lowering, inputs: Mapping[str, View], outputs: Mapping[str, View]
 ) -> CompiledPlan:
     calls = lowering.calls
     read_back = (*outputs.values(), *(view for _, view, _ in lowering.indices))
+    if counts := inputs.get(COUNTS):
+        read_back += (counts,)  # the persistent kernel reads it before every step
     alive = lifetimes(
         calls, (view.buffer for view in inputs.values()), (view.buffer for view in read_back)
     )
     arena = share_arena(alive)
-    weights = end_to_end(v.buffer for call in calls for v in call.reads if v.buffer.constant)
-    starts = {**arena.offsets, **weights.offsets}
+    constants = dict.fromkeys(v.buffer for call in calls for v in call.reads if v.buffer.constant)
+    borrowed, shared_bytes = _borrow(constants, lowering)
+    weights = end_to_end(buffer for buffer in constants if buffer not in borrowed)
+    own = {buffer: shared_bytes + offset for buffer, offset in weights.offsets.items()}
+    starts = {**arena.offsets, **borrowed, **own}
 
     def address(view: View) -> int:
         return starts[view.buffer] + view.offset * view.dtype.itemsize
 
     def ports(views: Mapping[str, View]) -> tuple[Port, ...]:
-        return tuple(Port(name, v.dtype.name, v.shape, address(v)) for name, v in views.items())
+        return tuple(
+            Port(
+                name,
+                v.dtype.name,
+                v.shape,
+                address(v),
+                v.buffer.rows.kind if v.buffer.rows else None,
+            )
+            for name, v in views.items()
+        )
 
     launches = tuple(
         Launch(
@@ -117,13 +156,16 @@ def assemble(
             call.group,
             call.layer,
             call.flops,
+            call.extent,
         )
         for call in calls
     )
     target, persistent = lowering.target, None
     source = render_program((call.kernel for call in calls), target)
     if target.family == "cpu" and target.host_threads and calls:
-        persistent, dispatcher = persistent_kernel(calls, launches, arena, target)
+        persistent, dispatcher = persistent_kernel(
+            calls, launches, arena, target, address(counts) if counts else None
+        )
         source += dispatcher
     indices = tuple(Indices(ports({name: v})[0], size) for name, v, size in lowering.indices)
     written = {view.buffer: count for count, call in enumerate(calls, 1) for view in call.writes}
@@ -134,7 +176,7 @@ def assemble(
         for name, v in lowering.views.items()
         if v.size and v.buffer in written
     )
-    sizes = (arena.size_bytes, weights.size_bytes)
+    sizes = (arena.size_bytes, shared_bytes + weights.size_bytes)
     return CompiledPlan(
         Plan(
             ports(inputs),
@@ -145,6 +187,9 @@ def assemble(
             indices,
             dot=target.dot,
             layers=layers,
+            shared_bytes=shared_bytes,
+            constants=tuple((offset, buffer.size_bytes) for buffer, offset in own.items()),
+            options={decision.layer: decision.chosen for decision in lowering.decisions},
         ),
         source,
         tuple(lowering.weights[buffer] for buffer in weights.offsets),

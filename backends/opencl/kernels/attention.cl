@@ -37,10 +37,10 @@ ROLLED for (int m = 0; m < ROWS; m++) {
     vec peak = -INFINITY, total = 0.0f;
     ROLLED for (int n = 0; n < KEY_VECTORS; n++) {
         vec score = scores[m].vectors[n];
-{% if "mask" in views %}
-{% set stride = views.mask.strides[-1] %}
-        score += load_strided({{ row("mask", "first + m") }} + n * LANES * {{ stride }}, {{ stride }}, KEYS - n * LANES);
-{% endif %}
+{% for mask in masks %}
+{% set stride = views[mask].strides[-1] %}
+        score += load_strided({{ row(mask, "first + m") }} + n * LANES * {{ stride }}, {{ stride }}, KEYS - n * LANES);
+{% endfor %}
         scores[m].vectors[n] = score = first_lanes(score, KEYS - n * LANES, -INFINITY);
         peak = MAX(score, peak);
     }
@@ -51,5 +51,6 @@ ROLLED for (int m = 0; m < ROWS; m++) {
 }
 
 {% call product("scores[m].keys[i]", "v", "KEYS", -(-WIDTH // LANES)) %}
-if (first + m >= own) store_within({{ row("y", "first + m") }}, n * LANES, WIDTH, sum * shares[m]);
+const vec result = {{ "shares[m] != shares[m] ? (vec)0.0f : " if guarded }}sum * shares[m];
+if (first + m >= own) store_within({{ row("y", "first + m") }}, n * LANES, WIDTH, result);
 {% endcall %}

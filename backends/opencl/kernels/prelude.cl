@@ -15,6 +15,7 @@ typedef int{{ n }} ivec;
 {% endif %}
 #define HELPER static WIDE __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
+#define UNROLL_BY_8 _Pragma("unroll 8")
 #define ROLLED _Pragma("nounroll")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -89,6 +90,16 @@ HELPER vec vexp(vec x) {
     const ivec whole = as_ivec(shifted) - as_int(rounder), first = whole >> 1;
     p = p * as_vec((first + 127) << 23) * as_vec((whole - first + 127) << 23);
     return vanishes ? (vec)0.0f : p;
+}
+
+// The same for x <= 0, as in a softmax, where a result too small to be normal may as well be 0.
+HELPER vec vexp_negative(vec x) {
+    const float rounder = 12582912.0f + 127;  // leaves the bits of 2^n's exponent at the low end
+    x = x < -88.0f ? (vec)-88.0f : x;  // which makes them 0
+    const vec shifted = x * 1.44269504f + rounder, r = x - (shifted - rounder) * M_LN2_F;
+    vec p = r * (1.0f / 720) + 1.0f / 120;
+    p = ((((p * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f) * r + 1.0f;
+    return p * as_vec(as_ivec(shifted) << 23);
 }
 
 HELPER vec vexpm1(vec x) {

@@ -10,13 +10,13 @@ from pathlib import Path
 import pyopencl as cl
 
 from duolane.backends.opencl.cache import write_atomically
+from duolane.backends.opencl.plan import HUGE_PAGE
 from duolane.backends.opencl.pocl3.linking import own_linker
 from duolane.backends.opencl.pocl3.version import is_bundled
 from duolane.models.errors import UnsupportedModel
 
 _OPTIONS = ["-cl-mad-enable", "-w"]
 _NEEDS_3 = "// Needs OpenCL C 3.0."  # a line of the source; drivers otherwise take it as 1.2
-_HUGE_PAGE = 2 << 20
 
 
 @contextmanager
@@ -36,6 +36,7 @@ class Driver:
         self.identity = " ".join(
             (device.platform.version, device.name, device.version, device.driver_version)
         )
+        self.is_host = bool(device.type & cl.device_type.CPU)
         self._cache_dir = cache_dir
 
     def compile(self, source: str) -> bytes:
@@ -59,16 +60,21 @@ class Driver:
 
     def allocate(self, size: int) -> cl.Buffer:
         """A device buffer. On a CPU, its memory is zeroed."""
-        if not self.device.type & cl.device_type.CPU:
+        if not self.is_host:
             return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
         # A processor streams weights faster from huge pages, which drivers do not ask for.
-        huge = size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
-        length = size + (-size % _HUGE_PAGE if huge else 0)
+        huge = size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+        length = size + (-size % HUGE_PAGE if huge else 0)
         memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         if huge:
             with suppress(OSError):  # a kernel without them
                 memory.madvise(mmap.MADV_HUGEPAGE)
         return cl.Buffer(self.context, cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
+
+    def borrow(self, memory: memoryview) -> cl.Buffer:
+        """A buffer through which a CPU reads `memory` where it lies."""
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
+        return cl.Buffer(self.context, flags, hostbuf=memory)
 
     @staticmethod
     def _build(program: cl.Program, *options: str) -> cl.Program:

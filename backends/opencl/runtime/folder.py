@@ -3,7 +3,7 @@
 plan.json     the plan
 program.bin   the kernels, as the driver compiled them
 program.cl    their source, for people to read
-weights.bin   the weights, exactly as the device holds them
+weights.bin   the weights, and perhaps shared.bin: see weights.py
 seal.json     what the folder was built for, and a checksum of each file that is loaded
 rest/         for a model in tiles, the same again for the nodes that run on the whole image
 """
@@ -18,8 +18,10 @@ import msgspec
 
 from duolane.backends.opencl.plan import Plan
 from duolane.backends.opencl.runtime.driver import Driver, explained
+from duolane.backends.opencl.runtime.packed import PackedRunner
 from duolane.backends.opencl.runtime.runner import PlanRunner
 from duolane.backends.opencl.runtime.tiles import TiledRunner
+from duolane.backends.opencl.runtime.weights import OWN, SHARED, in_huge_pages, map_files
 from duolane.models.errors import UnsupportedModel
 
 REST = "rest"
@@ -43,16 +45,32 @@ def write_folder(
     checksums = {
         "plan.json": _write(folder / "plan.json", [msgspec.json.encode(plan)]),
         "program.bin": _write(folder / "program.bin", [binary]),
-        "weights.bin": _write(folder / "weights.bin", weights),
+        OWN: _write(folder / OWN, in_huge_pages(weights)),
     }
+    if plan.shared_bytes:
+        checksums[SHARED] = zlib.crc32(_map(folder / SHARED))
+    else:
+        (folder / SHARED).unlink(missing_ok=True)
     (folder / "program.cl").write_text(source)
     (folder / "seal.json").write_bytes(msgspec.json.encode(_Seal(fingerprint, checksums)))
 
 
+def share_weights(earlier: Path, folder: Path) -> tuple[Plan, memoryview] | None:
+    """Link the weights of the plan in `earlier` into `folder`. None if they cannot be shared."""
+    try:
+        plan = msgspec.json.decode((earlier / "plan.json").read_bytes(), type=Plan)
+        (folder / SHARED).hardlink_to(earlier / OWN)
+        return None if plan.shared_bytes else (plan, _map(folder / SHARED))
+    except (OSError, msgspec.DecodeError):  # it has been removed, or it is divided otherwise
+        return None
+
+
 def load_folder(
     folder: Path, driver: Driver, fingerprint: str
-) -> Generator[None, None, PlanRunner | TiledRunner]:
+) -> Generator[None, None, PlanRunner | TiledRunner | PackedRunner]:
     runner = yield from _load_plan(folder, driver, fingerprint)
+    if runner.plan.packed:
+        return PackedRunner(runner)
     if not (tiling := runner.plan.tiling):
         return runner
     with ExitStack() as unfinished:
@@ -69,15 +87,38 @@ def _load_plan(folder: Path, driver: Driver, fingerprint: str) -> Generator[None
         seal = msgspec.json.decode((folder / "seal.json").read_bytes(), type=_Seal)
     if seal.fingerprint != fingerprint:
         raise UnsupportedModel("The plan was built for another device, driver or compiler.")
-    plan = msgspec.json.decode(b"".join(_read(folder, "plan.json", seal)), type=Plan)
-    binary = b"".join(_read(folder, "program.bin", seal))
-    yield
+    plan = msgspec.json.decode(_read(folder, "plan.json", seal), type=Plan)
+    binary = _read(folder, "program.bin", seal)
+    weights = yield from _map_weights(folder, plan, seal)
     with explained("load the model"), ExitStack() as unfinished:
-        runner = PlanRunner(driver, plan)
+        runner = PlanRunner(driver, plan, weights if driver.is_host else None)
         unfinished.callback(runner.close)
-        yield from runner.prepare(binary, _read(folder, "weights.bin", seal))
+        yield from runner.prepare(binary, () if driver.is_host else _chunks(weights))
         unfinished.pop_all()
     return runner
+
+
+def _map_weights(folder: Path, plan: Plan, seal: _Seal) -> Generator[None, None, memoryview]:
+    """Checking them also brings them into memory, so that the first run is as fast as any."""
+    offsets = {SHARED: 0, OWN: plan.shared_bytes} if plan.shared_bytes else {OWN: 0}
+    with _reading(OWN):
+        sizes = {name: (folder / name).stat().st_size for name in offsets}
+        weights = map_files([(folder / n, at) for n, at in offsets.items()], plan.weight_bytes)
+    for name, offset in offsets.items():
+        checksum = 0
+        for chunk in _chunks(weights[offset : offset + sizes[name]]):
+            checksum = zlib.crc32(chunk, checksum)
+            yield
+        _check(name, checksum, seal)
+    return weights
+
+
+def _map(path: Path) -> memoryview:
+    return map_files([(path, 0)], path.stat().st_size)
+
+
+def _chunks(memory: memoryview) -> Iterator[memoryview]:
+    return (memory[start : start + _CHUNK_BYTES] for start in range(0, len(memory), _CHUNK_BYTES))
 
 
 def _write(path: Path, chunks: Iterable[bytes | memoryview]) -> int:
@@ -89,12 +130,14 @@ def _write(path: Path, chunks: Iterable[bytes | memoryview]) -> int:
     return checksum
 
 
-def _read(folder: Path, name: str, seal: _Seal) -> Iterator[bytes]:
-    checksum = 0
-    with _reading(name), (folder / name).open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            checksum = zlib.crc32(chunk, checksum)
-            yield chunk
+def _read(folder: Path, name: str, seal: _Seal) -> bytes:
+    with _reading(name):
+        content = (folder / name).read_bytes()
+    _check(name, zlib.crc32(content), seal)
+    return content
+
+
+def _check(name: str, checksum: int, seal: _Seal) -> None:
     if checksum != seal.checksums.get(name):
         raise UnsupportedModel(f"The built plan is damaged: {name} fails its checksum.")
 

@@ -1,27 +1,33 @@
 """A plan bound to a device: arguments are set once, and a run only replays the launches."""
 
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 import pyopencl as cl
 
+from duolane.backends.graph.packing.layout import COUNTS
 from duolane.backends.opencl.plan import Indices, Plan, Port, TracedTensor
 from duolane.backends.opencl.runtime.driver import Driver
 from duolane.models.errors import BadInput
-from duolane.models.spec import Tensor, Tensors
+from duolane.models.spec import Shape, Tensor, Tensors
+
+_Bound: TypeAlias = tuple[cl.Kernel, tuple[int, ...], tuple[int, ...] | None]  # its grid and group
 
 
 class PlanRunner:
-    def __init__(self, driver: Driver, plan: Plan) -> None:
+    def __init__(self, driver: Driver, plan: Plan, mapped: memoryview | None = None) -> None:
+        """A CPU can read `mapped` weights in place. Otherwise `prepare` uploads them."""
         self.plan = plan
         self._driver = driver
         self._queue = cl.CommandQueue(driver.context)
         self._arena = driver.allocate(plan.arena_bytes)
-        self._weights = driver.allocate(plan.weight_bytes)
+        self._weights = driver.borrow(mapped) if mapped else driver.allocate(plan.weight_bytes)
         self._state = driver.allocate(plan.persistent.state_bytes) if plan.persistent else None
         computed = (each.port for each in plan.indices if each.port not in plan.inputs)
         self._downloads = (*plan.outputs, *computed)
-        self._bound: list[tuple[cl.Kernel, tuple[int, ...], tuple[int, ...] | None]] = []
+        self._bound: list[_Bound] = []
 
     def prepare(self, binary: bytes, weights: Iterable[bytes | memoryview]) -> Iterator[None]:
         """Upload the weights and bind the kernels, yielding between short steps."""
@@ -35,7 +41,7 @@ class PlanRunner:
     def run(self, inputs: Tensors) -> Tensors:
         # Dropping the event of a copy waits for it, so they are all kept until the end.
         copies = self._upload(inputs)
-        for launch in self._bound:
+        for launch in self._launches(inputs):
             cl.enqueue_nd_range_kernel(self._queue, *launch)
         return self._download(inputs, copies)
 
@@ -48,9 +54,11 @@ class PlanRunner:
         copies, layers, done = self._upload(inputs), {}, 0
         for layer in sorted(self.plan.layers, key=lambda layer: layer.after):
             if layer.port.name in names:
-                self._launch(done, layer.after)
-                layers[layer.port.name], done = self._read(layer), layer.after
-        self._launch(done, len(self.plan.launches))
+                self._launch(inputs, done, layer.after)
+                in_use = replace(layer.port, shape=_shape_in_use(layer.port, inputs))
+                layers[layer.port.name] = self._read(replace(layer, port=in_use))
+                done = layer.after
+        self._launch(inputs, done, len(self.plan.launches))
         return {**layers, **self._download(inputs, copies)}
 
     def profile(self, inputs: Tensors) -> list[int]:
@@ -58,7 +66,7 @@ class PlanRunner:
         cl.wait_for_events([*self._upload(inputs), cl.enqueue_marker(self._queue)])
         timing = cl.command_queue_properties.PROFILING_ENABLE
         queue = cl.CommandQueue(self._driver.context, properties=timing)
-        events = [cl.enqueue_nd_range_kernel(queue, *launch) for launch in self._bound]
+        events = [cl.enqueue_nd_range_kernel(queue, *launch) for launch in self._launches(inputs)]
         queue.finish()
         times = [event.profile.end - event.profile.start for event in events]
         return self._split(times[0]) if self.plan.persistent else times
@@ -85,9 +93,21 @@ class PlanRunner:
             self._bound.append((kernel(launch.kernel, *offsets), launch.grid, launch.group))
             yield
 
-    def _launch(self, start: int, stop: int) -> None:
+    def _launches(self, inputs: Tensors) -> list[_Bound]:
+        """The bound kernels, with their grids cut down to the rows that are in use."""
+        if self.plan.persistent or COUNTS not in inputs:
+            return self._bound
+        counts, launches = inputs[COUNTS].tolist(), []
+        for (kernel, grid, group), launch in zip(self._bound, self.plan.launches, strict=True):
+            if (extent := launch.extent) and group:
+                items = extent.items(counts[extent.kind])
+                grid = (items + -items % group[0],)
+            launches.append((kernel, grid, group))
+        return launches
+
+    def _launch(self, inputs: Tensors, start: int, stop: int) -> None:
         if not self.plan.persistent:
-            for launch in self._bound[start:stop]:
+            for launch in self._launches(inputs)[start:stop]:
                 cl.enqueue_nd_range_kernel(self._queue, *launch)
         elif start < stop:
             kernel, grid, group = self._bound[0]
@@ -104,7 +124,9 @@ class PlanRunner:
         return np.ndarray(port.shape, port.dtype, memory, before, layer.strides).copy()
 
     def _download(self, inputs: Tensors, copies: list[cl.Event]) -> Tensors:
-        results = {port.name: np.empty(port.shape, port.dtype) for port in self._downloads}
+        results = {
+            port.name: np.empty(_shape_in_use(port, inputs), port.dtype) for port in self._downloads
+        }
         copies += [
             cl.enqueue_copy(
                 self._queue, array, self._arena, src_offset=port.offset, is_blocking=False
@@ -141,10 +163,14 @@ def _limit(persistent: cl.Kernel, start: int, stop: int) -> None:
     persistent.set_arg(4, np.int32(stop))
 
 
+def _shape_in_use(port: Port, inputs: Tensors) -> Shape:
+    return port.shape if port.rows is None else (int(inputs[COUNTS][port.rows]), *port.shape[1:])
+
+
 def check_input(port: Port, inputs: Tensors) -> Tensor:
-    array = inputs.get(port.name)
-    if array is None or array.shape != port.shape or array.dtype != port.dtype:
-        raise BadInput(f"This plan needs the input {port.name!r} as {port.dtype} {port.shape}.")
+    array, shape = inputs.get(port.name), _shape_in_use(port, inputs)
+    if array is None or array.shape != shape or array.dtype != port.dtype:
+        raise BadInput(f"This plan needs the input {port.name!r} as {port.dtype} {shape}.")
     return np.ascontiguousarray(array)
 
 

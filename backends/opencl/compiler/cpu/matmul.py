@@ -3,7 +3,14 @@
 from math import prod
 
 from duolane.backends.graph.ir import Node
-from duolane.backends.opencl.compiler.cpu.tiling import Tile, best_tiles, pack, schedule
+from duolane.backends.graph.packing.layout import COUNTS
+from duolane.backends.opencl.compiler.cpu.tiling import (
+    Tile,
+    best_tiles,
+    pack,
+    schedule,
+    schedule_packed,
+)
 from duolane.backends.opencl.compiler.epilogue import Epilogue, lower_epilogue
 from duolane.backends.opencl.compiler.lowering import Lowering
 from duolane.backends.opencl.compiler.products import Product, product_operators
@@ -28,6 +35,9 @@ def multiply(
         panels = pack(b.reshape(-1, *b.shape[-2:]), tile, lowering.target)
         w = lowering.reshaped(lowering.constant(panels), (*batch, panels.shape[1], depth * width))
         panel_stride, depth_stride = depth * width, width
+    if y.buffer.rows and not batch and not isinstance(b, View):
+        _multiply_packed(lowering, a, w, y, tile, epilogue)
+        return
     items, constants = schedule(product, tile, lowering.target)
     lowering.launch(
         "cpu/matmul.cl",
@@ -47,6 +57,28 @@ def multiply(
         W_PANEL=panel_stride,
         W_DEPTH=depth_stride,
         Y_ROW=y.strides[-2],
+    )
+
+
+def _multiply_packed(
+    lowering: Lowering, a: View, w: View, y: View, tile: Tile, epilogue: Epilogue
+) -> None:
+    assert y.buffer.rows
+    product = Product(1, a.shape[0], a.shape[1], y.shape[1])
+    items, constants = schedule_packed(product, tile, lowering.target, y.buffer.rows)
+    lowering.launch(
+        "cpu/packed_matmul.cl",
+        {"a": a, "w": w, "counts": lowering.view(COUNTS), **epilogue.reads},
+        {"y": y},
+        items,
+        flops=product.flops,
+        epilogue=epilogue,
+        heights=tile.heights,
+        **constants,
+        DEPTH=product.depth,
+        A_ROW=a.strides[0],
+        A_DEPTH=a.strides[1],
+        Y_ROW=y.strides[0],
     )
 
 

@@ -9,14 +9,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from duolane.backends.graph.arena import Rows
+from duolane.backends.opencl.compiler.lowering import Grid
 from duolane.backends.opencl.compiler.products import Product
-from duolane.backends.opencl.plan import Target
+from duolane.backends.opencl.plan import Extent, Target
 from duolane.models.spec import Tensor
 
 STACK_BYTES = 256 << 10  # what one work-item may keep in private arrays
 _CACHED_BYTES = 256 << 10  # what can be counted on to stay in a core's second-level cache
 _MAX_ROWS = 14  # in a convolution, each row of a tile needs an address register
 _MAX_VECTORS = 8
+_BLOCK_TILES = 20
+ROOM_ROWS = 8  # a packed plan never uses its last rows, so that a tile may read on into them
 _ITEMS_PER_THREAD = 32  # so that one slow thread does not hold up the rest for long
 
 
@@ -24,6 +28,11 @@ _ITEMS_PER_THREAD = 32  # so that one slow thread does not hold up the rest for 
 class Tile:
     rows: int
     vectors: int
+
+    @property
+    def heights(self) -> list[int]:
+        """Its own, and those of the lower tiles that take the last rows. Each is compiled."""
+        return sorted({ceil_div(self.rows * thirds, 3) for thirds in (1, 2, 3)}, reverse=True)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -78,6 +87,26 @@ def schedule(product: Product, tile: Tile, target: Target) -> tuple[int, dict[st
         # With weights that all stay in cache, whole rows are better written one after another.
         "ROWS_FIRST": tall and 4 * product.batch * product.depth * product.columns <= _CACHED_BYTES,
     }
+
+
+def schedule_packed(
+    product: Product, tile: Tile, target: Target, rows: Rows
+) -> tuple[Grid, dict[str, int]]:
+    """As `schedule`, for rows counted at run time. See kernels/cpu/packed_tile.cl."""
+    panels = ceil_div(product.columns, tile.vectors * target.lanes)
+    extent = Extent(rows.kind, product.rows // rows.capacity, _BLOCK_TILES * tile.rows, panels)
+    return (
+        Grid((extent.items(rows.capacity),), extent=extent),
+        {
+            "COUNT": extent.kind,
+            "ROWS_EACH": extent.each,
+            "BLOCK_ROWS": extent.per,
+            "COLUMNS": product.columns,
+            "TILE_ROWS": tile.rows,
+            "TILE_VECTORS": tile.vectors,
+            "PANELS": panels,
+        },
+    )
 
 
 def _even_share(count: int, parts: int) -> int:

@@ -19,11 +19,15 @@ def _lower(node: Node, lowering: Lowering) -> None:
     scores, shares = (lowering.scratch((*batch, queries, keys)) for _ in range(2))
     scaling = Epilogue((f"v *= {literal(node.attributes['scale'])};",))
     multiply(lowering, q.broadcast((*batch, queries, depth)), k, scores, scaling)
-    if mask := node.input(3):
+    for mask in node.inputs[3:]:
         reads, scores = {"x": scores, "mask": lowering.view(mask)}, lowering.scratch(scores.shape)
         floats, statements = dict.fromkeys(("y", *reads), Coding()), ["v += mask_value;"]
         walk_elements("map.cl", lowering, reads, scores, statements=statements, codings=floats)
     walk_lines("softmax.cl", lowering, {"x": scores}, shares, [len(batch) + 1])
+    if node.attributes["guarded"]:
+        reads, shares = {"x": shares}, lowering.scratch(shares.shape)
+        floats, statements = dict.fromkeys("xy", Coding()), ["v = v != v ? 0.0f : v;"]
+        walk_elements("map.cl", lowering, reads, shares, statements=statements, codings=floats)
     multiply(lowering, shares, v, lowering.output(node.output), Epilogue())
 
 

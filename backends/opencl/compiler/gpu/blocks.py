@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from duolane.backends.graph.arena import Rows
 from duolane.backends.opencl.compiler.lowering import Grid
 from duolane.backends.opencl.compiler.products import Product
-from duolane.backends.opencl.plan import Target
+from duolane.backends.opencl.plan import Extent, Target
 
 _REGISTER_TILES = ((8, 8), (8, 4), (4, 4), (2, 2))
 _FLOAT_BYTES = 4
@@ -43,8 +44,12 @@ class Block:
     def count(self, product: Product) -> int:
         return product.batch * -(-product.rows // self.rows) * -(-product.columns // self.columns)
 
-    def grid(self, product: Product) -> Grid:
-        return Grid((self.count(product) * self.items,), (self.items,))
+    def grid(self, product: Product, rows: Rows | None = None) -> Grid:
+        extent = None
+        if rows and product.batch == 1:
+            across = -(-product.columns // self.columns) * self.items
+            extent = Extent(rows.kind, product.rows // rows.capacity, self.rows, across)
+        return Grid((self.count(product) * self.items,), (self.items,), extent)
 
     def constants(self, product: Product) -> dict[str, int]:
         return {

@@ -56,7 +56,7 @@ def multiply(lowering: Lowering, a: View, b: View | Tensor, y: View, epilogue: E
         "gpu/matvec.cl" if isinstance(cut, Strip) else "gpu/matmul.cl",
         {"a": a, "w": w, **epilogue.reads},
         {"y": y},
-        cut.grid(product),
+        cut.grid(product) if isinstance(cut, Strip) else cut.grid(product, y.buffer.rows),
         flops=product.flops,
         a=a,
         w=w,

@@ -9,6 +9,7 @@ from duolane.backends.opencl.compiler.operators import (
     gather,
     movement,
     normalization,
+    packed,
     pooling,
     reductions,
 )
@@ -19,6 +20,7 @@ OPERATORS: Mapping[str, Operator] = {
     **gather.OPERATORS,
     **movement.OPERATORS,
     **normalization.OPERATORS,
+    **packed.OPERATORS,
     **pooling.OPERATORS,
     **reductions.OPERATORS,
 }

@@ -4,6 +4,7 @@ from math import prod
 
 from duolane.backends.graph.formulas import literal
 from duolane.backends.graph.ir import Node
+from duolane.backends.graph.passes.attention import MAX_KEYS
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
 from duolane.backends.opencl.compiler.view import View
 
@@ -21,9 +22,12 @@ def _lower(node: Node, lowering: Lowering) -> None:
         "k": _with_rows(k, lowering).broadcast((*batch, depth, keys)),
         "v": _with_rows(v, lowering).broadcast((*batch, keys, width)),
     }
-    if mask := node.input(3):
-        reads["mask"] = lowering.view(mask).broadcast((*batch, queries, keys))
-    rows = min(queries, lowering.target.registers // 4)
+    masks = {
+        f"mask{i}": lowering.view(mask).broadcast((*batch, queries, keys))
+        for i, mask in enumerate(node.inputs[3:])
+    }
+    reads |= masks
+    rows = max(1, min(queries, lowering.target.registers // 4, MAX_KEYS // keys))
     lowering.launch(
         "attention.cl",
         reads,
@@ -32,6 +36,8 @@ def _lower(node: Node, lowering: Lowering) -> None:
         flops=2 * prod(batch) * queries * keys * (depth + width),
         views={**reads, "y": y},
         scale=literal(node.attributes["scale"]),
+        masks=list(masks),
+        guarded=node.attributes["guarded"],
         QUERIES=queries,
         KEYS=keys,
         DEPTH=depth,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from duolane.backends.graph.ir import FLOAT, Graph, Node, reduced_axes
-from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
+from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only, rows_in_order
 from duolane.backends.opencl.compiler.operators.movement import constant_arguments
 from duolane.backends.opencl.compiler.operators.pooling import lower_pool
 from duolane.backends.opencl.compiler.operators.walks import walk_lines
@@ -74,7 +74,8 @@ def _result(node: Node, x: View, axes: tuple[int, ...], lowering: Lowering) -> V
     """Memory for the result in the layout of `x`, seen with the reduced axes kept."""
     tensor = lowering.graph.types[node.output]
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    y = lowering.scratch(kept, tensor.dtype, x.order)
+    rows = x.buffer.rows if rows_in_order(x, x.order) else None
+    y = lowering.scratch(kept, tensor.dtype, x.order, rows)
     lowering.define(node.output, lowering.reshaped(y, tensor.shape))
     return y
 

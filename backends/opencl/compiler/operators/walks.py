@@ -9,7 +9,7 @@ from typing import Any
 
 from duolane.backends.graph.ir import EpilogueStep
 from duolane.backends.opencl.compiler.epilogue import statement
-from duolane.backends.opencl.compiler.lowering import Grid, Lowering
+from duolane.backends.opencl.compiler.lowering import Grid, Lowering, rows_in_order
 from duolane.backends.opencl.compiler.view import View, merge_axes
 from duolane.backends.opencl.plan import Target
 
@@ -32,7 +32,14 @@ def walk_elements(
     items, each = lowering.share(runs, run)
     sizes = {"LENGTH": length, "RUN": run, "RUNS": runs, "EACH": each}
     lowering.launch(
-        template, reads, {"y": y}, items, flops=y.size, views=views, **sizes, **parameters
+        template,
+        reads,
+        {"y": y},
+        Grid((items,), extent=y.buffer.rows),
+        flops=y.size,
+        views=views,
+        **sizes,
+        **parameters,
     )
 
 
@@ -56,12 +63,13 @@ def walk_lines(
     together = 1 if along or scalar else lanes
     groups = prod(planes) * -(-width // together)
     items, each = lowering.share(groups, 2 * length * together)
+    rows = x.buffer.rows if rows_in_order(x, x.order) else None
     team = 1 if scalar else _team(length, groups, along, lowering.target)
     lowering.launch(
         template,
         reads,
         {"y": y},
-        Grid((items * team,), (team,)) if team > 1 else items,
+        Grid((items * team,), (team,) if team > 1 else None, rows),
         flops=x.size,
         inner=inner,
         outer=outer,

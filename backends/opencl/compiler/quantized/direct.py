@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from duolane.backends.opencl.compiler.cpu.tiling import Tile, best_tiles, schedule
+from duolane.backends.graph.packing.layout import COUNTS
+from duolane.backends.opencl.compiler.cpu.tiling import Tile, best_tiles, schedule, schedule_packed
 from duolane.backends.opencl.compiler.lowering import Lowering
 from duolane.backends.opencl.compiler.quantized.chains import arrange
 from duolane.backends.opencl.compiler.quantized.layer import QuantizedAlgorithm, QuantizedLayer
@@ -40,16 +41,28 @@ class QuantizedDirect:
         panels = arrange(
             words, layer.groups, width, self.chains, dot.narrow and not layer.in_halves
         )
-        items, constants = schedule(
-            replace(layer.product, depth=len(words.offsets)), self.tile, target
-        )
+        product = replace(layer.product, depth=len(words.offsets))
         reads = {
             "x": image,
             "w": lowering.constant(panels.weights),
             "offsets": lowering.constant(panels.offsets),
             "bounds": lowering.constant(panels.bounds),
         }
-        window = layer.window
+        if rows := layer.y.buffer.rows:
+            grid, constants = schedule_packed(product, self.tile, target, rows)
+            layer.launch(
+                "quantized/packed.cl",
+                lowering,
+                {**reads, "counts": lowering.view(COUNTS)},
+                grid,
+                shift=dot.shift,
+                chains=self.chains,
+                heights=self.tile.heights,
+                **constants,
+                X_ROW=image.strides[3],
+            )
+            return
+        (items, constants), window = schedule(product, self.tile, target), layer.window
         layer.launch(
             "quantized/direct.cl",
             lowering,

@@ -44,7 +44,7 @@ class Blocked:
             "quantized/blocked.cl",
             lowering,
             reads,
-            self.block.grid(product),
+            self.block.grid(product, layer.y.buffer.rows),
             shift=dot_of(lowering.target).shift,
             pixels=(window.batch, window.y.out, window.x.out),
             strides=corner_strides(layer, image),

@@ -9,7 +9,22 @@
 // however few of the work-groups the driver runs at once.
 enum { STEPS = {{ steps | length }}, WORKERS = {{ workers }}, GROUPS = {{ groups }}, SPINS = 4096 };
 
-__constant int ITEMS[STEPS] = { {{ steps | map(attribute="size") | join(", ") }} };
+{% if counts is none %}
+__constant int GRIDS[STEPS] = { {{ steps | map(attribute="size") | join(", ") }} };
+static int items_of(int step, __global const char *arena) { return GRIDS[step]; }
+{% else %}
+// A step's items follow from a count that is known only at run time: see Extent.
+static int items_of(int step, __global const char *arena) {
+    __global const int *counts = (__global const int *)(arena + {{ counts }});
+    switch (step) {
+{% for step in steps %}
+{% set extent = step.extent %}
+    case {{ loop.index0 }}: return {{ "CEIL_DIV(counts[%d] * %dL, %d) * %d" % (extent.kind, extent.each, extent.per, extent.times) if extent else step.size }};
+{% endfor %}
+    }
+    return 0;
+}
+{% endif %}
 // A step may start when this many of the first steps have finished.
 __constant int AFTER[STEPS] = { {{ steps | map(attribute="after") | join(", ") }} };
 
@@ -32,8 +47,8 @@ __attribute__((noinline)) void run_item(int step, int item, __global char *arena
 }
 
 // A long wait means that another worker has lost its core. Sleeping frees this one for whoever took it.
-static void await(__global State *state, int step) {
-    for (int spins = 0; READ(state->finished[step].count) < ITEMS[step]; spins++) {
+static void await(__global State *state, int step, int items) {
+    for (int spins = 0; READ(state->finished[step].count) < items; spins++) {
         if (spins < SPINS) {
             __builtin_ia32_pause();
         } else {
@@ -46,16 +61,17 @@ static void await(__global State *state, int step) {
 
 __attribute__((noinline)) void work(int worker, int start, int stop, __global State *state, __global char *arena, __global const char *weights) {
     for (int step = start, complete = start; step < stop; step++) {
-        while (complete < AFTER[step]) await(state, complete++);
+        for (; complete < AFTER[step]; complete++) await(state, complete, items_of(complete, arena));
+        const int items = items_of(step, arena);
         int done = 0;
         for (int turn = 0; turn < WORKERS; turn++) {
             const int owner = (worker + turn) % WORKERS;
-            const int first = (long)ITEMS[step] * owner / WORKERS, end = (long)ITEMS[step] * (owner + 1) / WORKERS;
+            const int first = (long)items * owner / WORKERS, end = (long)items * (owner + 1) / WORKERS;
             __global Counter *taken = &state->taken[step][owner];
             for (; READ(taken->count) < end - first && ADD(taken->count, 1) < end - first; done++)
                 run_item(step, turn ? end - 1 - ADD(taken->stolen, 1) : first + done, arena, weights);
         }
-        if (done && ADD(state->finished[step].count, done) + done == ITEMS[step])
+        if (done && ADD(state->finished[step].count, done) + done == items)
             state->clock[1 + step] = __builtin_readcyclecounter();
     }
 }

@@ -6,6 +6,7 @@
 //   y        [ROWS] pixels of [group][COLUMNS], Y_ROW apart
 {% from "indexing.cl" import offset %}
 {% from "cpu/tile.cl" import each_tile %}
+{% from "quantized/chain.cl" import add_chain with context %}
 {% from "quantized/finish.cl" import real with context %}
 {% call each_tile(ROWS_FIRST, "ivec") %}
 __global const {{ "ushort" if halves else "uchar" }} *corners[TILE_ROWS];
@@ -26,18 +27,7 @@ ROLLED for (const long end = stretch[{{ loop.index }}]; word < end; word += {{ l
     UNROLL for (int i = 0; i < {{ length }} * AHEAD; i += 16) __builtin_prefetch((const void *)(size_t)(ahead + i), 0, 2);
     ahead += {{ length }} * AHEAD;
 {% endif %}
-    UNROLL for (int m = 0; m < TILE_ROWS; m++)
-        UNROLL for (int n = 0; n < TILE_VECTORS; n++) {
-{% set operands = "(ivec)*(__global const unaligned_int *)(corners[m] + offsets[word + i]), load_ints(right + i * WIDTH + n * LANES)" %}
-{% if length > 1 %}
-            shorts parts = 0;
-            UNROLL for (int i = 0; i < {{ length }}; i++) parts += narrow_products({{ operands }});
-            sums[m][n] = widen(sums[m][n], parts);
-{% else %}
-            const int i = 0;
-            sums[m][n] = dot_{{ "halves" if halves else "bytes" }}(sums[m][n], {{ operands }});
-{% endif %}
-        }
+    {{ add_chain(length, "TILE_ROWS", "corners[m]") | indent }}
 }
 {% endfor %}
 
