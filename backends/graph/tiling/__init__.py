@@ -1,1 +1,1 @@
-"""Running a model on overlapping tiles of an image that is too large for the device."""
+"""Running a model on overlapping tiles of an image that is larger than its plan."""

@@ -148,17 +148,22 @@ def _split(graph: Graph, by_axis: Iterable[Halos]) -> tuple[Graph, Graph]:
     )
 
 
-def _divisions(front: Graph, size: int, halos: Halos) -> Iterator[_Division]:
-    cut = {name: halo for name in _tensors(front) if (halo := halos[name])}
+def spacing(graph: Graph, halos: Halos) -> tuple[int, int]:
+    """The unit in which tiles move, in pixels, and how many units of this graph come out sound."""
+    cut = {name: halo for name in tensors_of(graph) if (halo := halos[name])}
     # Tiles that start at a multiple of this start on an element of every tensor.
     unit = lcm(*(halo.pitch.numerator for halo in cut.values()))
     valid = min(
-        ((front.shape(name)[h.axis] - h.before - h.after) * h.pitch for name, h in cut.items()),
+        ((graph.shape(name)[h.axis] - h.before - h.after) * h.pitch for name, h in cut.items()),
         default=0,
     )
+    return unit, int(valid // unit)
+
+
+def _divisions(front: Graph, size: int, halos: Halos) -> Iterator[_Division]:
+    unit, units = spacing(front, halos)
     yield _Division(halos, size, (0,))
     # Tiles are shorter than the image by `last`, and advance by no more than is sound in them.
-    units = int(valid // unit)
     for step in sorted({-(-units // count) for count in range(2, units + 1)}, reverse=True):
         last = (units - step) * unit
         division = _Division(halos, size - last, (*range(0, last, step * unit), last))
@@ -168,7 +173,7 @@ def _divisions(front: Graph, size: int, halos: Halos) -> Iterator[_Division]:
 
 def _shrunk(front: Graph, grid: Sequence[_Division]) -> Graph:
     types = dict(front.types)
-    for name, division in product(_tensors(front), grid):
+    for name, division in product(tensors_of(front), grid):
         if halo := division.halos[name]:
             shape = list(types[name].shape)
             shape[halo.axis] -= int(division.starts[-1] / halo.pitch)
@@ -199,11 +204,11 @@ def _tiled_tensor(graph: Graph, name: str, grid: Sequence[_Division]) -> TiledTe
 
 def _compiled(graph: Graph, compile_: Callable[[Graph], Code]) -> Code | None:
     """The compiled graph, or None if one of its tensors is too large to index."""
-    sizes = (prod(graph.shape(name)) for name in _tensors(graph))
+    sizes = (prod(graph.shape(name)) for name in tensors_of(graph))
     return compile_(graph) if max(sizes, default=0) <= _MAX_ELEMENTS else None
 
 
-def _tensors(graph: Graph) -> list[str]:
+def tensors_of(graph: Graph) -> list[str]:
     made = (name for node in graph.nodes for name in node.outputs)
     return [name for name in (*graph.inputs, *made) if name in graph.types]
 

@@ -1,15 +1,12 @@
 """Runs a plan on each tile of an image in turn, and puts the results together."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from itertools import product
+from functools import partial
 
-import numpy as np
-
-from duolane.backends.graph.tiling.layout import TiledTensor
-from duolane.backends.opencl.plan import Port
+from duolane.backends.graph.tiling.stitching import run_tiles
 from duolane.backends.opencl.runtime.runner import PlanRunner, check_input
-from duolane.models.spec import Tensor, Tensors
+from duolane.models.spec import Tensors
 
 
 class TiledRunner:
@@ -43,13 +40,9 @@ class TiledRunner:
         for port in plan.inputs:
             check_input(replace(port, shape=tensors[port.name].shape), inputs)
         traced = (layer.port for layer in plan.layers if layer.port.name in layers)
-        ports = {port.name: port for port in (*traced, *plan.outputs)}.values()
-        results = {p.name: np.empty(tensors[p.name].shape, p.dtype) for p in ports}
-        for position in product(*map(range, self.tiling.counts)):
-            tile = {
-                p.name: _part(inputs[p.name], p, tensors[p.name], position) for p in plan.inputs
-            }
-            self._keep(ports, run(self.tile, tile), results, position)
+        shapes = {port.name: port.shape for port in plan.inputs}
+        kept = {port.name for port in (*traced, *plan.outputs)}
+        results = run_tiles(partial(run, self.tile), shapes, self.tiling, inputs, kept)
         if self.rest:
             results |= run(self.rest, {**inputs, **results})
         return {name: results[name] for name in (*self.tiling.outputs, *results.keys() & layers)}
@@ -58,24 +51,3 @@ class TiledRunner:
         self.tile.close()
         if self.rest:
             self.rest.close()
-
-    def _keep(
-        self, ports: Collection[Port], outputs: Tensors, results: Tensors, position: Sequence[int]
-    ) -> None:
-        """Copy a tile's results in, without leading halos. Later tiles overwrite trailing ones."""
-        for port in ports:
-            whole, valid = self.tiling.tensors[port.name], [slice(None)] * len(port.shape)
-            for cut, number in zip(whole.cuts, position, strict=True):
-                if cut and number:
-                    valid[cut.axis] = slice(cut.halo, None)
-            place = _part(results[port.name], port, whole, position)
-            place[tuple(valid)] = outputs[port.name][tuple(valid)]
-
-
-def _part(tensor: Tensor, port: Port, whole: TiledTensor, position: Sequence[int]) -> Tensor:
-    """A view of what the tile at `position` covers."""
-    spans = [slice(None)] * len(port.shape)
-    for cut, number in zip(whole.cuts, position, strict=True):
-        if cut:
-            spans[cut.axis] = slice(cut.starts[number], cut.starts[number] + port.shape[cut.axis])
-    return tensor[tuple(spans)] if spans else tensor  # indexing a scalar would copy it
