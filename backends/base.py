@@ -80,6 +80,16 @@ class BuildReport:
     activation_bytes: int
 
 
+@dataclass(frozen=True, slots=True)
+class Reach:
+    """What a plan runs besides the shapes that it was built for."""
+
+    longest: int = 0  # sequences of any length up to this, and any number of them
+    padded_to: tuple[int, ...] = ()  # if it takes those one at a time, padded to these lengths
+    any_rows: bool = False  # rows of its shapes, all at once
+    reason: str | None = None  # why the sequences of a model that has them are not packed
+
+
 class Compiler(Backend, Protocol):
     """A backend that does its slow work ahead of time, in the builder process."""
 

@@ -10,7 +10,7 @@ from duolane.backends.opencl.cache import forget_unchecked as forget_unchecked
 from duolane.backends.opencl.shared_tuning import SharedTuning as SharedTuning
 from duolane.backends.overlay.design import OverlaySetup as OverlaySetup
 from duolane.backends.overlay.survey import BACKEND, choose_overlay
-from duolane.models.errors import BadConfig, BadInput
+from duolane.models.errors import BadInput
 
 ONNX_RUNTIME = "onnxruntime"
 OPENCL = devices.BACKEND
@@ -65,14 +65,6 @@ def gpu_memory() -> dict[str, tuple[int, int]]:
     from duolane.backends.ort.nvidia import memory_by_hardware
 
     return memory_by_hardware()
-
-
-def check_throughput_backend(backend: str) -> None:
-    if backend == OPENCL:
-        raise BadConfig(
-            "OpenCL runs one row at a time, so it cannot serve the throughput lane. "
-            "Set backends.throughput to auto or onnxruntime."
-        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,11 @@ parts.json   the parts, in running order
 <n>/         part n, if it runs on the device: the engine's folder
 <n>.onnx     part n, if it runs on the host
 
+A folder may also have one of these, which let plans for fixed shapes serve others:
+
+lengths.json   a plan for each of a few lengths, each in the folder of that name
+pictures.json  the sizes of picture that the plan serves by running on tiles
+
 A serving process only loads, so onnx, the compiler and ONNX Runtime are imported where needed.
 """
 
@@ -21,7 +26,10 @@ from typing import TYPE_CHECKING, Generic, Protocol, TypeVar, cast
 import msgspec
 
 from duolane.backends.base import Backend, BuildReport, BuildRequest, Device, Loading, Runner
+from duolane.backends.graph.tiling.sizes import PictureSizes
+from duolane.backends.graph.tiling.stitching import AnySizeRunner
 from duolane.backends.opencl.backend import OpenCLBackend
+from duolane.backends.sequences import Packing, PaddedRunner
 from duolane.models.errors import BadInput, BadModel, UnsupportedModel
 from duolane.models.spec import Shapes, Tensors
 
@@ -29,7 +37,7 @@ if TYPE_CHECKING:
     from duolane.backends.graph.ir import Graph
     from duolane.backends.graph.partition import Partition
 
-_MANIFEST = "parts.json"
+_MANIFEST, _LENGTHS, _PICTURES = "parts.json", "lengths.json", "pictures.json"
 
 
 class TracingRunner(Runner, Protocol):
@@ -175,6 +183,27 @@ class Hybrid(Generic[EngineT]):
         )
 
     def load(self, source: Path) -> Loading:
+        if (source / _LENGTHS).exists():
+            return self._load_lengths(source)
+        return self._load_tile(source) if (source / _PICTURES).exists() else self._load_one(source)
+
+    def _load_lengths(self, folder: Path) -> Loading:
+        lengths, packing = msgspec.json.decode(
+            _read(folder / _LENGTHS), type=tuple[list[int], Packing]
+        )
+        runners = {}
+        with ExitStack() as unfinished:
+            for length in lengths:
+                runners[length] = yield from self._load_one(folder / str(length))
+                unfinished.callback(runners[length].close)
+            unfinished.pop_all()
+        return PaddedRunner(runners, packing)
+
+    def _load_tile(self, folder: Path) -> Loading:
+        sizes = msgspec.json.decode(_read(folder / _PICTURES), type=PictureSizes)
+        return AnySizeRunner((yield from self._load_one(folder)), sizes)
+
+    def _load_one(self, source: Path) -> Loading:
         if not (source / _MANIFEST).exists():
             return self.engine.load(source)
         return self._load_parts(source)
@@ -226,6 +255,19 @@ class HybridBackend(Hybrid[OpenCLBackend]):
 
     def __init__(self, device: Device, *, threads: int, cache_dir: Path) -> None:
         super().__init__(OpenCLBackend(device, threads=threads, cache_dir=cache_dir), threads)
+
+
+def serve_lengths(folder: Path, lengths: Sequence[int], packing: Packing) -> None:
+    """Make `load` give one runner over the plans that were built in these subfolders."""
+    (folder / _LENGTHS).write_bytes(msgspec.json.encode((lengths, packing)))
+
+
+def serve_pictures(folder: Path, sizes: PictureSizes | None) -> None:
+    """Make `load` give a runner for these sizes, or with None only for the plan's own."""
+    if sizes:
+        (folder / _PICTURES).write_bytes(msgspec.json.encode(sizes))
+    else:
+        (folder / _PICTURES).unlink()
 
 
 def _share(request: BuildRequest, parts: int) -> BuildRequest:

@@ -4,11 +4,11 @@ They travel as rows that are padded to the longest, beside the extra input LENGT
 as if it had come alone, and every output is flat: the sequences' own outputs, end to end.
 """
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -67,8 +67,10 @@ class Packing:
         return answers
 
 
-@runtime_checkable
-class SequenceRunner(Runner, Protocol):
+class SequenceRunner(ABC):
+    """A `Runner` that takes sequences of different lengths as they are."""
+
+    @abstractmethod
     def run_sequences(self, inputs: Tensors, lengths: Sequence[int]) -> Tensors:
         """Flat outputs, for rows that hold sequences of these lengths."""
 
@@ -81,6 +83,14 @@ def as_rows(template: Shape, lengths: Sequence[int]) -> Shape:
     """The shape of an output for sequences that are equally long."""
     shape = with_length(template, lengths[0])
     return shape if len(lengths) == 1 else (len(lengths), *shape[1:])
+
+
+def at_length(row: Tensors, names: Sequence[str], length: int) -> Tensors:
+    """A sample whose sequences are cut or repeated to `length`."""
+    return {
+        name: x.take(np.arange(length), axis=1, mode="wrap") if name in names else x
+        for name, x in row.items()
+    }
 
 
 def stack(parts: Sequence[Tensor], length: int) -> Tensor:
@@ -153,7 +163,7 @@ def _flatten(answers: Sequence[Tensors]) -> Tensors:
     return {name: np.concatenate([a[name] for a in answers], axis=None) for name in answers[0]}
 
 
-class PaddedRunner:
+class PaddedRunner(SequenceRunner):
     """Runs each sequence on the shortest of several fixed plans that holds it."""
 
     def __init__(self, runners: Mapping[int, Runner], packing: Packing) -> None:
@@ -166,7 +176,7 @@ class PaddedRunner:
         return self._packing.split(flat, [inputs])[0]
 
     def run_sequences(self, inputs: Tensors, lengths: Sequence[int]) -> Tensors:
-        if max(lengths) > self._widths[-1] or not _may_pad(inputs, self._packing).all():
+        if max(lengths) > self._widths[-1] or not can_pad(inputs, self._packing):
             raise BadInput(
                 f"This plan takes up to {self._widths[-1]} tokens, with a mask of zeros and ones."
             )

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -54,8 +55,7 @@ class PlanBuilder:
         if (builder := self._with_dot(graph)) is not self:
             return builder.build_graph(graph, request, folder)
         tuner = Tuner(self.driver, self.target, self.cache_dir)
-        found = request.earlier and share_weights(request.earlier, folder)
-        shared = SharedWeights(found[0], np.frombuffer(found[1], np.uint8)) if found else None
+        shared = _shared(request, folder)
         fitted = self._fit(graph, request, tuner, shared)
         if request.tune_s:
             for part in fitted.graphs:
@@ -91,10 +91,12 @@ class PlanBuilder:
         if FP16 not in target.abilities and any(t.dtype == HALF for t in graphs[0].types.values()):
             raise UnsupportedModel(f"The OpenCL engine cannot run it: {NO_HALVES}.")
         graphs = [optimize(graph, COMMON_PASSES) for graph in graphs]
+        if not sequences and not _has_only_vectors(graphs[0]):
+            raise UnsupportedModel("The model's rows are not vectors.")
         tokens = max(longest, _TOKENS) + ROOM_ROWS
         capacity = (tokens, _SEQUENCES + ROOM_ROWS)
         graph, layout = pack(graphs[0], graphs[-1], lengths, capacity)
-        compiled = compile_graph(optimize(graph, FUSIONS), target)
+        compiled = compile_graph(optimize(graph, FUSIONS), target, None, _shared(request, folder))
         layout = replace(layout, capacity=(tokens - ROOM_ROWS, _SEQUENCES))
         plan, limit = replace(compiled.plan, packed=layout), target.max_buffer_bytes
         if (
@@ -131,3 +133,13 @@ class PlanBuilder:
         write_folder(
             folder, self.fingerprint, compiled.plan, compiled.source, binary, compiled.weights
         )
+
+
+def _shared(request: BuildRequest, folder: Path) -> SharedWeights | None:
+    found = share_weights(request.earlier, folder) if request.earlier else None
+    return SharedWeights(found[0], np.frombuffer(found[1], np.uint8)) if found else None
+
+
+def _has_only_vectors(graph: Graph) -> bool:
+    products = [node for node in graph.nodes if node.op in ("MatMul", "Gemm", "QGemm")]
+    return bool(products) and all(prod(graph.shape(node.output)[:-1]) == 1 for node in products)

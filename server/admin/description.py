@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from duolane.backends.base import Reach
 from duolane.backends.catalog import Inventory
 from duolane.models.quantize.report import Report
 from duolane.models.registry.routing import Routing
@@ -40,10 +41,22 @@ class LatencyLane(Lane):
     tuned: bool | None = None
     activation_mib: float | None = None
     compiled_shapes: list[dict[str, list[int]]] = []
+    max_tokens: int | None = Field(
+        default=None, description="One plan serves every length up to this."
+    )
+    padded_to: list[int] | None = Field(
+        default=None, description="If it pads to one of these lengths."
+    )
+    unpacked_reason: str | None = Field(
+        default=None, description="Why its sequences are not packed."
+    )
 
 
 class ThroughputLane(Lane):
     ms_by_batch: dict[int, float]
+    max_batch_tokens: int | None = Field(
+        None, description="In a batch of texts that requests share."
+    )
 
 
 class Lanes(BaseModel):
@@ -145,7 +158,9 @@ def _describe(entry: VersionEntry, index: VersionIndex, inventory: Inventory) ->
         description.optional_inputs = list(map(TensorDescription.of, optional)) or None
         description.outputs = [TensorDescription.of(tensor) for tensor in deployment.spec.outputs]
         description.batching = BatchingDescription(
-            enabled=batching.enabled, reason=batching.reason, pads=batching.padding is not None
+            enabled=batching.enabled,
+            reason=batching.reason,
+            pads=deployment.model.routes.packing is not None and deployment.config.batching,
         )
         if not deployment.model.is_cold:
             description.lanes = _lanes(deployment, inventory)
@@ -165,6 +180,7 @@ def _latency_lane(model: LoadedModel, signature: Signature | None) -> LatencyLan
     plan = None if signature is None else model.plans.compiled.get(signature)
     instances = plan.instances if plan else model.fallbacks
     first, report = instances[0], instances[0].report
+    reach = model.plans.reach if plan else Reach()
     names = [tensor.name for tensor in model.facts.spec.inputs]
     return LatencyLane(
         backend=first.device.backend,
@@ -172,34 +188,42 @@ def _latency_lane(model: LoadedModel, signature: Signature | None) -> LatencyLan
         hardware=first.handle.worker.device,
         workers=len(instances),
         reason=None if plan else model.plans.why_not(signature or ()),
-        ms=None if signature is None else _ms(first, signature, rows=1),
+        ms=None if signature is None else _ms(model, first, signature, rows=1),
         nodes_on_device=report.nodes_on_device if report else 0,
         nodes_on_host=report.nodes_on_host if report else model.facts.spec.nodes,
         host_reasons=list(report.host_reasons) if report else None,
         tuned=first.is_tuned if report else None,
         activation_mib=round(report.activation_bytes / 2**20, 2) if report else None,
         compiled_shapes=[dict(zip(names, map(list, s), strict=True)) for s in model.plans.compiled],
+        max_tokens=reach.longest or None,
+        padded_to=list(reach.padded_to) or None,
+        unpacked_reason=reach.reason,
     )
 
 
 def _throughput_lane(
     deployment: Deployment, signature: Signature | None, inventory: Inventory
 ) -> ThroughputLane:
-    first = deployment.model.throughput[0]
+    model = deployment.model
+    first, *others = model.routes.batchers
+    notes = (*inventory.sessions.notes, model.plans.why_not_batched)
     max_rows, _ = first.batch_sizes(deployment.config.max_batch)
     return ThroughputLane(
         backend=first.device.backend,
         device=first.device.name,
         hardware=first.handle.worker.device,
-        workers=len(deployment.model.throughput),
-        reason=" ".join(inventory.sessions.notes) or None,
+        workers=1 + len(others),
+        reason=None if first.report else " ".join(filter(None, notes)) or None,
+        max_batch_tokens=first.max_tokens if model.routes.packing else None,
         ms_by_batch={}
         if signature is None
-        else {rows: _ms(first, signature, rows) for rows in powers_of_two_to(max_rows)},
+        else {rows: _ms(model, first, signature, rows) for rows in powers_of_two_to(max_rows)},
     )
 
 
-def _ms(instance: Instance, signature: Signature, rows: int) -> float:
+def _ms(model: LoadedModel, instance: Instance, signature: Signature, rows: int) -> float:
+    if rows > 1 and instance.token_profile and (tokens := model.routes.tokens_in(signature)):
+        return round(instance.token_costs().profiled_ns(rows * tokens) / 1e6, 3)
     return round(instance.costs(signature).profiled_ns(rows) / 1e6, 3)
 
 

@@ -39,8 +39,16 @@ class BuildCache:
             samples, tokenizer = Path(job.samples or "").name, Path(job.tokenizer or "").name
             key = msgspec.structs.replace(job, model="", samples=samples, tokenizer=tokenizer)
         else:
-            key = msgspec.structs.replace(job, model="", sample=None, tune_s=bool(job.tune_s))
+            key = msgspec.structs.replace(
+                job, model="", sample=None, earlier=None, tune_s=bool(job.tune_s)
+            )
         return self._root / file / hashlib.sha256(msgspec.json.encode(key)).hexdigest()[:32]
+
+    def plan_to_share(self, job: Compile) -> Path | None:
+        """The oldest plan in use for the job's model file, whose weights the job can share."""
+        own = self.folder(job)
+        plans = (folder / "plan" for folder in self._users if folder.parent == own.parent)
+        return next((plan for plan in plans if plan.parent != own and plan.is_dir()), None)
 
     def hold(self, folder: Path) -> None:
         self._users[folder] += 1

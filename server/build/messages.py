@@ -5,7 +5,9 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from duolane.backends.base import BuildReport, Device
+from duolane.backends.base import BuildReport, Device, Reach
+from duolane.backends.graph.tiling.sizes import PictureSizes
+from duolane.backends.sequences import Packing
 from duolane.models.quantize.report import Precision
 from duolane.models.spec import ModelSpec, Shape
 from duolane.server.execution.batching import Batching
@@ -16,6 +18,8 @@ FAILURE_FILE = "failure.json"
 PROGRESS_FILE = "progress.json"
 SAMPLE_FILE = "sample.npz"
 VARIANT_FILE = "variant.onnx"
+
+MOST_TOKENS = 8192  # that one plan for any length is built for
 
 
 class _BuildJob(Struct, tag=True, frozen=True):
@@ -41,8 +45,16 @@ class Examine(_BuildJob, frozen=True):
     config: str  # as JSON
     samples: str | None
     tokenizer: str | None = None
-    revision: int = 3  # raise it when old findings are no longer good enough
+    revision: int = 4  # raise it when old findings are no longer good enough
     run_timeout_s: float = 20  # for a model with a Loop, which may never end
+
+
+class Sequences(Struct, frozen=True):
+    """Of a model whose inputs vary only in their rows and their length."""
+
+    packing: Packing
+    longest: int  # the length to plan for
+    is_limit: bool  # the model fails on longer ones
 
 
 class Findings(Struct, frozen=True):
@@ -51,6 +63,7 @@ class Findings(Struct, frozen=True):
     sample_run_ns: tuple[int, ...]  # rough; empty if no input could be made up
     sample_failure: str | None = None
     adapted: str | None = None  # a file in the folder, which engines open in place of the model
+    sequences: Sequences | None = None
 
 
 class Compile(_BuildJob, frozen=True):
@@ -64,12 +77,19 @@ class Compile(_BuildJob, frozen=True):
     host_nodes: tuple[str, ...]
     memory_budget_bytes: int | None
     tune_s: float = 0
-    revision: int = 2  # raise it when old folders are no longer good enough
+    is_first: bool = False  # of the model's plans: it should serve other shapes too, if it can
+    sequences: Sequences | None = None
+    lengths: tuple[int, ...] = ()  # to pad to, if the sequences cannot be packed
+    wants_rows: bool = False  # its rows are independent, and worth batching
+    earlier: str | None = None  # see BuildRequest
+    revision: int = 3  # raise it when old folders are no longer good enough
 
 
 class Compiled(Struct, frozen=True):
     report: BuildReport
     run_ns: int  # rough; 0 if it was not run
+    reach: Reach = Reach()
+    pictures: PictureSizes | None = None
 
 
 class Outline(_BuildJob, frozen=True):

@@ -103,7 +103,10 @@ class Cases:
         elif run:
             started_ms, wait_ms = epoch_ms(run.started_ns), as_ms(run.admitted.wait_ns)
             facts["run"] = CaseRun(run.target.worker.id, started_ms, wait_ms)
-            facts["served"], facts["costs"] = served, costs_of(run.request.routes, record.rows)
+            facts["served"], facts["costs"] = (
+                served,
+                costs_of(run.request.routes, run.request.tokens or record.rows),
+            )
         number, version, ended_ms = (
             next(self._numbers),
             record.version or 0,

@@ -49,6 +49,6 @@ def offer_of(deployment: Deployment) -> Offer:
         costs=None
         if signature is None
         else costs_of(
-            deployment.model.routes.for_shape(signature, False, deployment.config.max_batch).targets
+            deployment.model.routes.for_shape(signature, deployment.config.max_batch).targets
         ),
     )

@@ -1,11 +1,11 @@
 """A model loaded in one worker, and what it costs there for any shape."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import log2, prod
 from typing import TypeAlias
 
-from duolane.backends.base import BuildReport, Device
+from duolane.backends.base import BuildReport, Device, Reach
 from duolane.models.spec import Shape
 from duolane.server.execution.pool import WorkerHandle
 from duolane.server.execution.workers.process import WorkerProcess
@@ -16,6 +16,10 @@ Signature: TypeAlias = tuple[Shape, ...]
 
 BUCKETS_PER_OCTAVE = 4
 DEFAULT_MAX_BATCH = 32
+
+# A batch of sequences that requests share takes about this long, within these bounds on its tokens.
+SHARED_TOKENS_NS = 100_000_000
+FEWEST_SHARED_TOKENS, MOST_SHARED_TOKENS = 256, 16384
 
 # The largest factor by which a guessed or disturbed timing is assumed to be too high.
 MOST_DOUBT = 16
@@ -68,13 +72,17 @@ class Instance:
     device: Device
     runner: int
     report: BuildReport | None = None
+    reach: Reach | None = None  # of a plan, as is `report`
     is_tuned: bool = False
+    is_standby: bool = False  # a session that stays out of memory until a request needs it
     relative_cost: float | None = None  # see Route
     max_batch: int | None = None  # the config's, for which the next two were chosen
     max_rows: int = 1  # in a batch that requests share
     sizes: tuple[int, ...] = (1,)  # see `run_in_sizes`
     profiles: dict[int, Profile] = field(default_factory=dict)  # by a row's elements
+    token_profile: Profile | None = None  # by tokens, of a model whose rows are sequences
     _costs: dict[int, Estimator] = field(default_factory=dict)
+    _token_costs: Estimator | None = None
 
     @property
     def process(self) -> WorkerProcess:
@@ -82,23 +90,57 @@ class Instance:
 
     def batch_sizes(self, max_batch: int | None) -> tuple[int, tuple[int, ...]]:
         """`max_rows` and `sizes`, for a version whose config may have another `max_batch`."""
-        if self.report or max_batch == self.max_batch:  # a plan runs one row at a time
+        if max_batch == self.max_batch or (self.reach and self.handle.worker.mode == "latency"):
             return self.max_rows, self.sizes
         was_capped = self.max_rows == self.max_batch
         rows = max_batch or (
             DEFAULT_MAX_BATCH if was_capped else min(self.max_rows, DEFAULT_MAX_BATCH)
         )
+        if self.reach:
+            return rows, self.sizes
         return rows, tuple(powers_of_two_to(rows)) if self.device.kind == "gpu" else (rows,)
+
+    def allow_rows(self, max_batch: int | None) -> None:
+        """Take batches of the config's size without trying them, as for sequences."""
+        self.max_batch, self.max_rows = max_batch, max_batch or DEFAULT_MAX_BATCH
+        self.sizes = self.sizes if self.reach else (self.max_rows,)
 
     def set_profile(self, elements: int, profile: Profile) -> None:
         earlier = self.profiles.get(elements)
         self.profiles[elements] = profile.with_better_of(earlier) if earlier else profile
         self._costs.clear()
 
+    def set_token_profile(self, profile: Profile) -> None:
+        earlier = self.token_profile
+        self.token_profile = profile.with_better_of(earlier) if earlier else profile
+        self._token_costs = None
+
+    def count_as_tokens(self, signature: Signature, tokens: int) -> None:
+        """Cost it by tokens too, given that each of its rows counts as so many."""
+        if profile := self.profiles.get(count_elements(signature)):
+            by_tokens = {rows * tokens: ns for rows, ns in profile.run_ns_by_rows.items()}
+            self.set_token_profile(replace(profile, run_ns_by_rows=by_tokens))
+
+    def token_costs(self) -> Estimator:
+        if self._token_costs is None:
+            profile = self.token_profile or Profile({1: UNMEASURED_NS}, 0)
+            self._token_costs = Estimator(profile.run_ns_by_rows, profile.trip_ns, profile.doubt)
+        return self._token_costs
+
+    @property
+    def max_tokens(self) -> int:
+        tokens = (
+            MOST_SHARED_TOKENS
+            * SHARED_TOKENS_NS
+            // self.token_costs().profiled_ns(MOST_SHARED_TOKENS)
+        )
+        return min(max(tokens, FEWEST_SHARED_TOKENS), MOST_SHARED_TOKENS)
+
     def take_costs_of(self, twin: "Instance") -> None:
         """Copy the timings of the same engine and hardware in another worker."""
         self.max_batch, self.max_rows, self.sizes = twin.max_batch, twin.max_rows, twin.sizes
-        self.profiles = dict(twin.profiles)
+        self.profiles, self.token_profile = dict(twin.profiles), twin.token_profile
+        self._token_costs = None
         self._costs.clear()
 
     def unload(self) -> None:

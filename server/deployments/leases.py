@@ -15,9 +15,10 @@ class Leases:
         self.count = 0
         self._all_returned: asyncio.Event | None = None
 
-    def take(self) -> "Lease":
+    def take(self, beside: "Lease | None" = None) -> "Lease":
+        """A lease that is released together with the one `beside` it."""
         self.count += 1
-        return Lease(self)
+        return Lease(self, beside)
 
     async def until_returned(self) -> None:
         while self.count:
@@ -31,7 +32,8 @@ class Leases:
 
 
 class Lease(Struct, eq=False):
-    _leases: Leases | None
+    _leases: Leases | None = None
+    _beside: "Lease | None" = None
 
     def release(self, *_: object) -> None:
         """Release the lease. Further calls do nothing."""
@@ -40,6 +42,8 @@ class Lease(Struct, eq=False):
             leases.count -= 1
             if not leases.count:
                 leases._wake_owner()
+            if self._beside:
+                self._beside.release()
 
     def __enter__(self) -> Self:
         return self

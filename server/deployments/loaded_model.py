@@ -1,6 +1,7 @@
 """A model in the workers, and the deployments of the versions that use it."""
 
 import itertools
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from time import monotonic_ns
 
@@ -15,6 +16,7 @@ from duolane.server.deployments.leases import Leases
 from duolane.server.deployments.plans import ModelFacts, Plans
 from duolane.server.deployments.routes import Routes, RouteTable
 from duolane.server.execution.dispatcher import Completion
+from duolane.server.execution.pool import WorkerHandle
 from duolane.server.scheduling.estimator import HandlingTimes
 
 _ids = itertools.count()  # the scheduler's names, for loaded models and deployments alike
@@ -88,10 +90,35 @@ class LoadedModel:
         self.is_in_doubt = False  # its costs should be timed again
         self.why_closed: str | None = None  # why it is to be given no more runs
         self.used_ns = monotonic_ns()
+        self.session_used_ns = 0
 
     @property
     def instances(self) -> list[Instance]:
-        return [*self.throughput, *self.fallbacks, *self.plans.instances]
+        """Those that are in memory whenever the model is."""
+        sessions = (each for each in (*self.throughput, *self.fallbacks) if not each.is_standby)
+        return [*sessions, *self.plans.instances]
+
+    def can_spare(self, handle: WorkerHandle) -> bool:
+        """Whether a plan in this worker takes all usual requests, and one in the other lane too."""
+        facts, plans = self.facts, self.plans
+        if facts.spec.optional_inputs or (facts.has_variable_shapes and not plans.reach.longest):
+            return False
+        home = plans.compiled.get(facts.home or ())
+        planned = [*home.instances, *plans.batched.instances] if home and plans.batched else []
+        return any(instance.handle is handle for instance in planned)
+
+    def rest_sessions(self, busy: Collection[int] = ()) -> None:
+        """Free the memory of the sessions that plans have replaced, unless they are `busy`."""
+        for session in (*self.throughput, *self.fallbacks):
+            session.is_standby = session.runner not in busy and self.can_spare(session.handle)
+            if session.is_standby:
+                session.process.cool(session.runner)
+
+    def call_up(self, runners: Collection[int]) -> None:
+        """A request needs these runners, so any that are on standby are to come into memory."""
+        for session in (*self.throughput, *self.fallbacks):
+            if session.runner in runners:
+                session.is_standby, self.session_used_ns = False, monotonic_ns()
 
     @property
     def is_in_memory(self) -> bool:
@@ -122,7 +149,7 @@ class LoadedModel:
     async def close(self) -> None:
         self.refuse_runs("It has been unloaded.")
         await self.background.stop()
-        for instance in self.instances:
+        for instance in (*self.throughput, *self.fallbacks, *self.plans.instances):
             instance.unload()
         self.plans.release_folders()
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
-from duolane.backends.catalog import SESSIONS, check_throughput_backend
+from duolane.backends.catalog import SESSIONS
 from duolane.models.bundle import TOKENIZER
 from duolane.models.config import ModelConfig
 from duolane.models.errors import NotReady, UnsupportedModel
@@ -21,21 +21,21 @@ from duolane.models.spec import ModelSpec
 from duolane.server.background import is_temporary
 from duolane.server.build.builder import Builder
 from duolane.server.build.cache import BuildCache, Folders
-from duolane.server.build.messages import Examine, Findings, Link, Linked
+from duolane.server.build.messages import MOST_TOKENS, Examine, Findings, Link, Linked
 from duolane.server.config import Settings
 from duolane.server.deployments.instance import Signature
 from duolane.server.deployments.loaded_model import Deployment, LoadedModel
 from duolane.server.deployments.planner import Planner
 from duolane.server.deployments.plans import ModelFacts
 from duolane.server.deployments.residency import Residency
-from duolane.server.deployments.sessions import SessionLoader, has_variable_shapes
+from duolane.server.deployments.sessions import SessionLoader
 from duolane.server.execution.dispatcher import Dispatcher
 
 # The parts of a config that change what examining finds, and those that change what is loaded.
 _EXAMINED = {"batching", "shapes", "image", "text", "host_nodes", "reshape", "outputs"}
 _LOADED = _EXAMINED - {"image", "text"} | {"backends"}
 
-LANES = 2  # each has its own copy of the weights
+LANES = 2  # each may need its own copy of the weights
 
 OnProgress: TypeAlias = Callable[[str], None]  # called with each step's name as it begins
 
@@ -80,7 +80,6 @@ class Loader:
     ) -> Deployment:
         """Check the config against the model, whose files the caller holds. `warm` loads it."""
         config = contents.config
-        check_throughput_backend(config.backends.throughput)
         key = (name, contents.digest, contents.samples, config.model_dump_json(include=_LOADED))
         tokenizer = self._tokenizers.get(contents.companions.get(TOKENIZER, ""))
         shared = self._find_shared(key, config, tokenizer)
@@ -137,12 +136,16 @@ class Loader:
     def _find_shared(
         self, key: tuple[str | None, ...], config: ModelConfig, tokenizer: Tokenizer | None
     ) -> _Shared | None:
-        """Find a loaded model with this key that was prepared for the config's image size."""
+        """Find a loaded model with this key that was prepared for the config's sizes."""
         for shared in self._shared.values():
             model = shared.model
             if shared.key == key and not model.why_closed:
-                images = self._interpreter(config, model.facts.spec, tokenizer).images
-                blank = images.blank() if images else None
+                interpreter = self._interpreter(config, model.facts.spec, tokenizer)
+                planned = model.facts.findings.sequences
+                tokens = min(_tokens(config, interpreter), MOST_TOKENS)
+                if planned and not planned.is_limit and tokens > planned.longest:
+                    continue
+                blank = interpreter.images.blank() if interpreter.images else None
                 if not blank or tuple(x.shape for x in blank.values()) in model.facts.samples:
                     return shared
         return None
@@ -186,9 +189,18 @@ class Loader:
         findings = await self._builder.run(job, folder, Findings)
         file = folder / findings.adapted if findings.adapted else file
         samples = await asyncio.to_thread(_read_signatures, folder, findings)
-        engine_config = config.backends.latency, config.host_nodes
-        most_bytes = self._settings.max_output_mib << 20
-        facts = ModelFacts(file, findings.spec, findings, samples, *engine_config, most_bytes)
+        facts = ModelFacts(
+            file,
+            findings.spec,
+            findings,
+            samples,
+            latency_backend=config.backends.latency,
+            throughput_backend=config.backends.throughput,
+            host_nodes=config.host_nodes,
+            most_output_bytes=self._settings.max_output_mib << 20,
+            allows_batching=config.batching,
+            lists_shapes=bool(config.shapes),
+        )
         return LoadedModel(label, facts, config.max_batch, self._cache)
 
     async def _model_file(self, contents: Contents, folders: Folders) -> Path:
@@ -213,8 +225,10 @@ class Loader:
                 if is_temporary(problem):
                     raise problem
                 raise UnsupportedModel(f"{problem} Set backends.latency to auto or onnxruntime.")
-            if problem or has_variable_shapes(model) or model.facts.spec.optional_inputs:
+            await self._planner.prepare_batches(model)
+            if problem or model.facts.has_variable_shapes or model.facts.spec.optional_inputs:
                 await self._sessions.fill_latency_lane(model)
+            model.rest_sessions()
             await self._residency.admit(model)
         except Exception as error:
             model.refuse_runs(str(error))  # so that no later version shares it

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 from dataclasses import dataclass, field
-from time import monotonic
+from time import monotonic, monotonic_ns
 from weakref import WeakKeyDictionary
 
 import psutil
@@ -28,6 +28,9 @@ SWEEP_S = 600
 # Every model is timed again after this long, since noise from outside the machine is undetectable.
 # Tuning follows. It takes too much time and memory to spend on a short-lived version.
 SETTLED_S = 60
+
+# A session that plans have replaced leaves memory again once no request has needed it for this long.
+STANDBY_NS = 60_000_000_000
 
 # The machine is quiet when this part of the cores that a lane uses stands idle.
 QUIET_SHARE = 0.7
@@ -116,6 +119,8 @@ class Maintenance:
             if declined.retry and signature in model.facts.samples:
                 self._planner.want(model, signature)
                 break
+        if monotonic_ns() - model.session_used_ns > STANDBY_NS and not model.pins.count:
+            model.rest_sessions(self._dispatcher.queued_runners())
         schedule = self._schedule(model)
         is_settled = monotonic() > schedule.settled_s
         is_second_timing = is_settled and not schedule.had_second_timing

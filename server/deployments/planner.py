@@ -6,21 +6,21 @@ from functools import partial
 from pathlib import Path
 from time import monotonic_ns
 
-from duolane.models.errors import DuolaneError, UnsupportedModel, WorkerFailed
+from duolane.models.errors import DuolaneError, UnsupportedModel
 from duolane.models.processing.tensor_files import load_tensors
 from duolane.server.background import Backoff, is_hopeless, is_temporary
-from duolane.server.build.builder import Builder, Urgency, read_result
+from duolane.server.build.builder import Builder, Urgency
 from duolane.server.build.cache import BuildCache
-from duolane.server.build.messages import Compile, Compiled
-from duolane.server.build.plan_check import check_plan
 from duolane.server.config import Settings
+from duolane.server.deployments.batch_planner import BatchPlanner
 from duolane.server.deployments.instance import Instance, Signature
 from duolane.server.deployments.loaded_model import LoadedModel
+from duolane.server.deployments.plan_loader import Bound, PlanLoader
 from duolane.server.deployments.plans import LoadedPlan, NoPlan
 from duolane.server.deployments.profiling import Comparison, Profiler, compare
-from duolane.server.deployments.sessions import SessionLoader
+from duolane.server.deployments.sessions import SessionLoader, time_tokens
 from duolane.server.execution.dispatcher import Dispatcher
-from duolane.server.execution.pool import WorkerHandle, WorkerPool
+from duolane.server.execution.pool import WorkerPool
 
 # A plan is not tuned if it is this many times slower than ONNX Runtime, or its run is this short.
 HOPELESS = 2.0
@@ -29,9 +29,7 @@ WORTH_TUNING_NS = 500_000
 # A plan used more recently than this is not evicted, or shapes would keep evicting each other.
 IDLE_PLAN_NS = 60_000_000_000
 
-# For a plan that the builder has not run. An emulated FPGA can take this long.
-UNTIMED_NS = 10_000_000_000
-
+BATCH_ROWS = 8  # the second size to time, of a plan that takes any number of rows
 FIRST_RETRY_S, LONGEST_RETRY_S = 1, 300
 
 log = logging.getLogger(__name__)
@@ -55,8 +53,8 @@ class Planner:
     ) -> None:
         self._pool = pool
         self._dispatcher = dispatcher
-        self._builder = builder
-        self._cache = cache
+        self._loader = PlanLoader(dispatcher, builder, cache, settings)
+        self._batches = BatchPlanner(pool, dispatcher, self._loader)
         self._sessions = sessions
         self._settings = settings
 
@@ -73,11 +71,18 @@ class Planner:
             )
             return UnsupportedModel(plans.why_none)
         for devices in choices:
-            plans.compilers = [each for each in self._pool.handles if each.plan_device in devices]
-            problems = [await self.prepare(model, each, Urgency.UPLOAD) for each in facts.samples]
+            workers = (*self._pool.latency, *self._pool.boards)
+            plans.compilers = [each for each in workers if each.plan_device in devices]
+            problems = []
+            for signature in facts.samples:
+                if signature == facts.home or not plans.reach.longest:
+                    problems.append(await self.prepare(model, signature, Urgency.UPLOAD))
             if plans.compiled:
                 break
         return next(filter(None, problems), None)
+
+    async def prepare_batches(self, model: LoadedModel) -> None:
+        await self._batches.prepare(model, Urgency.UPLOAD)
 
     async def prepare(
         self, model: LoadedModel, signature: Signature, urgency: Urgency
@@ -123,6 +128,7 @@ class Planner:
                 await self.prepare(model, signature, Urgency.SHAPE)
             else:
                 model.plans.set(signature, None)  # recompiled on the next request
+        await self._batches.review(model)
 
     async def tune(self, model: LoadedModel, urgency: Urgency) -> None:
         """Replace the plans for the shapes prepared at load with tuned ones."""
@@ -134,6 +140,8 @@ class Planner:
                     log.warning("Tuning changes nothing for %s: %s", model.label, error)
                 else:
                     model.plans.set(signature, plan)
+                    if signature == model.facts.home and model.plans.batched:
+                        await self._batches.prepare(model, urgency)
                     log.info("%s is tuned.", model.label)
 
     def _decline(self, model: LoadedModel, signature: Signature, error: DuolaneError) -> None:
@@ -164,11 +172,15 @@ class Planner:
             lease.release()
 
     def _is_worth_tuning(self, model: LoadedModel, signature: Signature) -> bool:
-        declined = model.plans.declined.get(signature)
+        declined, reach = model.plans.declined.get(signature), model.plans.reach
+        if reach.longest or reach.any_rows:  # no one size is the one to tune for
+            return False
         if declined and (declined.relative_cost or HOPELESS) >= HOPELESS:
             return False
         for handle in model.plans.compilers:
-            tuned, plain = (self._cached(model, signature, handle, tune) for tune in (True, False))
+            tuned, plain = (
+                self._loader.cached(model, signature, handle, tune) for tune in (True, False)
+            )
             if plain and not tuned and plain.run_ns > WORTH_TUNING_NS:
                 return True
         return False
@@ -178,7 +190,8 @@ class Planner:
     ) -> LoadedPlan:
         """Load the cached tuned plan if it works, or else the untuned one."""
         if all(
-            self._cached(model, signature, handle, tune=True) for handle in model.plans.compilers
+            self._loader.cached(model, signature, handle, tune=True)
+            for handle in model.plans.compilers
         ):
             try:
                 return await self._plan(model, signature, urgency, tune=True, may_build=False)
@@ -194,80 +207,19 @@ class Planner:
         tune: bool,
         may_build: bool = True,
     ) -> LoadedPlan:
-        instances: list[Instance] = []
+        bound: list[Bound] = []
         try:
             for handle in model.plans.compilers:
-                job = self._job(model, signature, handle, tune)
-                model.plans.keep_folder(folder := self._cache.folder(job), signature)
-                if not may_build and not await self._builder.is_whole(folder):
-                    raise UnsupportedModel("It is damaged.")
-                instances.append(await self._instance(model, handle, job, urgency, may_build))
+                bound.append(
+                    await self._loader.load(model, signature, handle, urgency, tune, may_build)
+                )
+                with model.pins.take():
+                    await self._time(model, *bound[-1])
         except BaseException:
-            for instance in instances:
-                instance.unload()
+            for each in bound:
+                each.instance.unload()
             raise
-        return LoadedPlan(instances, folder / "inputs.npz")
-
-    def _cached(
-        self, model: LoadedModel, signature: Signature, handle: WorkerHandle, tune: bool
-    ) -> Compiled | None:
-        return read_result(self._cache.folder(self._job(model, signature, handle, tune)), Compiled)
-
-    def _job(
-        self, model: LoadedModel, signature: Signature, handle: WorkerHandle, tune: bool
-    ) -> Compile:
-        assert handle.plan_device
-        sample, budget_mib = model.facts.samples.get(signature), self._settings.activation_mib
-        return Compile(
-            model=str(model.facts.file),
-            device=handle.plan_device,
-            compiler=handle.compiler,
-            shapes={t.name: s for t, s in zip(model.facts.spec.inputs, signature, strict=True)},
-            sample=str(sample) if sample else None,
-            host_nodes=model.facts.host_nodes,
-            memory_budget_bytes=budget_mib << 20 if budget_mib else None,
-            tune_s=(self._settings.tune_s or 1) if tune else 0,
-        )
-
-    async def _instance(
-        self,
-        model: LoadedModel,
-        handle: WorkerHandle,
-        job: Compile,
-        urgency: Urgency,
-        may_build: bool,
-    ) -> Instance:
-        folder = self._cache.folder(job)
-        was_cached = read_result(folder, Compiled) is not None
-        compiled = await self._builder.run(job, folder, Compiled, urgency)
-        try:
-            with model.pins.take():
-                return await self._bind(model, handle, job, compiled)
-        except (WorkerFailed, _TooSlow):
-            raise  # keep the cached plan: it is sound, and may be in use
-        except DuolaneError as error:
-            self._cache.discard(folder)
-            if not was_cached:
-                raise
-            if not may_build:
-                raise UnsupportedModel(str(error)) from error
-            log.warning("Compiling %s again: its cached plan failed: %s", model.label, error)
-            return await self._instance(model, handle, job, urgency, may_build)
-
-    async def _bind(
-        self, model: LoadedModel, handle: WorkerHandle, job: Compile, compiled: Compiled
-    ) -> Instance:
-        folder, guess_ns = self._cache.folder(job), compiled.run_ns or UNTIMED_NS
-        runner = await handle.process.load(job.device, folder / "plan")
-        instance = Instance(handle, job.device, runner, compiled.report, is_tuned=job.tune_s > 0)
-        try:
-            profiler = partial(Profiler, self._dispatcher, model.id, instance)
-            await check_plan(folder, lambda trial: profiler(trial, guess_ns).run())
-            await self._time(model, instance, folder / "inputs.npz", guess_ns)
-        except BaseException:
-            instance.unload()
-            raise
-        return instance
+        return LoadedPlan([each.instance for each in bound], bound[-1].inputs)
 
     async def _time(
         self, model: LoadedModel, instance: Instance, sample: Path, guess_ns: int
@@ -276,7 +228,9 @@ class Planner:
         inputs = await asyncio.to_thread(load_tensors, sample)
         profiler = partial(Profiler, self._dispatcher, model.id, sample=inputs)
         baselines = [
-            each for each in model.throughput if each.device == instance.handle.session_device
+            each
+            for each in model.throughput
+            if each.device == instance.handle.session_device and not each.is_standby
         ]
         if baselines:
             baseline_ns = baselines[0].costs(tuple(x.shape for x in inputs.values())).usual_ns(1)
@@ -288,5 +242,8 @@ class Planner:
             if result.is_lost and model.facts.latency_backend == "auto":
                 raise _TooSlow(result)
             instance.relative_cost = result.relative_cost
-        if await profiler(instance, guess_ns=guess_ns).profile([1]):
+        is_rows = instance.reach and instance.reach.any_rows and not instance.reach.longest
+        if await profiler(instance, guess_ns=guess_ns).profile([1, BATCH_ROWS] if is_rows else [1]):
             model.doubt_costs()
+        if instance.reach and instance.reach.longest:
+            await time_tokens(self._dispatcher, model, instance)

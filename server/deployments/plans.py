@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic_ns
 
-from duolane.models.spec import ModelSpec
+from duolane.backends.base import Reach
+from duolane.backends.graph.tiling.sizes import PictureSizes
+from duolane.models.spec import VARIABLE, ModelSpec
 from duolane.server.background import Background, Backoff
 from duolane.server.build.cache import BuildCache
 from duolane.server.build.messages import Findings
@@ -28,11 +30,24 @@ class ModelFacts:
     latency_backend: str
     host_nodes: tuple[str, ...]
     most_output_bytes: int
+    throughput_backend: str
+    allows_batching: bool  # by its config
+    lists_shapes: bool
+
+    @property
+    def home(self) -> Signature | None:
+        """The first sample's shape. Its plan is the one that may serve other shapes too."""
+        return next(iter(self.samples), None)
+
+    @property
+    def has_variable_shapes(self) -> bool:
+        first_axis = 1 if self.findings.batching.enabled else 0
+        return any(t.shape is None or VARIABLE in t.shape[first_axis:] for t in self.spec.inputs)
 
 
 @dataclass(slots=True, eq=False)
 class LoadedPlan:
-    """A shape compiled for each of the workers in `Plans.compilers`."""
+    """A shape compiled for some of one lane's workers."""
 
     instances: Sequence[Instance]
     inputs: Path  # the sample used for timing
@@ -62,14 +77,31 @@ class Plans:
         self._folders: dict[Path, Signature | None] = {}
         self.compilers: Sequence[WorkerHandle] = ()  # the workers that its plans are for
         self.compiled: dict[Signature, LoadedPlan] = {}
+        self.batched: LoadedPlan | None = None  # the home shape's plan, in the throughput lane
+        self.why_not_batched: str | None = None
+        # What the home shape's plan serves besides, even while it is declined as too slow.
+        self.reach = Reach()
+        self.pictures: PictureSizes | None = None
         self.compiling: set[Signature] = set()
         self.declined: dict[Signature, NoPlan] = {}
         self.why_none: str | None = None  # if no shape at all can get a plan
-        self.revision = 0  # changes with `compiled` and `declined`
+        self.revision = 0  # changes with `compiled`, `declined` and `batched`
 
     @property
     def instances(self) -> list[Instance]:
-        return [i for plan in (*self.compiled.values(), *self._retiring) for i in plan.instances]
+        plans = (*self.compiled.values(), self.batched, *self._retiring)
+        return [instance for plan in plans if plan for instance in plan.instances]
+
+    def set_reach(self, reach: Reach, pictures: PictureSizes | None) -> None:
+        self.reach, self.pictures = reach, pictures
+        self.revision += 1
+
+    def set_batched(self, plan: LoadedPlan | None, why_not: str | None = None) -> None:
+        if self.batched:
+            self._retiring.append(self.batched)
+            self._background.start(self._retire(self.batched))
+        self.batched, self.why_not_batched = plan, why_not
+        self.revision += 1
 
     def set(self, signature: Signature, plan: LoadedPlan | NoPlan | None) -> None:
         """Serve a shape with a plan, or record why not, or forget it."""

@@ -5,17 +5,25 @@ The runs go through the scheduler, so they cost no request its deadline.
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import cycle, pairwise
 from statistics import median
 from time import monotonic_ns
 from typing import NamedTuple
 
 import numpy as np
 
+from duolane.backends.sequences import at_length
 from duolane.models.errors import BadInput, Overloaded, TooLarge
 from duolane.models.spec import Tensors
-from duolane.server.deployments.instance import DEFAULT_MAX_BATCH, Instance, Profile, count_elements
+from duolane.server.build.messages import Sequences
+from duolane.server.deployments.instance import (
+    DEFAULT_MAX_BATCH,
+    MOST_SHARED_TOKENS,
+    Instance,
+    Profile,
+    count_elements,
+)
 from duolane.server.execution.batching import size_of
 from duolane.server.execution.dispatcher import (
     Completion,
@@ -37,6 +45,10 @@ WORTHWHILE_GAIN = 0.05
 # A request with more rows than a batch runs in pieces. Pieces this quick are made much larger.
 TRIVIAL_NS = 1_000_000
 BULK_FACTOR = 32
+
+# Sequences are timed at four times as many tokens each time: alone, and then several together.
+FEWEST_TOKENS, LONGEST_ALONE = 4, 64
+MIXED_LENGTHS = (44, 21, 97, 33, 61)
 
 FEWEST_ROUNDS = 3
 MOST_ROUNDS = 9
@@ -75,7 +87,7 @@ class RunTiming(NamedTuple):
 
 
 class Profiler:
-    """Times one instance on one sample."""
+    """Times one instance on one sample, repeated to some number of rows."""
 
     def __init__(
         self, dispatcher: Dispatcher, model: int, instance: Instance, sample: Tensors, guess_ns: int
@@ -90,13 +102,11 @@ class Profiler:
 
     async def run(self, rows: int = 1, must_watch: bool = False) -> Tensors:
         """Run the sample, repeated to so many rows."""
-        instance, inputs = self._instance, self._sample
-        if rows > 1:
-            inputs = await asyncio.to_thread(_repeated, inputs, rows)
+        instance, inputs = self._instance, await self._inputs(rows)
         known_ns = {size: self._best_ns(size) for size in self.timings}
         expected_ns = Estimator(known_ns or {1: self._guess_ns}).profiled_ns(rows)
         costs = Estimator({1: expected_ns})
-        target = RunTarget(instance.handle.worker, instance.runner, costs, device=instance.device)
+        target = self._target(costs, rows)
         is_watched = must_watch or not known_ns or expected_ns > WORTH_WATCHING_NS
         done = await probe(self._dispatcher, self._model, target, inputs, is_watched=is_watched)
         # A pause that began before the run or ended after it is not part of `run_ns`.
@@ -107,6 +117,15 @@ class Profiler:
         self.timings.setdefault(rows, []).append(timing)
         self._trips_ns.append(done.ended_ns - done.started_ns - done.run_ns)
         return done.outputs[0]
+
+    async def _inputs(self, rows: int) -> Tensors:
+        return await asyncio.to_thread(_repeated, self._sample, rows) if rows > 1 else self._sample
+
+    def _target(self, costs: Estimator, rows: int) -> RunTarget:
+        instance = self._instance
+        sizes = instance.sizes if instance.reach and rows > 1 else ()
+        worker, device = instance.handle.worker, instance.device
+        return RunTarget(worker, instance.runner, costs, device=device, sizes=sizes)
 
     async def find_sizes(self, max_batch: int | None) -> list[int]:
         """Choose the instance's batch sizes, and return the sizes to time."""
@@ -122,7 +141,9 @@ class Profiler:
             if self._best_ns(rows) > SHORT_NS:
                 await self.run(rows)  # the first run of a size is slow, and this one decides
         instance.max_batch, instance.max_rows = max_batch, rows
-        sizes = list(self.timings)
+        sizes = sorted(self.timings)
+        if instance.reach:
+            return sizes
         if instance.device.kind == "gpu":
             instance.sizes = tuple(sizes)  # a GPU is slow on a size that it has not seen
             return sizes
@@ -149,16 +170,18 @@ class Profiler:
         for smaller, size in pairwise(sizes):
             # Noise must not rule a size out: one that is never run is never corrected.
             runs_ns[size] = min(runs_ns[size], runs_ns[smaller] * size // smaller)
+        doubt = 1.0
+        if typical[sizes[0]].is_disturbed:
+            best = min(self.timings[sizes[0]])
+            doubt = CROWDED_CACHES * typical[sizes[0]].run_ns / max(1, best.run_ns - best.delay_ns)
+        self._record(runs_ns, min(self._trips_ns), doubt)
+        return any(timing.is_disturbed for timing in typical.values())
+
+    def _record(self, runs_ns: dict[int, int], trip_ns: int, doubt: float) -> None:
         for smaller, size in pairwise(self._instance.sizes):
             runs_ns[smaller + 1] = runs_ns[size]  # padded to that size
         elements = count_elements(tuple(tensor.shape for tensor in self._sample.values()))
-        doubt = 1.0
-        if typical[1].is_disturbed:
-            best = min(self.timings[1])
-            doubt = CROWDED_CACHES * typical[1].run_ns / max(1, best.run_ns - best.delay_ns)
-        profile = Profile(runs_ns, min(self._trips_ns), doubt)
-        self._instance.set_profile(elements, profile)
-        return any(timing.is_disturbed for timing in typical.values())
+        self._instance.set_profile(elements, Profile(runs_ns, trip_ns, doubt))
 
     def _best_ns(self, rows: int) -> int:
         return min(self.timings[rows]).run_ns
@@ -169,6 +192,50 @@ class Profiler:
             return run_ns < LONG_NS
         row_before_ns = min(self._best_ns(size) / size for size in self.timings if size < rows)
         return run_ns < LONG_NS and run_ns / rows < row_before_ns * (1 - WORTHWHILE_GAIN)
+
+
+class TokenProfiler(Profiler):
+    """Times an instance on sequences of mixed lengths. Its rows are tokens."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        model: int,
+        instance: Instance,
+        sample: Tensors,
+        guess_ns: int,
+        sequences: Sequences,
+    ) -> None:
+        self._packing, self._longest = sequences.packing, sequences.longest
+        per_token_ns = guess_ns // self._packing.lengths(sample)[0]
+        super().__init__(dispatcher, model, instance, sample, max(1, per_token_ns))
+
+    async def find_sizes(self, max_batch: int | None = None) -> list[int]:
+        tokens = FEWEST_TOKENS
+        await self.run(tokens)
+        while tokens < MOST_SHARED_TOKENS and (
+            tokens < LONGEST_ALONE or self._best_ns(tokens) < SHORT_NS // 2
+        ):
+            try:
+                await self.run(tokens := tokens * 4)
+            except (BadInput, TooLarge):
+                break
+        return sorted(self.timings)
+
+    async def _inputs(self, rows: int) -> Tensors:
+        lengths, mixed = [], cycle(MIXED_LENGTHS if rows > LONGEST_ALONE else (rows,))
+        while rows:
+            lengths.append(min(rows, next(mixed), self._longest))
+            rows -= lengths[-1]
+        names = self._packing.inputs
+        return self._packing.join([at_length(self._sample, names, n) for n in lengths])
+
+    def _target(self, costs: Estimator, rows: int) -> RunTarget:
+        sizes = self._instance.sizes if self._instance.device.kind == "gpu" else ()
+        return replace(super()._target(costs, 1), packing=self._packing, sizes=sizes)
+
+    def _record(self, runs_ns: dict[int, int], trip_ns: int, doubt: float) -> None:
+        self._instance.set_token_profile(Profile(runs_ns, trip_ns, doubt))
 
 
 def _repeated(inputs: Tensors, rows: int) -> Tensors:
@@ -251,17 +318,17 @@ class Comparison:
         )
 
 
-async def compare(plan: Profiler, session: Profiler) -> Comparison:
+async def compare(plan: Profiler, session: Profiler, rows: int = 1) -> Comparison:
     started_ns = monotonic_ns()
     for rounds in range(1, MOST_COMPARED_ROUNDS + 1):
         for profiler in (plan, session):
-            await profiler.run(must_watch=profiler is plan)
-            if min(profiler.timings[1]).run_ns < CACHE_BOUND_NS:
-                await profiler.run(must_watch=profiler is plan)
-        spent_ns = rounds * (min(plan.timings[1]).run_ns + min(session.timings[1]).run_ns)
+            await profiler.run(rows, must_watch=profiler is plan)
+            if min(profiler.timings[rows]).run_ns < CACHE_BOUND_NS:
+                await profiler.run(rows, must_watch=profiler is plan)
+        spent_ns = rounds * (min(plan.timings[rows]).run_ns + min(session.timings[rows]).run_ns)
         is_enough = (
             spent_ns > TIMING_BUDGET_NS or monotonic_ns() - started_ns > LONGEST_COMPARISON_NS
         )
         if rounds >= FEWEST_ROUNDS and is_enough:
             break
-    return Comparison.of(plan.timings[1], session.timings[1])
+    return Comparison.of(plan.timings[rows], session.timings[rows])

@@ -3,10 +3,9 @@
 import asyncio
 
 from duolane.models.processing.tensor_files import load_tensors
-from duolane.models.spec import VARIABLE
 from duolane.server.deployments.instance import Instance, powers_of_two_to
 from duolane.server.deployments.loaded_model import LoadedModel
-from duolane.server.deployments.profiling import Profiler
+from duolane.server.deployments.profiling import Profiler, TokenProfiler
 from duolane.server.execution.dispatcher import Dispatcher
 from duolane.server.execution.pool import WorkerHandle, WorkerPool
 
@@ -21,17 +20,25 @@ class SessionLoader:
             await self._add(model, model.throughput, handle)
 
     async def fill_latency_lane(self, model: LoadedModel) -> None:
-        """Load the latency lane's fallback sessions, unless they are loaded."""
+        """Load the latency lane's fallback sessions, unless they are loaded or on standby."""
         for handle in self._pool.latency:
             if all(instance.handle is not handle for instance in model.fallbacks):
                 await self._add(model, model.fallbacks, handle)
 
     async def time_again(self, model: LoadedModel) -> None:
         for instance in (*model.throughput, *model.fallbacks):
-            await self._time(model, instance)
+            if not instance.is_standby:
+                await self._time(model, instance)
 
     async def _add(self, model: LoadedModel, lane: list[Instance], handle: WorkerHandle) -> None:
         if handle.session_device is None:
+            return
+        twin = next((i for i in model.throughput if i.device == handle.session_device), None)
+        if twin and model.can_spare(handle):
+            runner = handle.process.register(handle.session_device, model.facts.file)
+            lane.append(Instance(handle, handle.session_device, runner, is_standby=True))
+            lane[-1].take_costs_of(twin)
+            model.routes.clear()
             return
         runner = await handle.process.load(handle.session_device, model.facts.file)
         instance = Instance(handle, handle.session_device, runner)
@@ -49,6 +56,12 @@ class SessionLoader:
         # Reuse the throughput lane's timings: timing batches here would block tight requests.
         borrows = twin is not instance and instance.device.kind == "cpu"
         finds_sizes = twin is instance and findings.batching.enabled
+        is_by_tokens = (
+            findings.sequences is not None and findings.sequences.packing.mask is not None
+        )
+        if is_by_tokens and instance.device.kind == "cpu":  # its batches are timed by tokens, below
+            instance.allow_rows(model.max_batch)
+            finds_sizes = False
         for path, guess_ns in zip(
             model.facts.samples.values(), findings.sample_run_ns, strict=False
         ):
@@ -57,18 +70,28 @@ class SessionLoader:
             if borrows:
                 await profiler.run()
                 continue
-            sizes = powers_of_two_to(instance.max_rows)
+            sizes = [1] if is_by_tokens else powers_of_two_to(instance.max_rows)
             if finds_sizes:  # with the first sample
                 sizes, finds_sizes = await profiler.find_sizes(model.max_batch), False
             if await profiler.profile(sizes):
                 model.doubt_costs()
         if borrows:
             instance.take_costs_of(twin)
+        elif findings.sequences:
+            await time_tokens(self._dispatcher, model, instance)
 
 
-def has_variable_shapes(model: LoadedModel) -> bool:
-    first_axis = 1 if model.facts.findings.batching.enabled else 0
-    return any(
-        tensor.shape is None or VARIABLE in tensor.shape[first_axis:]
-        for tensor in model.facts.spec.inputs
-    )
+async def token_profiler(
+    dispatcher: Dispatcher, model: LoadedModel, instance: Instance
+) -> Profiler:
+    home, sequences = model.facts.home, model.facts.findings.sequences
+    assert home and sequences
+    sample = await asyncio.to_thread(load_tensors, model.facts.samples[home])
+    guess_ns = instance.costs(home).usual_ns(1)
+    return TokenProfiler(dispatcher, model.id, instance, sample, guess_ns, sequences)
+
+
+async def time_tokens(dispatcher: Dispatcher, model: LoadedModel, instance: Instance) -> None:
+    profiler = await token_profiler(dispatcher, model, instance)
+    if await profiler.profile(await profiler.find_sizes(None)):
+        model.doubt_costs()

@@ -3,36 +3,23 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from operator import attrgetter
 
 import numpy as np
 from msgspec import Struct
 
 from duolane.backends.base import Runner
+from duolane.backends.sequences import Packing, SequenceRunner, run_sorted
 from duolane.models.errors import TooLarge, WorkerFailed
-from duolane.models.spec import Tensor, Tensors
+from duolane.models.spec import Tensors
+
+# A run's padding may cost about what one more run would. A GPU's runs cost more, beside its tokens.
+SPARE_TOKENS = {"cpu": 12, "gpu": 512}
+# A token costs twice as much in a sequence of this length, for it attends to all the others.
+ATTENTION_SPAN = 2048
 
 _NBYTES = attrgetter("nbytes")
-
-
-class Padding(Struct, frozen=True):
-    """How sequences of different lengths share a batch. Axis 1 of `inputs` is the sequence."""
-
-    mask: str
-    inputs: tuple[str, ...]
-    output_axes: dict[str, tuple[int, ...]]  # those that follow the sequence's length
-
-    def length(self, inputs: Tensors) -> int:
-        return int(inputs[self.mask].shape[1])
-
-    def is_safe_for(self, inputs: Tensors) -> bool:
-        """Whether padding is safe. A row with an all-zero mask would attend to the padding."""
-        mask = inputs[self.mask]
-        return (
-            all(inputs[name].shape[:2] == mask.shape for name in self.inputs)
-            and bool(mask.any(axis=1).all())
-            and bool((mask == mask.astype(bool)).all())
-        )
 
 
 class Batching(Struct, frozen=True):
@@ -40,11 +27,15 @@ class Batching(Struct, frozen=True):
 
     enabled: bool
     reason: str
-    padding: Padding | None = None
 
 
 def count_rows(inputs: Tensors) -> int:
     return len(next(iter(inputs.values())))
+
+
+def tokens_by_cost(lengths: Sequence[int]) -> list[int]:
+    """What sequences of these lengths count as, in tokens of a short one."""
+    return [length + length * length // ATTENTION_SPAN for length in lengths]
 
 
 def size_of(tensors: Tensors) -> int:
@@ -60,50 +51,40 @@ def check_output_size(size_bytes: int, most_bytes: int) -> None:
         )
 
 
-def merge(members: Sequence[Tensors], padding: Padding | None = None) -> Tensors:
+def merge(members: Sequence[Tensors], packing: Packing | None = None) -> Tensors:
     if len(members) == 1:
         return members[0]
-    merged = {}
-    for name in members[0]:
-        parts = [member[name] for member in members]
-        merged[name] = _pad(parts) if padding and name in padding.inputs else np.concatenate(parts)
-    return merged
-
-
-def _pad(parts: Sequence[Tensor]) -> Tensor:
-    rows, length = sum(map(len, parts)), max(part.shape[1] for part in parts)
-    padded = np.zeros((rows, length, *parts[0].shape[2:]), parts[0].dtype)
-    start = 0
-    for part in parts:
-        padded[start : start + len(part), : part.shape[1]] = part
-        start += len(part)
-    return padded
+    if packing:
+        return packing.join(members)
+    return {name: np.concatenate([member[name] for member in members]) for name in members[0]}
 
 
 def split(
-    outputs: Tensors, members: Sequence[Tensors], padding: Padding | None = None
+    outputs: Tensors, members: Sequence[Tensors], packing: Packing | None = None
 ) -> list[Tensors]:
     """The reverse of `merge`. Raises WorkerFailed if an output lacks a row for each input row."""
+    if packing:
+        return packing.split(outputs, members)
     if len(members) == 1:
         return [outputs]
     first = next(iter(members[0]))
     counts = [len(member[first]) for member in members]
     check_rows(outputs, sum(counts))
-    if not padding and max(counts) == min(counts) == 1:
+    if max(counts) == min(counts) == 1:
         rows_of = [tensor[:, np.newaxis] for tensor in outputs.values()]
         return list(map(dict, map(partial(zip, outputs), zip(*rows_of, strict=True))))
-    answers: list[Tensors] = []
-    start = 0
-    for member, rows in zip(members, counts, strict=True):
-        answer = {name: tensor[start : start + rows] for name, tensor in outputs.items()}
-        if padding:
-            kept = slice(padding.length(member))
-            for name, axes in padding.output_axes.items():
-                cut = [kept if axis in axes else slice(None) for axis in range(answer[name].ndim)]
-                answer[name] = answer[name][tuple(cut)]
-        answers.append(answer)
-        start += rows
-    return answers
+    spans = pairwise(accumulate(counts, initial=0))
+    return [{name: tensor[start:end] for name, tensor in outputs.items()} for start, end in spans]
+
+
+def run_packed(
+    runner: Runner, inputs: Tensors, sizes: Sequence[int], packing: Packing, device_kind: str
+) -> Tensors:
+    """Run sequences of any lengths. The outputs are flat: see backends/sequences.py."""
+    if isinstance(runner, SequenceRunner):
+        return runner.run_sequences(inputs, packing.lengths(inputs))
+    run = partial(run_in_sizes, runner, sizes=sizes)
+    return run_sorted(run, inputs, packing, SPARE_TOKENS.get(device_kind, 0))
 
 
 def run_in_sizes(runner: Runner, inputs: Tensors, sizes: Sequence[int]) -> Tensors:

@@ -11,13 +11,13 @@ from typing import TypeAlias, cast
 from msgspec import Struct, structs
 
 from duolane.backends.base import HOST, Device
+from duolane.backends.sequences import Packing
 from duolane.models.errors import (
     DuolaneError,
 )
 from duolane.models.spec import Tensors
 from duolane.server.background import Signal
 from duolane.server.execution.batching import (
-    Padding,
     check_output_size,
     check_rows,
     join_pieces,
@@ -65,7 +65,7 @@ class RunTarget(Route):
     precision: str = "fp32"
     most_output_bytes: int = 0  # per request; 0 is no limit
     sizes: tuple[int, ...] = ()  # see `run_in_sizes`
-    padding: Padding | None = None
+    packing: Packing | None = None  # if its rows are sequences, whose costs go by tokens
     fallback: str | None = None  # why this is not the lane's own backend
     has_strings: bool = False  # among its inputs
 
@@ -81,9 +81,10 @@ class Completion(Struct, frozen=True):
     paused_ns: int
     run_ns: int  # by the worker's clock, without the trip there and back
     delay_ns: int | None = None  # see `Ran`. Known only of a run that was watched
+    batch_tokens: int = 0
 
 
-_Ran: TypeAlias = tuple[int, int, int, int | None]  # Completion's last four; run_ns 0 if failed
+_Ran: TypeAlias = tuple[int, int, int, int | None]  # Completion's times; run_ns 0 if failed
 OnEnd: TypeAlias = Callable[[Completion | DuolaneError], None]
 
 
@@ -343,8 +344,8 @@ class Dispatcher:
             members = [inputs for job in jobs for inputs in job.members]
             size_bytes = sum([job.request.size_bytes for job in jobs])
             # Scale the output limit: beyond this, the largest member must be over its own.
-            rows = sum([job.request.rows for job in jobs])
-            most_bytes = most_bytes * rows // max([j.request.rows // len(j.members) for j in jobs])
+            size = sum([job.request.size for job in jobs])
+            most_bytes = most_bytes * size // max([j.request.size // len(j.members) for j in jobs])
         on_ran = partial(self._finish_batch, target, jobs, members, now_ns)
         self._start(target, members, size_bytes, most_bytes, first.is_watched, on_ran, now_ns)
 
@@ -369,7 +370,7 @@ class Dispatcher:
         on_ran: OnRan,
         now_ns: int,
     ) -> None:
-        worker, runner, padding = target.worker, target.runner, target.padding
+        worker, runner, packing = target.worker, target.runner, target.packing
         if worker.device == HOST:
             self.runs_on_host[worker.mode] += 1
         self.running += 1
@@ -379,7 +380,7 @@ class Dispatcher:
         if target.has_strings:
             size_bytes *= STRING_BYTES // 8
         work = Work(
-            runner, members, size_bytes, padding, target.sizes, most_bytes, is_watched, on_ran
+            runner, members, size_bytes, packing, target.sizes, most_bytes, is_watched, on_ran
         )
         try:
             self._processes[worker.id].run(work)
@@ -387,7 +388,7 @@ class Dispatcher:
             self._loop.call_soon(on_ran, as_run_error(error), 0, None)
 
     def _finish(
-        self, target: RunTarget, jobs: Sequence[_Job], rows: int, started_ns: int, ran: _Ran
+        self, target: RunTarget, jobs: Sequence[_Job], size: int, started_ns: int, ran: _Ran
     ) -> None:
         """Tell the scheduler that a run has ended, and start the next."""
         ended_ns, paused_ns, run_ns, delay_ns = ran
@@ -400,7 +401,7 @@ class Dispatcher:
             if paused_ns or was_disturbed(run_ns, delay_ns):
                 target.costs.disturbed_ns = ended_ns
             else:
-                target.costs.confirm(rows, run_ns)
+                target.costs.confirm(size, run_ns)
         if not self._scheduler.is_idle:
             self._poll(ended_ns)
         requests = [job.request for job in jobs]
@@ -418,13 +419,17 @@ class Dispatcher:
     ) -> None:
         batch = self._scheduler.started(target.worker)
         assert batch
-        rows, ran = batch.rows, (monotonic_ns(), batch.paused_ns, run_ns, delay_ns)
+        rows, size, ran = (
+            batch.rows,
+            batch.size,
+            (monotonic_ns(), batch.paused_ns, run_ns, delay_ns),
+        )
         try:
             if isinstance(result, DuolaneError):
                 raise result
-            answers = split(result, members, target.padding)
+            answers = split(result, members, target.packing)
         except DuolaneError as error:
-            self._finish(target, jobs, rows, started_ns, ran)
+            self._finish(target, jobs, size, started_ns, ran)
             if len(jobs) == 1 or isinstance(error, Interrupted):
                 for job in jobs:
                     job.fail(error)
@@ -433,16 +438,27 @@ class Dispatcher:
             return
         # If other work waits, start it before answering. Otherwise answer first.
         if is_awaited := bool(self._waiting or self.running > 1):
-            self._finish(target, jobs, rows, started_ns, ran)
+            self._finish(target, jobs, size, started_ns, ran)
         try:
             for job in jobs:
                 outputs, answers = answers[: len(job.members)], answers[len(job.members) :]
                 if on_end := job.end():
                     request, admitted = job.request, job.admitted
-                    on_end(Completion(outputs, request, target, admitted, rows, started_ns, *ran))
+                    on_end(
+                        Completion(
+                            outputs,
+                            request,
+                            target,
+                            admitted,
+                            rows,
+                            started_ns,
+                            *ran,
+                            target.max_tokens and size,
+                        )
+                    )
         finally:
             if not is_awaited:
-                self._finish(target, jobs, rows, started_ns, ran)
+                self._finish(target, jobs, size, started_ns, ran)
 
     def _finish_piece(
         self,
@@ -459,7 +475,8 @@ class Dispatcher:
         try:
             if isinstance(result, DuolaneError):
                 raise result
-            check_rows(result, rows)
+            if not target.packing:
+                check_rows(result, rows)
             pieces.outputs.append(result)
             pieces.output_bytes += size_of(result)
             check_output_size(pieces.output_bytes, target.most_output_bytes)
@@ -469,7 +486,7 @@ class Dispatcher:
         batch = self._scheduler.started(target.worker)
         assert batch
         now_ns, paused_ns = monotonic_ns(), batch.paused_ns
-        self._finish(target, [job], rows, started_ns, (now_ns, paused_ns, run_ns, delay_ns))
+        self._finish(target, [job], batch.size, started_ns, (now_ns, paused_ns, run_ns, delay_ns))
         pieces.ended_rows += rows
         pieces.ran_ns += now_ns - started_ns - paused_ns
         if pieces.ended_rows < job.request.rows or not job.on_end:
@@ -482,8 +499,9 @@ class Dispatcher:
                 # The time that other work ran between its pieces counts as a pause.
                 waited_ns = now_ns - pieces.started_ns - pieces.ran_ns
                 times_ns = pieces.started_ns, now_ns, waited_ns, pieces.ran_ns
-                outputs, request = [joining.result()], job.request
-                on_end(Completion(outputs, request, target, job.admitted, request.rows, *times_ns))
+                outputs, request = split(joining.result(), job.members, target.packing), job.request
+                ran = request.rows, *times_ns, None, request.tokens
+                on_end(Completion(outputs, request, target, job.admitted, *ran))
 
         self._loop.run_in_executor(None, join_pieces, pieces.outputs).add_done_callback(answer)
 

@@ -88,9 +88,10 @@ async def open_pool(catalog: Catalog, settings: Settings) -> AsyncIterator[Worke
             WorkerHandle(
                 Worker(next(ids), "throughput", hardware, pausable=hardware == HOST),
                 take("throughput"),
-                device,
+                sessions.get(hardware),
+                *compilers.get(hardware, (None, "")),
             )
-            for hardware, device in sessions.items()
+            for hardware in sessions | compilers
         )
         # A board has a timeline of its own even where it is emulated on the lanes' hardware.
         boards = tuple(

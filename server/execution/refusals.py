@@ -51,7 +51,7 @@ def failed_trial(request: Request, admitted: Admitted, arrived_ns: int) -> Overl
         f"The model's time for such an input was not known for sure, so it was tried, and "
         f"{as_ms(request.allowed_ns):g} ms were not enough. Retry, or allow more time.",
         predicted_ms=as_ms(admitted.finish_ns - arrived_ns),
-        retry_after_ms=as_ms(admitted.route.costs.usual_ns(request.rows)),
+        retry_after_ms=as_ms(admitted.route.costs.usual_ns(request.size)),
     )
 
 

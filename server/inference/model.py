@@ -24,6 +24,7 @@ from duolane.models.errors import (
 )
 from duolane.models.processing.media import Media
 from duolane.models.spec import Tensors
+from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.deployments.routes import Routes
 from duolane.server.execution.dispatcher import Completion, Dispatcher
 from duolane.server.execution.refusals import QueueTimeout
@@ -76,7 +77,8 @@ class ModelServable:
             decode_ns = call.deployment.handling.usual_parse_ns(
                 record.ready_ns - record.received_ns
             )
-        [done] = await self._run_all(call, [inputs], 0, decode_ns)
+        chosen = self._submitter.choose(call, inputs, decode_ns)
+        [done] = await self._run_all(call, chosen, [inputs], decode_ns)
         record.rows = done.request.rows
         self._responder.answer([call], done.outputs, done)
 
@@ -86,7 +88,10 @@ class ModelServable:
         candidates(call)  # raises for a precision that it lacks, before any decoding
         runs, decode_ns = await self._preprocess(call, media)
         call.record.ready_ns, call.record.rows = monotonic_ns(), len(media.items)
-        ran = await self._run_all(call, runs.inputs, len(media.items), decode_ns)
+        chosen = self._submitter.choose(call, runs.inputs[0], decode_ns, len(media.items))
+        if runs.packing and not chosen.model.routes.packing:
+            runs = runs.apart()
+        ran = await self._run_all(call, chosen, runs.inputs, decode_ns)
         call.items = items = runs.split([done.outputs[0] for done in ran])
         is_joined = not call.wants_items and len(media.items) > 1
         outputs = await asyncio.to_thread(items.joined) if is_joined else items.outputs[0]
@@ -105,16 +110,15 @@ class ModelServable:
             still_ns = preprocessors.wait_ns(due_ns) + expected_ns
             self._submitter.screen(call, blank, count, expected_ns, still_ns)
 
-        work = partial(prepare, reader, media, batching)
+        work = partial(prepare, reader, media, batching, deployment.model.routes.packing)
         runs, decode_ns = await preprocessors.run(work, due_ns, expected_ns, size_bytes)
         handling.decoding.note(size_bytes, decode_ns, monotonic_ns())
         return runs, decode_ns
 
     async def _run_all(
-        self, call: Call, runs: Sequence[Tensors], rows: int, decode_ns: int
+        self, call: Call, chosen: Deployment, runs: Sequence[Tensors], decode_ns: int
     ) -> list[Completion]:
-        """Run all inputs in one precision, under one deadline. A failure cancels the rest."""
-        chosen = self._submitter.choose(call, runs[0], decode_ns, rows)
+        """Run all inputs under one deadline. A failure cancels the rest."""
         run = partial(self._submitter.run, call, chosen, decode_ns=decode_ns)
         lease = chosen.leases.take()
         tasks: list[asyncio.Task[Completion]] = []
@@ -216,7 +220,7 @@ class Grouper:
             if target.worker.mode == "throughput":
                 full_ns = target.costs.usual_ns(target.max_rows)
                 if (
-                    target.padding  # whether a request may be padded depends on its values
+                    target.packing
                     or full_ns > QUICK_RUN_NS
                     or 0 < request.allowed_ns < TIGHT_RUNS * full_ns
                     or self._dispatcher.backlog_ns(target) > SHORT_BACKLOG_NS
@@ -267,7 +271,7 @@ class _Group:
         self.calls, self.inputs = zip(*members, strict=True)
         self.each = each  # the first call's request, which the others are like
         self.routes = routes
-        self._lease = routes.plan.leases.take() if routes.plan else None
+        self._lease = routes.lease() if routes.plan or routes.batched else None
         for call in self.calls:
             call.work, call.record.rows = self, each.rows
 

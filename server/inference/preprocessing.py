@@ -10,10 +10,11 @@ from typing import TypeVar
 import numpy as np
 from msgspec import Struct
 
+from duolane.backends.sequences import Packing
 from duolane.models.errors import BadInput, Overloaded, TooLarge
 from duolane.models.processing.media import Media, Prepared, Reader, Texts
 from duolane.models.spec import Tensors
-from duolane.server.execution.batching import Batching, Padding, merge, split
+from duolane.server.execution.batching import Batching, merge, split
 from duolane.server.scheduling.occupancy import QueueLimits
 
 Result = TypeVar("Result")
@@ -40,24 +41,35 @@ class ItemOutputs(Struct, frozen=True):
 class ItemRuns(Struct, frozen=True):
     items: Sequence[Prepared]
     inputs: Sequence[Tensors]  # one batch of all items, or one for each
-    padding: Padding | None = None
+    packing: Packing | None = None
+    order: Sequence[int] = ()  # of the items in a packed batch
+
+    def apart(self) -> "ItemRuns":
+        return ItemRuns(self.items, [item.inputs for item in self.items])
 
     def split(self, outputs: Sequence[Tensors]) -> ItemOutputs:
         if len(outputs) < len(self.items):
-            outputs = split(outputs[0], [item.inputs for item in self.items], self.padding)
+            order = self.order or range(len(self.items))
+            answers = split(outputs[0], [self.items[i].inputs for i in order], self.packing)
+            outputs = [answers[place] for place in np.argsort(order)]
         return ItemOutputs(self.items, outputs)
 
 
-def prepare(reader: Reader, media: Media, batching: Batching) -> tuple[ItemRuns, int]:
+def prepare(
+    reader: Reader, media: Media, batching: Batching, packing: Packing | None
+) -> tuple[ItemRuns, int]:
     """Items share a run only where that is proven to change nothing. Also gives the time taken."""
     started_ns = thread_time_ns()
     items = _read_all(reader, media)
     inputs = [item.inputs for item in items]
-    padding = batching.padding if isinstance(media, Texts) else None
-    shapes = {tuple(tensor.shape for tensor in each.values()) for each in inputs}
-    if batching.enabled and (padding or len(shapes) == 1):
-        inputs = [merge(inputs, padding)]
-    return ItemRuns(items, inputs, padding), thread_time_ns() - started_ns
+    runs = ItemRuns(items, inputs)
+    if packing and isinstance(media, Texts) and len(items) > 1:
+        # By length, so that each piece of a long request needs little padding on a session.
+        order = sorted(range(len(items)), key=lambda i: items[i].tokens or 0)
+        runs = ItemRuns(items, [merge([inputs[i] for i in order], packing)], packing, order)
+    elif batching.enabled and len({tuple(x.shape for x in each.values()) for each in inputs}) == 1:
+        runs = ItemRuns(items, [merge(inputs)])
+    return runs, thread_time_ns() - started_ns
 
 
 def _read_all(reader: Reader, media: Media) -> list[Prepared]:

@@ -1,16 +1,18 @@
 """Turning a call into a request for the scheduler, in the precision that suits it."""
 
-from contextlib import nullcontext
 from math import ceil, inf
 
 from msgspec import structs
 
+from duolane.backends.catalog import SESSIONS
+from duolane.backends.sequences import LENGTHS
 from duolane.models.errors import BadInput, DuolaneError
 from duolane.models.spec import Tensors
 from duolane.server.deployments.faults.recovery import Recovery
 from duolane.server.deployments.loaded_model import Deployment, LoadedModel
 from duolane.server.deployments.planner import Planner
 from duolane.server.deployments.routes import Routes
+from duolane.server.execution.batching import tokens_by_cost
 from duolane.server.execution.dispatcher import Completion, Dispatcher, request_ids
 from duolane.server.execution.workers.faults import Unavailable
 from duolane.server.inference.call import Call
@@ -37,14 +39,15 @@ class Submitter:
     ) -> Deployment:
         """Pick the version or one of its variants. Pass `rows` if `inputs` is only a part."""
         found = candidates(call)
-        if len(inputs) > len(call.deployment.spec.inputs):
+        if len(inputs) > len(call.deployment.spec.inputs) + (LENGTHS in inputs):
             if found[0] is not call.deployment:
                 raise BadInput("A variant's default values are fixed. Leave `precision` out.")
             return call.deployment
         chosen = found[0]
         for deployment in found if len(found) > 1 else ():
             request, _ = request_for(call, deployment, inputs, decode_ns, still_ns)
-            request = structs.replace(request, rows=rows or request.rows)
+            if rows and not request.tokens:
+                request = structs.replace(request, rows=rows)
             if self._recovery.is_within_reach(deployment.model, request):
                 chosen = deployment
                 if deployment is found[-1] or self._dispatcher.can_afford(request, deployment.id):
@@ -72,7 +75,7 @@ class Submitter:
             request = structs.replace(request, queue_timeout_ns=0)
         model, arrived_ns = deployment.model, call.record.arrived_ns
         model.note_use()
-        with routes.plan.leases.take() if routes.plan else nullcontext():
+        with routes.lease():
             try:
                 done = await self._recovery.run(model, request, inputs, arrived_ns, trouble)
             except DuolaneError as error:
@@ -86,6 +89,8 @@ class Submitter:
     ) -> None:
         """Use a request's outcome to ask for a plan for its shape, or for new timings."""
         if isinstance(end, Completion):
+            if end.target.device.backend == SESSIONS:
+                model.session_used_ns = end.ended_ns
             if end.target.worker.mode != "latency":
                 return
             if routes.plan:
@@ -131,6 +136,7 @@ def request_for(
     size_bytes = 0
     for tensor in inputs.values():
         size_bytes += tensor.nbytes
+    row_tokens = tokens_by_cost(routes.packing.lengths(inputs)) if routes.packing else ()
     whole_ns = allowed_ns(call)
     answering = call.deployment.handling.answering
     after_ns = answering.usual_ns(size_bytes, call.record.received_ns) if whole_ns else 0
@@ -150,5 +156,7 @@ def request_for(
         queue_timeout_ns=0
         if call.sla.run_late
         else deployment.config.queue_timeout_ns(call.sla.priority),
+        row_tokens=row_tokens,
+        tokens=sum(row_tokens),
     )
     return request, routes

@@ -94,7 +94,13 @@ SAMPLES = {
     "requestBody": {
         "required": True,
         "content": {
-            **_form("samples", samples={**_FILE, "description": "A zip of images, or a .npz."}),
+            **_form(
+                "samples",
+                samples={
+                    **_FILE,
+                    "description": "A zip of images, a file with a text on each line, or a .npz.",
+                },
+            ),
             "application/octet-stream": {"schema": _FILE},
         },
     }

@@ -20,7 +20,10 @@ PIECE_WASTE = 1.1
 
 
 class Estimator:
-    """A cost is the profiled run time at the machine's recent pace, plus the trip to the worker."""
+    """A cost is the profiled run time at the machine's recent pace, plus the trip to the worker.
+
+    For packed sequences, each token counts as a row.
+    """
 
     def __init__(
         self, run_ns_by_rows: Mapping[int, int], trip_ns: int = 0, doubt: float = 1
@@ -82,7 +85,7 @@ class Estimator:
         """A lower bound on the cost, allowing for `doubt`."""
         return int(self.fastest_ns(rows) / self.doubt)
 
-    def piece_rows(self, rows: int, piece_ns: int) -> int:
+    def piece_size(self, rows: int, piece_ns: int) -> int:
         """How many of these rows to run at a time, so that a run takes about `piece_ns`."""
         whole_ns = self.predict_ns(rows)
         if whole_ns <= 2 * piece_ns:
@@ -97,7 +100,7 @@ class Estimator:
     @property
     def batched_share(self) -> float:
         """A row's cost in the best batch size, as a fraction of its cost alone."""
-        return self._best_row_ns / self._runs_ns[0]
+        return self._best_row_ns * self._sizes[0] / self._runs_ns[0]
 
     def observe(self, rows: int, run_ns: int, trip_ns: int, now_ns: int) -> None:
         self._paces.append(run_ns / self.profiled_ns(rows))

@@ -1,10 +1,13 @@
 """What goes into the scheduler and what comes out. Times are absolute, on the caller's clock."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from duolane.server.scheduling.estimator import Estimator
 
@@ -34,6 +37,7 @@ class Route:
     # by side. Two estimates made at different moments can be off by more than the lanes differ.
     relative_cost: float | None = None
     is_divisible: bool = False  # a request's rows may run in several pieces
+    max_tokens: int = 0  # in a batch that requests share, if its costs go by tokens
 
 
 class Sla(Struct, frozen=True):
@@ -63,6 +67,24 @@ class Request(Struct, frozen=True):
     is_probe: bool = False  # a warm-up or a timing of the server's own
     # One caller for each call: a group of cheap calls may be admitted as one request.
     callers: Sequence[str] = ("",)
+    # If its routes' costs go by tokens: what each row counts as, and their sum.
+    row_tokens: Sequence[int] = ()
+    tokens: int = 0
+
+    @property
+    def size(self) -> int:
+        """What its cost goes by."""
+        return self.tokens or self.rows
+
+    def rows_within(self, size: int) -> int:
+        """How many of its first rows come to at most `size`, but at least one."""
+        if not self.tokens:
+            return min(size, self.rows)
+        return max(1, bisect_right(list(accumulate(self.row_tokens[:size])), size))
+
+    def part(self, start: int, stop: int) -> "Request":
+        tokens = self.row_tokens[start:stop]
+        return replace(self, rows=stop - start, row_tokens=tokens, tokens=sum(tokens))
 
 
 class Admitted(Struct, frozen=True):

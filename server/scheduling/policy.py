@@ -49,17 +49,17 @@ def is_tight(request: Request) -> bool:
         return False
     for route in request.routes:
         if route.worker.mode == "throughput":
-            return request.allowed_ns < TIGHT_RUNS * route.costs.profiled_ns(request.rows)
+            return request.allowed_ns < TIGHT_RUNS * route.costs.profiled_ns(request.size)
     return True
 
 
-def piece_rows(request: Request, route: Route) -> int:
-    """How many of the request's rows run at a time, or 0 for all."""
+def piece_size(request: Request, route: Route) -> int:
+    """How many of the request's rows, or tokens, run at a time, or 0 for all."""
     if not route.is_divisible or len(request.callers) > 1:
         return 0
     piece_ns = PIECE_NS if route.worker.pausable else UNPAUSABLE_PIECE_NS
-    rows = route.costs.piece_rows(request.rows, piece_ns)
-    return rows if rows < request.rows else 0
+    size = route.costs.piece_size(request.size, piece_ns)
+    return size if size < request.size else 0
 
 
 def may_reserve(request: Request, slot: Slot, now_ns: int) -> bool:
@@ -83,11 +83,11 @@ class Policy:
         routes = [route for route in request.routes if route.worker.mode == mode]
         for route in routes:
             demand = self.devices[route.worker.device]
-            alone_ns = route.costs.predict_ns(request.rows)
-            cost_ns = alone_ns if tight else route.costs.batched_row_ns() * request.rows
+            alone_ns = route.costs.predict_ns(request.size)
+            cost_ns = alone_ns if tight else route.costs.batched_row_ns() * request.size
             demand.note(request.allowed_ns, cost_ns // len(routes), now_ns)
             if tight:
-                needs_ns = request.handling_ns + route.costs.fastest_ns(request.rows)
+                needs_ns = request.handling_ns + route.costs.fastest_ns(request.size)
                 demand.note_slack(request.allowed_ns - needs_ns, now_ns)
 
     def choose(self, request: Request, timelines: Timelines, now_ns: int) -> Choice | None:
@@ -106,7 +106,7 @@ class Policy:
             return slack, "slack"
         behind = len(timelines[slack.route.worker.device].batches) - slack.index
         has_backlog = behind >= LONG_QUEUE or slack.wait_ns > slack.route.costs.predict_ns(
-            request.rows
+            request.size
         )
         # Many rows would hold the lane that cannot be paused for too long.
         if has_backlog and not tight and request.rows == 1:
@@ -135,15 +135,15 @@ class Policy:
         """An idle lane where the request may fit after all, since its cost is in doubt."""
         if (deadline_ns := request.deadline_ns) is None:
             return None
-        for route in sorted(allowed_routes(request), key=lambda r: r.costs.least_ns(request.rows)):
+        for route in sorted(allowed_routes(request), key=lambda r: r.costs.least_ns(request.size)):
             costs, disturbed_ns = route.costs, route.costs.disturbed_ns
             if (
                 costs.doubt > 1
-                and now_ns + costs.least_ns(request.rows) <= deadline_ns
+                and now_ns + costs.least_ns(request.size) <= deadline_ns
                 and not timelines[route.worker.device].batches
                 and (disturbed_ns is None or now_ns - disturbed_ns > TRIAL_GAP_NS)
             ):
-                cost_ns = costs.usual_ns(request.rows)
+                cost_ns = costs.usual_ns(request.size)
                 slot = Slot(route, 0, False, cost_ns, 0, now_ns + cost_ns, deadline_ns)
                 if request.mode:
                     return slot, "pinned"
@@ -152,14 +152,16 @@ class Policy:
 
     def hold_until_ns(self, batch: Batch, idle_since_ns: int) -> int:
         """Until when the only batch on a device should wait for another member."""
-        if not (batch.queued_behind and batch.has_room(1)):
+        first = batch.tickets[0].request
+        if not (batch.queued_behind and batch.has_room(1, first.tokens // first.rows)):
             return 0
+        row_size = first.size // first.rows
         costs = batch.route.costs
-        gap_ns = self.models.gap_ns(batch.tickets[0].request.model)
-        grown_ns = costs.predict_ns(batch.rows + 1)
+        gap_ns = self.models.gap_ns(first.model)
+        grown_ns = costs.predict_ns(batch.size + row_size)
         added_ns = grown_ns - batch.cost_ns
         # Waiting saves the next arrival a run of its own, but delays every member.
-        spared_ns = costs.predict_ns(1) - added_ns - gap_ns
+        spared_ns = costs.predict_ns(row_size) - added_ns - gap_ns
         if spared_ns <= batch.rows * (gap_ns + added_ns):
             return 0
         return min(idle_since_ns + 2 * gap_ns, batch.due_ns - 2 * grown_ns)
@@ -177,7 +179,7 @@ class Policy:
                 if _is_cheaper(slot.route, route):
                     return slot, "spill"
                 # Without time to spare, running it alone costs others their place.
-                wastes = slot.added_ns > WASTEFUL * route.costs.batched_row_ns() * request.rows
+                wastes = slot.added_ns > WASTEFUL * route.costs.batched_row_ns() * request.size
                 if wastes and not timelines[device].has_time_to_spare(now_ns):
                     return None
         return slot, "tight"
@@ -204,18 +206,18 @@ class Policy:
         deadline_ns = request.deadline_ns
         if not timeline.batches:
             if deadline_ns is None:
-                cost_ns = route.costs.predict_ns(request.rows)
+                cost_ns = route.costs.predict_ns(request.size)
                 due_ns = now_ns + PATIENCE_NS + STRETCH * cost_ns
                 return Slot(route, 0, False, cost_ns, 0, now_ns + cost_ns, due_ns)
             # An idle device has nothing better to do, so an even chance is good enough.
-            cost_ns = route.costs.usual_ns(request.rows)
+            cost_ns = route.costs.usual_ns(request.size)
             if now_ns + cost_ns > deadline_ns:
                 return None
             return Slot(route, 0, False, cost_ns, 0, now_ns + cost_ns, deadline_ns)
 
         demand = self.devices[route.worker.device]
         longest_ns = NEVER if route.worker.pausable else demand.longest_batch_ns(now_ns)
-        if request.rows > 1 and piece_rows(request, route):
+        if request.rows > 1 and piece_size(request, route):
             request = replace(request, alone=True)
 
         if deadline_ns is None:
@@ -269,4 +271,4 @@ def _is_cheaper(alone: Route, batched: Route) -> bool:
 
 
 def _internal_due_ns(request: Request, route: Route, backlog_ns: int, now_ns: int) -> int:
-    return now_ns + PATIENCE_NS + STRETCH * (backlog_ns + route.costs.predict_ns(request.rows))
+    return now_ns + PATIENCE_NS + STRETCH * (backlog_ns + route.costs.predict_ns(request.size))

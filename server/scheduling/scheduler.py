@@ -32,7 +32,7 @@ from duolane.server.scheduling.policy import (
     allowed_routes,
     is_tight,
     may_reserve,
-    piece_rows,
+    piece_size,
 )
 from duolane.server.scheduling.timeline import NEVER, Batch, Slot, Ticket, Timeline
 
@@ -77,15 +77,16 @@ class Scheduler:
         route, finish_ns = slot.route, slot.finish_ns
         expires = request.deadline_ns is not None and not (request.run_late or is_trial)
         ticket = Ticket(request, slot.due_ns, expires)
-        if request.rows > 1 and (rows := piece_rows(request, route)):
+        if request.rows > 1 and (size := piece_size(request, route)):
             if reason == "late" or not may_reserve(request, slot, now_ns):
-                ticket, slot = self._next_piece(request, route, rows, request.rows, now_ns)
-                finish_ns = slot.finish_ns + route.costs.predict_ns(ticket.later_rows)
+                ticket, slot = self._next_piece(request, route, size, now_ns)
+                later = request.size - ticket.request.size
+                finish_ns = slot.finish_ns + route.costs.predict_ns(later)
             else:
-                ticket = replace(ticket, piece_rows=rows)
+                ticket = replace(ticket, piece_size=size)
         batch = self._enqueue(ticket, slot)
         if is_trial:  # a cost that may be far too high must not keep others out while it runs
-            batch.cost_ns = route.costs.least_ns(request.rows)
+            batch.cost_ns = route.costs.least_ns(request.size)
         return Admitted(route, reason, slot.wait_ns, finish_ns, is_trial)
 
     def start_if_idle(self, request: Request, now_ns: int) -> Admitted | None:
@@ -120,7 +121,7 @@ class Scheduler:
         backlog_ns = min(self._timelines[device].backlog_ns(now_ns) for device in devices)
         if self._choose(request, now_ns)[1] is None:
             # A request that is too bulky by itself says nothing about the others.
-            if backlog_ns > min(route.costs.predict_ns(request.rows) for route in routes):
+            if backlog_ns > min(route.costs.predict_ns(request.size) for route in routes):
                 self._congestion.note_miss(deployment, request.allowed_ns, backlog_ns, now_ns)
             return False
         return not self._congestion.covers(deployment, request.allowed_ns, backlog_ns, now_ns)
@@ -156,7 +157,7 @@ class Scheduler:
             self._actions.append(Resume(worker))  # the run ended just as it was paused
         if run_ns is not None and (unpaused_ns := run_ns - batch.paused_ns) > 0:
             trip_ns = max(0, batch.ran_ns(now_ns) - unpaused_ns)
-            batch.route.costs.observe(batch.rows, unpaused_ns, trip_ns, now_ns)
+            batch.route.costs.observe(batch.size, unpaused_ns, trip_ns, now_ns)
             for route in batch.tickets[0].request.routes:
                 if route.worker.device == worker.device and route.costs is not batch.route.costs:
                     route.costs.follow(batch.route.costs, now_ns)
@@ -198,9 +199,9 @@ class Scheduler:
         has_room, choice = self._choose(request, now_ns)
         if choice:
             return choice, (), False
-        costs, rows = [route.costs for route in allowed_routes(request)], request.rows
+        costs, size = [route.costs for route in allowed_routes(request)], request.size
         run_allowed_ns = request.allowed_ns - request.handling_ns
-        fastest_ns = min(each.fastest_ns(rows) for each in costs)
+        fastest_ns = min(each.fastest_ns(size) for each in costs)
         is_possible = request.deadline_ns is None or fastest_ns <= run_allowed_ns
         if is_possible and request.priority and (found := self._displace(request, now_ns)):
             return *found, False
@@ -209,7 +210,7 @@ class Scheduler:
         if has_room and (choice := self._policy.choose_trial(request, self._timelines, now_ns)):
             return choice, (), True
         if not is_possible and not request.run_late:
-            if min(each.least_ns(rows) for each in costs) > run_allowed_ns:
+            if min(each.least_ns(size) for each in costs) > run_allowed_ns:
                 return TooTight(request.handling_ns + fastest_ns)
             return self._overloaded(request, "unmeasured", now_ns)
         self._policy.note_arrival(request, now_ns)
@@ -220,7 +221,7 @@ class Scheduler:
     def _cause(self, request: Request, now_ns: int) -> OverloadCause:
         """Why a request does not fit. Other work is blamed only if it would fit without that."""
         routes = allowed_routes(request)
-        run_ns = min(route.costs.usual_ns(request.rows) for route in routes)
+        run_ns = min(route.costs.usual_ns(request.size) for route in routes)
         if request.deadline_ns is not None and now_ns + run_ns > request.deadline_ns:
             return "slow" if request.handling_ns + run_ns > request.allowed_ns else "delayed"
         batches = (b for route in routes for b in self._timelines[route.worker.device].batches)
@@ -260,7 +261,7 @@ class Scheduler:
             (
                 (
                     self._timelines[route.worker.device].backlog_ns(now_ns),
-                    route.costs.predict_ns(request.rows),
+                    route.costs.predict_ns(request.size),
                 )
                 for route in allowed_routes(request)
             ),
@@ -274,7 +275,7 @@ class Scheduler:
         batch = timeline.batches[0]
         worker = batch.route.worker
         if batch.started_ns is None:
-            finish_ns = now_ns + batch.route.costs.usual_ns(batch.rows)
+            finish_ns = now_ns + batch.route.costs.usual_ns(batch.size)
             if finish_ns > batch.due_ns:
                 # One at a time: each that goes makes the batch shorter for the rest.
                 late = [t for t in batch.tickets if t.expires and t.due_ns < finish_ns]
@@ -300,37 +301,37 @@ class Scheduler:
             requests = [ticket.request.id for ticket in batch.tickets]
             for request in requests:
                 self._release(request)
-            rows = self._cut_piece(batch, now_ns) if batch.tickets[0].piece_rows else 0
+            rows = self._cut_piece(batch, now_ns) if batch.tickets[0].piece_size else 0
             self._actions.append(Start(batch.route, requests, rows))
         return True
 
     def _cut_piece(self, batch: Batch, now_ns: int) -> int:
         """Trim a starting batch to its request's next piece, and requeue the other rows."""
         [ticket], route = batch.tickets, batch.route
-        request = ticket.request
-        rows = min(ticket.piece_rows, request.rows)
-        keeps_promise = not ticket.later_rows and now_ns + batch.cost_ns <= ticket.due_ns
-        batch.keep([replace(ticket, request=replace(request, rows=rows))])
-        if not (rest := request.rows + ticket.later_rows - rows):
+        left = ticket.rest or ticket.request
+        rows = left.rows_within(ticket.piece_size)
+        keeps_promise = ticket.rest is None and now_ns + batch.cost_ns <= ticket.due_ns
+        batch.keep([replace(ticket, request=left.part(0, rows))])
+        if rows == left.rows:
             return rows
+        rest = left.part(rows, left.rows)
         if keeps_promise:
             # It keeps the time that it was admitted with, and once begun it does not expire.
-            ticket = replace(ticket, request=replace(request, rows=rest), expires=False)
+            ticket = replace(ticket, request=rest, expires=False)
             slot = Slot(route, 1, False, 0, 0, 0, ticket.due_ns)
         else:
-            ticket, slot = self._next_piece(request, route, ticket.piece_rows, rest, now_ns)
+            ticket, slot = self._next_piece(rest, route, ticket.piece_size, now_ns)
         self._enqueue(ticket, slot)
         return rows
 
     def _next_piece(
-        self, request: Request, route: Route, rows: int, rows_left: int, now_ns: int
+        self, request: Request, route: Route, size: int, now_ns: int
     ) -> tuple[Ticket, Slot]:
         """Place only the next piece of a request that has no reservation."""
-        piece = replace(
-            request, routes=[route], rows=min(rows, rows_left), deadline_ns=None, alone=True
-        )
+        rest = replace(request, routes=[route], deadline_ns=None, alone=True)
+        piece = rest.part(0, rest.rows_within(size))
         slot = self._policy.choose_for_piece(piece, self._timelines, now_ns)
-        return Ticket(piece, slot.due_ns, False, rows, rows_left - piece.rows), slot
+        return Ticket(piece, slot.due_ns, False, size, rest), slot
 
     def _enqueue(self, ticket: Ticket, slot: Slot) -> Batch:
         batch = self._timelines[slot.route.worker.device].place(ticket, slot)
@@ -357,7 +358,7 @@ class Scheduler:
 
 
 def _last_start_ns(ticket: Ticket, batch: Batch) -> int:
-    return ticket.due_ns - batch.route.costs.fastest_ns(ticket.request.rows)
+    return ticket.due_ns - batch.route.costs.fastest_ns(ticket.request.size)
 
 
 def _rank(request: Request) -> int:

@@ -123,7 +123,9 @@ class _World:
                     self._started_rows[id] += rows
                     if self._started_rows[id] < self._admitted[id][0].rows:
                         requests = ()  # its last piece answers it
-                ends_ns = now_ns + self._run_time(route, rows, now_ns)
+                batch = self._scheduler.started(route.worker)
+                assert batch
+                ends_ns = now_ns + self._run_time(route, batch.size, now_ns)
                 self._runs[route.worker] = _Run(requests, rows, now_ns, ends_ns)
             case Pause(worker):
                 run = self._runs[worker]

@@ -25,8 +25,8 @@ class Ticket(Struct, frozen=True):
     request: Request
     due_ns: int  # its deadline, or the internal one that stands in for it
     expires: bool  # dropped if it would be late
-    piece_rows: int = 0  # if it runs in pieces
-    later_rows: int = 0  # those that are left beyond `request.rows`, and have no place yet
+    piece_size: int = 0  # if it runs in pieces
+    rest: Request | None = None  # all the rows that are left, if only `request` has a place
 
 
 class Batch:
@@ -37,27 +37,30 @@ class Batch:
         self.paused_ns = 0
         self.paused_since_ns: int | None = None
         self.tickets = [first]
-        self.rows = first.request.rows
+        self.rows, self.size = first.request.rows, first.request.size
         self.due_ns = first.due_ns
-        self.cost_ns = route.costs.predict_ns(self.rows)
+        self.cost_ns = route.costs.predict_ns(self.size)
 
     def keep(self, tickets: list[Ticket]) -> None:
         self.tickets = tickets
         self.rows = sum([ticket.request.rows for ticket in tickets])
+        self.size = sum([ticket.request.size for ticket in tickets])
         self.due_ns = min([ticket.due_ns for ticket in tickets], default=NEVER)
-        self.cost_ns = self.route.costs.predict_ns(self.rows)
+        self.cost_ns = self.route.costs.predict_ns(self.size)
 
     def add(self, ticket: Ticket, added_ns: int) -> None:
         self.tickets.append(ticket)
         self.rows += ticket.request.rows
+        self.size += ticket.request.size
         self.due_ns = min(self.due_ns, ticket.due_ns)
         self.cost_ns += added_ns
 
-    def has_room(self, rows: int) -> bool:
+    def has_room(self, rows: int, tokens: int = 0) -> bool:
         return (
             self.started_ns is None
             and self.rows + rows <= self.route.max_rows
-            and not (self.tickets[0].request.alone or self.tickets[0].piece_rows)
+            and not (tokens and self.size + tokens > self.route.max_tokens)
+            and not (self.tickets[0].request.alone or self.tickets[0].piece_size)
         )
 
     def ran_ns(self, now_ns: int) -> int:
@@ -114,7 +117,7 @@ class Timeline:
         Only the `usable` part of the time to each deadline may be planned. No shared batch grows
         beyond `longest_ns`. A request that `overtakes` goes ahead of the other lane if it can.
         """
-        alone_ns = route.costs.predict_ns(request.rows)
+        alone_ns = route.costs.predict_ns(request.size)
         index = self._position(route, due_ns, own_lane_only=False)
         if overtakes and (ahead := self._position(route, due_ns, own_lane_only=True)) < index:
             slot = self._check(route, ahead, False, alone_ns, due_ns, now_ns, usable)
@@ -122,8 +125,10 @@ class Timeline:
                 return slot
         gains = route.costs.batched_share < GOOD_SHARE
         last = None if route.max_rows == 1 or request.alone else self._last_waiting(route, index)
-        if last is not None and (batch := self.batches[last]).has_room(request.rows):
-            grown_ns = route.costs.predict_ns(batch.rows + request.rows)
+        if last is not None and (batch := self.batches[last]).has_room(
+            request.rows, request.tokens
+        ):
+            grown_ns = route.costs.predict_ns(batch.size + request.size)
             added_ns = max(0, grown_ns - batch.cost_ns)
             # A second row can cost a whole run even where the tenth is almost free.
             is_worthwhile = (added_ns < alone_ns or gains) and grown_ns <= longest_ns
@@ -138,7 +143,9 @@ class Timeline:
         # device would do a fraction of what it can. So a batch is opened only with room to fill.
         time_ns = (due_ns - now_ns) * usable
         if gains and last is not None and last < index:
-            room_ns = min(route.costs.predict_ns(route.max_rows), longest_ns, time_ns / 2)
+            room_ns = min(
+                route.costs.predict_ns(route.max_tokens or route.max_rows), longest_ns, time_ns / 2
+            )
         else:
             room_ns = time_ns / 4 if index >= LONG_QUEUE else 0
         return slot if slot.wait_ns + room_ns <= time_ns else None
@@ -152,8 +159,13 @@ class Timeline:
         return None
 
     def has_time_to_spare(self, now_ns: int) -> bool:
-        """Whether all that is planned takes under a quarter of the time that it is allowed."""
-        return not self.batches or 4 * self.backlog_ns(now_ns) < self.batches[-1].due_ns - now_ns
+        """Whether all that is planned takes under a quarter of the time that it is allowed.
+
+        Work without a deadline does not count against that: it can always wait a little longer.
+        """
+        if all(t.request.deadline_ns is None for batch in self.batches for t in batch.tickets):
+            return True
+        return 4 * self.backlog_ns(now_ns) < self.batches[-1].due_ns - now_ns
 
     def _position(self, route: Route, due_ns: int, own_lane_only: bool) -> int:
         """Earliest deadline first, but never ahead of a run that cannot give way."""
@@ -229,4 +241,4 @@ class Timeline:
     def reprice(self) -> None:
         for batch in self.batches:
             if batch.started_ns is None:
-                batch.cost_ns = batch.route.costs.predict_ns(batch.rows)
+                batch.cost_ns = batch.route.costs.predict_ns(batch.size)

@@ -105,7 +105,8 @@ def _miss_cause(served: Served, run: Completion) -> str:
         "slow_receive": served.receive_ms,
         "slow_preprocess": served.preprocess_ms,
         "long_queue": served.queue_ms - run.admitted.wait_ns / 1e6,
-        "slow_run": served.run_ms - run.target.costs.fastest_ns(run.batch_rows) / 1e6,
+        "slow_run": served.run_ms
+        - run.target.costs.fastest_ns(run.batch_tokens or run.batch_rows) / 1e6,
         "preempted": served.preempted_ms,
         "slow_postprocess": served.postprocess_ms,
     }

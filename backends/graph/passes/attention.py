@@ -17,8 +17,20 @@ _SWALLOWS_SCORES = -1e30  # adding this or less to a score is the same as replac
 
 
 def fuse_attention(graph: Graph) -> Graph:
-    graph = _add_masks(graph)
+    graph = _add_masks(replace_matches(graph, _unflatten))
     return replace_matches(graph, partial(_match, single_use=graph.single_use()))
+
+
+def _unflatten(node: Node, matcher: Matcher) -> Node | None:
+    """ONNX's converter to opset 13 puts every Softmax between a Flatten and a Reshape."""
+    softmax = matcher.producer(node.inputs[0], "Softmax") if node.op == "Reshape" else None
+    flatten = matcher.producer(softmax.inputs[0], "Flatten") if softmax else None
+    if not (softmax and flatten) or softmax_axes(softmax, graph := matcher.graph) != (1,):
+        return None
+    shape, rows = graph.shape(flatten.inputs[0]), graph.shape(flatten.output)
+    if shape != graph.shape(node.output) or shape[-1:] != rows[1:]:
+        return None
+    return Node("Softmax", flatten.inputs, node.outputs, {"axis": len(shape) - 1})
 
 
 def _add_masks(graph: Graph) -> Graph:

@@ -59,8 +59,10 @@ def share_weights(earlier: Path, folder: Path) -> tuple[Plan, memoryview] | None
     """Link the weights of the plan in `earlier` into `folder`. None if they cannot be shared."""
     try:
         plan = msgspec.json.decode((earlier / "plan.json").read_bytes(), type=Plan)
+        if plan.shared_bytes:
+            return None
         (folder / SHARED).hardlink_to(earlier / OWN)
-        return None if plan.shared_bytes else (plan, _map(folder / SHARED))
+        return plan, _map(folder / SHARED)
     except (OSError, msgspec.DecodeError):  # it has been removed, or it is divided otherwise
         return None
 

@@ -14,12 +14,12 @@ from duolane.backends.graph.packing.layout import (
     Form,
 )
 from duolane.backends.opencl.runtime.runner import PlanRunner
-from duolane.backends.sequences import as_rows, with_length
+from duolane.backends.sequences import SequenceRunner, as_rows, with_length
 from duolane.models.errors import BadInput
 from duolane.models.spec import VARIABLE, Tensor, Tensors
 
 
-class PackedRunner:
+class PackedRunner(SequenceRunner):
     def __init__(self, runner: PlanRunner) -> None:
         assert runner.plan.packed
         self.plan, self._layout = runner.plan, runner.plan.packed

@@ -1,17 +1,19 @@
 """Tests whether requests can share a batch, by running it. Declared shapes are often wrong."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from duolane.backends.base import Runner
+from duolane.backends.sequences import LENGTHS, Packing, can_pad, run_sorted
 from duolane.models.errors import BadInput, DuolaneError
 from duolane.models.processing.compare import ROUNDING, difference, largest
 from duolane.models.processing.synthetic import is_mask
 from duolane.models.spec import VARIABLE, ModelSpec, Tensors
 from duolane.server.build.jobs.sampling import Sampler
-from duolane.server.execution.batching import Batching, Padding, count_rows, merge, split
+from duolane.server.execution.batching import Batching, merge, split
 
 # Anything computed across rows, such as a quantization range, then shows in the small ones.
 MAGNITUDES = (1, 100, 0.01, 10, 1)
@@ -36,7 +38,7 @@ def prove_batching(spec: ModelSpec, runner: Runner, sampler: Sampler) -> Batchin
         problem = f"a trial batch failed: {error}"
     if problem:
         return Batching(False, problem)
-    return Batching(True, "solo and batched outputs agree", _prove_padding(spec, runner, rows))
+    return Batching(True, "solo and batched outputs agree")
 
 
 def _ruled_out(spec: ModelSpec) -> str | None:
@@ -144,39 +146,32 @@ def _scaled(row: Tensors, magnitude: float, signed: bool) -> Tensors:
     }
 
 
-def _prove_padding(spec: ModelSpec, runner: Runner, rows: Sequence[Tensors]) -> Padding | None:
-    """How to pad requests to one length, if an attention mask provably hides the padding."""
-    variable = [t for t in spec.inputs if t.shape is None or VARIABLE in t.shape[1:]]
-    masks = [t.name for t in variable if t.name.lower().endswith(("attention_mask", "input_mask"))]
-    if len(masks) != 1 or any(t.shape is None or t.datatype == "BYTES" for t in variable):
-        return None
-    mask, names = masks[0], tuple(tensor.name for tensor in variable)
-    if not Padding(mask, names, {}).is_safe_for(rows[0]) or (full := rows[0][mask].shape[1]) < 4:
-        return None
-
-    lengths = (full // 3, full - 1, full)
-    members = [
-        {name: x[:, :length] if name in names else x for name, x in row.items()}
-        for row, length in zip(rows, lengths, strict=False)
+def prove_padding(
+    spec: ModelSpec, runner: Runner, sampler: Sampler, packing: Packing
+) -> Packing | None:
+    """`packing` with its mask, if the model has one that provably hides padding."""
+    masks = [
+        name for name in packing.inputs if name.lower().endswith(("attention_mask", "input_mask"))
     ]
+    rows = [{name: x[:1] for name, x in sampler(i).items()} for i in range(3)]
+    if len(masks) != 1 or rows[0][masks[0]].ndim != 2 or (full := rows[0][masks[0]].shape[1]) < 4:
+        return None
+    padded, lengths = replace(packing, mask=masks[0]), (full // 3, full - 1, full)
+    members = [padded.take(row, [0], length) for row, length in zip(rows, lengths, strict=True)]
+    zeroed = padded.join(members)
+    if not can_pad(zeroed, padded):
+        return None
+    unzeroed = {**merge(rows), masks[0]: zeroed[masks[0]], LENGTHS: zeroed[LENGTHS]}
     try:
         solo = [runner.run(member) for member in members]
-        axes = {
-            name: tuple(
-                axis
-                for axis in range(1, output.ndim)
-                if tuple(run[name].shape[axis] for run in solo) == lengths
-            )
-            for name, output in solo[0].items()
-        }
-        padding = Padding(mask, names, axes)
-        zeroed = merge(members, padding)
-        unzeroed = {**merge(rows[: count_rows(zeroed)]), mask: zeroed[mask]}
-        answers, others = (split(runner.run(x), members, padding) for x in (zeroed, unzeroed))
+        answers, others = (
+            padded.split(run_sorted(runner.run, x, padded, spare_tokens=3 * full), members)
+            for x in (zeroed, unzeroed)
+        )
         if any(map(difference, answers, others)):
             return None
         if any(map(partial(_beyond_rounding, spec, runner, members), solo, answers)):
             return None
-    except (DuolaneError, IndexError):
+    except DuolaneError:
         return None
-    return padding
+    return padded

@@ -1,139 +1,171 @@
-"""Compiles a plan, and checks and runs it in the builder, where a crash costs no worker."""
+"""Compiles a plan, and checks and runs it in the builder, where a crash costs no worker.
 
+A model's first plan is made to serve as many shapes as it can. In order of preference, it has
+run-time sizes, or it is a few plans for padded lengths, or it is one for the sample's shape.
+"""
+
+import shutil
 import time
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
-from duolane.backends.base import BuildRequest, Runner, load_now
+from duolane.backends.base import BuildReport, BuildRequest, Reach, Runner, load_now
 from duolane.backends.catalog import OVERLAY, Catalog
-from duolane.backends.graph.exporter import pinned_nodes
-from duolane.backends.graph.importer import import_model
-from duolane.backends.hybrid import Hybrid
-from duolane.backends.inspection.layer_check import check_layers, is_informative
-from duolane.backends.inspection.reference import Reference, has_low_precision, reference_for
+from duolane.backends.graph.tiling.pictures import picture_sizes
+from duolane.backends.graph.tiling.sizes import PictureSizes, trial_shapes
+from duolane.backends.hybrid import HybridBackend, serve_lengths, serve_pictures
+from duolane.backends.inspection.reference import has_low_precision
 from duolane.backends.ort.cpu import CpuBackend
+from duolane.backends.sequences import SequenceRunner, at_length
 from duolane.models.errors import BadInput, UnsupportedModel
 from duolane.models.onnx_file import describe_model, read_whole_model
-from duolane.models.processing.synthetic import is_mask
-from duolane.models.processing.tensor_files import load_tensors, save_tensors
-from duolane.models.spec import Tensor, Tensors
+from duolane.models.processing.compare import difference
+from duolane.models.spec import Tensors
+from duolane.server.build.jobs.expectations import check_outputs, sample_for, write_expectations
+from duolane.server.build.jobs.lengths import LONGEST_PROBE
 from duolane.server.build.jobs.sampling import made_up
-from duolane.server.build.messages import Compile, Compiled
-from duolane.server.build.plan_check import TRIALS, Trial
+from duolane.server.build.messages import Compile, Compiled, Sequences
+from duolane.server.execution.batching import merge
 
-# Inputs are also tried without their signs, for roots and logarithms, and at these sizes.
-_MAGNITUDES = (1, 0.2, 100, -10)
 RUNS = 2  # the first is slow
+CHECKED_LENGTHS = (1, 2, 37, 70)  # and the longest
+CHECKED_ROWS = 9
+PADDED_LENGTHS = (32, 64, 128, 256)  # and the longest
 
 
 def compile_plan(job: Compile, folder: Path, catalog: Catalog) -> Compiled:
-    model, plan = Path(job.model), folder / "plan"
-    plan.mkdir()
-    compiler = catalog.compiler(job.device)
-    request = BuildRequest(model, job.shapes, job.host_nodes, job.memory_budget_bytes, job.tune_s)
-    report = compiler.build(request, plan)
+    build = _Build(job, folder, catalog)
+    if not job.is_first or job.device.backend == OVERLAY:
+        return build.fixed(Reach())
+    sequences, reason = job.sequences, None
+    if sequences or job.wants_rows:
+        try:
+            return build.packed(sequences)
+        except (UnsupportedModel, BadInput) as error:
+            reason = str(error) if sequences else None
+    if sequences and sequences.packing.mask:
+        with suppress(UnsupportedModel, BadInput):  # a plan for one shape will meet the same cause
+            return build.padded(sequences, reason)
+    return build.fixed(Reach(reason=reason))
 
-    reference = load_now(CpuBackend(catalog.threads), model)
-    inputs = write_expectations(job, reference, folder, catalog)
-    if job.device.backend == OVERLAY:  # a board has one owner, and that is its worker
-        return Compiled(report, 0)
-    runner = load_now(compiler, plan)
-    return Compiled(report, min(_time_ns(runner, inputs) for _ in range(RUNS)))
+
+class _Build:
+    def __init__(self, job: Compile, folder: Path, catalog: Catalog) -> None:
+        self._job, self._folder, self._catalog = job, folder, catalog
+        self._plan = folder / "plan"
+        self._compiler = catalog.compiler(job.device)
+        file, earlier = Path(job.model), Path(job.earlier) if job.earlier else None
+        self._request = BuildRequest(
+            file, job.shapes, job.host_nodes, job.memory_budget_bytes, job.tune_s, earlier
+        )
+        self._model = read_whole_model(file)
+        self._reference = load_now(CpuBackend(catalog.threads), file)
+        self._sample = sample_for(job, self._model, self._reference)
+
+    def fixed(self, reach: Reach) -> Compiled:
+        report = self._compiler.build(self._request, self._begin())
+        inputs = self._check_layers(self._sample, self._plan)
+        if self._job.device.backend == OVERLAY:  # a board has one owner, and that is its worker
+            return Compiled(report, 0)
+        pictures = self._pictures() if self._job.is_first else None
+        with closing(load_now(self._compiler, self._plan)) as runner:
+            return Compiled(report, _time_ns(runner, inputs), reach, pictures)
+
+    def packed(self, sequences: Sequences | None) -> Compiled:
+        if self._job.host_nodes:
+            raise UnsupportedModel("A plan with run-time sizes cannot leave nodes to the host.")
+        assert isinstance(self._compiler, HybridBackend)
+        names, longest = (sequences.packing.inputs, sequences.longest) if sequences else ((), 0)
+        builder = self._compiler.engine.builder
+        report = builder.build_packed(self._model, self._request, names, longest, self._begin())
+        inputs = self._check_layers(self._sample, self._plan, is_packed=True)
+        with closing(load_now(self._compiler, self._plan)) as runner:
+            if sequences:
+                self._check_lengths(runner, sequences, CHECKED_LENGTHS)
+                self._check_company(runner, sequences)
+            else:
+                scales = np.linspace(0.5, 1, CHECKED_ROWS)
+                rows = [{n: (x * k).astype(x.dtype) for n, x in inputs.items()} for k in scales]
+                self._check_outputs(runner, [merge(rows)])
+            return Compiled(report, _time_ns(runner, inputs), Reach(longest, any_rows=True))
+
+    def padded(self, sequences: Sequences, reason: str | None) -> Compiled:
+        packing, longest = sequences.packing, sequences.longest
+        shorter = (length for length in self._job.lengths or PADDED_LENGTHS if length < longest)
+        lengths, request, reports = sorted({*shorter, longest}), self._request, []
+        self._begin()
+        for length in lengths:
+            sample = at_length(self._sample, packing.inputs, length)
+            (place := self._plan / str(length)).mkdir()
+            shapes = {name: tensor.shape for name, tensor in sample.items()}
+            reports.append(self._compiler.build(replace(request, shapes=shapes), place))
+            if length == lengths[0]:
+                self._check_layers(sample, place)
+                request = replace(request, earlier=place)
+        serve_lengths(self._plan, lengths, packing)
+        with closing(load_now(self._compiler, self._plan)) as runner:
+            self._check_lengths(runner, sequences, [1, *(length - 1 for length in lengths)])
+            reach = Reach(longest, tuple(lengths), reason=reason)
+            return Compiled(_total(reports), _time_ns(runner, self._sample), reach)
+
+    def _begin(self) -> Path:
+        shutil.rmtree(self._plan, ignore_errors=True)
+        self._plan.mkdir()
+        return self._plan
+
+    def _check_layers(self, sample: Tensors, source: Path, is_packed: bool = False) -> Tensors:
+        given = self._job, self._model, self._reference, sample, source
+        return write_expectations(*given, self._folder, self._catalog, is_packed)
+
+    def _check_outputs(self, runner: Runner, trials: Iterable[Tensors]) -> None:
+        for inputs in trials:
+            check_outputs(self._model, self._reference, runner, inputs, self._catalog.threads)
+
+    def _check_lengths(self, runner: Runner, sequences: Sequences, shorter: Iterable[int]) -> None:
+        longest = min(sequences.longest, LONGEST_PROBE)
+        lengths = sorted({min(length, longest) for length in (*shorter, longest)})
+        if has_low_precision(self._model):  # whose tolerance takes three more sessions each time
+            lengths = lengths[-2:-1] or lengths
+        names = sequences.packing.inputs
+        self._check_outputs(runner, (at_length(self._sample, names, n) for n in lengths))
+
+    def _check_company(self, runner: Runner, sequences: Sequences) -> None:
+        assert isinstance(runner, SequenceRunner)
+        packing, lengths = sequences.packing, (min(n, sequences.longest) for n in (19, 5, 34))
+        members = [at_length(self._sample, packing.inputs, length) for length in lengths]
+        joined = packing.join(members)
+        answers = packing.split(runner.run_sequences(joined, packing.lengths(joined)), members)
+        for member, answer in zip(members, answers, strict=True):
+            if problem := difference(runner.run(member), answer):
+                raise UnsupportedModel(f"Packed sequences affect each other: {problem}.")
+
+    def _pictures(self) -> PictureSizes | None:
+        if not (sizes := picture_sizes(self._model, self._job.shapes)):
+            return None
+        serve_pictures(self._plan, sizes)
+        spec = describe_model(self._model)
+        try:
+            with closing(load_now(self._compiler, self._plan)) as runner:
+                samplers = (made_up(spec, self._reference, [each]) for each in trial_shapes(sizes))
+                self._check_outputs(runner, (sampler(0) for sampler in samplers))
+        except (UnsupportedModel, BadInput):  # other sizes then get plans of their own
+            serve_pictures(self._plan, None)
+            return None
+        return sizes
+
+
+def _total(reports: list[BuildReport]) -> BuildReport:
+    return replace(reports[0], activation_bytes=sum(each.activation_bytes for each in reports))
 
 
 def _time_ns(runner: Runner, inputs: Tensors) -> int:
-    started_ns = time.monotonic_ns()
-    runner.run(inputs)
-    return time.monotonic_ns() - started_ns
-
-
-def write_expectations(job: Compile, reference: Runner, folder: Path, catalog: Catalog) -> Tensors:
-    """Leave in `folder` what `check_plan` reads. Returns inputs to time the plan with.
-
-    Raises UnsupportedModel if a layer is wrong, or if no input would show that it is.
-    """
-    model = read_whole_model(Path(job.model))
-    if job.sample:
-        sample = load_tensors(Path(job.sample))
-    else:
-        sample = made_up(describe_model(model), reference, [job.shapes])(0)
-    trials = _CheckInputs(reference, sample)
-    inputs, outputs = trials.first
-    if has_low_precision(model):
-        expected = reference_for(model, inputs, catalog.threads)
-    else:
-        expected = Reference(outputs, {})
-    save_tensors(folder / "outputs.npz", expected.outputs)
-
-    compiler = catalog.compiler(job.device)
-    assert isinstance(compiler, Hybrid)
-    graph = import_model(model, job.shapes)
-    divided = compiler.engine.divide(graph, pinned_nodes(model, job.host_nodes))
-    with closing(compiler.tracer(divided, folder / "plan")) as plan:
-        check_layers(model, graph, divided, plan, trials)
-        listed, unproved = [], set(outputs)
-        for number, (given, right) in enumerate(trials.with_outputs()):
-            informative = {name for name in unproved if is_informative(right[name])}
-            if informative or not number:
-                listed.append(trial := Trial(f"inputs{number or ''}.npz", f"checked{number}.npz"))
-                save_tensors(folder / trial.inputs, given)
-                save_tensors(folder / trial.checked, plan.trace(given, ()))
-            if not (unproved := unproved - informative):
-                break
-    # The builder only simulates the overlay, so nothing but the outputs vouches for the board.
-    if job.device.backend == OVERLAY and (unproved := unproved - graph.constants.keys()):
-        raise UnsupportedModel(
-            f"The overlay cannot be checked: on every input that was tried, {min(unproved)!r} is "
-            "empty, all one value or not finite. Upload `samples` on which it varies."
-        )
-    listed[0] = msgspec.structs.replace(listed[0], reference="outputs.npz", slack=expected.slack)
-    (folder / TRIALS).write_bytes(msgspec.json.encode(listed))
-    return inputs
-
-
-class _CheckInputs:
-    """The sample and its variations, except those that the model fails on or answers with a NaN.
-
-    If that leaves none, the sample alone. Each is run on ONNX Runtime only when it is needed.
-    """
-
-    def __init__(self, reference: Runner, sample: Tensors) -> None:
-        self._pending = _usable(reference, sample)
-        self.first = next(self._pending, None) or (sample, reference.run(sample))
-        self._found = [self.first]
-
-    def __iter__(self) -> Iterator[Tensors]:
-        return (inputs for inputs, _ in self.with_outputs())
-
-    def with_outputs(self) -> Iterator[tuple[Tensors, Tensors]]:
-        yield from self._found.copy()
-        for found in self._pending:
-            self._found.append(found)
-            yield found
-
-
-def _usable(reference: Runner, sample: Tensors) -> Iterator[tuple[Tensors, Tensors]]:
-    for inputs in _variations(sample):
-        try:
-            outputs = reference.run(inputs)
-        except BadInput:
-            continue
-        if not any(np.isnan(x).any() for x in outputs.values() if x.dtype.kind == "f"):
-            yield inputs, outputs
-
-
-def _variations(sample: Tensors) -> Iterator[Tensors]:
-    yield sample
-    has_floats = any(x.dtype.kind == "f" and not is_mask(name) for name, x in sample.items())
-    for magnitude in _MAGNITUDES if has_floats else _MAGNITUDES[: any(map(is_mask, sample))]:
-        yield {name: _varied(name, x, magnitude) for name, x in sample.items()}
-
-
-def _varied(name: str, x: Tensor, magnitude: float) -> Tensor:
-    if is_mask(name) and x.ndim and x.dtype.kind != "O":  # a made-up mask hides nothing
-        return np.where(np.arange(x.shape[-1]) <= x.shape[-1] * 2 // 3, x, np.zeros_like(x))
-    return np.asarray(np.abs(x) * magnitude, x.dtype) if x.dtype.kind == "f" else x
+    times_ns = []
+    for _ in range(RUNS):
+        started_ns = time.monotonic_ns()
+        runner.run(inputs)
+        times_ns.append(time.monotonic_ns() - started_ns)
+    return min(times_ns)

@@ -3,6 +3,8 @@
 import time
 from pathlib import Path
 
+from msgspec import structs
+
 from duolane.backends.base import Runner
 from duolane.backends.catalog import Catalog
 from duolane.backends.ort.adapt import adapt
@@ -16,13 +18,13 @@ from duolane.models.processing.synthetic import guess_shapes
 from duolane.models.processing.tensor_files import save_tensors
 from duolane.models.processing.text import TextReader, Tokenizer
 from duolane.models.spec import ModelSpec, Shape, Tensors
-from duolane.server.build.jobs.batch_proof import prove_batching
+from duolane.server.build.jobs.batch_proof import prove_batching, prove_padding
+from duolane.server.build.jobs.lengths import LONGEST_PROBE, find_sequences
 from duolane.server.build.jobs.sampling import Sampler, made_up, uploaded
 from duolane.server.build.messages import Examine, Findings
 from duolane.server.execution.batching import Batching
 
 NO_KERNEL = "Could not find an implementation"  # in ONNX Runtime's words
-LONGEST_PROBE = 1024  # tokens: past the usual limit on positions, yet quick to run
 
 
 def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
@@ -38,8 +40,9 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
         session = open_session(file, catalog.threads)
     adapted = None if file == given else file.name
     runner = TimeoutRunner(session, job.run_timeout_s) if has_loop else SessionRunner(session)
+    tokens = 0
     if job.tokenizer:
-        _try_tokenizer(Tokenizer(Path(job.tokenizer)), spec, runner, config)
+        tokens = _try_tokenizer(Tokenizer(Path(job.tokenizer)), spec, runner, config)
 
     samplers = [uploaded(spec, runner, Path(job.samples))] if job.samples else []
     samplers += _for_listed_shapes(spec, runner, config)
@@ -66,7 +69,16 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
         started_ns = time.process_time_ns()  # the wall clock would count pauses
         runner.run(sample)
         runs_ns.append((time.process_time_ns() - started_ns) // catalog.threads + 1)
-    return Findings(spec, batching, tuple(runs_ns), adapted=adapted)
+    sequences = (
+        None if has_loop else find_sequences(spec, runner, next(iter(samples.values())), tokens)
+    )
+    if (
+        sequences
+        and batching.enabled
+        and (padded := prove_padding(spec, runner, samplers[0], sequences.packing))
+    ):
+        sequences = structs.replace(sequences, packing=padded)
+    return Findings(spec, batching, tuple(runs_ns), adapted=adapted, sequences=sequences)
 
 
 def _read(
@@ -83,8 +95,8 @@ def _read(
 
 def _try_tokenizer(
     tokenizer: Tokenizer, spec: ModelSpec, runner: Runner, config: ModelConfig
-) -> None:
-    """Try the tokenizer in the builder, so that a crash or a hang cannot hurt the server."""
+) -> int:
+    """Try the tokenizer here, where a crash or a hang cannot hurt. Returns the config's length."""
     tokenizer.encode("Some text, 123 and ünïcödé. " * 100, LONGEST_PROBE)
     if config.text:
         texts = TextReader(config.text, spec, tokenizer)
@@ -97,6 +109,8 @@ def _try_tokenizer(
                 f"The model cannot run {count} tokens with ids up to {highest}. Lower "
                 f"text.max_tokens, or upload the model's own tokenizer. {error}"
             ) from error
+        return texts.max_tokens
+    return 0
 
 
 def _for_listed_shapes(spec: ModelSpec, runner: Runner, config: ModelConfig) -> list[Sampler]:

@@ -198,7 +198,13 @@ class Quarantine:
         routes, _ = model.routes.for_inputs(case.inputs, model.max_batch)
         usual = routes.targets[0]
         target: RunTarget = replace(
-            model.routes.target(instance, routes.signature, usual.is_divisible, fallback=FALLBACK),
+            model.routes.target(
+                instance,
+                routes.signature,
+                usual.is_divisible,
+                packing=routes.packing,
+                fallback=FALLBACK,
+            ),
             worker=structs.replace(worker, mode=request.mode or "throughput"),
             max_rows=1,
         )
@@ -222,7 +228,7 @@ class Quarantine:
             if not (current and current.tickets[0].request == alone):
                 running.cancel()
             raise
-        if is_overlong(done.run_ns, usual.costs.profiled_ns(request.rows), self._settings):
+        if is_overlong(done.run_ns, usual.costs.profiled_ns(request.size), self._settings):
             model.suspects.note_long_run(request.callers[0], done.ended_ns)
         return done
 

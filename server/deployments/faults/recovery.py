@@ -104,6 +104,7 @@ class Recovery:
             wanted = offered = same
         if not any(map(self._is_open, wanted)):
             self._dispatcher.screen(request, arrived_ns)  # refuse before reloading the model
+            model.call_up({route.runner for route in wanted})
             await self._wait(model, request, wanted, arrived_ns)
             if model.suspects.includes(request.callers[0], monotonic_ns()):
                 raise Unavailable("Its caller has become a suspect.")
@@ -153,7 +154,7 @@ class Recovery:
             raise self._too_slow(model, request, routes, arrived_ns)
         timeout_s = None
         if request.deadline_ns is not None and not request.run_late:
-            run_ns = min(route.costs.fastest_ns(request.rows) for route in routes)
+            run_ns = min(route.costs.fastest_ns(request.size) for route in routes)
             timeout_s = (request.deadline_ns - run_ns - monotonic_ns()) / 1e9
         tasks = [
             wakes[process]
@@ -181,7 +182,7 @@ class Recovery:
     ) -> tuple[int, int]:
         """The wait for the model to load, and the run time, on the quickest route."""
         waits_ns = [self._residency.wait_ns(model, self._dispatcher.process(r)) for r in routes]
-        runs_ns = [route.costs.usual_ns(request.rows) for route in routes]
+        runs_ns = [route.costs.usual_ns(request.size) for route in routes]
         return min(zip(waits_ns, runs_ns, strict=True), key=sum)
 
     def _can_wait(self, model: LoadedModel, request: Request, routes: Sequence[Route]) -> bool:

@@ -60,14 +60,9 @@ class Supervisor:
 
     async def _test(self, model: LoadedModel, instance: Instance) -> None:
         """Take the model out of service if it now fails on an input that ran at load."""
-        plans = {
-            key: plan for key, plan in model.plans.compiled.items() if instance in plan.instances
-        }
-        known = (
-            {key: plan.inputs for key, plan in plans.items()}
-            if instance.report
-            else model.facts.samples
-        )
+        plans = [*model.plans.compiled.items(), (model.facts.home or (), model.plans.batched)]
+        own = {key: plan.inputs for key, plan in plans if plan and instance in plan.instances}
+        known = own if instance.report else model.facts.samples
         if not known:
             return
         signature, path = next(iter(known.items()))

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -203,5 +203,5 @@ async def _run_ns(
 ) -> int:
     routes, rows = deployment.route(inputs)
     target = next(target for target in routes.targets if target.worker.mode == lane)
-    with routes.plan.leases.take() if routes.plan else nullcontext():  # or tuning could unload it
+    with routes.lease():  # or tuning could unload it
         return (await probe(dispatcher, deployment.id, target, inputs, rows)).run_ns

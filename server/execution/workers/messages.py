@@ -5,6 +5,7 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from duolane.backends.base import Device, Survey
+from duolane.backends.sequences import Packing
 from duolane.server.execution.workers.arena import Placed
 from duolane.server.execution.workers.child import Failure
 
@@ -25,6 +26,7 @@ class Load(_Message, frozen=True):
     call: int  # names the runner from then on
     device: Device
     source: str
+    is_shared: bool = False  # another worker maps the same weights, and is charged for them
 
 
 class Unload(_Message, frozen=True):
@@ -37,6 +39,7 @@ class Run(_Message, frozen=True):
     sizes: tuple[int, ...]  # see `run_in_sizes`
     most_bytes: int  # of the outputs; 0 is no limit
     is_watched: bool  # `Ran.delay_ns` is wanted
+    packing: Packing | None = None  # if the rows are sequences, and the outputs are to be flat
 
 
 class Done(_Message, frozen=True):

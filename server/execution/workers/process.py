@@ -17,10 +17,11 @@ from msgspec import Struct
 
 from duolane.backends.base import Device, Survey
 from duolane.backends.catalog import Catalog
+from duolane.backends.sequences import Packing
 from duolane.models.errors import DuolaneError, WorkerFailed
 from duolane.models.spec import Tensors
 from duolane.server.background import Signal
-from duolane.server.execution.batching import Padding, merge
+from duolane.server.execution.batching import merge
 from duolane.server.execution.workers.arena import Arena, Placed
 from duolane.server.execution.workers.channel import Channel
 from duolane.server.execution.workers.child import Child, as_argument
@@ -64,7 +65,7 @@ class Work(Struct):
     runner: int
     members: Sequence[Tensors]
     size_bytes: int  # of the members, roughly
-    padding: Padding | None
+    packing: Packing | None
     sizes: tuple[int, ...]  # see `run_in_sizes`
     most_bytes: int  # of the outputs; 0 is no limit
     is_watched: bool  # see `Run`
@@ -142,9 +143,14 @@ class WorkerProcess:
             raise answer
         return answer.survey or Survey()
 
-    async def load(self, device: Device, source: Path) -> int:
+    def register(self, device: Device, source: Path, is_shared: bool = False) -> int:
+        """A runner that is not in memory until `warm`."""
         runner = next(_command_ids)
-        self._runners[runner] = _RunnerInfo(Load(runner, device, str(source)))
+        self._runners[runner] = _RunnerInfo(Load(runner, device, str(source), is_shared))
+        return runner
+
+    async def load(self, device: Device, source: Path, is_shared: bool = False) -> int:
+        runner = self.register(device, source, is_shared)
         try:
             with suppress(Interrupted):  # another model may have been the cause
                 await self.until_ready(runner)
@@ -293,7 +299,7 @@ class WorkerProcess:
             answer.set_result(outcome)
 
     def _write(self, work: Work) -> list[Placed]:
-        return self._arena.write(merge(work.members, work.padding))
+        return self._arena.write(merge(work.members, work.packing))
 
     def _send_run(self, work: Work, placed: list[Placed] | DuolaneError) -> None:
         if self._running is not work:
@@ -301,7 +307,9 @@ class WorkerProcess:
         if isinstance(placed, DuolaneError):
             self._fail_run(placed)
         else:
-            run = Run(work.runner, placed, work.sizes, work.most_bytes, work.is_watched)
+            run = Run(
+                work.runner, placed, work.sizes, work.most_bytes, work.is_watched, work.packing
+            )
             self._channel.send(run)
 
     def _on_ran(self, ran: Ran) -> None:

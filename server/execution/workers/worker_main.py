@@ -16,7 +16,7 @@ import msgspec
 from duolane.backends.base import Backend, Device, Runner
 from duolane.backends.catalog import Catalog
 from duolane.models.errors import OutOfMemory, TooLarge, WorkerFailed
-from duolane.server.execution.batching import check_output_size, run_in_sizes, size_of
+from duolane.server.execution.batching import check_output_size, run_in_sizes, run_packed, size_of
 from duolane.server.execution.integrity import verify
 from duolane.server.execution.workers.arena import Arena
 from duolane.server.execution.workers.child import Failure, enter_child, from_argument
@@ -142,7 +142,11 @@ class WorkerLoop:
         inputs = self._arena.view(run.inputs)
         delayed_ns = total_delay_ns() if run.is_watched else 0
         started_ns = time.monotonic_ns()
-        outputs = run_in_sizes(self._runners[run.runner][0], inputs, run.sizes)
+        runner, load = self._runners[run.runner]
+        if run.packing:
+            outputs = run_packed(runner, inputs, run.sizes, run.packing, load.device.kind)
+        else:
+            outputs = run_in_sizes(runner, inputs, run.sizes)
         run_ns = time.monotonic_ns() - started_ns
         delay_ns = max(0, total_delay_ns() - delayed_ns) if run.is_watched else None
         check_output_size(size_of(outputs), run.most_bytes)
@@ -184,7 +188,7 @@ class WorkerLoop:
         self._runners[load.call] = (yield from self._backends[load.device].load(source)), load
         return_freed_memory()
         # Weights that are mapped from their file, or kept on a device, do not show as growth.
-        size_bytes = max(stored_bytes, footprint.grown_bytes())
+        size_bytes = max(0 if load.is_shared else stored_bytes, footprint.grown_bytes())
         return Done(load.call, load_ns=time.monotonic_ns() - started_ns, size_bytes=size_bytes)
 
     def _step(self, runner: int) -> None:
@@ -220,7 +224,8 @@ class WorkerLoop:
 
 def _stored_bytes(source: Path) -> int:
     files = source.rglob("*") if source.is_dir() else [source]
-    return sum(file.stat().st_size for file in files if file.is_file())
+    stats = (file.stat() for file in files if file.is_file())
+    return sum({stat.st_ino: stat.st_size for stat in stats}.values())  # plans share by hard links
 
 
 def main() -> None:

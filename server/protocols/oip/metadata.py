@@ -154,7 +154,7 @@ async def model_config(
 ) -> TritonConfig:
     """As Triton words it. `dims` leave the batch axis out when `max_batch_size` is over 0."""
     _, deployment = await reconciler.ready(name, version, is_timed=True)
-    max_rows, _ = deployment.model.throughput[0].batch_sizes(deployment.config.max_batch)
+    max_rows, _ = deployment.model.routes.batchers[0].batch_sizes(deployment.config.max_batch)
     spec, config = deployment.spec, deployment.config
     is_batched = has_batch_axis(deployment)
     layout = config.image.layout if config.image else "auto"

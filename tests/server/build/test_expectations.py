@@ -16,7 +16,7 @@ from duolane.backends.catalog import OPENCL, OVERLAY, Catalog
 from duolane.backends.ort.cpu import CpuBackend
 from duolane.models.errors import UnsupportedModel
 from duolane.models.processing.tensor_files import load_tensors
-from duolane.server.build.jobs.compile import write_expectations
+from duolane.server.build.jobs.expectations import sample_for, write_expectations
 from duolane.server.build.messages import Compile
 from duolane.server.build.plan_check import check_plan
 from tests.backends.graphs import Net
@@ -40,7 +40,9 @@ class Bench:
         compiler = self.catalog.compiler(device)
         compiler.build(BuildRequest(built, net.shapes, (), budget), plan)
         job = Compile(str(right), device, "", net.shapes, None, (), budget)
-        write_expectations(job, load_now(CpuBackend(2), right), folder, self.catalog)
+        model, reference = onnx.load(right), load_now(CpuBackend(2), right)
+        sample = sample_for(job, model, reference)
+        write_expectations(job, model, reference, sample, plan, folder, self.catalog)
         with closing(load_now(compiler, plan)) as runner:
             asyncio.run(check_plan(folder, lambda inputs: asyncio.to_thread(runner.run, inputs)))
         return folder
