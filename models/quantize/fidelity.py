@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from math import sqrt
+from statistics import fmean
 
 import numpy as np
 
@@ -17,6 +18,7 @@ class FidelityTally:
         self._wrong: dict[str, float] = defaultdict(float)
         self._whole: dict[str, float] = defaultdict(float)
         self._is_finite = True
+        self._cosines: list[float] = []
 
     def add(self, expected: Tensors, actual: Tensors) -> None:
         for name, want in expected.items():
@@ -31,6 +33,14 @@ class FidelityTally:
             self._rows += len(want)
             self._agreeing += int((want == got).sum())
 
+    def add_embeddings(self, expected: Tensor, actual: Tensor) -> None:
+        want, got = expected.astype(np.float64), actual.astype(np.float64)
+        lengths = np.linalg.norm(want) * np.linalg.norm(got)
+        if 0 < lengths < np.inf:
+            self._cosines.append(float(want @ got / lengths))
+        else:  # one of them has no direction
+            self._cosines.append(float(np.array_equal(want, got, equal_nan=True)))
+
     def fidelity(self) -> Fidelity:
         errors = [
             sqrt(self._wrong[name] / whole) if whole else float(self._wrong[name] > 0)
@@ -38,6 +48,8 @@ class FidelityTally:
         ]
         return Fidelity(
             top1_agreement=round(self._agreeing / self._rows, 4) if self._rows else None,
+            # One layer alone moves it by millionths, and the layers are ranked by that.
+            cosine=round(fmean(self._cosines), 8) if self._cosines else None,
             output_error=float(f"{max(errors):.4g}"),
             is_finite=self._is_finite,
         )

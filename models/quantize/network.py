@@ -45,8 +45,11 @@ class Placement:
 
 
 class Network:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        """`model` is prepared, and is never changed."""
+    def __init__(self, model: onnx.ModelProto, takes_tokens: bool = False) -> None:
+        """`model` is prepared, and is never changed.
+
+        If it takes tokens and has MatMul layers, only those count, and they are scaled per token.
+        """
         self.model = model
         self.constants = {tensor.name: tensor for tensor in model.graph.initializer}
         self._readers: dict[str, list[onnx.NodeProto | None]] = defaultdict(list)
@@ -57,6 +60,10 @@ class Network:
             self._readers[value.name].append(None)
         nodes = [node for node in model.graph.node if node.domain in ("", "ai.onnx")]
         self.layers = {node.name: self._step(node) for node in nodes if self._is_layer(node)}
+        dense = {name: each for name, each in self.layers.items() if each.node.op_type == "MatMul"}
+        self.is_per_token = takes_tokens and bool(dense)
+        if self.is_per_token:
+            self.layers = dense
         self._steps = [
             self.layers.get(node.name) or self._step(node)
             for node in nodes
@@ -66,6 +73,15 @@ class Network:
 
     def values(self, constant: str) -> Tensor:
         return numpy_helper.to_array(self.constants[constant])
+
+    def bias_after(self, layer: onnx.NodeProto) -> tuple[onnx.NodeProto, int] | None:
+        """The Add that alone reads a MatMul's result, and which of its inputs is the bias."""
+        reader, *others = self._readers[layer.output[0]] or [None]
+        if reader is None or others or reader.op_type != "Add":
+            return None
+        index = int(reader.input[0] == layer.output[0])
+        bias, weight = self.constants.get(reader.input[index]), self.constants[layer.input[1]]
+        return (reader, index) if bias and bias.dims[-1:] == weight.dims[-1:] else None
 
     def place(self, names: Collection[str]) -> Placement:
         """The steps and tensors to quantize, if the named layers are and the others stay in float.

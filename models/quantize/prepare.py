@@ -12,8 +12,11 @@ _FIRST_IR_WITH_IT = 7
 _FATAL_ONLY = 4
 
 
-def prepared(original: onnx.ModelProto, scratch: Path) -> onnx.ModelProto:
-    model = _folded(_upgraded(original), scratch / "folded.onnx")
+def prepared(
+    original: onnx.ModelProto, scratch: Path, keep_matmuls: bool = False
+) -> onnx.ModelProto:
+    """Without `keep_matmuls`, a MatMul and its bias may become one Gemm."""
+    model = _folded(_upgraded(original), scratch / "folded.onnx", keep_matmuls)
     used = {"", *(opset.domain for opset in original.opset_import)}
     used.update(node.domain for node in model.graph.node)
     for opset in [opset for opset in model.opset_import if opset.domain not in used]:
@@ -49,15 +52,21 @@ def _upgraded(original: onnx.ModelProto) -> onnx.ModelProto:
         ) from error
 
 
-def _folded(model: onnx.ModelProto, file: Path) -> onnx.ModelProto:
+def _folded(model: onnx.ModelProto, file: Path, keep_matmuls: bool) -> onnx.ModelProto:
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = _FATAL_ONLY
     # The higher levels bring in operators that only ONNX Runtime has.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(file)
+    skipped = ["MatMulAddFusion"] if keep_matmuls else []
     try:
-        ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        ort.InferenceSession(
+            model.SerializeToString(),
+            options,
+            ["CPUExecutionProvider"],
+            disabled_optimizers=skipped,
+        )
     except Exception as error:
         raise BadModel(f"ONNX Runtime cannot simplify the model: {error}") from error
     return onnx.load(file)

@@ -1,6 +1,6 @@
 """Writes standard QDQ graphs: float operators between DequantizeLinear and QuantizeLinear."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,16 +37,30 @@ def qdq_model(
 def switched_model(
     network: Network, ranges: Mapping[str, Range], weights: Mapping[str, Weights]
 ) -> onnx.ModelProto:
-    """A float model that quantizes the one layer chosen by the extra input CHOSEN_LAYER.
+    """A float model that quantizes the one layer chosen by the extra input CHOSEN_LAYER."""
+
+    def quantized(name: str, tag: str) -> tuple[list[onnx.NodeProto], list[onnx.TensorProto]]:
+        writer = _Writer(network.place([name]), ranges, weights, tag)
+        return writer.rewrite(network.layers[name].nodes), writer.constants
+
+    return with_a_switch(network, quantized)
+
+
+def with_a_switch(
+    network: Network,
+    quantized: Callable[[str, str], tuple[list[onnx.NodeProto], list[onnx.TensorProto]]],
+) -> onnx.ModelProto:
+    """The model with each layer in an If, which quantizes it when CHOSEN_LAYER is its index.
 
     One session can then try every layer, where opening one for each would take far longer.
+    `quantized` takes a layer's name and a tag for new names, and gives its nodes and constants.
     """
     constants, replacements = [], dict[str, list[onnx.NodeProto]]()
     for index, (name, layer) in enumerate(network.layers.items()):
-        writer = _Writer(network.place([name]), ranges, weights, tag=f"layer{index}")
-        number = writer.constant(name, "index", np.array(index))
+        in_integers, added = quantized(name, f"layer{index}")
+        number = f"{name}/layer{index}.index"
         branches: dict[str, Any] = {
-            "then_branch": _branch(writer.rewrite(layer.nodes), f"{number}/then"),
+            "then_branch": _branch(in_integers, f"{number}/then"),
             "else_branch": _branch(layer.nodes, f"{number}/else"),
         }
         replacements |= {node.name: [] for node in layer.nodes}
@@ -54,7 +68,7 @@ def switched_model(
             helper.make_node("Equal", [CHOSEN_LAYER, number], [f"{number}/is_chosen"]),
             helper.make_node("If", [f"{number}/is_chosen"], [layer.output], **branches),
         ]
-        constants += writer.constants
+        constants += [numpy_helper.from_array(np.array(index), number), *added]
     nodes = [
         new for node in network.model.graph.node for new in replacements.get(node.name, [node])
     ]
@@ -104,7 +118,7 @@ class _Writer:
         return self.constants[-1].name
 
     def _write(self, step: Step) -> None:
-        node = _copy(step.node)
+        node = copy_of(step.node)
         for i, tensor in enumerate(step.inputs):
             if tensor not in self._restored:  # it comes from a float node, whose readers keep it
                 self._round_trip(tensor, tensor, self._name(tensor, "restored"))
@@ -172,5 +186,5 @@ def _branch(nodes: Sequence[onnx.NodeProto], output: str) -> onnx.GraphProto:
     return graph
 
 
-def _copy(node: onnx.NodeProto) -> onnx.NodeProto:
+def copy_of(node: onnx.NodeProto) -> onnx.NodeProto:
     return onnx.NodeProto.FromString(node.SerializeToString())

@@ -15,6 +15,7 @@ MOST_SAMPLES = 1000
 # Near-ties flip under any rounding, and one flip among 25 samples is 4 points already.
 DEFAULT_MIN_AGREEMENT = 0.9
 DEFAULT_MAX_ERROR = 0.05
+DEFAULT_MIN_COSINE = 0.99
 CLASSIFIER_MAX_ERROR = 0.25  # loose, since probabilities move far more than their order
 
 CLEARLY_FASTER = 1.05
@@ -27,6 +28,9 @@ class Fidelity(BaseModel):
 
     top1_agreement: float | None = Field(
         default=None, description="If the output is a list of scores."
+    )
+    cosine: float | None = Field(
+        default=None, description="If the model embeds texts: the mean over their embeddings."
     )
     output_error: float = Field(description="Relative root mean square, of the worst output.")
     is_finite: bool = Field(default=True, description="Wherever the original's outputs are.")
@@ -41,13 +45,24 @@ class Floor(BaseModel):
     max_error: float | None = Field(
         default=None, ge=0, description="Relative error of the outputs."
     )
+    min_cosine: float | None = Field(
+        default=None, ge=0, le=1, description="Mean cosine to the original's embeddings of texts."
+    )
 
-    def or_default(self, is_classifier: bool) -> "Floor":
-        if self.min_agreement is not None or self.max_error is not None:
+    def or_default(self, is_classifier: bool, embeds: bool = False) -> "Floor":
+        if (self.min_agreement, self.max_error, self.min_cosine) != (None, None, None):
             return self
+        if embeds:
+            return Floor(min_cosine=DEFAULT_MIN_COSINE)
         if is_classifier:
             return Floor(min_agreement=DEFAULT_MIN_AGREEMENT, max_error=CLASSIFIER_MAX_ERROR)
         return Floor(max_error=DEFAULT_MAX_ERROR)
+
+    def error_in(self, found: Fidelity) -> float:
+        """What methods and layers are ranked by. Agreement on a few samples is mostly luck."""
+        if self.min_cosine is None or found.cosine is None:
+            return found.output_error
+        return float(f"{1 - found.cosine:.4g}")
 
     def shortfall(self, found: Fidelity) -> str | None:
         agreement, error = found.top1_agreement or 0, found.output_error
@@ -55,6 +70,8 @@ class Floor(BaseModel):
             return "it gives NaN or infinity where the original does not"
         if self.min_agreement is not None and agreement < self.min_agreement:
             return f"top-1 agreement is {agreement:.3g}, and min_agreement {self.min_agreement:g}"
+        if self.min_cosine is not None and (cosine := found.cosine or 0) < self.min_cosine:
+            return f"the cosine is {cosine:.6g}, and min_cosine {self.min_cosine:g}"
         if self.max_error is not None and error > self.max_error:
             return f"the output error is {error:.3g}, and max_error {self.max_error:g}"
         return None
@@ -73,7 +90,10 @@ class Order:
 class LayerError(BaseModel):
     name: str
     op: str
-    error: float = Field(description="The output error when this layer alone is quantized.")
+    error: float = Field(
+        description="When this layer alone is quantized: the output error, or 1 - cosine if the "
+        "floor has `min_cosine`."
+    )
     in_float: bool
 
 
@@ -102,8 +122,13 @@ class Report(Floor, Fidelity):
     precision: Precision
     samples: int
     held_out: int
-    method: str | None = Field(default=None, description="How the activations' ranges were chosen.")
-    error_by_method: dict[str, float] = {}
+    method: str | None = Field(
+        default=None,
+        description="How the activations' ranges were chosen, or how they were smoothed.",
+    )
+    error_by_method: dict[str, float] = Field(
+        default={}, description="The output error, or 1 - cosine if the floor has `min_cosine`."
+    )
     layers: int = Field(description="Convolutions and matrix products with constant weights.")
     float_layers: list[str] = Field(description="Those that stay in FP32.")
     worst_layers: list[LayerError] = []

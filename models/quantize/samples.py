@@ -1,5 +1,6 @@
 """Finds the samples in the files that a user sent. Each is read only when it is needed."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from duolane.models.errors import BadInput, BadModel, TooLarge
 from duolane.models.json_text import decode_text
 from duolane.models.processing.image_files import HEAD, format_of
 from duolane.models.processing.interpreter import Interpreter
-from duolane.models.processing.media import Images, Media, Texts
+from duolane.models.processing.media import Images, Media, Prepared, Texts
+from duolane.models.processing.synthetic import is_mask
 from duolane.models.processing.tensors import (
     NPY_MAGIC,
     ZIP_MAGIC,
@@ -22,17 +24,31 @@ from duolane.models.processing.tensors import (
     check_shape,
     check_type,
 )
+from duolane.models.processing.text import token_input
 from duolane.models.registry.store.staging import StagedFile
 from duolane.models.spec import VARIABLE, ModelSpec, Tensor, Tensors, TensorSpec
 
 EMPTY_ZIP_MAGIC = b"PK\x05\x06"
-HOW = "Send a zip of images, or a .npz with an array for each input."
+HOW = (
+    "Send a zip of images, a file with a text on each line, or a .npz with an array for each input."
+)
 
 
 @dataclass(frozen=True, slots=True)
 class NamedSample:
     name: str  # as its sender would know it
     read: Callable[[], Tensors]
+    tokenize: Callable[[], Prepared] | None = None  # if it came as a text
+
+    def as_text(self) -> Prepared:
+        """Its inputs, and which of its tokens are pooled."""
+        if self.tokenize:
+            return self.tokenize()
+        inputs = self.read()
+        mask = next((x for name, x in inputs.items() if is_mask(name) and x.any()), None)
+        if mask is None:
+            return Prepared(inputs, tokens=max(x.shape[-1] for x in inputs.values()))
+        return Prepared(inputs, tokens=int(mask.nonzero()[-1].max()) + 1)
 
 
 @contextmanager
@@ -68,18 +84,25 @@ class SampleFinder:
             if head.startswith(NPY_MAGIC):
                 yield from self._in_arrays(label, {"": path})
             elif self.interpreter.images:
-                yield NamedSample(label, lambda: self._prepare(Images([path.read_bytes()])))
+                yield NamedSample(label, lambda: self._read(Images([path.read_bytes()])))
             elif format_of(head):
                 raise BadInput(
                     "This model has no `image` config, so it takes no pictures. Set one, as in "
                     '{"image": "imagenet"}, or with --image for a local file.'
                 )
             elif self.interpreter.texts:
-                lines = decode_text(path.read_bytes(), "It", BadInput).splitlines()
+                # Not `splitlines`, which also cuts at form feeds and other marks within a text.
+                lines = re.split(r"\r\n|\r|\n", decode_text(path.read_bytes(), "It", BadInput))
                 for number, line in enumerate(map(str.strip, lines), start=1):
                     if line:
-                        read = partial(self._prepare, Texts([line]))
-                        yield NamedSample(f"Line {number} of {label}", read)
+                        text = Texts([line])
+                        read, tokenize = partial(self._read, text), partial(self._prepare, text)
+                        yield NamedSample(f"Line {number} of {label}", read, tokenize)
+            elif token_input(self.spec.inputs):
+                raise BadInput(
+                    "This model has no tokenizer, so it takes no texts. Upload it with its "
+                    "tokenizer.json, give --tokenizer for a local file, or send token ids in a .npz."
+                )
             else:
                 raise BadInput(f"It is not a zip, an image or a NumPy file. {HOW}")
 
@@ -123,8 +146,11 @@ class SampleFinder:
         for index in range(max(counts.values())):
             yield NamedSample(f"Sample {index} of {label}", partial(read, index))
 
-    def _prepare(self, media: Media) -> Tensors:
-        return self.interpreter.reader(media).read(media.items[0]).inputs
+    def _read(self, media: Media) -> Tensors:
+        return self._prepare(media).inputs
+
+    def _prepare(self, media: Media) -> Prepared:
+        return self.interpreter.reader(media).read(media.items[0])
 
 
 def _mapped(path: Path) -> Tensor:

@@ -67,8 +67,9 @@ async def quantize_a_model(
 ) -> VariantDescription:
     """Adds a variant to the version, and answers with its report once it serves.
 
-    Layers stay in float until `min_agreement` and `max_error` are met. With `wait=none` the answer
-    is 202, and its `Location` tells the progress.
+    The samples are images, files with a text on each line, or arrays. Layers stay in float until
+    `min_agreement`, `min_cosine` and `max_error` are met. With `wait=none` the answer is 202, and
+    its `Location` tells the progress.
     """
     entry, precision = _version(index, name, request), options.precision
     await reconciler.warm(entry)
@@ -77,7 +78,7 @@ async def quantize_a_model(
         with reporting_a_full_disk():
             folder = Path(files.enter_context(tempfile.TemporaryDirectory(dir=data.staging)))
         samples = await _receive(request, folder, settings.max_upload_mib << 20)
-        floor = Floor(min_agreement=options.min_agreement, max_error=options.max_error)
+        floor = Floor(**options.model_dump(include=set(Floor.model_fields)))
         variants.start(entry, Order(precision, floor, folder, samples), files)
     path = ONE_VERSION.format(name=name, version=entry.version.number)
     response.headers["location"] = f"{path}?precision={precision}"
@@ -150,7 +151,8 @@ async def _receive(request: Request, folder: Path, max_bytes: int) -> list[tuple
             files[-1][1].close()
     if not any(file.size for _, file in files):
         raise BadInput(
-            "No samples came. Send a zip of images or a .npz, as in -F samples=@photos.zip."
+            "No samples came. Send a zip of images, a file with a text on each line, or a .npz, "
+            "as in -F samples=@photos.zip."
         )
     if reader:
         reader.finish()

@@ -25,7 +25,10 @@ POLL_S = 0.25
 def quantize(
     model: Annotated[str, Argument(help="A model's name on the server, or a local .onnx file.")],
     samples: Annotated[
-        list[Path], Argument(help="Images or texts, a zip or folder of them, or a .npz or .npy.")
+        list[Path],
+        Argument(
+            help="Images or text files (a text on each line), a zip or folder of them, or a .npz or .npy."
+        ),
     ],
     output: Annotated[
         Path | None,
@@ -34,6 +37,9 @@ def quantize(
     precision: Annotated[Literal["int8", "fp16"], Option(help="Of the variant.")] = "int8",
     min_agreement: Annotated[
         float | None, Option(min=0, max=1, help="The least top-1 agreement with FP32.")
+    ] = None,
+    min_cosine: Annotated[
+        float | None, Option(min=0, max=1, help="The least mean cosine with FP32's embeddings.")
     ] = None,
     max_error: Annotated[
         float | None, Option(min=0, help="The largest relative error of an output.")
@@ -54,9 +60,11 @@ def quantize(
     from duolane.models.quantize.report import Floor, Order
 
     try:
-        floor = Floor(min_agreement=min_agreement, max_error=max_error)
+        floor = Floor(min_agreement=min_agreement, min_cosine=min_cosine, max_error=max_error)
     except ValidationError as error:
-        raise BadInput("--min-agreement and --max-error must be finite numbers.") from error
+        raise BadInput(
+            "--min-agreement, --min-cosine and --max-error must be finite numbers."
+        ) from error
     is_local = "/" in model or (model.lower().endswith(".onnx") and Path(model).exists())
     if is_local and (version or not output):
         raise BadInput("For a local file, give -o FILE, and leave --version out.")
@@ -149,9 +157,15 @@ def _print_report(report: "Report") -> None:
     quantized = report.layers - len(report.float_layers)
     rows = {"Layers": f"{quantized} of {report.layers} in {report.precision}"}
     rows["Samples"] = f"{report.samples}, of which {report.held_out} were held out to judge by"
+    # These are what the floor's own measure ranked, and a cosine moves by far less than an error.
+    measure, form = ("error", "6.2%") if report.min_cosine is None else ("1 - cosine", ".6f")
     if report.method:
-        tried = (f"{method} {error:.2%}" for method, error in report.error_by_method.items())
-        rows["Ranges"] = f"by {report.method} (error: {', '.join(tried)})"
+        errors = report.error_by_method.items()
+        tried = (f"{method}: {format(error, form).strip()}" for method, error in errors)
+        rows["Ranges"] = f"by {report.method} ({measure} by {', '.join(tried)})"
+    if report.cosine is not None:
+        floor = "" if report.min_cosine is None else f" (floor {report.min_cosine:g})"
+        rows["Cosine"] = f"{report.cosine:.4f}{floor}"
     if report.top1_agreement is not None:
         floor = "" if report.min_agreement is None else f" (floor {report.min_agreement:.1%})"
         rows["Top-1 agreement"] = f"{report.top1_agreement:.1%}{floor}"
@@ -165,9 +179,9 @@ def _print_report(report: "Report") -> None:
     for label, text in rows.items():
         print(f"{label:{width}}  {text}")
     if report.worst_layers:
-        print("The output error when only this layer is quantized:")
+        print(f"When only this layer is quantized ({measure}):")
     for layer in report.worst_layers:
         kept = ", left in float" if layer.in_float else ""
-        print(f"  {layer.error:6.2%}  {layer.name!r} ({layer.op}{kept})")
+        print(f"  {layer.error:{form}}  {layer.name!r} ({layer.op}{kept})")
     for warning in report.warnings:
         print(f"Warning: {warning}")

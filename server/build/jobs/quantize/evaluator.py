@@ -14,6 +14,8 @@ from duolane.backends.ort.cpu import SessionRunner
 from duolane.backends.ort.session import open_session
 from duolane.models.errors import BadInput, BadModel, TooLarge
 from duolane.models.onnx_file import describe_model
+from duolane.models.processing.embeddings import Embedder
+from duolane.models.processing.media import Options
 from duolane.models.processing.tensor_files import load_tensors, save_tensors
 from duolane.models.quantize.fidelity import FidelityTally, by_row, holds_scores, top_classes
 from duolane.models.quantize.report import FEWEST_SAMPLES, MOST_SAMPLES, Fidelity
@@ -31,7 +33,12 @@ class Evaluator:
     """Keeps samples and reference outputs on disk, so that more samples take no more memory."""
 
     def __init__(
-        self, given: Iterable[NamedSample], scratch: Path, threads: int, on_progress: Tell
+        self,
+        given: Iterable[NamedSample],
+        embedder: Embedder | None,
+        scratch: Path,
+        threads: int,
+        on_progress: Tell,
     ) -> None:
         samples = list(islice(given, MOST_SAMPLES + 1))
         if not FEWEST_SAMPLES <= len(samples) <= MOST_SAMPLES:
@@ -41,6 +48,7 @@ class Evaluator:
                 f"but {count or 'none'} came. {HOW}"
             )
         self._scratch, self._threads, self._on_progress = scratch, threads, on_progress
+        self._embedder = embedder
         self._share = 0.0
         self._files = self._stored_bytes = 0
         self.samples = [
@@ -94,14 +102,25 @@ class Evaluator:
         samples = self.with_progress(self.held_out, step, until)
         for sample, expected in zip(samples, self._expected, strict=True):
             with naming(sample.name):
-                tally.add(expected.read(), runner.run(sample.read()))
+                self._compare(tally, sample, expected.read(), runner.run(sample.read()))
         return tally.fidelity()
 
     def measure_on_first(self, count: int, run: Callable[[Tensors], Tensors]) -> Fidelity:
         tally = FidelityTally(self.scores)
         for sample, expected in zip(self.held_out[:count], self._expected, strict=False):
-            tally.add(expected.read(), run(sample.read()))
+            self._compare(tally, sample, expected.read(), run(sample.read()))
         return tally.fidelity()
+
+    def _compare(
+        self, tally: FidelityTally, sample: NamedSample, expected: Tensors, actual: Tensors
+    ) -> None:
+        tally.add(expected, actual)
+        if self._embedder:
+            text = sample.as_text()
+            want, got = (
+                self._embedder.result(text, each, Options()) for each in (expected, actual)
+            )
+            tally.add_embeddings(want["embedding"], got["embedding"])
 
     def _stored(self, sample: NamedSample, make: Callable[[Tensors], Tensors]) -> NamedSample:
         self._files += 1
@@ -113,7 +132,7 @@ class Evaluator:
             raise TooLarge(
                 f"The samples and their outputs are over {LARGEST_SCRATCH >> 30} GiB. Send fewer."
             )
-        return NamedSample(sample.name, partial(load_tensors, file))
+        return NamedSample(sample.name, partial(load_tensors, file), sample.tokenize)
 
 
 def _without_nan(inputs: Tensors) -> Tensors:

@@ -14,9 +14,10 @@ from duolane.models.config import ModelConfig
 from duolane.models.errors import BadInput, BadModel
 from duolane.models.onnx_file import LARGEST_FILE, describe_model, read_whole_model
 from duolane.models.processing.classes import labelled_output
+from duolane.models.processing.embeddings import Embedder
 from duolane.models.processing.interpreter import Interpreter
 from duolane.models.processing.tensor_files import save_tensors
-from duolane.models.processing.text import Tokenizer
+from duolane.models.processing.text import Tokenizer, token_input
 from duolane.models.quantize.network import Network
 from duolane.models.quantize.prepare import prepared
 from duolane.models.quantize.report import Floor, LayerError, Precision, Report
@@ -91,17 +92,25 @@ def quantize(
     on_progress(Progress("reading the model", 0))
     spec, size_bytes = describe_model(model), _size_bytes(model)
     network = _network(model, spec, scratch)
-    evaluator = Evaluator(samples, scratch, threads, on_progress)
+    embedder = Embedder(config.text, spec) if config.text and config.text.embeds else None
+    if floor.min_cosine is not None and not embedder:
+        raise BadInput(
+            "min_cosine is for models that embed texts, and this model's config asks for no "
+            "embedding. Set text.pooling in the config, or max_error instead."
+        )
+    evaluator = Evaluator(samples, embedder, scratch, threads, on_progress)
 
-    gives_classes = not (config.detect or (config.text and config.text.embeds))
+    gives_classes = not (config.detect or embedder)
     scores = labelled_output(config, spec).name if gives_classes else None
     evaluator.set_original(network.model, scores, until=0.2)
     if floor.min_agreement is not None and not evaluator.scores:
         raise BadInput(
             "min_agreement is for classifiers, and this model gives no list of scores. "
-            "Set max_error instead."
+            f"Set {'min_cosine' if embedder else 'max_error'} instead."
         )
-    floor = floor.or_default(_looks_like_a_classifier(config, spec, evaluator))
+    floor = floor.or_default(
+        _looks_like_a_classifier(config, spec, evaluator), embedder is not None
+    )
 
     found = (find_int8 if precision == "int8" else find_fp16)(network, evaluator, floor)
     found.model.metadata_props.add(key=PRECISION_KEY, value=precision)
@@ -140,7 +149,8 @@ def _size_bytes(model: onnx.ModelProto) -> int:
 def _network(model: onnx.ModelProto, spec: ModelSpec, scratch: Path) -> Network:
     if spec.precision != "fp32":
         raise BadModel(f"The model has nothing to quantize: it is in {spec.precision} already.")
-    network = Network(prepared(model, scratch))
+    takes_tokens = token_input(spec.inputs) is not None
+    network = Network(prepared(model, scratch, keep_matmuls=takes_tokens), takes_tokens)
     if not network.layers:
         raise BadModel(
             "The model has nothing to quantize: no Conv, Gemm or MatMul with constant FP32 weights."

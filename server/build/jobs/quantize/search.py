@@ -1,14 +1,21 @@
 """Finds the variant that meets the floor with the fewest layers left in float."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import onnx
 
 from duolane.models.quantize.calibration import Calibration, exposing
 from duolane.models.quantize.network import Network
+from duolane.models.quantize.per_token import (
+    STRENGTHS,
+    ChannelStatistics,
+    per_token_model,
+    smoothed_weights,
+    switched_per_token_model,
+)
 from duolane.models.quantize.qdq import CHOSEN_LAYER, qdq_model, scale_and_zero, switched_model
 from duolane.models.quantize.ranges import METHODS, Range
 from duolane.models.quantize.report import Fidelity, Floor
@@ -51,29 +58,30 @@ def find_fp16(network: Network, evaluator: Evaluator, floor: Floor) -> SearchRes
 
 
 def find_int8(network: Network, evaluator: Evaluator, floor: Floor) -> SearchResult:
-    calibration = _calibrate(network, evaluator, until=0.45)
-    ranges = {method: calibration.ranges(method) for method in METHODS}
-    weights = _weights(network, calibration, list(ranges.values()))
+    scheme = (_PerToken if network.is_per_token else _FixedRanges)(network, evaluator, until=0.45)
     by_method = {
         method: evaluator.measure(
-            qdq_model(network, network.layers, ranges[method], weights),
+            scheme.model(method, network.layers),
             f"trying ranges by {method}",
-            until=0.45 + 0.25 * done / len(METHODS),
+            until=0.45 + 0.25 * done / len(scheme.methods),
         )
-        for done, method in enumerate(METHODS, start=1)
+        for done, method in enumerate(scheme.methods, start=1)
     }
-    # By error, since agreement on a few samples is mostly luck.
-    errors = {method: found.output_error for method, found in by_method.items()}
+    errors = {method: floor.error_in(found) for method, found in by_method.items()}
     method = min(errors, key=errors.__getitem__)
+    # A text model has so many layers that ranking them only for the report is not worth the wait.
+    if network.is_per_token and floor.shortfall(by_method[method]) is None:
+        model = scheme.model(method, network.layers)
+        return SearchResult(model, by_method[method], [], method, errors)
 
-    values_per_sample = calibration.values_seen / len(evaluator.calibration)
+    values_per_sample = scheme.values_seen / len(evaluator.calibration)
     affordable = int(RANKING_VALUES / max(1, values_per_sample * len(network.layers)))
     count = min(max(affordable, FEWEST_FOR_RANKING), MOST_FOR_RANKING)
-    by_layer = _rank(switched_model(network, ranges[method], weights), network, evaluator, count)
+    by_layer = _rank(scheme.switched(method), network, evaluator, floor, count)
     ranking = list(by_layer)
 
     def build(in_float: int) -> onnx.ModelProto:
-        return qdq_model(network, ranking[in_float:], ranges[method], weights)
+        return scheme.model(method, ranking[in_float:])
 
     tried = {0: by_method[method]}
 
@@ -105,14 +113,58 @@ def fewest(is_enough: Callable[[int], bool], most: int) -> int | None:
     return enough
 
 
-def _calibrate(network: Network, evaluator: Evaluator, until: float) -> Calibration:
-    calibration = Calibration(network)
+class _FixedRanges:
+    """Each activation has one range, which the samples decide."""
+
+    def __init__(self, network: Network, evaluator: Evaluator, until: float) -> None:
+        calibration = Calibration(network)
+        _observe(network, evaluator, calibration.histograms, calibration.add, until)
+        self.methods, self.values_seen = list(METHODS), calibration.values_seen
+        self._network = network
+        self._ranges = {method: calibration.ranges(method) for method in METHODS}
+        self._weights = _weights(network, calibration, list(self._ranges.values()))
+
+    def model(self, method: str, layers: Collection[str]) -> onnx.ModelProto:
+        return qdq_model(self._network, layers, self._ranges[method], self._weights)
+
+    def switched(self, method: str) -> onnx.ModelProto:
+        return switched_model(self._network, self._ranges[method], self._weights)
+
+
+class _PerToken:
+    """Each token finds its own range at run time. The samples decide how channels are smoothed."""
+
+    def __init__(self, network: Network, evaluator: Evaluator, until: float) -> None:
+        statistics = ChannelStatistics(network)
+        _observe(network, evaluator, statistics.tensors, statistics.add, until)
+        strengths = {f"smoothing {strength}": strength for strength in STRENGTHS}
+        self.methods, self.values_seen = list(strengths), statistics.values_seen
+        self._network = network
+        # Each method has weights of its own, so only the latest are kept.
+        self._weights = lru_cache(maxsize=1)(
+            lambda method: smoothed_weights(network, statistics, strengths[method])
+        )
+
+    def model(self, method: str, layers: Collection[str]) -> onnx.ModelProto:
+        return per_token_model(self._network, layers, self._weights(method))
+
+    def switched(self, method: str) -> onnx.ModelProto:
+        return switched_per_token_model(self._network, self._weights(method))
+
+
+def _observe(
+    network: Network,
+    evaluator: Evaluator,
+    tensors: Collection[str],
+    add: Callable[[Tensors], None],
+    until: float,
+) -> None:
+    """Run the calibration samples, and pass on the inputs and these tensors of each."""
     given = {value.name for value in network.model.graph.input}
-    runner = evaluator.open(exposing(network.model, calibration.histograms.keys() - given))
+    runner = evaluator.open(exposing(network.model, set(tensors) - given))
     for sample in evaluator.with_progress(evaluator.calibration, "measuring ranges", until):
         with naming(sample.name):
-            calibration.add({**(inputs := sample.read()), **runner.run(inputs)})
-    return calibration
+            add({**(inputs := sample.read()), **runner.run(inputs)})
 
 
 def _weights(
@@ -126,7 +178,7 @@ def _weights(
 
 
 def _rank(
-    switched: onnx.ModelProto, network: Network, evaluator: Evaluator, count: int
+    switched: onnx.ModelProto, network: Network, evaluator: Evaluator, floor: Floor, count: int
 ) -> dict[str, float]:
     runner, errors = evaluator.open(switched), {}
 
@@ -137,5 +189,5 @@ def _rank(
         list(network.layers), "finding the layers that hurt most", RANKED_SHARE
     )
     for index, name in enumerate(layers):
-        errors[name] = evaluator.measure_on_first(count, partial(run, index)).output_error
+        errors[name] = floor.error_in(evaluator.measure_on_first(count, partial(run, index)))
     return dict(sorted(errors.items(), key=lambda item: -item[1]))

@@ -48,7 +48,10 @@ export function quantizeCard(model, offer, signal) {
 
   function invitation(hasVariant) {
     if (!access.mayChange) return !hasVariant && h("p.muted", "This version has no variant.");
-    const kinds = offer.takes_pictures ? "Photos, a zip of them, or a .npz" : "A .npz or .npy";
+    const kinds =
+      (offer.takes_pictures && "Photos, a zip of them, or a .npz") ||
+      (offer.takes_text && "A file with a text on each line, or a .npz") ||
+      "A .npz or .npy";
     const title = `Drop samples here to quantize it${hasVariant ? " again" : " to INT8"}`;
     const hint = `${kinds}: 8 or more real inputs. They need no labels.`;
     return dropZone({ title, hint, multiple: true }, start);
@@ -116,12 +119,14 @@ const progress = (step, share) =>
 
 function reportOn(report) {
   const { top1_agreement: agreement, min_agreement: floor, max_error: ceiling } = report;
+  const { cosine, min_cosine: leastCosine } = report;
+  const byCosine = leastCosine != null;
   const speed = ([mode, { speedup, original_ms, ms: time }]) =>
     figure(`${LANES[mode]} lane`, `${number(speedup)}×`, `${ms(original_ms)} to ${ms(time)}`);
   const layer = ({ name, op, error, in_float }) => [
     h("code", name),
     op,
-    percent(error),
+    byCosine ? error.toFixed(6) : percent(error),
     in_float ? "Kept in float" : "Quantized",
   ];
   const method = [
@@ -134,6 +139,7 @@ function reportOn(report) {
       "div.figures.plain",
       agreement != null &&
         figure("Top-1 agreement", percent(agreement), floor != null && `floor ${percent(floor)}`),
+      cosine != null && figure("Cosine", cosine.toFixed(4), byCosine && `floor ${leastCosine}`),
       figure(
         "Output error",
         percent(report.output_error),
@@ -145,7 +151,12 @@ function reportOn(report) {
     h("p.muted", method.filter(Boolean).join(" ")),
     report.worst_layers?.length > 0 &&
       table(
-        ["Layers that hurt most", "Operator.wide", "Error.number", "Result"],
+        [
+          "Layers that hurt most",
+          "Operator.wide",
+          byCosine ? "Cosine lost.number" : "Error.number",
+          "Result",
+        ],
         report.worst_layers.map(layer),
       ),
   ];
