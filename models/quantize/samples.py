@@ -101,7 +101,7 @@ class SampleFinder:
             elif token_input(self.spec.inputs):
                 raise BadInput(
                     "This model has no tokenizer, so it takes no texts. Upload it with its "
-                    "tokenizer.json, give --tokenizer for a local file, or send token ids in a .npz."
+                    "tokenizer.json, give --tokenizer for a local file, or send a .npz of ids."
                 )
             else:
                 raise BadInput(f"It is not a zip, an image or a NumPy file. {HOW}")

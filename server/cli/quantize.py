@@ -27,7 +27,7 @@ def quantize(
     samples: Annotated[
         list[Path],
         Argument(
-            help="Images or text files (a text on each line), a zip or folder of them, or a .npz or .npy."
+            help="Images, files with a text on each line, a zip or folder, or a .npz or .npy."
         ),
     ],
     output: Annotated[

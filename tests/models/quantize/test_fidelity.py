@@ -31,6 +31,18 @@ def test_odd_outputs_have_a_finite_error(want, got, error):
     assert fidelity((want, got)).output_error == error
 
 
+@pytest.mark.parametrize(
+    ("want", "got", "cosine"),
+    [([3, 4], [8, 6], 0.96), ([0, 0], [0, 0], 1), ([1, 0], [0, 0], 0), ([1, 0], [np.nan, 0], 0)],
+)
+def test_the_cosine_is_a_finite_mean_over_the_texts(want, got, cosine):
+    tally = FidelityTally(None)
+    tally.add({"y": np.ones(2)}, {"y": np.ones(2)})
+    tally.add_embeddings(np.ones(2), np.ones(2))
+    tally.add_embeddings(np.array(want), np.array(got))
+    assert tally.fidelity().cosine == pytest.approx((1 + cosine) / 2)
+
+
 def test_a_new_nan_misses_any_floor():
     found = fidelity(([[2.0, 1]], [[np.nan, 1]]), scores="y")
     assert found.top1_agreement == 1

@@ -12,6 +12,7 @@ from duolane.models.processing.text import Tokenizer
 from duolane.models.quantize.samples import SampleFinder, naming
 from tests.onnx_models import attention, mlp, model, normal, npy, npz, scale
 from tests.quantizing import PICTURES, pictures, tiny_resnet
+from tests.texts import tokenizer
 from tests.uploads import zipped
 
 
@@ -85,6 +86,13 @@ def test_a_text_file_gives_a_sample_for_each_line(read, tmp_path, encoding):
     assert [sample["input_ids"].tolist() for sample in samples] == [[[1, 2]], [[2]]]
 
 
+def test_only_a_line_ending_ends_a_text(read, tmp_path):
+    (tmp_path / "tokenizer.json").write_bytes(tokenizer())
+    data = "the\fcat\N{LINE SEPARATOR}sat\rdog\ncat".encode()
+    samples = read(attention(), data, tokenizer=Tokenizer(tmp_path / "tokenizer.json"))
+    assert [sample["input_ids"][0, 1:-1].tolist() for sample in samples] == [[4, 5, 7], [6], [5]]
+
+
 def test_zips_inside_a_zip_share_one_limit(read):
     large = npz(x=np.zeros((1, 100_000), np.float32))
     with pytest.raises(TooLarge, match=r"'2\.npz' cannot be used"):
@@ -113,6 +121,7 @@ IDS, PNG = np.ones((4, 5), np.int64), pictures(1)["000.png"]
             zipped({"a.zip": zipped({"b": b"c"})}),
             "'a.zip' cannot be used. It is a zip inside",
         ),
+        (attention(), b"the cat sat\n", "no tokenizer, so it takes no texts"),
         (attention(), npy(IDS), "holds one array"),
         (attention(), npz(input_ids=IDS), "'attention_mask' is missing"),
         (attention(), npz(input_ids=IDS, attention_mask=IDS[:3]), "different numbers of samples"),

@@ -1,3 +1,4 @@
+import json
 import subprocess
 
 import numpy as np
@@ -7,7 +8,17 @@ import pytest
 
 from tests.live import DUOLANE, NO_OPENCL, assert_error, eventually, running
 from tests.onnx_models import assert_matches, mlp, model, normal, npy, npz, reference, scale
-from tests.quantizing import PICTURES, SIDE, pictures, tiny_resnet
+from tests.quantizing import (
+    MEAN,
+    PICTURES,
+    SIDE,
+    VOCABULARY,
+    pictures,
+    texts,
+    tiny_encoder,
+    tiny_resnet,
+)
+from tests.texts import tokenizer
 from tests.uploads import with_external_data, write_files, zipped
 
 ROWS = npz(x=normal(32, 16))
@@ -59,15 +70,57 @@ def test_a_zip_of_pictures_gives_a_variant_that_both_lanes_run(server, quantized
         (npy(normal(8, 3, 9, 9)), {}, "must have shape [-1, 3, 32, 32]"),
         (zipped(pictures(8) | {"d/bad.jpg": b"\xff\xd8\xff?"}), {}, "'d/bad.jpg'"),
         (ROWS, {"min_agreement": 99}, "min_agreement"),
+        (ROWS, {"min_cosine": 2}, "min_cosine"),
+        (ROWS, {"min_cosine": 0.9}, "min_cosine is for models that embed texts"),
         (ROWS, {"precision": "int4"}, "precision"),
     ],
-    ids=["empty", "litter", "shape", "unreadable", "floor", "precision"],
+    ids=["empty", "litter", "shape", "unreadable", "floor", "cosine", "no embedder", "precision"],
 )
 def test_bad_input_leaves_the_version_as_it_was(server, quantized, samples, params, mention):
     before = server.stored_files()
     assert_error(quantize(server, "to-quantize", samples, **params), 400, "bad_input", mention)
     assert server.stored_files() == before
     assert server.get("/models/to-quantize/quantize").json() == quantized
+
+
+ENCODER = {
+    "model": tiny_encoder().SerializeToString(),
+    "tokenizer": tokenizer(VOCABULARY),
+    "config": json.dumps(MEAN | NO_OPENCL).encode(),
+}
+FROM_NOTEPAD = "\r\n".join([*texts(16), "", ""]).encode("utf-8-sig")
+
+
+def test_a_file_of_texts_gives_the_cosine_of_what_predict_returns(server):
+    def embeddings(**params):
+        results = server.answer("embeds", json.dumps({"text": texts(16)[1::2]}).encode(), **params)
+        vectors = np.array([each["embedding"] for each in results["results"]])
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+    assert server.post("/models/embeds", files=ENCODER).status_code == 201
+    report = server.post("/models/embeds/quantize", content=FROM_NOTEPAD).json()["report"]
+    assert (report["samples"], report["min_cosine"], report["meets_floor"]) == (16, 0.99, True)
+    cosine = (embeddings() * embeddings(precision="int8")).sum(axis=1).mean()
+    assert 1 - report["cosine"] == pytest.approx(1 - cosine, rel=0.05)
+
+    strict = quantize(server, "embeds", FROM_NOTEPAD, min_cosine=1).json()
+    assert strict["report"]["min_cosine"] == 1 and "min_cosine 1" in strict["warnings"][0]
+    assert_error(quantize(server, "embeds", b"the cat"), 400, "bad_input", "a text on each line")
+
+
+@pytest.mark.slow
+def test_the_command_takes_texts_through_a_server_and_without_one(server, tmp_path):
+    assert server.post("/models/embeds-by-command", files=ENCODER).status_code == 201
+    write_files(tmp_path, ENCODER | {"texts.txt": FROM_NOTEPAD})
+    local = ("./model", "--config", "config", "--tokenizer", "tokenizer")
+    for output, arguments in (("served", ["embeds-by-command"]), ("local", local)):
+        line = [DUOLANE, "quantize", *arguments, "texts.txt", "--min-cosine", "0.98", "-o", output]
+        done = subprocess.run(
+            [*line, "--url", server.url], capture_output=True, text=True, cwd=tmp_path
+        )
+        assert done.returncode == 0, done.stderr
+        assert all(text in done.stdout for text in ("5 of 5 in int8", "Cosine", "(floor 0.98)"))
+    assert (tmp_path / "served").read_bytes() == (tmp_path / "local").read_bytes()
 
 
 @pytest.fixture(scope="module")

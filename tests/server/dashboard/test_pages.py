@@ -13,7 +13,7 @@ from tests.browser import drop, press, visit
 from tests.live import NO_OPENCL
 from tests.onnx_models import attention, mlp, model, scale
 from tests.pictures import oriented, saved
-from tests.quantizing import PICTURES, pictures, tiny_resnet
+from tests.quantizing import MEAN, PICTURES, VOCABULARY, pictures, texts, tiny_encoder, tiny_resnet
 from tests.server.protocols.native.test_text import tokenizer
 
 ROW = {"x": [[1, 2, 3]]}
@@ -217,6 +217,18 @@ def test_quantizing_shows_its_progress_and_its_report(server, browser):
         choose(page, "INT8")
         press(page, "Use the sample photo")
         expect(region(page, "Answer")).to_contain_text("ONNX Runtime · INT8")
+
+
+@pytest.mark.slow
+def test_quantizing_an_embedder_takes_texts_and_shows_the_cosine(server, browser):
+    files = {"model": tiny_encoder().SerializeToString(), "tokenizer": tokenizer(VOCABULARY)}
+    server.post("/models/page-cosine", files=files | {"config": json.dumps(MEAN | NO_OPENCL)})
+    with visit(browser, server, "/#/models/page-cosine") as page:
+        card = region(page, "Quantize")
+        expect(card).to_contain_text("a text on each line")
+        drop(card.locator(".drop"), {"texts.txt": "\n".join(texts(16)).encode()})
+        for text in ("Cosine", "floor 0.99"):
+            expect(card).to_contain_text(text)
 
 
 @pytest.mark.slow
