@@ -29,7 +29,7 @@ class BatchPlanner:
         self._loader = loader
 
     async def prepare(self, model: LoadedModel, urgency: Urgency) -> None:
-        """Give the lane the home shape's plan if it should have it. Raises if it must, and cannot."""
+        """Give the lane the home shape's plan. Raises if the config insists, and it cannot."""
         backend, has_cuda = model.facts.throughput_backend, model.throughput[0].device.kind == "gpu"
         if backend == SESSIONS or (backend == "auto" and has_cuda):
             return

@@ -29,7 +29,7 @@ SWEEP_S = 600
 # Tuning follows. It takes too much time and memory to spend on a short-lived version.
 SETTLED_S = 60
 
-# A session that plans have replaced leaves memory again once no request has needed it for this long.
+# A session that plans have replaced leaves memory once no request has needed it for this long.
 STANDBY_NS = 60_000_000_000
 
 # The machine is quiet when this part of the cores that a lane uses stands idle.

@@ -102,7 +102,7 @@ class Profiler:
 
     async def run(self, rows: int = 1, must_watch: bool = False) -> Tensors:
         """Run the sample, repeated to so many rows."""
-        instance, inputs = self._instance, await self._inputs(rows)
+        inputs = await self._inputs(rows)
         known_ns = {size: self._best_ns(size) for size in self.timings}
         expected_ns = Estimator(known_ns or {1: self._guess_ns}).profiled_ns(rows)
         costs = Estimator({1: expected_ns})
