@@ -4,15 +4,17 @@ Shapes and constants are worked out together, node by node, because each feeds t
 has a known shape only once the arithmetic on another tensor's Shape has been done.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from math import prod
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 
 from duolane.backends.graph.constants import levels_of, quantized
+from duolane.backends.graph.contrib import contrib_types
+from duolane.backends.graph.exporter import export_part
 from duolane.backends.graph.ir import Graph, Levels, Node, TensorType
 from duolane.models.errors import UnsupportedModel
 from duolane.models.spec import Shapes, Tensor
@@ -20,15 +22,26 @@ from duolane.models.spec import Shapes, Tensor
 _SHAPE_LIKE = 1024  # shape inference is shown constants up to this many elements
 _MAX_FOLDED_BYTES = 1 << 30
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
-# Before opset 22, ONNX counts a last window that starts in the padding. ONNX Runtime never does.
-_INFERRED_AS_OF = dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), 22)
+_INFERRED_AS_OF = {
+    # Before 22, ONNX counts a last window that starts in the padding. ONNX Runtime never does.
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), 22),
+    "LayerNormalization": 17,  # ONNX Runtime has it in every opset
+}
+
+# Given a model of one node, the types of those of its outputs whose shapes no data can change.
+HostTypes: TypeAlias = Callable[[onnx.ModelProto], Mapping[str, TensorType]]
 
 
-def import_model(model: onnx.ModelProto, shapes: Shapes) -> Graph:
-    """Import every node, whether or not a device can run it. Partitioning decides that later."""
+def import_model(
+    model: onnx.ModelProto, shapes: Shapes, host_types: HostTypes | None = None
+) -> Graph:
+    """Import every node, whether or not a device can run it. Partitioning decides that later.
+
+    Without `host_types`, all that follows an operator which ONNX does not know stays untyped.
+    """
     if model.graph.sparse_initializer:
         raise UnsupportedModel("The model has sparse weights.")
-    importer = _Importer(model)
+    importer = _Importer(model, host_types)
     inputs = [value for value in model.graph.input if value.name not in importer.constants]
     for value in inputs:
         if value.name not in shapes or not value.type.HasField("tensor_type"):
@@ -48,7 +61,8 @@ def import_model(model: onnx.ModelProto, shapes: Shapes) -> Graph:
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: onnx.ModelProto, host_types: HostTypes | None) -> None:
+        self._model, self._host_types = model, host_types
         self.opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
         self.types: dict[str, TensorType] = {}
         self.constants: dict[str, Tensor] = {}
@@ -84,6 +98,24 @@ class _Importer:
         self.types[name] = TensorType(value.dtype, value.shape)
 
     def _infer(self, node: Node, proto: onnx.NodeProto) -> None:
+        known = contrib_types(node, self.types) or self._onnx_types(node, proto)
+        read = self._read.intersection(node.outputs) - {""}
+        # A subgraph's declared shapes may be wrong for the branch or the turn that a run takes.
+        has_body = any(attribute.HasField("g") for attribute in proto.attribute)
+        if self._host_types and not has_body and read - known.keys():
+            known = {**self._host_types(self._alone(node)), **known}
+        # All or none, so that nothing on the device ever follows from a node with such an output.
+        if read <= known.keys():
+            self.types |= known
+
+    def _alone(self, node: Node) -> onnx.ModelProto:
+        constants = {name: self.constants[name] for name in node.reads if name in self.constants}
+        inputs = tuple(name for name in dict.fromkeys(node.reads) if name not in constants)
+        outputs = tuple(filter(None, node.outputs))
+        part = Graph(inputs, outputs, (node,), self.types, constants, self.opsets.get("", 1))
+        return export_part(part, self._model)
+
+    def _onnx_types(self, node: Node, proto: onnx.NodeProto) -> dict[str, TensorType]:
         domain = _domain(proto.domain)
         types = {name: _type_proto(self.types[name]) for name in node.reads}
         data = {
@@ -103,7 +135,7 @@ class _Importer:
             onnx.checker.ValidationError,
             shape_inference.InferenceError,
         ):
-            return  # its outputs stay without a type, which is reported when the node is declined
+            return {}  # an output without a type is reported when the node is declined
         known = {}
         for name, result in inferred.items():
             tensor = result.tensor_type
@@ -111,9 +143,7 @@ class _Importer:
             if tensor.elem_type and tensor.HasField("shape") and min(sizes, default=0) >= 0:
                 dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
                 known[name] = TensorType(dtype, tuple(sizes))
-        # All or none, so that nothing on the device ever follows from a node with such an output.
-        if not any(name and name in self._read and name not in known for name in node.outputs):
-            self.types |= known
+        return known
 
     def _fold(self, node: Node, proto: onnx.NodeProto) -> list[Any] | None:
         if node.op == "Shape":

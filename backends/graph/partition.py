@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import TypeAlias
 
-from duolane.backends.graph.composites import Expander
+from duolane.backends.graph.composites import Expander, expand_composites
 from duolane.backends.graph.composites.expansion import Declined
 from duolane.backends.graph.ir import Graph, Node
 from duolane.backends.graph.passes.simplify import prune
@@ -48,14 +48,15 @@ def divide(graph: Graph, reasons: Mapping[int, str], pinned: Collection[int] = (
         return Partition((Part(True, graph),), {})
 
     candidates = [part.graph for part in _parts(graph, reasons) if part.on_device]
-    heaviest = max(candidates, key=_flops, default=None)
-    if heaviest is None or not _flops(heaviest):
+    work = [_flops(candidate) for candidate in candidates]
+    if not any(work):
         raise UnsupportedModel(
             "No convolution or matrix product in the model can run on the OpenCL device. "
             f"{'; '.join(summarize(reasons))}."
         )
-    for candidate in candidates:
-        if candidate is not heaviest and _flops(candidate) < _crossing_flops(candidate):
+    heaviest = candidates[work.index(max(work))]
+    for candidate, flops in zip(candidates, work, strict=True):
+        if candidate is not heaviest and flops < _crossing_flops(candidate):
             own = (node for node in candidate.nodes if not _follows(node, graph, reasons))
             reasons |= _because(TOO_LITTLE, own)
     parts = _parts(graph, reasons)
@@ -155,12 +156,12 @@ def _subgraph(graph: Graph, nodes: Sequence[Node], outputs: Iterable[str]) -> Gr
 
 def _flops(graph: Graph) -> int:
     """The arithmetic in convolutions and matrix products. A device gains little on the rest."""
-    total = 0
+    total, graph = 0, expand_composites(graph)
     for node in graph.nodes:
         if node.op in ("Conv", "ConvTranspose"):
             pixels = graph.shape(node.output if node.op == "Conv" else node.inputs[0])
             total += 2 * prod(pixels) * prod(graph.shape(node.inputs[1])[1:])
-        elif node.op in ("Gemm", "MatMul"):
+        elif node.op in ("Gemm", "MatMul", "QGemm"):
             depth = graph.shape(node.inputs[0])[0 if node.attributes.get("transA") else -1]
             total += 2 * prod(graph.shape(node.output)) * depth
     return total

@@ -6,6 +6,9 @@ from dataclasses import replace
 
 from duolane.backends.graph.composites import (
     arithmetic,
+    attention,
+    fused,
+    integers,
     movement,
     normalization,
     pooling,
@@ -17,6 +20,9 @@ from duolane.backends.graph.ir import Graph, Node
 
 COMPOSITES: Mapping[str, Composite] = {
     **arithmetic.COMPOSITES,
+    **attention.COMPOSITES,
+    **fused.COMPOSITES,
+    **integers.COMPOSITES,
     **movement.COMPOSITES,
     **normalization.COMPOSITES,
     **pooling.COMPOSITES,
@@ -41,7 +47,8 @@ class Expander:
         expansion = Expansion(node, self.graph, self._types, self._constants)
         results = COMPOSITES[node.op](node, expansion)
         results = (results,) if isinstance(results, str) else results
-        if self._needed.intersection(node.outputs[len(results) :]):
+        computed = {name for name, result in zip(node.outputs, results, strict=False) if result}
+        if self._needed.intersection(node.outputs) - computed:
             raise Declined("its optional outputs are not supported")
         return expansion.finish(results)
 

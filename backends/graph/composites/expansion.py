@@ -7,8 +7,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from duolane.backends.graph.ir import FLOAT, Graph, Node, TensorType
+from duolane.backends.graph.ir import FLOAT, Graph, Node, Quantization, TensorType
 from duolane.models.spec import Shape, Tensor
+
+_PRODUCTS = ("Gemm", "MatMul", "QGemm")
 
 
 class Declined(Exception):
@@ -26,19 +28,42 @@ class Expansion:
     nodes: list[Node] = field(default_factory=list)
 
     def add(
-        self, op: str, *inputs: str, shape: Sequence[int] | None = None, **attributes: Any
+        self,
+        op: str,
+        *inputs: str,
+        shape: Sequence[int] | None = None,
+        dtype: np.dtype[Any] | None = None,
+        **attributes: Any,
     ) -> str:
-        """Add a node. Its result has the first input's type, and by default the broadcast shape."""
+        """Add a node. By default its result has the first input's type and the broadcast shape."""
         if shape is None:
-            shape = np.broadcast_shapes(*map(self.shape, inputs))
-        output = self._declare(TensorType(self.types[inputs[0]].dtype, tuple(shape)))
+            try:
+                shape = np.broadcast_shapes(*map(self.shape, inputs))
+            except ValueError as error:
+                raise Declined("its shapes do not match") from error
+        dtype = self.types[inputs[0]].dtype if dtype is None else dtype
+        output = self._declare(TensorType(dtype, tuple(shape)))
         self.nodes.append(Node(op, inputs, (output,), attributes))
         return output
 
     def cast(self, name: str, dtype: np.dtype[Any]) -> str:
-        output = self._declare(TensorType(dtype, self.shape(name)))
-        self.nodes.append(Node("Cast", (name,), (output,)))
+        return self.retype("Cast", name, dtype)
+
+    def retype(
+        self, op: str, name: str, dtype: np.dtype[Any], quantization: Quantization | None = None
+    ) -> str:
+        output = self._declare(TensorType(dtype, self.shape(name), quantization))
+        self.nodes.append(Node(op, (name,), (output,)))
         return output
+
+    def plus(self, name: str, optional: str | None) -> str:
+        return self.add("Add", name, optional) if optional else name
+
+    def compare(self, op: str, left: str, right: str) -> str:
+        return self.add(op, left, right, dtype=np.dtype(np.bool_))
+
+    def where(self, condition: str, chosen: str, other: str) -> str:
+        return self.add("Where", condition, chosen, other, dtype=self.types[chosen].dtype)
 
     def constant(self, value: ArrayLike, dtype: DTypeLike = FLOAT) -> str:
         array = np.asarray(value, dtype)
@@ -57,9 +82,33 @@ class Expansion:
     def reshape(self, name: str, shape: Sequence[int]) -> str:
         return self.add("Reshape", name, shape=shape)
 
+    def transpose(self, name: str, order: tuple[int, ...]) -> str:
+        """A constant stays one, so that a product can still pack it. So it does in `part`."""
+        if order == tuple(sorted(order)):
+            return name
+        if (value := self.constants.get(name)) is not None:
+            return self.constant(value.transpose(order), value.dtype)
+        shape = [self.shape(name)[axis] for axis in order]
+        return self.add("Transpose", name, shape=shape, perm=order)
+
+    def part(self, name: str, axis: int, start: int, stop: int) -> str:
+        if stop > self.shape(name)[axis]:
+            raise Declined("its shapes do not match")
+        if stop - start == self.shape(name)[axis]:
+            return name
+        if (value := self.constants.get(name)) is not None:
+            return self.constant(value.take(range(start, stop), axis), value.dtype)
+        shape = self.resized(name, axis, stop - start)
+        return self.add("Slice", name, shape=shape, starts=(start,), ends=(stop,), axes=(axis,))
+
     def take(self, name: str, axis: int, indices: Tensor) -> str:
         shape = self.resized(name, axis, len(indices))
         return self.add("Gather", name, self.constant(indices, np.int32), shape=shape, axis=axis)
+
+    def known(self, name: str) -> Tensor:
+        if name not in self.constants:
+            raise Declined("its arguments are not known ahead of time")
+        return self.constants[name]
 
     def argument(self, name: str, position: int) -> tuple[Any, ...]:
         source = self.node.input(position)
@@ -69,9 +118,12 @@ class Expansion:
 
     def finish(self, results: Sequence[str]) -> list[Node]:
         """The nodes, with `results` under the names of the composite's outputs."""
-        own = {node.output for node in self.nodes}
+        own = {"", *(node.output for node in self.nodes)}
         results = [name if name in own else self.add("Identity", name) for name in results]
-        names = {old: new for old, new in zip(results, self.node.outputs, strict=False) if new}
+        pairs = zip(results, self.node.outputs, strict=False)
+        names = {old: new for old, new in pairs if old and new}
+        # Reports give a node the time of the pieces that name it, so the costly ones must.
+        named = {results[0], *(node.output for node in self.nodes if node.op in _PRODUCTS)}
         for old, new in names.items():
             self.types.setdefault(new, self.types[old])
         return [
@@ -79,7 +131,7 @@ class Expansion:
                 node,
                 inputs=tuple(names.get(name, name) for name in node.inputs),
                 outputs=(names.get(node.output, node.output),),
-                origins=self.node.origins if node.output == results[0] else (),
+                origins=self.node.origins if node.output in named else (),
             )
             for node in self.nodes
         ]
@@ -90,5 +142,6 @@ class Expansion:
         return name
 
 
-# Adds the nodes that replace one, and returns the names of its results. Raises Declined.
+# Adds the nodes that replace one, and returns the names of its results, with "" for one that it
+# cannot compute. Raises Declined.
 Composite: TypeAlias = Callable[[Node, Expansion], str | tuple[str, ...]]

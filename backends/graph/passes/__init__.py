@@ -7,6 +7,7 @@ from duolane.backends.graph.ir import Graph
 from duolane.backends.graph.passes.affine import fold_affine
 from duolane.backends.graph.passes.attention import fuse_attention
 from duolane.backends.graph.passes.conversions import type_quantization
+from duolane.backends.graph.passes.dynamic import skip_integer_sums
 from duolane.backends.graph.passes.elementwise import fuse_chains, fuse_epilogues, fuse_formulas
 from duolane.backends.graph.passes.halves import type_halves
 from duolane.backends.graph.passes.normalization import fuse_normalization
@@ -19,6 +20,8 @@ COMMON_PASSES: Sequence[Callable[[Graph], Graph]] = (
     type_halves,
     type_quantization,
     expand_composites,
+    skip_integer_sums,
+    prune,
     skip_identities,
     fuse_normalization,
     fuse_attention,

@@ -15,6 +15,7 @@ from math import prod
 
 import numpy as np
 
+from duolane.backends.graph.composites.integers import INTEGER_PRODUCTS
 from duolane.backends.graph.formulas import has_formula
 from duolane.backends.graph.ir import (
     CONVERT,
@@ -70,6 +71,11 @@ def write_quantized(graph: Graph) -> Graph:
             node = replace(node, op="Identity")
         nodes[node.output] = node
     return replace(graph, nodes=tuple(nodes.values()))
+
+
+def may_multiply_bytes(graph: Graph) -> bool:
+    """Whether the passes may give an imported graph a QConv or QGemm on bytes."""
+    return any(node.op in ("DequantizeLinear", *INTEGER_PRODUCTS) for node in graph.nodes)
 
 
 def takes_quantized(node: Node, graph: Graph) -> bool:
