@@ -15,10 +15,13 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from duolane.backends.graph.composites.integers import INTEGER_PRODUCTS
+from duolane.backends.graph.contrib import MICROSOFT
 from duolane.backends.graph.exporter import export_part
 from duolane.backends.graph.ir import Graph, Node
 from duolane.backends.graph.partition import Partition
 from duolane.backends.hybrid import TracingRunner
+from duolane.backends.inspection import dynamic
 from duolane.backends.ort.cpu import SessionRunner
 from duolane.backends.ort.session import open_session
 from duolane.models.errors import BadInput, UnsupportedModel
@@ -26,9 +29,14 @@ from duolane.models.processing.compare import ROUNDING, largest
 from duolane.models.spec import Tensor, Tensors
 
 _BYTES_AT_ONCE = 256 << 20  # of layers and their weights
-_HEAVY = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+_HEAVY = {"Attention", "Conv", "ConvTranspose", "Gemm", "MatMul", *INTEGER_PRODUCTS}
+_HEAVY |= {MICROSOFT + op for op in ("Attention", "FusedGemm", "FusedMatMul", "MultiHeadAttention")}
 # ONNX Runtime approximates these to a fixed number of decimals, however small their results are.
 _APPROXIMATED, _DECIMALS = {"Sigmoid", "Tanh", "Erf", "Gelu", "Elu", "Selu", "Celu", "Mish"}, 1e-6
+_APPROXIMATED |= {
+    MICROSOFT + op for op in ("BiasGelu", "FastGelu", "FusedGemm", "Gelu", "QuickGelu")
+}
+_HIDDEN_TIES = 2  # in one row, of a product that quantizes its own input
 _TIE = 1 / 16  # of a step: a value so close to a tie may be rounded either way
 _RARELY_ROUNDED, _RARELY_TIPPED = 1e-3, 1e-5  # shares of a layer; see _problem
 
@@ -74,6 +82,8 @@ class _LayerBounds:
         by_position = {node.origins[0]: node for nodes in steps.values() for node in nodes}
         nodes = tuple(node for _, node in sorted(by_position.items()))
         reads = dict.fromkeys(name for node in nodes for name in node.reads)
+        quantizers = [node for node in nodes if node.op == dynamic.QUANTIZE]
+        reads |= dict.fromkeys(name for node in quantizers for name in node.outputs[1:])
         constants = {name: graph.constants[name] for name in reads if name in graph.constants}
         self.inputs = tuple(name for name in reads if name in known)
         self.types = graph.types
@@ -81,9 +91,15 @@ class _LayerBounds:
         outputs = tuple(self._results.values())
         part = replace(graph, inputs=self.inputs, outputs=outputs, nodes=nodes, constants=constants)
         proto = export_part(part, model)
+        dynamic.use_unsigned_weights(proto.graph)
         for node in proto.graph.node:
             node.output[:] = [f"{n}~expected" if n in known else n for n in node.output]
         self._nudges = _add_nudges(proto.graph, graph)
+        for imported, node in zip(nodes, list(proto.graph.node), strict=False):
+            if imported.op == dynamic.QUANTIZE:
+                nudge = dynamic.nudge_rounding(proto.graph, node, imported.outputs)
+                self._nudges[nudge] = np.asarray(_TIE, np.float32)
+        self._constants = constants
         self._runner = SessionRunner(open_session(proto.SerializeToString(), 1, fuse=False))
 
     def bounds(self, tensors: Tensors) -> dict[str, tuple[Tensor, Tensor]]:
@@ -97,6 +113,18 @@ class _LayerBounds:
                 low, high = bounds.get(name, (run[result], run[result]))
                 bounds[name] = np.minimum(low, run[result]), np.maximum(high, run[result])
         return bounds
+
+    def hidden_ties(self, nodes: Iterable[Node], tensors: Tensors) -> float:
+        """How far ties may move a layer whose product rounds its input where no one can see it."""
+        distance = 0.0
+        for node in nodes:
+            if node.op == MICROSOFT + dynamic.PRODUCT and node.inputs[0] in tensors:
+                x = tensors[node.inputs[0]]
+                step = (float(x.max(initial=0)) - float(x.min(initial=0))) / 255
+                weights, scales = (self._constants[name] for name in node.inputs[1:3])
+                zeros = self._constants[name] if (name := node.input(3)) else 0
+                distance += _HIDDEN_TIES * step * largest((weights.astype("f") - zeros) * scales)
+        return distance if np.isfinite(distance) else 0
 
     def close(self) -> None:
         self._runner.close()
@@ -125,6 +153,7 @@ def _check_batch(
             ) from error
         for name, (low, high) in bounds.items():
             floor = _DECIMALS if _APPROXIMATED.intersection(operators[name]) else 0
+            floor += reference.hidden_ties(steps[name], tensors)
             if problem := _problem(low, high, tensors[name], floor):
                 raise UnsupportedModel(
                     "The OpenCL plan disagrees with ONNX Runtime: "
@@ -196,7 +225,7 @@ def _in_batches(steps: dict[str, list[Node]], graph: Graph) -> Iterator[dict[str
         yield batch
 
 
-def _add_nudges(proto: onnx.GraphProto, graph: Graph) -> Tensors:
+def _add_nudges(proto: onnx.GraphProto, graph: Graph) -> dict[str, Tensor]:
     """Add an input that offsets what each QuantizeLinear rounds. Returns each offset's size."""
     nudges = {}
     for node in [node for node in proto.node if node.op_type == "QuantizeLinear"]:

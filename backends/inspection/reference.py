@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from duolane.backends.inspection import dynamic
 from duolane.backends.ort.cpu import SessionRunner
 from duolane.backends.ort.session import open_session
 from duolane.models.processing.compare import MANY, ROUNDING, largest
@@ -26,6 +27,7 @@ _LEAST = ROUNDING[2]
 _MOST = 0.5  # of an output's largest value, so that the check can fail on any model
 _MOST_CHANNELS, _APART = 4096, 8  # channels get their own slack if most need this much less
 _CAST_LIKE = 15  # the opset that brought it
+_ROUNDING_TO_BYTES = ("QuantizeLinear", dynamic.QUANTIZE, dynamic.PRODUCT)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +42,9 @@ def has_low_precision(model: onnx.ModelProto) -> bool:
     halves = {tensor.name for tensor in graph.initializer if tensor.data_type == half}
     halves |= {value.name for value in graph.input if value.type.tensor_type.elem_type == half}
     for node in graph.node:
-        if node.op_type == "QuantizeLinear" or (node.op_type != "Cast" and halves & {*node.input}):
+        if node.op_type in _ROUNDING_TO_BYTES or (
+            node.op_type != "Cast" and halves & {*node.input}
+        ):
             return True
         if any(a.t.data_type == half or (a.name, a.i) == ("to", half) for a in node.attribute):
             halves.update(node.output)
@@ -50,7 +54,7 @@ def has_low_precision(model: onnx.ModelProto) -> bool:
 def reference_for(model: onnx.ModelProto, inputs: Tensors, threads: int) -> Reference:
     """The reference outputs and their tolerances, for a model that `has_low_precision`."""
     outputs = run_as_written(model, inputs, threads)
-    quantizes = any(node.op_type == "QuantizeLinear" for node in model.graph.node)
+    quantizes = any(node.op_type in _ROUNDING_TO_BYTES for node in model.graph.node)
     seeds = range(_DISTURBED_RUNS if quantizes else 0)
     runs = [run_as_written(_disturbed(model, seed), inputs, threads) for seed in seeds]
     steps, slack = _steps(model), dict[str, Any]()
@@ -82,7 +86,7 @@ def _steps(model: onnx.ModelProto) -> dict[str, float]:
     """One and a half quantization steps, for each result of a Q or DQ node."""
     scales, steps = {tensor.name: tensor for tensor in model.graph.initializer}, {}
     for node in model.graph.node:
-        if node.op_type == "QuantizeLinear":
+        if node.op_type in ("QuantizeLinear", dynamic.QUANTIZE):
             steps[node.output[0]] = 1.5
         elif node.op_type == "DequantizeLinear" and node.input[1] in scales:
             steps[node.output[0]] = 1.5 * float(numpy_helper.to_array(scales[node.input[1]]).max())
@@ -130,6 +134,7 @@ def run_as_written(
     wider.CopyFrom(model)
     present = {*inputs, *(value.name for value in model.graph.output)}
     wider.graph.output.extend(onnx.ValueInfoProto(name=n) for n in also if n not in present)
+    dynamic.use_unsigned_weights(wider.graph)
     session = open_session(wider.SerializeToString(), threads, fuse=not has_low_precision(model))
     with closing(SessionRunner(session)) as runner:
         return runner.run(inputs)
@@ -141,7 +146,7 @@ def _disturbed(model: onnx.ModelProto, seed: int) -> onnx.ModelProto:
     graph, constants = disturbed.graph, {tensor.name for tensor in model.graph.initializer}
     opset = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
     del graph.node[:]
-    for node in model.graph.node:
+    for node in dynamic.with_plain_rounding(model.graph, opset):
         if node.op_type != "QuantizeLinear" or node.input[0] in constants:
             graph.node.append(node)
             continue

@@ -14,7 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from duolane.backends.base import load_now
+from duolane.backends.graph.contrib import MICROSOFT
 from duolane.backends.graph.ir import Graph
+from duolane.backends.inspection import dynamic
 from duolane.backends.inspection.built_model import BuiltModel
 from duolane.backends.inspection.reference import (
     Reference,
@@ -55,7 +57,7 @@ def _checks(built: BuiltModel, inputs: Tensors) -> Iterator[Check]:
         layers = built.layers(graph)
         known = {name for node in graph.nodes for name in node.outputs if name in graph.types}
         every = [name for name in layers if name in known]
-        cuts = [n.output for n in graph.nodes if n.op == "QuantizeLinear" and n.output in layers]
+        cuts = [name for name in _roundings(graph) if name in layers and name in known]
         for names in _in_batches(every, graph):
             # Each part starts from the reference's tensors, so that it answers only for itself.
             wanted = {*graph.inputs, *names, *cuts}
@@ -64,7 +66,8 @@ def _checks(built: BuiltModel, inputs: Tensors) -> Iterator[Check]:
             slack = least_slack(model, expected) if coarse else {}
             for name in names:
                 check = _check(name, layers[name], expected, actual, slack)
-                yield _in_steps(check, expected[name], actual[name]) if name in cuts else check
+                is_rounded = name in cuts and expected[name].dtype.kind != "f"
+                yield _in_steps(check, expected[name], actual[name]) if is_rounded else check
     # Only the served plan reuses memory, runs in tiles and hands tensors between its parts.
     actual = built.runner.run(inputs)
     whole = (
@@ -73,6 +76,15 @@ def _checks(built: BuiltModel, inputs: Tensors) -> Iterator[Check]:
         else Reference(run_as_written(model, inputs, 1), {})
     )
     yield from (_check(name, (), whole.outputs, actual, whole.slack) for name in actual)
+
+
+def _roundings(graph: Graph) -> Iterator[str]:
+    """The results of rounding to bytes, or what is rounded where those are hidden in a product."""
+    for node in graph.nodes:
+        if node.op in ("QuantizeLinear", dynamic.QUANTIZE):
+            yield from node.outputs
+        elif node.op == MICROSOFT + dynamic.PRODUCT:
+            yield node.inputs[0]
 
 
 def _cut(graph: Graph, cuts: Sequence[str], expected: Tensors) -> tuple[Graph, Tensors]:
