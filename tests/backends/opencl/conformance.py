@@ -33,6 +33,7 @@ ARGUMENTS: Mapping[str, Sequence[int]] = {
     **{op: (1,) for op in CLAIMED if op.startswith("Reduce")},
     **dict.fromkeys(("Conv", "ConvTranspose"), (1, 2)),
     "Dropout": (2,),
+    "MatMulInteger": (1, 3),
     "Pad": (1, 3),
     "Resize": (1, 2, 3),
     "Slice": (1, 2, 3, 4),

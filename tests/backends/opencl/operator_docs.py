@@ -7,6 +7,8 @@ from tempfile import TemporaryDirectory
 
 import onnx
 
+from duolane.backends.graph.composites import COMPOSITES
+from duolane.backends.graph.contrib import MICROSOFT
 from duolane.backends.graph.formulas import FORMULAS
 from duolane.backends.graph.passes import attention
 from duolane.backends.opencl import devices
@@ -47,6 +49,10 @@ dependencies allow. `duolane inspect` shows them. A node runs on the host for on
 | `host_nodes` names it, or one of its outputs | `host_nodes = ["conv1"]` |
 | Its part would not pay for the crossing | A Relu between two nodes on the host |
 
+An operator that only ONNX Runtime knows, or a function of the model's own, goes to the host alone
+if ONNX Runtime can infer its shapes or it belongs to `ai.onnx.ml`. Otherwise all that follows it
+goes too. A request fails if the host hands the device another shape than was planned.
+
 A part pays if its convolutions and products come to 2 MFLOP, plus 20 FLOP for each byte that
 crosses. The heaviest part always stays on the device. A model that needs the host and leaves the
 device no convolution or product is refused, and the server gives it to ONNX Runtime whole.
@@ -64,6 +70,23 @@ The parts on the device share the memory budget and the tuning time equally.
 | MatMul, scale, added mask, Softmax and MatMul, for up to {keys} keys | One attention step |
 
 A result that is an output, or that two unrelated nodes read, ends a chain.
+
+## ONNX Runtime's own operators
+
+ONNX Runtime's optimiser and quantizer write these operators. The engine takes them apart and fuses
+the pieces in its own way, and `make test` compares each with ONNX Runtime:
+
+{contrib}.
+
+LayerNormalization also runs in opsets before 17. These uses go to the host:
+
+| Operators | Declined |
+|---|---|
+| All kinds of attention | Past or present keys and values, rotary embeddings, packed inputs |
+| ONNX Runtime's kinds of attention | 4-D masks, and a causal mask that is not square |
+| The skip and simplified normalisations | The outputs for the mean and the deviation |
+| FusedGemm | ScaledTanh and ParametricSoftplus |
+| Integer products | Weights that are not a constant matrix, and a zero point for each row |
 
 ## Conformance
 
@@ -96,6 +119,9 @@ def page(failed: Collection[str]) -> str:
     return _PAGE.format(
         operators=len(CLAIMED),
         types=", ".join(dtype.name for dtype in C_TYPES if dtype.kind != "f"),
+        contrib=", ".join(
+            sorted(op.removeprefix(MICROSOFT) for op in COMPOSITES if not onnx.defs.has(op))
+        ),
         keys=attention.MAX_KEYS,
         version=onnx.__version__,
         totals=_counts(all_cases(), failed),
