@@ -1,6 +1,8 @@
 """Models that find their activations' scales at run time, and the check that their plans pass."""
 
+from collections.abc import Collection
 from contextlib import closing
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -16,6 +18,7 @@ from duolane.backends.inspection.verification import verify
 from duolane.backends.opencl.compiler.families import obstacles, partition
 from duolane.models.errors import UnsupportedModel
 from duolane.models.processing.compare import difference
+from duolane.models.spec import Tensors
 from tests.backends.contrib import ContribNet
 from tests.backends.engine import Engine, assert_agree
 from tests.backends.hybrid_check import Hybrid
@@ -135,17 +138,31 @@ def test_the_check_at_load_tells_a_wrong_weight(hybrid: Hybrid, tmp_path, layer)
         check_plan(hybrid, net, flawed, tmp_path / "wrong")
 
 
-def test_the_check_at_load_allows_ties_and_nothing_more(hybrid: Hybrid, tmp_path) -> None:
-    def shifted(steps: float) -> ContribNet:
-        net = ContribNet()
-        # The zero point and every value lie half way between two steps.
-        x = net.feed(np.arange(-127.5, 128, 1, np.float32))
-        quantized(net, net.add("Add", x, net.scalar(steps)))
-        return net
+@dataclass
+class RoundingPlan:
+    """A DynamicQuantizeLinear that moves each value by `offset` steps before it rounds."""
 
-    check_plan(hybrid, shifted(0.001), shifted(-0.001).model(), tmp_path / "tie")
+    layers: list[str]
+    offset: float
+
+    def trace(self, inputs: Tensors, names: Collection[str]) -> Tensors:
+        (x,) = inputs.values()
+        scale = np.ptp(x) / np.float32(255)
+        zero = np.rint(-x.min() / scale + self.offset)
+        y = np.clip(np.rint(x / scale + self.offset) + zero, 0, 255)
+        return dict(zip(self.layers, map(np.asarray, (y, scale, zero)), strict=True))
+
+
+def test_the_check_at_load_allows_ties_and_nothing_more(engine: Engine) -> None:
+    net = ContribNet()
+    # The zero point and every tenth value lie half way between two steps.
+    layers = quantized(net, net.feed(np.linspace(-127.5, 127.5, 2551, dtype=np.float32)))
+    model, graph = net.model(), net.graph()
+    divided = partition(graph, engine.backend.target)
+    for offset in (-0.01, 0.01):
+        check_layers(model, graph, divided, RoundingPlan(layers, offset), [net.feeds])
     with pytest.raises(UnsupportedModel, match=r"\(DynamicQuantizeLinear\) is off"):
-        check_plan(hybrid, shifted(0.1), shifted(-0.001).model(), tmp_path / "beyond")
+        check_layers(model, graph, divided, RoundingPlan(layers, 0.15), [net.feeds])
 
 
 @pytest.mark.parametrize("layer", [dense, fused_dense])
