@@ -167,7 +167,8 @@ class _Importer:
         ]
         graph = helper.make_graph([proto], "fold", ports[0], ports[1])
         try:
-            return list(ReferenceEvaluator(graph, opsets=self.opsets).run(None, feeds))
+            with np.errstate(all="ignore"):  # MPNet takes the logarithm of 0, and discards it
+                return list(ReferenceEvaluator(graph, opsets=self.opsets).run(None, feeds))
         except Exception:  # the evaluator has gaps; the node then runs like any other
             return None
 

@@ -21,6 +21,7 @@ from duolane.backends.graph.ir import FLOAT, LARGEST, Node
 
 _BY_HEAD, _KEYS_BY_HEAD = (0, 2, 1, 3), (0, 2, 3, 1)  # from [batch, token, head, depth]
 _KEYS_LAST = (0, 1, 3, 2)
+_TAKE_LENGTHS = [MICROSOFT + op for op in ("Attention", "MultiHeadAttention", "QAttention")]
 
 
 def _attention(node: Node, expansion: Expansion) -> str:
@@ -120,6 +121,21 @@ def _visible(mask: str, batch: int, queries: int, keys: int, expansion: Expansio
     return expansion.add("And", visible, expansion.compare("GreaterOrEqual", positions, starts[0]))
 
 
+def _sum(node: Node, expansion: Expansion) -> str:
+    """The optimiser finds where each text ends by summing its mask, which floats do as well.
+
+    Other sums of integers may be too large for that, and stay as they are.
+    """
+    graph, shape = expansion.graph, expansion.shape(node.output)
+    x, *arguments = node.inputs
+    dtype = expansion.types[x].dtype
+    is_mask = dtype == np.int32 and node.output not in graph.outputs
+    if is_mask and all(each.op in _TAKE_LENGTHS for each in graph.readers()[node.output]):
+        x = expansion.cast(x, FLOAT)
+    total = expansion.add(node.op, x, *arguments, shape=shape, **node.attributes)
+    return total if x == node.inputs[0] else expansion.cast(total, dtype)
+
+
 def _standard_attention(node: Node, expansion: Expansion) -> str:
     _decline_cache(node, 4, 5, 6)
     attributes = node.attributes
@@ -207,6 +223,7 @@ def _weighted(scores: str, terms: Sequence[str], v: str, expansion: Expansion) -
 
 COMPOSITES: dict[str, Composite] = {
     "Attention": _standard_attention,
+    "ReduceSum": _sum,
     MICROSOFT + "Attention": _attention,
     MICROSOFT + "MultiHeadAttention": _multi_head_attention,
     MICROSOFT + "QAttention": _quantized_attention,

@@ -38,6 +38,7 @@ def test_attention_takes_every_form_of_mask(engine: Engine) -> None:
     attention(net, sizes=(4, 4, 10), scale=0.7)
     attention(net, unidirectional=1)
     attention(net, net.integers([9, 2]))
+    attention(net, net.add("ReduceSum", net.integers(PADDED), axes=[1], keepdims=0))
     attention(net, net.integers([5, 4, 0, 2]), mask_filter_value=-1.5)
     attention(net, net.integers(PADDED), unidirectional=1, mask_filter_value=-1.5)
     attention(net, net.integers(np.arange(50).reshape(2, 5, 5) % 3))
