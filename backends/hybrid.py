@@ -149,10 +149,11 @@ class Hybrid(Generic[EngineT]):
         from duolane.backends.graph.exporter import export_part, pinned_nodes
         from duolane.backends.graph.importer import import_model
         from duolane.backends.graph.partition import summarize
+        from duolane.backends.ort.output_types import output_types
         from duolane.models.onnx_file import read_whole_model
 
         model = read_whole_model(request.model)
-        graph = import_model(model, request.shapes)
+        graph = import_model(model, request.shapes, output_types)
         divided = self.engine.divide(graph, pinned_nodes(model, request.host_nodes))
         share = _share(request, sum(part.on_device for part in divided.parts))
         stages, sizes = [], []

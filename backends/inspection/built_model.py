@@ -15,6 +15,7 @@ from duolane.backends.graph.partition import Partition
 from duolane.backends.graph.passes import optimize
 from duolane.backends.hybrid import HybridBackend, HybridRunner
 from duolane.backends.opencl.compiler.families import partition
+from duolane.backends.ort.output_types import output_types
 from duolane.models.errors import BadInput, UnsupportedModel
 
 
@@ -66,7 +67,8 @@ def build(backend: HybridBackend, request: BuildRequest, model: onnx.ModelProto)
         pinned = pinned_nodes(model, request.host_nodes)
     except UnsupportedModel as error:  # the caller's mistake, which says nothing of the model
         raise BadInput(str(error)) from error
-    divided = partition(import_model(model, request.shapes), backend.engine.target, pinned)
+    graph = import_model(model, request.shapes, output_types)
+    divided = partition(graph, backend.engine.target, pinned)
     with tempfile.TemporaryDirectory() as folder:
         report = backend.build(request, Path(folder))
         return BuiltModel(backend, request, model, divided, report, load_now(backend, Path(folder)))

@@ -20,6 +20,7 @@ from duolane.backends.graph.passes import optimize
 from duolane.backends.hybrid import Hybrid, HybridBackend
 from duolane.backends.inspection import built_model, stages
 from duolane.backends.inspection.layers import Layer
+from duolane.backends.ort.output_types import output_types
 from duolane.backends.ort.session import CPU
 from duolane.models.onnx_file import read_model, read_whole_model
 from duolane.models.spec import Tensors
@@ -46,7 +47,8 @@ def outline(
             groups = list(_as_planned(built, stages.profile(built, inputs, RUNS, QUANTILE)))
     elif isinstance(compiler, Hybrid):
         pinned = pinned_nodes(model, request.host_nodes)
-        groups = list(_untimed(compiler.engine.divide(import_model(model, request.shapes), pinned)))
+        graph = import_model(model, request.shapes, output_types)
+        groups = list(_untimed(compiler.engine.divide(graph, pinned)))
     else:
         groups = _node_by_node(model, file, inputs, folder, threads)
     folded = len(model.graph.node) - sum(len(positions) for positions, _ in groups)

@@ -13,6 +13,7 @@ from duolane.backends.graph.importer import import_model
 from duolane.backends.graph.ir import HALF, Graph
 from duolane.backends.graph.packing.rules import pack
 from duolane.backends.graph.passes import COMMON_PASSES, FUSIONS, optimize
+from duolane.backends.graph.passes.quantized import may_multiply_bytes
 from duolane.backends.graph.passes.simplify import prune
 from duolane.backends.graph.tiling.tiler import Fitted
 from duolane.backends.opencl.compiler.cpu.tiling import ROOM_ROWS
@@ -27,7 +28,6 @@ from duolane.backends.opencl.tuner import Tuner
 from duolane.models.errors import UnsupportedModel
 from duolane.models.onnx_file import read_whole_model
 
-_INTEGERS = ("DequantizeLinear", "MatMulInteger")
 _SHORT_LENGTH = 13  # the second length at which a model is imported
 _TOKENS, _SEQUENCES = 512, 128  # in one run of a packed plan. More would only spill the caches
 
@@ -108,7 +108,7 @@ class PlanBuilder:
         return BuildReport(len(model.graph.node), 0, (), len(plan.launches), plan.arena_bytes)
 
     def _with_dot(self, graph: Graph) -> "PlanBuilder":
-        if self.target.dot or not any(node.op in _INTEGERS for node in graph.nodes):
+        if self.target.dot or not may_multiply_bytes(graph):
             return self
         return replace(self, target=replace(self.target, dot=find_dot(self.driver, self.target)))
 

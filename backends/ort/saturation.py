@@ -9,7 +9,8 @@ from pathlib import Path
 LARGEST_SAFE_WEIGHT = 64  # 2 * 255 * 64 < 2**15
 
 _MARK = b"uantizeLinear"  # in the name of an operator that all but purely integer models have
-_RARER_MARKS = (b"QLinear", b"Integer")  # looked for only where the nodes usually are: first
+# Looked for only where the nodes usually are: first.
+_RARER_MARKS = (b"QLinear", b"Integer", b"DynamicQuantize", b"QAttention")
 _CHUNK_BYTES = 256 << 10  # searching holds the GIL, and a worker serves while it loads
 
 

@@ -15,6 +15,7 @@ from duolane.backends.base import Device, load_now
 from duolane.backends.hybrid import HybridBackend
 from duolane.backends.opencl.compiler.families import partition
 from duolane.models.errors import BadInput, UnsupportedModel
+from tests.backends.contrib import ContribNet
 from tests.backends.graphs import Net
 from tests.backends.hybrid_check import Built, Hybrid
 
@@ -112,6 +113,27 @@ def test_what_follows_a_data_dependent_shape_runs_on_the_host(hybrid: Hybrid) ->
     built = hybrid.check(net.model(), net.feeds)
     assert built.sides == ["device", "host"]
     assert "Gather (2): a shape is not known ahead of time" in built.report.host_reasons
+
+
+def test_an_operator_that_onnx_cannot_type_is_on_the_host_alone(hybrid: Hybrid) -> None:
+    net = ContribNet()
+    x = net.add("Normalizer", heavy(net, net.input(WIDTH, WIDTH)), domain="ai.onnx.ml", norm="L2")
+    heavy(net, net.add("Reshape", x, net.add("Shape", x)))
+    assert hybrid.check(net.model(), net.feeds).sides == ["device", "host", "device"]
+
+
+def test_a_host_part_that_gives_another_shape_fails_the_run(hybrid: Hybrid) -> None:
+    net = Net()
+    x, flag = heavy(net, net.input(WIDTH, WIDTH)), net.feed(np.array(True))
+    chosen = body(helper.make_node("Neg", [x], ["negated"]))
+    heavy(net, net.add("If", flag, then_branch=chosen, else_branch=chosen))
+    folder = hybrid.check(net.model(), net.feeds).folder
+    with closing(load_now(hybrid.backend, folder)) as runner:
+        host = runner.runners[1]
+        run = host.run
+        host.run = lambda inputs: {name: y[:1] for name, y in run(inputs).items()}
+        with pytest.raises(BadInput, match="This plan needs"):
+            runner.run(net.feeds)
 
 
 def test_strings_and_sequences_stay_on_the_host(hybrid: Hybrid) -> None:

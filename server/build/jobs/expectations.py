@@ -17,6 +17,7 @@ from duolane.backends.graph.passes.simplify import prune
 from duolane.backends.hybrid import Hybrid
 from duolane.backends.inspection.layer_check import check_layers, is_informative
 from duolane.backends.inspection.reference import Reference, has_low_precision, reference_for
+from duolane.backends.ort.output_types import output_types
 from duolane.models.errors import BadInput, UnsupportedModel
 from duolane.models.onnx_file import describe_model
 from duolane.models.processing.compare import difference
@@ -83,7 +84,9 @@ def write_expectations(
 
     compiler = catalog.compiler(job.device)
     assert isinstance(compiler, Hybrid)
-    graph = import_model(model, {name: tensor.shape for name, tensor in sample.items()})
+    graph = import_model(
+        model, {name: tensor.shape for name, tensor in sample.items()}, output_types
+    )
     if is_packed:
         divided = Partition((Part(True, prune(graph)),), {})
     else:
