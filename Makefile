@@ -13,7 +13,7 @@ SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: fuzz frameworks sentence-transformers openvino run test test-slow test-kernels test-intel test-pocl test-fpga fpga-emulator conformance lint format setup gpu kserve peers pins
+.PHONY: fuzz frameworks sentence-transformers openvino run test test-slow test-kernels test-intel test-pocl test-fpga fpga-emulator conformance lint format setup gpu kserve peers infinity text-models pins
 
 run: $(READY)  ## Serve the demo model. Flags go in ARGS, as in ARGS="--port 9000".
 	$(BIN)/duolane serve --demo $(ARGS)
@@ -124,8 +124,27 @@ peers: $(READY)  ## Install the servers and the harness that the benchmarks comp
 	$(BIN)/pip install --constraint constraints.txt mlcommons-loadgen
 
 # Without its dependencies, one of which sends telemetry. It needs only numpy.
-openvino: $(READY)  ## Install OpenVINO as a peer for benchmarks/engine.py.
+openvino: $(READY)  ## Install OpenVINO as a peer for benchmarks.engine and benchmarks.text.
 	$(BIN)/pip install --no-deps --upgrade --target benchmarks/.peers/openvino openvino==2026.5.1
+
+infinity: $(READY)  ## Install Infinity as a peer for benchmarks.text.
+	$(BIN)/python -m venv $(PEERS)/infinity
+	$(PEERS)/infinity/bin/pip install torch==2.13.0
+	$(PEERS)/infinity/bin/pip install --requirement benchmarks/peers/infinity.txt \
+		onnxruntime==$$($(BIN)/python -c 'import onnxruntime; print(onnxruntime.__version__)')
+
+EXPORTS = $$($(BIN)/python -c 'from benchmarks.workloads import EXPORTS; print(EXPORTS)')
+EXPORT = HF_HUB_DISABLE_TELEMETRY=1 build/optimum/bin/optimum-cli export onnx \
+	--library-name transformers --task feature-extraction
+
+# Apart from .venv, because Optimum brings PyTorch and needs an older tokenizers than Duolane does.
+text-models: $(READY)  ## Export e5-small and bert-base for benchmarks.text.
+	$(BIN)/python -m venv build/optimum
+	build/optimum/bin/pip install torch==2.13.0
+	build/optimum/bin/pip install optimum-onnx==0.1.0 optimum==2.1.0 transformers==4.57.6 \
+		onnx==1.24.0 onnxruntime==1.32.0 onnxscript==0.7.2
+	$(EXPORT) --model intfloat/e5-small-v2 "$(EXPORTS)/e5-small"
+	$(EXPORT) --model google-bert/bert-base-uncased "$(EXPORTS)/bert-base"
 
 frameworks: $(READY) $(foreach name,pytorch tensorflow chainer scikit-learn,$(FRAMEWORKS)/$(name)/.ready)  ## Test the export recipes and conversions. Installs gigabytes.
 	$(BIN)/pytest --frameworks tests/server/cli/test_frameworks.py $(ARGS)

@@ -11,10 +11,11 @@ import argparse
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
@@ -53,19 +54,24 @@ def open_peer(model: Path, threads: int) -> ort.InferenceSession:
     return ort.InferenceSession(model, options)
 
 
-def openvino(model: Path, inputs: Tensors, outputs: list[str], threads: int) -> Run:
+def openvino_request(model: Path, shapes: Mapping[str, Sequence[int]], threads: int) -> Any:
+    """A size of -1 stays variable."""
     sys.path.append(str(OPENVINO))
     import openvino as ov
 
     core = ov.Core()
     network = core.read_model(model)
-    network.reshape({name: list(value.shape) for name, value in inputs.items()})
+    network.reshape({name: list(shape) for name, shape in shapes.items()})
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
         "INFERENCE_PRECISION_HINT": "f32",  # it would take bfloat16 where the processor has it
     }
-    request = core.compile_model(network, "CPU", settings).create_infer_request()
+    return core.compile_model(network, "CPU", settings).create_infer_request()
+
+
+def openvino(model: Path, inputs: Tensors, outputs: list[str], threads: int) -> Run:
+    request = openvino_request(model, {name: x.shape for name, x in inputs.items()}, threads)
 
     def run() -> list[Tensor]:
         results = request.infer(inputs, share_inputs=True)

@@ -18,14 +18,15 @@ from duolane.server.loadgen.report import LoadReport
 Item = TypeVar("Item")
 
 
-def flags(name: str, about: str | None, *, rounds: int, seconds: float) -> ArgumentParser:
+def flags(name: str, about: str | None, *, rounds: int, seconds: float | None) -> ArgumentParser:
     # Being ended from outside must unwind like Ctrl-C does, or the servers would live on.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     parser = ArgumentParser(
         f"python -m benchmarks.{name}", None, about, formatter_class=ArgumentDefaultsHelpFormatter
     )
     parser.add_argument("--rounds", type=int, default=rounds, help="interleaved repetitions")
-    parser.add_argument("--seconds", type=float, default=seconds, help="the length of each run")
+    if seconds is not None:
+        parser.add_argument("--seconds", type=float, default=seconds, help="the length of each run")
     parser.add_argument(
         "--json",
         type=Path,

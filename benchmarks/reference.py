@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import cycle
+from pathlib import Path
 from random import Random
 from time import perf_counter
 
@@ -29,7 +30,7 @@ class Reference:
 
     def __init__(self, model: str) -> None:
         self.model = model
-        self._session = _pinned_session(model)
+        self._session = pinned_session(model_file(model))
         specs = [
             TensorSpec(
                 given.name,
@@ -47,7 +48,7 @@ class Reference:
         times_s = []
         until_s = perf_counter() + seconds
         samples = cycle(Random(0).sample(self.samples, len(self.samples)))
-        with _on_first_core():
+        with on_first_core():
             while (start_s := perf_counter()) < until_s:
                 self._run(next(samples))
                 times_s.append(perf_counter() - start_s)
@@ -74,18 +75,22 @@ class Reference:
         return self._session.run(None, sample)[0]
 
 
-def _pinned_session(model: str) -> ort.InferenceSession:
-    """Left alone, Linux may keep two threads on one core for a second, which would double T."""
+def pinned_session(model: Path, *, keep_spinning: bool = False) -> ort.InferenceSession:
+    """Left alone, Linux may keep two threads on one core for a second, which would double T.
+
+    Run it inside `on_first_core`. `keep_spinning` suits runs that follow each other closely, but
+    the threads then stay busy for a moment after the last one.
+    """
     options = ort.SessionOptions()
     options.intra_op_num_threads = len(CORES)
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.force_spinning_stop", "0" if keep_spinning else "1")
     if others := ";".join(str(core + 1) for core in CORES[1:]):  # it counts cores from 1
         options.add_session_config_entry("session.intra_op_thread_affinities", others)
-    return ort.InferenceSession(model_file(model), options, providers=["CPUExecutionProvider"])
+    return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
 @contextmanager
-def _on_first_core() -> Iterator[None]:
+def on_first_core() -> Iterator[None]:
     os.sched_setaffinity(0, CORES[:1])
     try:
         yield

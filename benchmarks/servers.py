@@ -147,12 +147,13 @@ def send_model(
     model: bytes,
     config: Mapping[str, Any] | None = None,
     wait: str | None = None,
+    tokenizer: bytes | None = None,
 ) -> float:
     answer = httpx.put(
         f"http://{server.address}/models/{name}",
         params={"wait": wait} if wait else {},
         headers={"authorization": f"Bearer {key}"} if (key := server.address.key) else {},
-        files={"model": model},
+        files={"model": model} | ({"tokenizer": tokenizer} if tokenizer else {}),
         data={"config": orjson.dumps(config or {}).decode()},
         timeout=_PATIENCE_S,
         trust_env=False,

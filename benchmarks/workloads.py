@@ -14,6 +14,11 @@ from safetensors.numpy import load_file
 
 from duolane.models.zoo.resnet import resnet
 
+TEXT_MODELS = ("minilm", "e5-small", "bert-base")
+EXPORTS = user_cache_path("duolane") / "benchmarks" / "exports"  # `make text-models` fills it
+
+_MINILM = "Xenova/all-MiniLM-L6-v2"
+
 
 def mlp(widths: Sequence[int]) -> onnx.ModelProto:
     """Seeded dense layers with ReLU between them, from `x` to `y`."""
@@ -79,7 +84,7 @@ BUILDERS: dict[str, Callable[[], onnx.ModelProto]] = {
     "googlenet": partial(light, "inception_v1"),
     "squeezenet": partial(light, "squeezenet"),
     "ultraface": _ultraface,
-    "minilm": lambda: onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")),
+    "minilm": lambda: onnx.load(hf_hub_download(_MINILM, "onnx/model.onnx")),
     "wide": partial(mlp, (512, 2048, 2048, 2048, 16)),
     "tiny": partial(mlp, (16, 32, 4)),
 }
@@ -93,3 +98,14 @@ def model_file(name: str) -> Path:
         staged.write_bytes(BUILDERS[name]().SerializeToString())
         staged.replace(path)
     return path
+
+
+def text_files(name: str) -> dict[str, Path]:
+    """A text model's files, by the names that Transformers gives them."""
+    settings = ("config.json", "tokenizer.json", "tokenizer_config.json")
+    if name == "minilm":
+        files = {file: Path(hf_hub_download(_MINILM, file)) for file in settings}
+        return files | {"model.onnx": model_file(name)}
+    if not (EXPORTS / name / "model.onnx").exists():
+        raise SystemExit(f"{name} is not exported yet. Run `make text-models`.")
+    return {file: EXPORTS / name / file for file in (*settings, "model.onnx")}

@@ -1,23 +1,25 @@
-"""Starts each peer on loopback, serving one workload at the v2 protocol's path."""
+"""Starts each peer on loopback, serving one workload. All but Infinity use the v2 protocol."""
 
 import os
 import shutil
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from benchmarks.reference import CORES, Reference
 from benchmarks.servers import Server, free_address, running
-from benchmarks.workloads import model_file
+from benchmarks.workloads import model_file, text_files
 
 _HERE = Path(__file__).parent
 _ENVIRONMENT = _HERE.parent / ".peers"
 _PYTHON = _ENVIRONMENT / "bin" / "python"
 _VERSION = sysconfig.get_python_version()
 _TRITON = _ENVIRONMENT / f"lib/python{_VERSION}/site-packages/pytriton/tritonserver"
+
+INFINITY = _ENVIRONMENT / "infinity" / "bin" / "infinity_emb"
 
 # A request's own timeout counts only where it shortens a default one.
 TWO_PRIORITIES = """
@@ -79,6 +81,30 @@ def fastapi(reference: Reference, *, json: bool) -> AbstractContextManager[Serve
     command += ["--loop", "uvloop", "--http", "httptools"]
     env = _environment(reference) | {"PEER_JSON": int(json)}
     return running(command, address, "/openapi.json", env)
+
+
+@contextmanager
+def infinity(model: str, max_batches: Mapping[str, int]) -> Iterator[Server]:
+    """Its ONNX engine, which optimizes the file for itself. Each name has its own batch size."""
+    address = free_address()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, model)  # a copy, because it writes beside the model
+        folder.mkdir()
+        for name, file in text_files(model).items():
+            shutil.copy(file, folder / name)
+        command = [INFINITY, "v2", "--host", address.host, "--port", address.port]
+        command += ["--engine", "optimum", "--device", "cpu", "--pooling-method", "mean"]
+        command += ["--no-trust-remote-code", "--log-level", "warning"]
+        for name, size in max_batches.items():
+            command += ["--model-id", folder, "--served-model-name", name, "--batch-size", size]
+        env = {
+            "DO_NOT_TRACK": 1,
+            "INFINITY_ANONYMOUS_USAGE_STATS": 0,
+            "HF_HUB_OFFLINE": 1,
+            "INFINITY_HOME": scratch,
+        }
+        with running(command, address, "/health", env) as server:
+            yield server
 
 
 def _environment(reference: Reference) -> dict[str, object]:
