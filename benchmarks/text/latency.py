@@ -46,6 +46,7 @@ def measure(model: str, count: int, options: Namespace, figures: Figures) -> Non
             f"after ready, which had {len(lengths)} lengths, from {min(lengths)} to "
             f"{max(lengths)} tokens. The very first ran on {served(first[0])['backend']}."
         )
+        ours.upload(wait="tuned")  # the same version; tuning must not start in a peer's turn
         answers: list[list[TimedResponse]] = []
         peer_ms: dict[str, list[float]] = {name: [] for name in peers}
         for round_ in range(options.rounds):
