@@ -7,7 +7,7 @@ from msgspec import Struct
 from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.execution.refusals import as_ms
 from duolane.server.scheduling.messages import Mode, Route
-from duolane.server.scheduling.policy import TIGHT_RUNS
+from duolane.server.scheduling.policy import tight_below_ns
 
 
 class Costs(Struct, frozen=True):
@@ -29,10 +29,11 @@ def costs_of(routes: Sequence[Route], rows: int = 1) -> Costs:
     run_ms: dict[Mode, float] = {}
     for route in routes:
         run_ms.setdefault(route.worker.mode, as_ms(route.costs.profiled_ns(rows)))
+    batched = next((route for route in routes if route.worker.mode == "throughput"), None)
     return Costs(
         run_ms,
         as_ms(min(route.costs.fastest_ns(rows) for route in routes)),
-        TIGHT_RUNS * run_ms["throughput"] if "throughput" in run_ms else None,
+        as_ms(round(tight_below_ns(batched, rows))) if batched else None,
     )
 
 

@@ -225,6 +225,10 @@ class RouteTable:
         is_same_engine = not instance.report or (
             self._plans.batched and signature == self._facts.home
         )
+        speedup = 1.0
+        if instance.report and instance.handle.worker.mode == "throughput":
+            ours, theirs = (each.costs(signature) for each in (instance, self._throughput[0]))
+            speedup = max(speedup, theirs.profiled_ns(1) / ours.profiled_ns(1))
         return RunTarget(
             instance.handle.worker,
             instance.runner,
@@ -233,6 +237,7 @@ class RouteTable:
             1.0 if is_same_engine else instance.relative_cost,
             is_divisible=is_rows,
             max_tokens=instance.max_tokens if packing else 0,
+            speedup=speedup,
             device=instance.device,
             precision=self._facts.spec.precision,
             most_output_bytes=self._facts.most_output_bytes,

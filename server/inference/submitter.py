@@ -95,7 +95,7 @@ class Submitter:
                 return
             if routes.plan:
                 routes.plan.note_use()
-            elif routes.lacks_plan and end.admitted.reason in ("tight", "pinned"):
+            if routes.lacks_plan and end.admitted.reason in ("tight", "pinned"):
                 self._planner.want(model, routes.signature)
         # If its costs are too high after all, refused requests will never show it.
         elif end.details.get("fastest_ms", inf) * 1e6 < NEAR_MISS * request.allowed_ns:

@@ -38,6 +38,9 @@ class Route:
     relative_cost: float | None = None
     is_divisible: bool = False  # a request's rows may run in several pieces
     max_tokens: int = 0  # in a batch that requests share, if its costs go by tokens
+    # Of a throughput route: how many times faster it is than ONNX Runtime, by whose runs a
+    # deadline counts as tight. A faster engine must not take the latency lane from a caller.
+    speedup: float = 1
 
 
 class Sla(Struct, frozen=True):

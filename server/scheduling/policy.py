@@ -44,12 +44,16 @@ def allowed_routes(request: Request) -> list[Route]:
     return [route for route in request.routes if request.mode in (None, route.worker.mode)]
 
 
+def tight_below_ns(route: Route, size: int) -> float:
+    return TIGHT_RUNS * route.speedup * route.costs.profiled_ns(size)
+
+
 def is_tight(request: Request) -> bool:
     if request.deadline_ns is None:
         return False
     for route in request.routes:
         if route.worker.mode == "throughput":
-            return request.allowed_ns < TIGHT_RUNS * route.costs.profiled_ns(request.size)
+            return request.allowed_ns < tight_below_ns(route, request.size)
     return True
 
 

@@ -53,10 +53,10 @@ class _Counts:
 
 
 class LaneMetrics:
-    __slots__ = ("late", "precisions", "prediction", "queue", "rows", "run", "total")
+    __slots__ = ("late", "precisions", "prediction", "queue", "rows", "run", "tokens", "total")
 
     def __init__(self) -> None:
-        self.late = 0
+        self.late = self.tokens = 0
         self.precisions: defaultdict[str, int] = defaultdict(int)
         self.total = _Counts(_SECONDS)
         self.queue = _Counts(_STAGE_SECONDS)
@@ -73,6 +73,7 @@ class LaneMetrics:
         count, started_ns, ended_ns = len(records), run.started_ns, run.ended_ns
         run_ns, predicted_ns = ended_ns - started_ns - run.paused_ns, run.admitted.finish_ns
         self.precisions[run.target.precision] += count
+        self.tokens += run.request.tokens
         self.run.buckets[bisect_left(_STAGE_NS, run_ns)] += count
         self.run.sum += count * run_ns
         self.rows.buckets[bisect_left(_ROWS, run.batch_rows)] += count
@@ -143,6 +144,11 @@ def lanes_as_text(lanes: Mapping[LaneKey, LaneMetrics]) -> Iterator[str]:
     for labels, lane in labelled:
         for precision, count in list(lane.precisions.items()):
             yield f'{name}{{{labels},precision="{precision}"}} {count}.0\n'
+    name = "duolane_tokens_total"
+    yield f"# HELP {name} Tokens of packed sequences, as they are costed.\n# TYPE {name} counter\n"
+    for labels, lane in labelled:
+        if lane.tokens:
+            yield f"{name}{{{labels}}} {lane.tokens}.0\n"
     for field, histogram in _HISTOGRAMS.items():
         yield histogram.header
         for labels, lane in labelled:

@@ -94,10 +94,11 @@ class Expansion:
     def part(self, name: str, axis: int, start: int, stop: int) -> str:
         if stop > self.shape(name)[axis]:
             raise Declined("its shapes do not match")
-        if stop - start == self.shape(name)[axis]:
-            return name
+        # Even a whole constant is copied, so that the graph has one form at every length.
         if (value := self.constants.get(name)) is not None:
             return self.constant(value.take(range(start, stop), axis), value.dtype)
+        if stop - start == self.shape(name)[axis]:
+            return name
         shape = self.resized(name, axis, stop - start)
         return self.add("Slice", name, shape=shape, starts=(start,), ends=(stop,), axes=(axis,))
 

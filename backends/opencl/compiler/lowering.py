@@ -48,7 +48,7 @@ class KernelCall:
     group: tuple[int, ...] | None
     layer: str
     flops: int
-    extent: Extent | None
+    extent: Extent | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,7 +67,7 @@ The parts on the device share the memory budget and the tuning time equally.
 | Any other chain of element-wise nodes on floats | One kernel |
 | Branches from one tensor that meet again: GELU, Swish or Mish in pieces | One formula |
 | Layer or RMS normalisation written as ReduceMean, Sub, Pow, Sqrt and Div | One kernel |
-| MatMul, scale, added mask, Softmax and MatMul, for up to {keys} keys | One attention step |
+| MatMul, scales, masks and biases, Softmax and MatMul, for up to {keys} keys | One attention step |
 
 A result that is an output, or that two unrelated nodes read, ends a chain.
 

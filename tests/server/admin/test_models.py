@@ -81,7 +81,7 @@ def with_outside_weights():
         (scale(7), {"labels": ["one"]}, "bad_config", "1 labels"),
         (scale(7), {"image": "imagenet"}, "bad_config", "4-D"),
         (scale(7), {"host_nodes": ["nobody"]}, "bad_config", "nobody"),
-        (scale(7), {"backends": {"throughput": "opencl"}}, "bad_config", "throughput"),
+        (scale(7), {"backends": {"throughput": "overlay"}}, "bad_config", "throughput"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

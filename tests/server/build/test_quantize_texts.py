@@ -16,7 +16,8 @@ from duolane.models.processing.synthetic import guess_shapes
 from duolane.models.processing.text import Tokenizer
 from duolane.models.quantize.report import Floor
 from duolane.models.quantize.samples import SampleFinder
-from duolane.server.build.jobs.batch_proof import prove_batching
+from duolane.server.build.jobs.batch_proof import prove_batching, prove_padding
+from duolane.server.build.jobs.lengths import find_sequences
 from duolane.server.build.jobs.quantize import int8_model, quantize
 from duolane.server.build.jobs.sampling import made_up
 from tests.onnx_models import model, normal, npz, reference
@@ -114,8 +115,9 @@ def test_texts_may_share_a_batch_and_be_padded(made):
     variant, _ = made(tiny_encoder())
     spec = describe_model(variant)
     runner = SessionRunner(open_session(variant.SerializeToString(), 1))
-    batching = prove_batching(spec, runner, made_up(spec, runner, guess_shapes(spec, {})))
-    assert batching.enabled and batching.padding
+    sampler = made_up(spec, runner, guess_shapes(spec, {}))
+    assert prove_batching(spec, runner, sampler).enabled
+    assert prove_padding(spec, runner, sampler, find_sequences(spec, runner, sampler(0), 0).packing)
 
 
 def test_smoothing_keeps_a_loud_channel_from_drowning_the_others(made):

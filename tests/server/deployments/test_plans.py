@@ -7,8 +7,12 @@ from tests.onnx_models import assert_matches, mlp, model, normal, npy
 
 ON_OPENCL = {"backends": {"latency": "opencl"}}
 TEXT = model("(string[N] x) => (string[N] y) { y = Identity(x) }")
+# It pools over the whole picture, so each size needs a plan of its own.
 ANY_SIZE = model(
-    "(float[N, 3, H, W] x) => (float[N, 8, H, W] y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }",
+    """(float[N, 3, H, W] x) => (float[N, 8, 1, 1] y) {
+        features = Conv<pads = [1, 1, 1, 1]>(x, w)
+        y = GlobalMaxPool(features)
+    }""",
     w=normal(8, 3, 3, 3),
 )
 

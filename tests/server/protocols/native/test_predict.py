@@ -56,17 +56,20 @@ def test_an_answer_says_how_it_was_served(server, double):
 def test_the_deadline_picks_the_lane_for_a_photo(server, classifier):
     lanes = classifier["lanes"]
     assert (lanes["latency"]["backend"], lanes["latency"]["nodes_on_host"]) == ("opencl", 0)
-    unit_ms = lanes["throughput"]["ms_by_batch"]["1"]
+    config = classifier["config"] | {"backends": {"throughput": "onnxruntime"}}
+    unit_ms = server.upload("two-engines", small_resnet(), config)["lanes"]["throughput"][
+        "ms_by_batch"
+    ]["1"]
     thumbnail = io.BytesIO()
     Image.open(PHOTO).resize((60, 40)).save(thumbnail, "JPEG")
 
     # A busy machine may refuse it, or send it where there is room. It must get through at last.
     answers = (
-        server.predict("classifier", thumbnail.getvalue(), deadline_ms=3.9 * unit_ms)
+        server.predict("two-engines", thumbnail.getvalue(), deadline_ms=3.9 * unit_ms)
         for _ in range(2000)
     )
     tight = next(a.json() for a in answers if a.headers["x-duolane-mode"] == "latency")
-    loose = server.answer("classifier", thumbnail.getvalue(), deadline_ms=20_000)
+    loose = server.answer("two-engines", thumbnail.getvalue(), deadline_ms=20_000)
     assert (tight["served"]["backend"], tight["served"]["reason"]) == ("opencl", "tight")
     assert (loose["served"]["backend"], loose["served"]["reason"]) == ("onnxruntime", "slack")
     [first], [second] = tight["results"], loose["results"]

@@ -76,6 +76,9 @@ export function costsCard(model) {
   return card(title, { about: "Measured when the version was loaded", tools }, node);
 }
 
+const anyLength = ({ max_tokens, padded_to }) =>
+  `Any length up to ${max_tokens} tokens, ${padded_to ? `padded to ${padded_to.join(", ")}` : "packed"}`;
+
 export function lanesCard({ lanes: { latency, throughput }, batching }) {
   const title = (mode) => h("h3.tag", { class: mode }, `${LANES[mode]} lane`);
   const engine = (lane) => ["Engine", `${backend(lane.backend)} on ${lane.device}`];
@@ -97,7 +100,8 @@ export function lanesCard({ lanes: { latency, throughput }, batching }) {
             `${latency.nodes_on_device} on the device, ${latency.nodes_on_host} on the host`,
         ],
         ["On the host", lines(latency.host_reasons)],
-        ["Compiled for", lines(shapes)],
+        ["Compiled for", latency.max_tokens ? anyLength(latency) : lines(shapes)],
+        ["Not packed", latency.unpacked_reason],
         ["Kernels", hasPlan && (latency.tuned ? "Tuned" : "Not tuned")],
       ),
       title("throughput"),
@@ -105,6 +109,7 @@ export function lanesCard({ lanes: { latency, throughput }, batching }) {
         engine(throughput),
         ["Why", throughput.reason],
         ["Batching", `${batching.enabled ? "On" : "Off"}. ${sentence(batching.reason)}`],
+        ["A shared batch", throughput.max_batch_tokens && `Up to ${throughput.max_batch_tokens} tokens`],
       ),
     ),
   );
