@@ -44,7 +44,7 @@ FORMULAS: Mapping[str, str] = {
     "Softplus": "vsoftplus({a})",
     "Softsign": "{a} / (1.0f + absolute({a}))",
     "Mish": "{a} * vtanh(vsoftplus({a}))",
-    "Gelu": "0.5f * {a} * (1.0f + verf({a} * M_SQRT1_2_F))",
+    "Gelu": "vgelu({a})",
 }
 COMPOSED = "Formula"  # made by a pass, which gives it the attribute `formula`
 

@@ -9,6 +9,7 @@ from duolane.backends.graph.passes.attention import fuse_attention
 from duolane.backends.graph.passes.conversions import type_quantization
 from duolane.backends.graph.passes.dynamic import skip_integer_sums
 from duolane.backends.graph.passes.elementwise import fuse_chains, fuse_epilogues, fuse_formulas
+from duolane.backends.graph.passes.encoders import fuse_gelu, fuse_row_quantization
 from duolane.backends.graph.passes.halves import type_halves
 from duolane.backends.graph.passes.normalization import fuse_normalization
 from duolane.backends.graph.passes.quantized import read_quantized, write_quantized
@@ -25,13 +26,14 @@ COMMON_PASSES: Sequence[Callable[[Graph], Graph]] = (
     skip_identities,
     fuse_normalization,
     fuse_attention,
+    fuse_gelu,
     fuse_formulas,
     read_quantized,
     write_quantized,
     fold_affine,
     prune,
 )
-FUSIONS = (fuse_epilogues, fuse_chains, prune)
+FUSIONS = (fuse_row_quantization, fuse_epilogues, fuse_chains, prune)
 PASSES = (*COMMON_PASSES, *FUSIONS)
 
 

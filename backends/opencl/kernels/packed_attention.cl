@@ -33,6 +33,13 @@ ROLLED for (int row = item / HEADS * BLOCK; row < MIN(counts[0], (item / HEADS +
             vec sums[KEYS][VECTORS] = {0};
             __global const float *rows[KEYS];
             {{ each("j", "KEYS") }} rows[j] = {{ at("k", "first + MIN(start + tile + j, length - 1)") }};
+{% if target.family == "cpu" %}
+            // A head's keys and values lie too far apart for the processor to see them coming.
+            {{ each("j", "KEYS") }} {
+                UNROLL for (int i = 0; i < DEPTH; i += 16) prefetch_line(rows[j] + 2 * KEYS * {{ views.k.strides[0] }} + i);
+                UNROLL for (int i = 0; i < WIDTH; i += 16) prefetch_line({{ at("v", "first + start + tile + j") }} + i);
+            }
+{% endif %}
             UNROLL_BY_8 for (int i = 0; i < DEPTH; i++)
                 {{ each("j", "KEYS") }}
                     {{ each_vector }} sums[j][n] += rows[j][i] * queries[i].vectors[n];
@@ -51,16 +58,16 @@ ROLLED for (int row = item / HEADS * BLOCK; row < MIN(counts[0], (item / HEADS +
                 }
         }
 
-        {{ each_vector }} total[n] *= fading[n] = vexp_negative(fading[n] - peak[n]);
+        {{ each_vector }} total[n] *= fading[n] = vexp2_negative((fading[n] - peak[n]) * M_LOG2E_F);
         ROLLED for (int j = 0; j < keys; j++)
-            {{ each_vector }} total[n] += scores[j][n] = vexp_negative(scores[j][n] - peak[n]);
+            {{ each_vector }} total[n] += scores[j][n] = vexp2_negative((scores[j][n] - peak[n]) * M_LOG2E_F);
 
         ROLLED for (int tile = 0; tile < WIDTH; tile += COLUMNS) {
             vec sums[COLUMNS][VECTORS];
             {{ each("i", "COLUMNS") }}
                 {{ each_vector }} sums[i][n] = start ? results[tile + i].vectors[n] * fading[n] : (vec)0.0f;
             __global const float *value = {{ at("v", "first + start") }} + tile;
-            ROLLED for (int j = 0; j < keys; j++, value += {{ views.v.strides[0] }})
+            _Pragma("unroll 4") for (int j = 0; j < keys; j++, value += {{ views.v.strides[0] }})
                 {{ each("i", "COLUMNS") }}
                     {{ each_vector }} sums[i][n] += value[i] * scores[j][n];
             {{ each("i", "COLUMNS") }}

@@ -17,6 +17,7 @@ typedef int{{ n }} ivec;
 #define UNROLL _Pragma("unroll")
 #define UNROLL_BY_8 _Pragma("unroll 8")
 #define ROLLED _Pragma("nounroll")
+#define prefetch_line(p) __builtin_prefetch((const void *)(size_t)(p), 0, 3)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -92,16 +93,6 @@ HELPER vec vexp(vec x) {
     return vanishes ? (vec)0.0f : p;
 }
 
-// The same for x <= 0, as in a softmax, where a result too small to be normal may as well be 0.
-HELPER vec vexp_negative(vec x) {
-    const float rounder = 12582912.0f + 127;  // leaves the bits of 2^n's exponent at the low end
-    x = x < -88.0f ? (vec)-88.0f : x;  // which makes them 0
-    const vec shifted = x * 1.44269504f + rounder, r = x - (shifted - rounder) * M_LN2_F;
-    vec p = r * (1.0f / 720) + 1.0f / 120;
-    p = ((((p * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f) * r + 1.0f;
-    return p * as_vec(as_ivec(shifted) << 23);
-}
-
 HELPER vec vexpm1(vec x) {
     const vec near_zero = x + x * x * (0.5f + x * (1.0f / 6 + x * (1.0f / 24 + x * (1.0f / 120))));
     return x * x < 0.02f ? near_zero : vexp(x) - 1.0f;
@@ -132,17 +123,30 @@ HELPER vec vtanh(vec x) {
     return s < 0.03f ? near_zero : 1.0f - 2.0f / (vexp(2.0f * x) + 1.0f);
 }
 
-// erf a = 1 - 2^(a P(a)) up to 4, past which it rounds to 1. P and the polynomial for 2^r are minimax
-// fits, each good to about 1e-7. A series takes over where that would lose a small result's digits.
+// 2^t for t <= 0. The polynomial is a minimax fit, good to about 1e-7. From -127 down it is 0.
+HELPER vec vexp2_negative(vec t) {
+    const float rounder = 12582912.0f + 127;  // leaves the bits of 2^n's exponent at the low end
+    t = t < -127.0f ? (vec)-127.0f : t;
+    const vec shifted = t + rounder, r = t - (shifted - rounder);
+    const vec power = ((r * 1.32647425e-3f + 9.671518e-3f) * r + 5.55073376e-2f) * r + 0.24022242f;
+    return ((power * r + 0.693146978f) * r + 1.0f) * as_vec(as_ivec(shifted) << 23);
+}
+
+// The normal distribution's tail beyond a is 2^P(a). With this minimax fit, the result is off by under 1e-6.
+HELPER vec vgelu(vec x) {
+    const vec a = absolute(x);
+    const vec p = ((a * -4.92511108e-4f + 7.22965015e-3f) * a - 5.22209173e-2f) * a - 0.459526264f;
+    const vec tail = vexp2_negative((p * a - 1.15101811f) * a - 1.00000328f);
+    return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
+// erf a = 1 - 2^(a P(a)) up to 4, past which it rounds to 1. P is a minimax fit, good to about
+// 1e-7. A series takes over where that would lose a small result's digits.
 HELPER vec verf(vec x) {
     const vec s = x * x, a = s > 16.0f ? (vec)4.0f : absolute(x);
     vec p = ((a * 1.00221165e-4f - 4.61574735e-4f) * a - 2.30223097e-3f) * a + 2.94525035e-2f;
     p = ((p * a - 0.148963661f) * a - 0.918328647f) * a - 1.62791373f;
-    const float rounder = 12582912.0f + 127;  // leaves the bits of 2^n's exponent at the low end
-    const vec shifted = a * p + rounder, r = a * p - (shifted - rounder);
-    vec power = ((r * 1.32647425e-3f + 9.671518e-3f) * r + 5.55073376e-2f) * r + 0.24022242f;
-    power = (power * r + 0.693146978f) * r + 1.0f;
-    const vec size = 1.0f - power * as_vec(as_ivec(shifted) << 23);
+    const vec size = 1.0f - vexp2_negative(a * p);
     const vec near_zero = 1.12837917f * x * (1.0f + s * (-1.0f / 3 + s * 0.1f));
     return s < 0.01f ? near_zero : x < 0.0f ? -size : size;
 }

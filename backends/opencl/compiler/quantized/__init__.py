@@ -1,9 +1,10 @@
-"""QConv and QGemm, on bytes or halves, for both families of devices. See docs/engine.md."""
+"""QConv and QGemm, on bytes or halves, and QuantizeRows, for all devices. See docs/engine.md."""
 
 from collections.abc import Mapping
 
+from duolane.backends.graph.formulas import literal
 from duolane.backends.graph.ir import Node
-from duolane.backends.opencl.compiler.lowering import Lowering, Operator
+from duolane.backends.opencl.compiler.lowering import Grid, Lowering, Operator
 from duolane.backends.opencl.compiler.quantized import depthwise, direct, gpu, stem, winograd
 from duolane.backends.opencl.compiler.quantized.layer import (
     QuantizedAlgorithm,
@@ -30,4 +31,26 @@ def _lower(node: Node, lowering: Lowering) -> None:
     lowering.choose(layer.signature, options(layer, lowering.target)).lower(layer, lowering)
 
 
-OPERATORS: Mapping[str, Operator] = dict.fromkeys(("QConv", "QGemm"), Operator(_lower))
+def _quantize_rows(node: Node, lowering: Lowering) -> None:
+    x = lowering.rows(lowering.view(node.inputs[0]), -1)
+    (rows, width), (y, steps) = x.shape, map(lowering.output, node.outputs)
+    items, each = lowering.share(rows, width)
+    lowering.launch(
+        "quantized/rows.cl",
+        {"x": x, "smoothing": lowering.row_major(lowering.view(node.inputs[1]))},
+        {"y": y, "steps": steps},
+        Grid((items,), extent=y.buffer.rows),
+        flops=x.size,
+        share=literal(node.attributes["share"]),
+        least=literal(node.attributes["least"]),
+        ROWS=rows,
+        WIDTH=width,
+        X_ROW=x.strides[0],
+        EACH=each,
+    )
+
+
+OPERATORS: Mapping[str, Operator] = {
+    **dict.fromkeys(("QConv", "QGemm"), Operator(_lower)),
+    "QuantizeRows": Operator(_quantize_rows),
+}
