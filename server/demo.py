@@ -20,7 +20,7 @@ from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.deployments.versions.control import ModelControl
 from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.deployments.versions.states import VersionEntry
-from duolane.server.scheduling.policy import TIGHT_RUNS
+from duolane.server.scheduling.policy import tight_below_ns
 
 PHOTO = Path(str(resources.files("duolane.models.zoo") / "cat.jpg"))
 LOOSE_RUNS = 40
@@ -78,7 +78,7 @@ def _examples(deployment: Deployment, name: str, url: str) -> str:
     latency_ms = targets["latency"].costs.profiled_ns(1) / 1e6
     throughput_ms = targets["throughput"].costs.profiled_ns(1) / 1e6
 
-    tight_ms = math.ceil(TIGHT_RUNS * throughput_ms) - 1
+    tight_ms = math.ceil(tight_below_ns(targets["throughput"], 1) / 1e6) - 1
     tight = f"deadline_ms={tight_ms}"
     if tight_ms < (comfortable_ms := math.ceil(1.5 * (latency_ms + min(decodes_ms)))):
         # On a fast GPU, every deadline that leaves time to decode a photo counts as loose.

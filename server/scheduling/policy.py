@@ -16,6 +16,9 @@ TIGHT_RUNS = 4
 # Relaxed work leaves this much of its time unplanned, for wrong estimates and surprise arrivals.
 MARGIN = 0.1
 
+# A request passes a batch that has time to spare, rather than wait for this part of its deadline.
+PATIENT_WAIT = 1 / 4
+
 # A route is wasteful if a row costs this many times more than on another. A smaller gain is
 # lost to cache misses when the lanes take turns.
 WASTEFUL = 1.2
@@ -108,6 +111,10 @@ class Policy:
             return None if tight else self._rescue(request, timelines, now_ns)
         if not timelines[slack.route.worker.device].batches:
             return slack, "slack"
+        if _waits_for_patient_work(request, slack, timelines, now_ns) and (
+            slot := self._best(request, "latency", timelines, now_ns, overtakes=True)
+        ):
+            return slot, "tight"
         behind = len(timelines[slack.route.worker.device].batches) - slack.index
         has_backlog = behind >= LONG_QUEUE or slack.wait_ns > slack.route.costs.predict_ns(
             request.size
@@ -259,6 +266,18 @@ def _spill_pays(slack: Slot, spill: Slot) -> bool:
         # Only an idle one: a queue of relaxed work there would stand in the way of tight arrivals.
         return spill.wait_ns == 0 and spill.finish_ns < slack.finish_ns
     return _is_cheaper(spill.route, slack.route)
+
+
+def _waits_for_patient_work(
+    request: Request, slack: Slot, timelines: Timelines, now_ns: int
+) -> bool:
+    """Whether one row would spend much of its deadline behind a batch that could as well pause."""
+    if request.rows > 1 or not 0 < PATIENT_WAIT * request.allowed_ns < slack.wait_ns:
+        return False
+    timeline = timelines[slack.route.worker.device]
+    running = timeline.running
+    is_patient = running is not None and running.due_ns > slack.due_ns + running.cost_ns
+    return is_patient and slack.route.worker.pausable and timeline.has_time_to_spare(now_ns)
 
 
 def _passes_long_run(slack: Slot, spill: Slot, timelines: Timelines) -> bool:

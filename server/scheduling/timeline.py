@@ -161,9 +161,10 @@ class Timeline:
     def has_time_to_spare(self, now_ns: int) -> bool:
         """Whether all that is planned takes under a quarter of the time that it is allowed.
 
-        Work without a deadline does not count against that: it can always wait a little longer.
+        Batches without a deadline do not count against that: they can always wait a little longer.
         """
-        if all(t.request.deadline_ns is None for batch in self.batches for t in batch.tickets):
+        batched = (batch for batch in self.batches if batch.route.worker.mode == "throughput")
+        if all(t.request.deadline_ns is None for batch in batched for t in batch.tickets):
             return True
         return 4 * self.backlog_ns(now_ns) < self.batches[-1].due_ns - now_ns
 

@@ -160,13 +160,19 @@ HELPER vec vpow_minus_three_quarters(vec x) {
     return infinite ? (vec)0.0f : y * y * y;
 }
 
+// Adding 2^23 rounds half to even. Anything larger is whole already.
+HELPER vec vrint(vec x) {
+    const vec size = absolute(x), whole = size + 0x1p23f - 0x1p23f;
+    return size < 0x1p23f ? as_vec(as_ivec(whole) | (as_ivec(x) ^ as_ivec(size))) : x;
+}
+
 // The rest are the driver's own, one lane at a time.
 #define BY_LANE(name) HELPER vec v##name(vec x) { \
     lanes parts = {x}; \
     for (int i = 0; i < LANES; i++) parts.lane[i] = name(parts.lane[i]); \
     return parts.all; \
 }
-BY_LANE(sqrt) BY_LANE(floor) BY_LANE(ceil) BY_LANE(rint)
+BY_LANE(sqrt) BY_LANE(floor) BY_LANE(ceil)
 BY_LANE(sin) BY_LANE(cos) BY_LANE(tan) BY_LANE(asin) BY_LANE(acos) BY_LANE(atan)
 BY_LANE(sinh) BY_LANE(cosh) BY_LANE(asinh) BY_LANE(acosh) BY_LANE(atanh)
 
