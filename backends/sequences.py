@@ -26,6 +26,8 @@ class Packing:
     inputs: tuple[str, ...]  # along their axis 1
     outputs: dict[str, Shape]  # for one sequence, with VARIABLE for its length
     mask: str | None = None  # an input whose zeros are proven to hide padding
+    is_batchable: bool = False  # rows that are equally long may share a run
+    attends: bool = False  # it has a softmax, so a token costs more in a longer sequence
 
     def lengths(self, inputs: Tensors) -> list[int]:
         """Rows that come without LENGTHS are as long as their tensors."""
@@ -128,7 +130,9 @@ def _similar(
     tokens = 0
     for row in sorted(range(len(lengths)), key=lengths.__getitem__):
         padding = len(rows) * lengths[row] - tokens
-        if rows and (not packing.mask or padding > (spare_tokens if may_pad[rows].all() else 0)):
+        if rows and (
+            not packing.is_batchable or padding > (spare_tokens if may_pad[rows].all() else 0)
+        ):
             yield rows
             rows, tokens = [], 0
         rows.append(row)

@@ -33,6 +33,9 @@ QUIET_NS = 100_000_000
 LONGEST_PAUSED_SHARE = 0.75
 LONGEST_PAUSED_SHARE_OF_VARIANT = 0.9
 
+# A job copies the weights several times, and would spend a fifth of its time on page faults.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
 
 class Urgency(Enum):
     """One job of each urgency runs at a time."""
@@ -104,7 +107,7 @@ class Builder:
         self, work: Path, kind: type[Result], urgency: Urgency, watch: Watch | None
     ) -> Result:
         arguments = work, as_argument(self._catalog), BACKGROUND_NICENESS
-        running = _Running(Child("duolane.server.build.jobs.main", *arguments))
+        running = _Running(Child("duolane.server.build.jobs.main", *arguments, env=_HUGE_PAGES))
         self._running[urgency] = running
         self._dispatcher.run_started.connect(self._give_way)
         try:

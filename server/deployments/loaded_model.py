@@ -99,13 +99,12 @@ class LoadedModel:
         return [*sessions, *self.plans.instances]
 
     def can_spare(self, handle: WorkerHandle) -> bool:
-        """Whether a plan in this worker takes all usual requests, and one in the other lane too."""
+        """Whether a plan in this worker takes all usual requests."""
         facts, plans = self.facts, self.plans
         if facts.spec.optional_inputs or (facts.has_variable_shapes and not plans.reach.longest):
             return False
-        home = plans.compiled.get(facts.home or ())
-        planned = [*home.instances, *plans.batched.instances] if home and plans.batched else []
-        return any(instance.handle is handle for instance in planned)
+        both = (plans.compiled.get(facts.home or ()), plans.batched)
+        return any(each.handle is handle for plan in both if plan for each in plan.instances)
 
     def rest_sessions(self, busy: Collection[int] = ()) -> None:
         """Free the memory of the sessions that plans have replaced, unless they are `busy`."""

@@ -118,7 +118,7 @@ class RouteTable:
         if not (packing := self.packing):
             return 0
         position = [tensor.name for tensor in self._facts.spec.inputs].index(packing.inputs[0])
-        return tokens_by_cost([signature[position][1]])[0]
+        return tokens_by_cost([signature[position][1]], packing)[0]
 
     def clear(self) -> None:
         """Call after the model's instances or their costs change."""
@@ -145,6 +145,8 @@ class RouteTable:
                 f"The input has {max(lengths)} tokens, and the model takes at most "
                 f"{self._sequences.longest}."
             )
+        if length > self._sequences.longest and LENGTHS not in inputs:
+            return None  # far beyond what was timed by tokens
         if max(lengths) <= reach.longest and (not reach.padded_to or can_pad(inputs, packing)):
             return self.for_shape(_IN_REACH, max_batch, is_packed=True)
         if min(lengths) < length or length <= reach.longest:
@@ -171,7 +173,12 @@ class RouteTable:
             self.target, signature=signature, is_rows=is_rows, max_batch=max_batch, packing=packing
         )
 
-        is_batched = signature == facts.home and is_suited and plans.batched is not None
+        def suits(plan: LoadedPlan | None) -> bool:
+            if plan is None or asked != _IN_REACH:
+                return plan is not None and is_suited
+            return all(instance.reach == plans.reach for instance in plan.instances)
+
+        is_batched = signature == facts.home and suits(plans.batched)
         kind = (_IN_REACH if is_batched else _OUT_OF_REACH) if is_packed else signature
         if (key := (kind, is_packed, max_batch)) not in self._shared:
             why = UNBATCHED if plans.batched and not is_batched else None
@@ -179,7 +186,8 @@ class RouteTable:
             self._shared[key] = [target(each, fallback=why) for each in batchers]
         shared, batched = self._shared[key], plans.batched if is_batched else None
 
-        plan = plans.compiled.get(signature) if is_suited else None
+        if (plan := plans.compiled.get(signature)) and not suits(plan):
+            plan, is_suited = None, False
         declined = plans.declined.get(signature)
         is_as_asked = plan or facts.latency_backend == SESSIONS
         is_final = declined is not None and declined.retry is None

@@ -33,9 +33,9 @@ def count_rows(inputs: Tensors) -> int:
     return len(next(iter(inputs.values())))
 
 
-def tokens_by_cost(lengths: Sequence[int]) -> list[int]:
+def tokens_by_cost(lengths: Sequence[int], packing: Packing) -> list[int]:
     """What sequences of these lengths count as, in tokens of a short one."""
-    return [length + length * length // ATTENTION_SPAN for length in lengths]
+    return [length + packing.attends * length * length // ATTENTION_SPAN for length in lengths]
 
 
 def size_of(tensors: Tensors) -> int:

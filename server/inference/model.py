@@ -218,15 +218,16 @@ class Grouper:
         most = sys.maxsize
         for target in routes.targets:
             if target.worker.mode == "throughput":
-                full_ns = target.costs.usual_ns(target.max_rows)
+                full_ns = target.costs.usual_ns(target.max_rows * request.size // request.rows)
                 if (
-                    target.packing
-                    or full_ns > QUICK_RUN_NS
+                    full_ns > QUICK_RUN_NS
                     or 0 < request.allowed_ns < TIGHT_RUNS * full_ns
                     or self._dispatcher.backlog_ns(target) > SHORT_BACKLOG_NS
                 ):
                     return 1
                 most = min(most, target.max_rows // request.rows)
+                if request.tokens:
+                    most = min(most, target.max_tokens // request.tokens)
         return max(most, 1)
 
     def _end(self, group: "_Group", end: Completion | DuolaneError) -> None:
@@ -285,6 +286,8 @@ class _Group:
             request,
             routes=[route for route in request.routes if route.worker.mode == "throughput"],
             rows=count * request.rows,
+            row_tokens=count * tuple(request.row_tokens),
+            tokens=count * request.tokens,
             size_bytes=count * request.size_bytes,
             deadline_ns=deadline_ns,
             callers=[call.hold.caller for call in self.calls],

@@ -136,7 +136,8 @@ def request_for(
     size_bytes = 0
     for tensor in inputs.values():
         size_bytes += tensor.nbytes
-    row_tokens = tokens_by_cost(routes.packing.lengths(inputs)) if routes.packing else ()
+    packing = routes.packing
+    row_tokens = tokens_by_cost(packing.lengths(inputs), packing) if packing else ()
     whole_ns = allowed_ns(call)
     answering = call.deployment.handling.answering
     after_ns = answering.usual_ns(size_bytes, call.record.received_ns) if whole_ns else 0

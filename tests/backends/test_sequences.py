@@ -28,11 +28,11 @@ def run_noting(shapes, inputs):
     st.sampled_from(["attention_mask", None]),
 )
 def test_each_is_answered_as_if_alone_and_little_is_padded(lengths, mask):
-    packing, shapes = Packing(("input_ids", "attention_mask"), OUTPUTS, mask), []
+    packing, shapes = Packing(("input_ids", "attention_mask"), OUTPUTS, mask, is_batchable=True), []
     members = [tokens(length, seed=i) for i, length in enumerate(lengths)]
     members[0]["attention_mask"][:] = 2 * (lengths[0] % 2)  # either would see its padding
     flat = run_sorted(partial(run_noting, shapes), packing.join(members), packing, spare_tokens=12)
     for member, answer in zip(members, packing.split(flat, members), strict=True):
         assert_agree(answer, SESSION.run(member))
     assert sum(map(np.prod, shapes)) <= sum(lengths) + (12 * len(shapes) if mask else 0)
-    assert len(shapes) <= len(set(lengths)) if mask else len(shapes) == len(lengths)
+    assert len(shapes) <= len(set(lengths))

@@ -1,7 +1,7 @@
 """Recognises two things that an encoder does to every token, and that have quicker forms whole."""
 
 from dataclasses import replace
-from math import isclose, prod, sqrt
+from math import isclose, sqrt
 
 from duolane.backends.graph.ir import FLOAT, Graph, Node, Quantization, reduced_axes
 from duolane.backends.graph.passes.matching import Matcher, operand_orders, replace_matches
@@ -74,7 +74,7 @@ def _match_rows(divide: Node, matcher: Matcher) -> Node | None:
     if reduced_axes(reduction, graph) != (len(shape) - 1,) or graph.shape(step) != (*shape[:-1], 1):
         return None
     is_plain = graph.types[x] == graph.types[smoothed] and graph.types[x].dtype == FLOAT
-    if not (is_plain and prod(shape)) or graph.shape(factors) != shape[-1:]:
+    if not is_plain or 0 in shape or graph.shape(factors) != shape[-1:]:
         return None
     origins = tuple(sorted({origin for part in matcher.matched for origin in part.origins}))
     attributes = {"share": share, "least": least}

@@ -156,7 +156,10 @@ def prove_padding(
     rows = [{name: x[:1] for name, x in sampler(i).items()} for i in range(3)]
     if len(masks) != 1 or rows[0][masks[0]].ndim != 2 or (full := rows[0][masks[0]].shape[1]) < 4:
         return None
-    padded, lengths = replace(packing, mask=masks[0]), (full // 3, full - 1, full)
+    padded, lengths = (
+        replace(packing, mask=masks[0], is_batchable=True),
+        (full // 3, full - 1, full),
+    )
     members = [padded.take(row, [0], length) for row, length in zip(rows, lengths, strict=True)]
     zeroed = padded.join(members)
     if not can_pad(zeroed, padded):

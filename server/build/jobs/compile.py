@@ -7,8 +7,10 @@ run-time sizes, or it is a few plans for padded lengths, or it is one for the sa
 import shutil
 import time
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +21,8 @@ from duolane.backends.graph.tiling.pictures import picture_sizes
 from duolane.backends.graph.tiling.sizes import PictureSizes, trial_shapes
 from duolane.backends.hybrid import HybridBackend, serve_lengths, serve_pictures
 from duolane.backends.inspection.reference import has_low_precision
-from duolane.backends.ort.cpu import CpuBackend
+from duolane.backends.ort.cpu import SessionRunner
+from duolane.backends.ort.session import open_session
 from duolane.backends.sequences import SequenceRunner, at_length
 from duolane.models.errors import BadInput, UnsupportedModel
 from duolane.models.onnx_file import describe_model, read_whole_model
@@ -63,8 +66,16 @@ class _Build:
             file, job.shapes, job.host_nodes, job.memory_budget_bytes, job.tune_s, earlier
         )
         self._model = read_whole_model(file)
-        self._reference = load_now(CpuBackend(catalog.threads), file)
-        self._sample = sample_for(job, self._model, self._reference)
+        # It is not needed until there is a plan to check, and compiling takes only one core.
+        self._opening = ThreadPoolExecutor(1).submit(open_session, file, catalog.threads)
+
+    @cached_property
+    def _reference(self) -> Runner:
+        return SessionRunner(self._opening.result())
+
+    @cached_property
+    def _sample(self) -> Tensors:
+        return sample_for(self._job, self._model, self._reference)
 
     def fixed(self, reach: Reach) -> Compiled:
         report = self._compiler.build(self._request, self._begin())

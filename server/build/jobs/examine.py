@@ -1,6 +1,7 @@
 """Checks an upload: that it loads, what it takes, and whether it can be batched."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from msgspec import structs
@@ -30,15 +31,16 @@ NO_KERNEL = "Could not find an implementation"  # in ONNX Runtime's words
 def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
     config = ModelConfig.model_validate_json(job.config)
     given = Path(job.model)
-    file, spec, has_loop = _read(given, config, folder)
+    file, spec, operators = _read(given, config, folder)
     try:
         session = open_session(file, catalog.threads)
     except BadModel as error:
         if NO_KERNEL not in str(error):
             raise
-        file, spec, has_loop = _read(given, config, folder, lacks_kernel=True)
+        file, spec, operators = _read(given, config, folder, lacks_kernel=True)
         session = open_session(file, catalog.threads)
     adapted = None if file == given else file.name
+    has_loop = "Loop" in operators  # which may never end
     runner = TimeoutRunner(session, job.run_timeout_s) if has_loop else SessionRunner(session)
     tokens = 0
     if job.tokenizer:
@@ -69,28 +71,25 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
         started_ns = time.process_time_ns()  # the wall clock would count pauses
         runner.run(sample)
         runs_ns.append((time.process_time_ns() - started_ns) // catalog.threads + 1)
-    sequences = (
-        None if has_loop else find_sequences(spec, runner, next(iter(samples.values())), tokens)
-    )
-    if (
-        sequences
-        and batching.enabled
-        and (padded := prove_padding(spec, runner, samplers[0], sequences.packing))
-    ):
-        sequences = structs.replace(sequences, packing=padded)
+    row = next(iter(samples.values()))
+    if sequences := None if has_loop else find_sequences(spec, runner, row, tokens):
+        attends = any(name.endswith(("Softmax", "Attention")) for name in operators)
+        packing = replace(sequences.packing, is_batchable=batching.enabled, attends=attends)
+        padded = prove_padding(spec, runner, samplers[0], packing) if batching.enabled else None
+        sequences = structs.replace(sequences, packing=padded or packing)
     return Findings(spec, batching, tuple(runs_ns), adapted=adapted, sequences=sequences)
 
 
 def _read(
     given: Path, config: ModelConfig, folder: Path, lacks_kernel: bool = False
-) -> tuple[Path, ModelSpec, bool]:
-    """The adapted file, the model's signature, and whether it has a Loop that may never end."""
+) -> tuple[Path, ModelSpec, set[str]]:
+    """The adapted file, the model's signature, and the operators in it."""
     model = read_model(given)
     known = {name for node in model.graph.node for name in (node.name, *node.output)}
     if unknown := set(config.host_nodes) - known:
         raise BadConfig(f"host_nodes names {sorted(unknown)}, but the model has no such node.")
     file = adapt(model, given, config, folder, lacks_kernel)
-    return file, describe_model(model), any(node.op_type == "Loop" for node in all_nodes(model))
+    return file, describe_model(model), {node.op_type for node in all_nodes(model)}
 
 
 def _try_tokenizer(

@@ -102,9 +102,9 @@ class Recovery:
         same = [route for route in wanted if deaths and route.runner == deaths[0].running]
         if same and self._can_wait(model, request, same):
             wanted = offered = same
+        model.call_up({route.runner for route in wanted})
         if not any(map(self._is_open, wanted)):
             self._dispatcher.screen(request, arrived_ns)  # refuse before reloading the model
-            model.call_up({route.runner for route in wanted})
             await self._wait(model, request, wanted, arrived_ns)
             if model.suspects.includes(request.callers[0], monotonic_ns()):
                 raise Unavailable("Its caller has become a suspect.")

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -29,7 +29,13 @@ _LONGEST_MESSAGE = 2000
 class Child:
     """Runs `module` in a process group of its own, so that Ctrl-C reaches only the server."""
 
-    def __init__(self, module: str, *arguments: object, descriptors: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        module: str,
+        *arguments: object,
+        descriptors: Sequence[int] = (),
+        env: Mapping[str, str] | None = None,
+    ) -> None:
         command = [sys.executable, "-P", "-m", module, str(os.getpid()), *map(str, arguments)]
         self._process = subprocess.Popen(
             command,
@@ -38,7 +44,12 @@ class Child:
             pass_fds=descriptors,
             process_group=0,
             # NumPy's BLAS threads would only spin on cores that the engines need.
-            env=os.environ | {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"},
+            env={
+                **(env or {}),
+                **os.environ,
+                "ORT_DISABLE_TELEMETRY": "1",
+                "OPENBLAS_NUM_THREADS": "1",
+            },
         )
         self.pid = self._process.pid
         self.is_paused = False

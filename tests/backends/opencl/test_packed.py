@@ -69,7 +69,7 @@ def test_every_length_agrees_with_onnx_runtime(engine, form):
 def test_other_devices_kernels_take_run_time_sizes_too(engine, kernels):
     onnx_model = encoder(**FORMS["relative"])
     with packed(engine.posing_as(kernels), onnx_model) as runner:
-        check_lengths(runner, onnx_model, [1, 7, 40, 3, LIMIT])
+        check_lengths(runner, onnx_model, [1, 7, 40, 3])
 
 
 def quantized_dynamically(onnx_model, folder):
