@@ -26,6 +26,9 @@ ROLLED for (int tile = 0, first_row = start; first_row < end; tile++) {
 }
 {% endmacro %}
 
+{# Where a tile starts to prefetch. Several share the next panel. One alone only keeps ahead of itself. #}
+{% macro lead(depth) %}(tiles > 1 ? {{ depth }} * (WIDTH + tile * step) : 256){% endmacro %}
+
 {# Runs the caller for each vector `result` of the block, at (`row`, `column`). #}
 {% macro each_result(type) %}
 ROLLED for (long row = start; row < end; row++)
