@@ -65,6 +65,28 @@ def test_every_length_agrees_with_onnx_runtime(engine, form):
         assert_agree(runner.run(tokens(9, rows=300)), reference(onnx_model, tokens(9, rows=300)))
 
 
+def test_a_graph_that_onnx_runtime_has_fused_is_packed_too(engine):
+    sizes = {"words": (WORDS, WIDTH), "places": (LIMIT, WIDTH), "qkv": (WIDTH, 3 * WIDTH)}
+    sizes |= {"bias": (3 * WIDTH,), "gain": (WIDTH,), "shift": (WIDTH,)}
+    onnx_model = model(
+        f"""(int64[N, L] input_ids, int64[N, L] attention_mask)
+            => (float[N, L, {WIDTH}] hidden, float[N, {WIDTH}] pooled) {{
+            ids = Cast<to = 6>(input_ids)
+            mask = Cast<to = 6>(attention_mask)
+            x, ends = com.microsoft.EmbedLayerNormalization(ids, , words, places, , gain, shift, mask)
+            mixed = com.microsoft.Attention<num_heads = {HEADS}>(x, qkv, bias, ends)
+            bent = com.microsoft.BiasGelu(mixed, shift)
+            hidden = com.microsoft.SkipLayerNormalization(bent, x, gain, shift)
+            pooled = Gather<axis = 1>(hidden, first)
+        }}""",
+        first=0,
+        **{name: normal(*shape, seed=i) / 3 for i, (name, shape) in enumerate(sizes.items())},
+    )
+    onnx_model.opset_import.add(domain="com.microsoft", version=1)
+    with packed(engine, onnx_model) as runner:
+        check_lengths(runner, onnx_model, [1, 7, 40, 3, LIMIT])
+
+
 @pytest.mark.parametrize("kernels", ["arm", "gpu"])
 def test_other_devices_kernels_take_run_time_sizes_too(engine, kernels):
     onnx_model = encoder(**FORMS["relative"])

@@ -5,8 +5,11 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
+from huggingface_hub import hf_hub_download
 
+from duolane.models.processing.text import Tokenizer
 from tests.encoders import LIMIT, WORDS, encoder, tokens
 from tests.live import NO_OPENCL, assert_error, at_once, eventually, running
 from tests.onnx_models import assert_matches, mlp, model, normal, npy, reference, small_resnet
@@ -187,3 +190,32 @@ def test_larger_pictures_run_in_tiles_at_once_and_then_on_a_plan_with_the_same_w
         assert shapes_after_a_request() == 1
         eventually(lambda: shapes_after_a_request() == 2)
         assert sum(mapped_weights(server).values()) < 1.25 * onnx_model.ByteSize()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file", "least_cosine"), [("model", 0.999999), ("model_quantized", 0.995)]
+)
+def test_minilm_from_the_hub_runs_mixed_texts_on_the_engine(tmp_path, file, least_cosine):
+    paths = {
+        field: Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", name))
+        for field, name in (("model", f"onnx/{file}.onnx"), ("tokenizer", "tokenizer.json"))
+    }
+    texts = ["A cat sits on the mat, and looks out at the rain. " * n for n in (9, 1, 30, 2, 4)]
+    with running(tmp_path, "--tune-s", "0") as server:
+        files = {field: path.read_bytes() for field, path in paths.items()}
+        files["config"] = json.dumps(
+            OPENCL | {"text": {"pooling": "mean", "max_tokens": 512}}
+        ).encode()
+        assert server.post("/models/m", files=files).json()["lanes"]["latency"]["max_tokens"] == 512
+        answer = server.answer("m", json.dumps({"texts": texts}).encode())
+    assert (answer["served"]["backend"], answer["served"]["batch_size"]) == ("opencl", len(texts))
+    onnx_model, encoding = onnx.load(paths["model"]), Tokenizer(paths["tokenizer"])
+    for text, result in zip(texts, answer["results"], strict=True):
+        ids = np.array([encoding.encode(text, 512).ids])
+        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+        want, got = (
+            reference(onnx_model, inputs)["last_hidden_state"][0].mean(0),
+            result["embedding"],
+        )
+        assert want @ got / np.linalg.norm(want) / np.linalg.norm(got) > least_cosine
