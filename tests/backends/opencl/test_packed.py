@@ -73,7 +73,8 @@ def test_a_graph_that_onnx_runtime_has_fused_is_packed_too(engine):
             => (float[N, L, {WIDTH}] hidden, float[N, {WIDTH}] pooled) {{
             ids = Cast<to = 6>(input_ids)
             mask = Cast<to = 6>(attention_mask)
-            x, ends = com.microsoft.EmbedLayerNormalization(ids, , words, places, , gain, shift, mask)
+            x, ends = com.microsoft.EmbedLayerNormalization(
+                ids, , words, places, , gain, shift, mask)
             mixed = com.microsoft.Attention<num_heads = {HEADS}>(x, qkv, bias, ends)
             bent = com.microsoft.BiasGelu(mixed, shift)
             hidden = com.microsoft.SkipLayerNormalization(bent, x, gain, shift)
