@@ -24,11 +24,12 @@ from duolane.backends.opencl.plan import FP16, Target
 from duolane.backends.opencl.probe import find_dot
 from duolane.backends.opencl.runtime.driver import Driver
 from duolane.backends.opencl.runtime.folder import REST, share_weights, write_folder
+from duolane.backends.opencl.runtime.weights import SHARED
 from duolane.backends.opencl.tuner import Tuner
 from duolane.models.errors import UnsupportedModel
 from duolane.models.onnx_file import read_whole_model
 
-_SHORT_LENGTH = 13  # the second length at which a model is imported
+_SHORT_LENGTH = 3  # the second length to import at: far from the first, so that little lies beyond
 _TOKENS, _SEQUENCES = 512, 128  # in one run of a packed plan. More would only spill the caches
 
 
@@ -61,10 +62,12 @@ class PlanBuilder:
             for part in fitted.graphs:
                 tuner.tune(optimize(part), request.tune_s / len(fitted.graphs))
             fitted = self._fit(graph, request, tuner, shared)
-        self._write(fitted.main, folder)
         if fitted.rest:
             (folder / REST).mkdir()
+            if shared:
+                (folder / REST / SHARED).hardlink_to(folder / SHARED)
             self._write(fitted.rest, folder / REST)
+        self._write(fitted.main, folder)
         return fitted.main
 
     def build_packed(
@@ -80,7 +83,7 @@ class PlanBuilder:
         Axis 1 of the inputs in `sequences` may have any length up to `longest`. Without any, the
         rows must be vectors: a larger one gains nothing from company.
         """
-        lengths = (longest, min(_SHORT_LENGTH, longest - 1)) if sequences else (0, 0)
+        lengths = (longest, _SHORT_LENGTH) if sequences else (0, 0)
         graphs = []
         for length in dict.fromkeys(lengths):
             shapes = {

@@ -130,8 +130,8 @@ class Plan:
     layers: tuple[TracedTensor, ...] = ()
     packed: PackedLayout | None = None
     shared_bytes: int = 0  # where its own weights begin, behind those of another plan
-    # What a later plan needs to share these weights: each one's offset and size, and for each
-    # layer the option that decided their order.
+    # What a later plan needs to share these weights: the offset and size of each in the first
+    # file, and for each layer the option that decided their order.
     constants: tuple[tuple[int, int], ...] = ()
     options: dict[str, str] = field(default_factory=dict)
 

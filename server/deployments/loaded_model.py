@@ -101,7 +101,8 @@ class LoadedModel:
     def can_spare(self, handle: WorkerHandle) -> bool:
         """Whether a plan in this worker takes all usual requests."""
         facts, plans = self.facts, self.plans
-        if facts.spec.optional_inputs or (facts.has_variable_shapes and not plans.reach.longest):
+        takes_any = plans.reach.longest and facts.findings.batching.enabled
+        if facts.spec.optional_inputs or (facts.has_variable_shapes and not takes_any):
             return False
         both = (plans.compiled.get(facts.home or ()), plans.batched)
         return any(each.handle is handle for plan in both if plan for each in plan.instances)

@@ -24,7 +24,7 @@ from duolane.server.deployments.instance import (
     Profile,
     count_elements,
 )
-from duolane.server.execution.batching import size_of
+from duolane.server.execution.batching import size_of, tokens_by_cost
 from duolane.server.execution.dispatcher import (
     Completion,
     Dispatcher,
@@ -222,12 +222,15 @@ class TokenProfiler(Profiler):
                 break
         return sorted(self.timings)
 
+    def _lengths(self, tokens: int) -> list[int]:
+        lengths, mixed = [], cycle(MIXED_LENGTHS if tokens > LONGEST_ALONE else (tokens,))
+        while tokens:
+            lengths.append(min(tokens, next(mixed), self._longest))
+            tokens -= lengths[-1]
+        return lengths
+
     async def _inputs(self, rows: int) -> Tensors:
-        lengths, mixed = [], cycle(MIXED_LENGTHS if rows > LONGEST_ALONE else (rows,))
-        while rows:
-            lengths.append(min(rows, next(mixed), self._longest))
-            rows -= lengths[-1]
-        names = self._packing.inputs
+        names, lengths = self._packing.inputs, self._lengths(rows)
         return self._packing.join([at_length(self._sample, names, n) for n in lengths])
 
     def _target(self, costs: Estimator, rows: int) -> RunTarget:
@@ -235,7 +238,12 @@ class TokenProfiler(Profiler):
         return replace(super()._target(costs, 1), packing=self._packing, sizes=sizes)
 
     def _record(self, runs_ns: dict[int, int], trip_ns: int, doubt: float) -> None:
-        self._instance.set_token_profile(Profile(runs_ns, trip_ns, doubt))
+        padded_to = self._instance.reach.padded_to if self._instance.reach else ()
+        by_cost = {
+            sum(tokens_by_cost(self._lengths(tokens), self._packing, padded_to)): run_ns
+            for tokens, run_ns in runs_ns.items()
+        }
+        self._instance.set_token_profile(Profile(by_cost, trip_ns, doubt))
 
 
 def _repeated(inputs: Tensors, rows: int) -> Tensors:

@@ -40,6 +40,7 @@ class Routes:
     lacks_plan: bool = False  # and could get one
     batched: LoadedPlan | None = None
     packing: Packing | None = None
+    padded_to: Sequence[int] = ()  # the lengths that its sequences are costed at
 
     def lease(self) -> Lease:
         """Keeps its plans loaded."""
@@ -200,7 +201,8 @@ class RouteTable:
             is_refused = is_final and facts.latency_backend != "auto"
             instances = plan.instances if plan else () if is_refused else self._fallbacks
             latency = [target(each, fallback=None if is_as_asked else why) for each in instances]
-        return Routes(signature, [*shared, *latency], plan, lacks_plan, batched, packing)
+        padded_to = plans.reach.padded_to if asked == _IN_REACH and (plan or batched) else ()
+        return Routes(signature, [*shared, *latency], plan, lacks_plan, batched, packing, padded_to)
 
     def _tiled(self, signature: Signature) -> tuple[LoadedPlan, Signature] | None:
         """The home plan, if it serves this picture in tiles, and a signature as large as those."""

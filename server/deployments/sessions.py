@@ -36,6 +36,7 @@ class SessionLoader:
         twin = next((i for i in model.throughput if i.device == handle.session_device), None)
         if twin and model.can_spare(handle):
             runner = handle.process.register(handle.session_device, model.facts.file)
+            handle.process.expect_as(runner, twin.process, twin.runner)
             lane.append(Instance(handle, handle.session_device, runner, is_standby=True))
             lane[-1].take_costs_of(twin)
             model.routes.clear()

@@ -33,8 +33,12 @@ def count_rows(inputs: Tensors) -> int:
     return len(next(iter(inputs.values())))
 
 
-def tokens_by_cost(lengths: Sequence[int], packing: Packing) -> list[int]:
+def tokens_by_cost(
+    lengths: Sequence[int], packing: Packing, padded_to: Sequence[int] = ()
+) -> list[int]:
     """What sequences of these lengths count as, in tokens of a short one."""
+    if padded_to:
+        lengths = [padded_to[bisect_left(padded_to, length)] for length in lengths]
     return [length + packing.attends * length * length // ATTENTION_SPAN for length in lengths]
 
 

@@ -137,7 +137,9 @@ def request_for(
     for tensor in inputs.values():
         size_bytes += tensor.nbytes
     packing = routes.packing
-    row_tokens = tokens_by_cost(packing.lengths(inputs), packing) if packing else ()
+    row_tokens = (
+        tokens_by_cost(packing.lengths(inputs), packing, routes.padded_to) if packing else ()
+    )
     whole_ns = allowed_ns(call)
     answering = call.deployment.handling.answering
     after_ns = answering.usual_ns(size_bytes, call.record.received_ns) if whole_ns else 0

@@ -96,7 +96,7 @@ def test_the_demos_curl_lines_work_as_pasted(tmp_path, has_hub):
         first = eventually(lambda: "served" in (answer := paste(tight)) and answer)
         second = eventually(lambda: "served" in (answer := paste(loose)) and answer)
         assert (first["served"]["mode"], first["served"]["backend"]) == ("latency", "opencl")
-        batcher = server.get("/models/resnet18").json()["lanes"]["throughput"]["backend"]
+        batcher = server.get(f"/models/{second['model']}").json()["lanes"]["throughput"]["backend"]
         assert (second["served"]["mode"], second["served"]["backend"]) == ("throughput", batcher)
         for answer in (first, second):
             assert ("cat" if has_hub else "untrained") in answer["results"][0]["classes"][0][

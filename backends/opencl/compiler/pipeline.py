@@ -188,7 +188,9 @@ def assemble(
             dot=target.dot,
             layers=layers,
             shared_bytes=shared_bytes,
-            constants=tuple((offset, buffer.size_bytes) for buffer, offset in own.items()),
+            constants=tuple(
+                (offset, buffer.size_bytes) for buffer, offset in (borrowed or own).items()
+            ),
             options={decision.layer: decision.chosen for decision in lowering.decisions},
         ),
         source,

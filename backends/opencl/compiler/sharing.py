@@ -15,8 +15,8 @@ _TILE_HEIGHT = re.compile(r"rows=\d+")  # all that options may differ in, and st
 
 class SharedWeights:
     def __init__(self, plan: Plan, memory: Tensor) -> None:
-        """`memory` has the bytes of the earlier `plan`'s weights."""
-        self.size_bytes = plan.weight_bytes
+        """`memory` has the bytes of the earlier `plan`'s first file of weights."""
+        self.size_bytes = len(memory)
         self._memory = memory
         self._options = plan.options
         self._offsets: dict[int, list[int]] = defaultdict(list)  # by size

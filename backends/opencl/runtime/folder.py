@@ -56,12 +56,10 @@ def write_folder(
 
 
 def share_weights(earlier: Path, folder: Path) -> tuple[Plan, memoryview] | None:
-    """Link the weights of the plan in `earlier` into `folder`. None if they cannot be shared."""
+    """Link the first weights file of the plan in `earlier` into `folder`, if it can be shared."""
     try:
         plan = msgspec.json.decode((earlier / "plan.json").read_bytes(), type=Plan)
-        if plan.shared_bytes:
-            return None
-        (folder / SHARED).hardlink_to(earlier / OWN)
+        (folder / SHARED).hardlink_to(earlier / (SHARED if plan.shared_bytes else OWN))
         return plan, _map(folder / SHARED)
     except (OSError, msgspec.DecodeError):  # it has been removed, or it is divided otherwise
         return None

@@ -113,6 +113,12 @@ class _Build:
             sample = at_length(self._sample, packing.inputs, length)
             (place := self._plan / str(length)).mkdir()
             shapes = {name: tensor.shape for name, tensor in sample.items()}
+            if (
+                length == lengths[0]
+                and request.earlier
+                and (request.earlier / str(length)).is_dir()
+            ):
+                request = replace(request, earlier=request.earlier / str(length))
             reports.append(self._compiler.build(replace(request, shapes=shapes), place))
             if length == lengths[0]:
                 self._check_layers(sample, place)
@@ -140,7 +146,7 @@ class _Build:
         longest = min(sequences.longest, LONGEST_PROBE)
         lengths = sorted({min(length, longest) for length in (*shorter, longest)})
         if has_low_precision(self._model):  # whose tolerance takes three more sessions each time
-            lengths = lengths[-2:-1] or lengths
+            lengths = sorted({lengths[0], *lengths[-2:-1]})
         names = sequences.packing.inputs
         self._check_outputs(runner, (at_length(self._sample, names, n) for n in lengths))
 

@@ -4,8 +4,6 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from msgspec import structs
-
 from duolane.backends.base import Runner
 from duolane.backends.catalog import Catalog
 from duolane.backends.ort.adapt import adapt
@@ -22,7 +20,7 @@ from duolane.models.spec import ModelSpec, Shape, Tensors
 from duolane.server.build.jobs.batch_proof import prove_batching, prove_padding
 from duolane.server.build.jobs.lengths import LONGEST_PROBE, find_sequences
 from duolane.server.build.jobs.sampling import Sampler, made_up, uploaded
-from duolane.server.build.messages import Examine, Findings
+from duolane.server.build.messages import Examine, Findings, Sequences
 from duolane.server.execution.batching import Batching
 
 NO_KERNEL = "Could not find an implementation"  # in ONNX Runtime's words
@@ -76,7 +74,9 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
         attends = any(name.endswith(("Softmax", "Attention")) for name in operators)
         packing = replace(sequences.packing, is_batchable=batching.enabled, attends=attends)
         padded = prove_padding(spec, runner, samplers[0], packing) if batching.enabled else None
-        sequences = structs.replace(sequences, packing=padded or packing)
+        # A model that counts its own positions may take more tokens, if some are padding.
+        is_limit = sequences.is_limit and "CumSum" not in operators
+        sequences = Sequences(padded or packing, sequences.longest, is_limit)
     return Findings(spec, batching, tuple(runs_ns), adapted=adapted, sequences=sequences)
 
 

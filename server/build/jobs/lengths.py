@@ -5,7 +5,7 @@ from bisect import bisect_left
 from duolane.backends.base import Runner
 from duolane.backends.sequences import Packing, at_length
 from duolane.models.errors import BadInput
-from duolane.models.spec import VARIABLE, ModelSpec, Shape, Tensors
+from duolane.models.spec import VARIABLE, ModelSpec, Shape, Shapes, Tensors
 from duolane.server.build.messages import MOST_TOKENS, Sequences
 
 TRIED = (4, 7, 18)
@@ -21,31 +21,32 @@ def find_sequences(spec: ModelSpec, runner: Runner, row: Tensors, wanted: int) -
     if longest > MOST_TOKENS:
         return None
 
+    shapes: dict[int, Shapes] = {}  # of the outputs, at each length that has run
+
     def fails(length: int) -> bool:
         try:
-            runner.run(at_length(row, names, length))
+            outputs = runner.run(at_length(row, names, length))
         except BadInput:
             return True
+        shapes[length] = {name: output.shape for name, output in outputs.items()}
         return False
 
-    try:
-        runs = [runner.run(at_length(row, names, length)) for length in TRIED]
-    except BadInput:
+    if any(map(fails, TRIED)) or any(output.datatype == "BYTES" for output in spec.outputs):
         return None
-    outputs = {}
-    for name, first in runs[0].items():
-        template = _template([run[name].shape for run in runs])
-        if template is None or first.dtype.hasobject:
-            return None
-        outputs[name] = template
-    packing = Packing(names, outputs)
-    # A run that is too long fails at its first nodes, so these are tried first.
-    probe = min(longest, LONGEST_PROBE)
-    if not fails(probe + 1):
-        return Sequences(packing, longest, is_limit=False)
-    if fails(probe):
-        probe = bisect_left(range(probe), True, TRIED[-1], key=fails) - 1
-    return Sequences(packing, probe, is_limit=fails(2 * probe))
+    fails(1)  # it may, but otherwise its outputs must have their usual shapes
+    # A run that is too long fails at its first nodes, so those are tried first.
+    probe, is_limit = min(longest, LONGEST_PROBE), False
+    if fails(probe + 1):
+        longest = (
+            bisect_left(range(probe), True, TRIED[-1], key=fails) - 1 if fails(probe) else probe
+        )
+        is_limit = fails(2 * longest)
+    templates = {
+        name: _template({length: each[name] for length, each in shapes.items()})
+        for name in shapes[TRIED[0]]
+    }
+    outputs = {name: template for name, template in templates.items() if template is not None}
+    return Sequences(Packing(names, outputs), longest, is_limit) if outputs == templates else None
 
 
 def _varying_inputs(spec: ModelSpec, row: Tensors) -> tuple[str, ...]:
@@ -65,11 +66,11 @@ def _varying_inputs(spec: ModelSpec, row: Tensors) -> tuple[str, ...]:
     return tuple(names) if len(lengths) == 1 and 0 not in lengths else ()
 
 
-def _template(shapes: list[Shape]) -> Shape | None:
+def _template(by_length: dict[int, Shape]) -> Shape | None:
     """An output's shape, if each of its sizes is either fixed or the length."""
-    if len({len(shape) for shape in shapes}) > 1:
+    if len({len(shape) for shape in by_length.values()}) > 1:
         return None
-    axes = list(zip(*shapes, strict=True))
-    if any(sizes != TRIED and len({*sizes}) > 1 for sizes in axes):
+    axes, lengths = list(zip(*by_length.values(), strict=True)), tuple(by_length)
+    if any(sizes != lengths and len({*sizes}) > 1 for sizes in axes):
         return None
-    return tuple(VARIABLE if sizes == TRIED else sizes[0] for sizes in axes)
+    return tuple(VARIABLE if sizes == lengths else sizes[0] for sizes in axes)

@@ -149,6 +149,14 @@ class WorkerProcess:
         self._runners[runner] = _RunnerInfo(Load(runner, device, str(source), is_shared))
         return runner
 
+    def expect_as(self, runner: int, other: "WorkerProcess", twin: int) -> None:
+        """Until a runner has loaded, take its time and size from the same one in another worker."""
+        known = other._runners[twin]
+        self._runners[runner].load_ns, self._runners[runner].size_bytes = (
+            known.load_ns,
+            known.size_bytes,
+        )
+
     async def load(self, device: Device, source: Path, is_shared: bool = False) -> int:
         runner = self.register(device, source, is_shared)
         try:

@@ -88,7 +88,7 @@ def test_a_graph_that_onnx_runtime_has_fused_is_packed_too(engine):
         check_lengths(runner, onnx_model, [1, 7, 40, 3, LIMIT])
 
 
-@pytest.mark.parametrize("kernels", ["arm", "gpu"])
+@pytest.mark.parametrize("kernels", ["arm", pytest.param("gpu", marks=pytest.mark.slow)])
 def test_other_devices_kernels_take_run_time_sizes_too(engine, kernels):
     onnx_model = encoder(**FORMS["relative"])
     with packed(engine.posing_as(kernels), onnx_model) as runner:
@@ -207,3 +207,17 @@ def test_a_plan_for_vectors_takes_any_number_of_rows(engine):
 def test_a_graph_that_does_not_allow_it_is_declined_with_the_reason(engine, form, reason):
     with pytest.raises(UnsupportedModel, match=reason):
         packed(engine, encoder(**form))
+
+
+def test_a_constant_that_changes_only_at_short_lengths_is_noticed(engine):
+    onnx_model = model(
+        """(float[N, L, 4] x) => (float[N, L, 4] y) {
+            length = Shape<start = 1, end = 2>(x)
+            few = Min(length, eight)
+            divisor = Cast<to = 1>(few)
+            y = Div(x, divisor)
+        }""",
+        eight=[8],
+    )
+    with pytest.raises(UnsupportedModel, match="a constant depends on the length"):
+        packed(engine, onnx_model, {"x": normal(1, 16, 4)})

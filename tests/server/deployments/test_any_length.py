@@ -109,6 +109,23 @@ def test_a_session_on_standby_takes_what_the_plan_does_not(server, packed):
         assert_matches(answer["outputs"], encoder(), inputs)
 
 
+@pytest.mark.parametrize("kept", [3, 128])
+def test_an_output_that_is_cut_to_some_length_keeps_its_own_shape(server, kept):
+    clipped = model(
+        """(int64[N, L] input_ids, int64[N, L] attention_mask) => (float[N, M, 4] y) {
+            x = Gather(table, input_ids)
+            y = Slice(x, zero, kept, one)
+        }""",
+        table=normal(100, 4),
+        zero=[0],
+        kept=[kept],
+        one=[1],
+    )
+    server.upload("clipped", clipped, NO_OPENCL)
+    for length in (2, 150):
+        assert_matches(server.answer("clipped", tokens(length))["outputs"], clipped, tokens(length))
+
+
 def mapped_weights(server):
     """The size of each file of weights that the workers map, by its inode."""
     maps = [Path(f"/proc/{each.pid}/maps").read_text() for each in server.workers()]
@@ -117,6 +134,7 @@ def mapped_weights(server):
     return {line[4]: Path(line[-1]).stat().st_size for line in ours}
 
 
+@pytest.mark.slow
 def test_a_graph_that_cannot_be_packed_gets_a_few_padded_sizes_with_one_copy_of_the_weights(
     tmp_path,
 ):
@@ -129,6 +147,9 @@ def test_a_graph_that_cannot_be_packed_gets_a_few_padded_sizes_with_one_copy_of_
             assert (
                 check_texts(server, "padded", onnx_model, texts, mode=mode)["backend"] == "opencl"
             )
+        counted = server.metric("duolane_tokens_total")
+        send(server, "padded", [words(1)] * 10)
+        assert server.metric("duolane_tokens_total") - counted == 10 * 32
         hidden = tokens(9) | {"attention_mask": np.zeros((1, 9), np.int64)}
         answer = server.answer("padded", hidden, mode="latency")
         assert answer["served"]["backend"] == "onnxruntime"
@@ -140,7 +161,9 @@ def test_a_graph_that_cannot_be_packed_gets_a_few_padded_sizes_with_one_copy_of_
         )
 
 
-@pytest.mark.parametrize("network", [partial(mlp, 40, 300, 7), small_resnet])
+@pytest.mark.parametrize(
+    "network", [partial(mlp, 40, 300, 7), pytest.param(small_resnet, marks=pytest.mark.slow)]
+)
 def test_the_throughput_lane_runs_batches_of_any_size_on_the_engine(server, network):
     described = server.upload("on-engine", onnx_model := network(), OPENCL)
     [(name, shape)] = [(each["name"], each["shape"]) for each in described["inputs"]]
@@ -164,6 +187,7 @@ def test_a_model_that_the_engine_cannot_run_is_refused_if_the_config_insists(ser
     assert_error(response, 400, "bad_model", "Set backends.throughput")
 
 
+@pytest.mark.slow
 def test_larger_pictures_run_in_tiles_at_once_and_then_on_a_plan_with_the_same_weights(tmp_path):
     onnx_model = model(
         """(float[N, 3, H, W] x) => (float[N, 3, H, W] y) {
