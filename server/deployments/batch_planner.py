@@ -17,6 +17,8 @@ from duolane.server.execution.pool import WorkerPool
 
 # With `auto`, a plan must take at most this share of the session's time for a batch.
 CLEARLY_FASTER = 0.97
+# A few long runs can all be unlucky, so a plan that is not this much slower gets more of them.
+BEYOND_NOISE, MOST_COMPARISONS = 1.5, 4
 # A quicker batch is mostly overhead, which a plan has more of than a session.
 WORTH_PLANNING_NS = 1_000_000
 COMPARED_TOKENS = 256
@@ -98,7 +100,10 @@ class BatchPlanner:
         elif facts.findings.batching.enabled:
             sizes = await ours.find_sizes(model.max_batch)
         if must_win:
-            result = await compare(ours, theirs, sizes[-1])
+            for _ in range(MOST_COMPARISONS):  # each adds to the timings, of which the best count
+                result = await compare(ours, theirs, sizes[-1])
+                if result.relative_cost <= CLEARLY_FASTER or result.relative_cost > BEYOND_NOISE:
+                    break
             if result.is_disturbed:
                 model.doubt_costs()
             if result.relative_cost > CLEARLY_FASTER:

@@ -18,6 +18,7 @@ MARGIN = 0.1
 
 # A request passes a batch that has time to spare, rather than wait for this part of its deadline.
 PATIENT_WAIT = 1 / 4
+OVERSHOOT = 1 / 4
 
 # A route is wasteful if a row costs this many times more than on another. A smaller gain is
 # lost to cache misses when the lanes take turns.
@@ -272,12 +273,17 @@ def _waits_for_patient_work(
     request: Request, slack: Slot, timelines: Timelines, now_ns: int
 ) -> bool:
     """Whether one row would spend much of its deadline behind a batch that could as well pause."""
-    if request.rows > 1 or not 0 < PATIENT_WAIT * request.allowed_ns < slack.wait_ns:
-        return False
     timeline = timelines[slack.route.worker.device]
     running = timeline.running
-    is_patient = running is not None and running.due_ns > slack.due_ns + running.cost_ns
-    return is_patient and slack.route.worker.pausable and timeline.has_time_to_spare(now_ns)
+    if request.rows > 1 or not (request.allowed_ns and running and running.route.worker.pausable):
+        return False
+    # A long batch that seems about to end may well go on for a good part of its length.
+    wait_ns = slack.wait_ns + OVERSHOOT * running.cost_ns
+    return (
+        wait_ns > PATIENT_WAIT * request.allowed_ns
+        and running.due_ns > slack.due_ns + running.cost_ns
+        and timeline.has_time_to_spare(now_ns)
+    )
 
 
 def _passes_long_run(slack: Slot, spill: Slot, timelines: Timelines) -> bool:
