@@ -91,6 +91,8 @@ $(READY): pyproject.toml constraints.txt
 	@echo "Installing into .venv. This takes a minute or two, once."
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@# With its dependencies it would bring an older tokenizers, which its rerank does not use.
+	$(BIN)/pip install --constraint constraints.txt --no-deps cohere
 	@touch $@
 	@if [ -e .venv/.gpu ]; then $(MAKE) gpu; fi
 

@@ -23,7 +23,7 @@ from benchmarks.workloads import model_file
 from duolane.backends.base import BuildRequest, Runner, load_now
 from duolane.backends.catalog import OPENCL, Catalog
 from duolane.backends.ort.cpu import CpuBackend
-from duolane.models.config import IMAGE_PRESETS, ModelConfig
+from duolane.models.config import PRESETS, ModelConfig
 from duolane.models.onnx_file import describe_model
 from duolane.models.processing.images import ImageReader
 from duolane.models.quantize.prepare import prepared
@@ -34,7 +34,7 @@ from duolane.server.build.jobs.quantize import quantize
 from duolane.server.config.engine import available_cores
 
 CLASSES = 1000
-CONFIG = ModelConfig(image=IMAGE_PRESETS["imagenet"])
+CONFIG = ModelConfig(image=PRESETS["image"]["imagenet"])
 RUNS = {
     "onnxruntime": "Duolane's INT8 on ONNX Runtime",
     "opencl": "Duolane's INT8 on OpenCL",

@@ -9,12 +9,12 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from benchmarks.figures import Figures, flags, in_turn
-from duolane.models.config import IMAGE_PRESETS
+from duolane.models.config import PRESETS
 from duolane.models.processing.images import ImageReader
 from duolane.models.spec import ModelSpec, Tensor, TensorSpec
 from duolane.server.demo import PHOTO
 
-IMAGENET = IMAGE_PRESETS["imagenet"]
+IMAGENET = PRESETS["image"]["imagenet"]
 SPEC = ModelSpec((TensorSpec("x", "FP32", (1, 3, 224, 224)),), (), 1, "fp32", (), False)
 
 # Reduced scale spares no entropy decoding, so the gain depends on the bytes in the file.

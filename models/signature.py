@@ -1,11 +1,11 @@
-"""An ONNX file's inputs and outputs, found without loading it.
+"""An ONNX file's inputs, outputs and metadata, found without loading it.
 
 This steps over the file's fields in plain Python, so the server's own process may do it: no native
 parser sees the file, and the weights are never read.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,9 +14,12 @@ from duolane.models.spec import VARIABLE, TensorSpec
 
 MOST_FIELDS = 200_000  # a node is one
 _LONGEST_NAME = 4096
+_LONGEST_VALUE = 1 << 18
+_MOST_METADATA = 64
 
 # The numbers of the fields in onnx.proto.
-_GRAPH = 7
+_GRAPH, _METADATA = 7, 14
+_KEY, _VALUE = 1, 2
 _INITIALIZER, _INPUT, _OUTPUT = 5, 11, 12
 _INITIALIZER_NAME = 8
 _NAME, _TYPE = 1, 2
@@ -33,6 +36,7 @@ _VARINT, _BYTES, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 class OnnxSignature:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
     def output(self, name: str) -> TensorSpec | None:
         return next((tensor for tensor in self.outputs if tensor.name == name), None)
@@ -45,7 +49,12 @@ def read_signature(path: Path) -> OnnxSignature | None:
     try:
         with path.open("rb") as file:
             reader = _FieldReader(file)
-            for graph in reader.messages(range(path.stat().st_size), _GRAPH):
+            whole = range(path.stat().st_size)
+            metadata = {
+                reader.text(entry, _KEY): reader.text(entry, _VALUE, _LONGEST_VALUE)
+                for entry in reader.messages(whole, _METADATA)[:_MOST_METADATA]
+            }
+            for graph in reader.messages(whole, _GRAPH):
                 for number, value in reader.fields(graph):
                     if number in found and isinstance(value, range):
                         found[number].append(reader.tensor(value))
@@ -54,7 +63,7 @@ def read_signature(path: Path) -> OnnxSignature | None:
     except _Malformed:
         return None
     inputs = tuple(tensor for tensor in found[_INPUT] if tensor.name not in weights)
-    return OnnxSignature(inputs, tuple(found[_OUTPUT])) if found[_OUTPUT] else None
+    return OnnxSignature(inputs, tuple(found[_OUTPUT]), metadata) if found[_OUTPUT] else None
 
 
 class _Malformed(Exception):
@@ -77,10 +86,10 @@ class _FieldReader:
                 return TensorSpec(name, datatype, shapes[0] if shapes else None)
         return TensorSpec(name, "BYTES", None)
 
-    def text(self, message: range, wanted: int) -> str:
+    def text(self, message: range, wanted: int, longest: int = _LONGEST_NAME) -> str:
         for text in self.messages(message, wanted):
             self._file.seek(text.start)
-            return self._file.read(len(text[:_LONGEST_NAME])).decode(errors="replace")
+            return self._file.read(len(text[:longest])).decode(errors="replace")
         return ""
 
     def messages(self, message: range, wanted: int) -> list[range]:

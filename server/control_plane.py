@@ -17,10 +17,12 @@ from duolane.server.admin import models as admin
 from duolane.server.auth.gate import Gate
 from duolane.server.dashboard import routes as dashboard
 from duolane.server.protocols import openapi, permissions
-from duolane.server.protocols.endpoints import INFERENCE
+from duolane.server.protocols.endpoints import INFERENCE, ROUTED_BY_BODY
 from duolane.server.protocols.oip import metadata as v2_metadata
 from duolane.server.protocols.oip import repository as v2_repository
 from duolane.server.protocols.oip import statistics as v2_statistics
+from duolane.server.protocols.openai import errors as openai_errors
+from duolane.server.protocols.openai import models as openai_models
 from duolane.server.protocols.tf import metadata as tf_metadata
 from duolane.server.telemetry.metrics import Metrics
 from duolane.server.transport.asgi import REQUEST_ID
@@ -62,6 +64,7 @@ def make_control_plane(gate: Gate, *others: object) -> FastAPI:
         v2_statistics,
         v2_metadata,
         v2_repository,
+        openai_models,
         tf_metadata,
         operations,
         permissions,
@@ -90,9 +93,17 @@ async def _answer_error(request: Request, error: Exception) -> Response:
     elif isinstance(error, HTTPException):
         error = _no_route(request, error)
     counts = request.app.state.provided[Metrics].api_errors
-    reply = error_reply(for_the_caller(error, counts, request.scope[REQUEST_ID]))
+    make_reply = openai_errors.error_reply if _reads_openai_errors(request) else error_reply
+    reply = make_reply(for_the_caller(error, counts, request.scope[REQUEST_ID]))
     headers = dict(line.split(": ") for line in reply.headers.decode().splitlines())
     return Response(reply.body, reply.status, headers)
+
+
+def _reads_openai_errors(request: Request) -> bool:
+    """TF Serving's clients share /v1/models/NAME with OpenAI's, and read `error` as a string."""
+    path, agent = request.scope["path"], request.headers.get("user-agent", "")
+    is_openai = path.startswith("/v1/") and agent.removeprefix("Async").startswith("OpenAI/")
+    return is_openai or path == "/v1/models" or request.scope["raw_path"] in ROUTED_BY_BODY
 
 
 def _no_route(request: Request, error: HTTPException) -> DuolaneError:
@@ -105,6 +116,7 @@ def _no_route(request: Request, error: HTTPException) -> DuolaneError:
     if path.startswith("/v1/") and path.endswith((":classify", ":regress", ":explain")):
         return NotFound(f":{path.rpartition(':')[2]} is not supported. Use :predict.")
     is_inference = any(pattern.fullmatch(path) for pattern, _ in INFERENCE)
+    is_inference |= request.scope["raw_path"] in ROUTED_BY_BODY
     if is_inference or error.status_code == HTTP_STATUS[MethodNotAllowed.code]:
         return MethodNotAllowed(f"{path!r:.200} does not take {request.method}. See /docs.")
     return NotFound(f"There is no route {path!r:.200}. See /docs.")

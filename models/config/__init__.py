@@ -1,12 +1,20 @@
 """The config that is uploaded beside a model."""
 
-from duolane.models.config.model import ModelConfig, find_output, parse_config
-from duolane.models.config.processing import IMAGE_PRESETS, DetectConfig, ImageConfig, TextConfig
+from duolane.models.config.model import MERGED_SECTIONS, ModelConfig, find_output, parse_config
+from duolane.models.config.processing import (
+    PRESETS,
+    DetectConfig,
+    ImageConfig,
+    ImageEmbeddingConfig,
+    TextConfig,
+)
 
 __all__ = [
-    "IMAGE_PRESETS",
+    "MERGED_SECTIONS",
+    "PRESETS",
     "DetectConfig",
     "ImageConfig",
+    "ImageEmbeddingConfig",
     "ModelConfig",
     "TextConfig",
     "find_output",

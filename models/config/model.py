@@ -4,9 +4,22 @@ import json
 from math import ceil
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
-from duolane.models.config.processing import IMAGE_PRESETS, DetectConfig, ImageConfig, TextConfig
+from duolane.models.config.processing import (
+    PRESETS,
+    DetectConfig,
+    ImageConfig,
+    ImageEmbeddingConfig,
+    TextConfig,
+)
 from duolane.models.config.reshape import Reshape
 from duolane.models.config.section import Section
 from duolane.models.errors import BadConfig
@@ -27,6 +40,7 @@ class ModelConfig(Section):
     image: ImageConfig | None = None
     text: TextConfig | None = None
     detect: DetectConfig | None = None
+    image_embedding: ImageEmbeddingConfig | None = None
     labels: tuple[str, ...] | None = None
     labels_output: str | None = None  # the one with the classes' scores; by default the first
     softmax: bool | Literal["auto"] = "auto"
@@ -44,14 +58,14 @@ class ModelConfig(Section):
     other_labels: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # by output
     parameters: dict[str, str] = Field(default_factory=dict)  # for Triton's clients to read
 
-    @field_validator("image", mode="before")
+    @field_validator(*PRESETS, mode="before")
     @classmethod
-    def _expand_preset(cls, value: Any) -> Any:
+    def _expand_preset(cls, value: Any, info: ValidationInfo) -> Any:
         if not isinstance(value, str):
             return value
-        if value not in IMAGE_PRESETS:
-            raise ValueError(f"expected an object or one of {', '.join(IMAGE_PRESETS)}")
-        return IMAGE_PRESETS[value]
+        if value not in (presets := PRESETS[str(info.field_name)]):
+            raise ValueError(f"expected an object or one of {', '.join(presets)}")
+        return presets[value]
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)
@@ -77,10 +91,12 @@ class ModelConfig(Section):
         return [dict(zip(self.shapes, run, strict=True)) for run in runs]
 
 
+MERGED_SECTIONS = ("image", "text", "detect", "image_embedding")  # changed key by key
 _SECTIONS: dict[str, type[Section]] = {
     "image": ImageConfig,
     "text": TextConfig,
     "detect": DetectConfig,
+    "image_embedding": ImageEmbeddingConfig,
     "backends": Backends,
     "reshape": Reshape,
 }
@@ -96,7 +112,7 @@ def find_output(spec: ModelSpec, key: str, name: str | None) -> TensorSpec:
 
 
 def parse_config(text: bytes, base: ModelConfig | None = None) -> ModelConfig:
-    """Keys in `text` replace those of `base`, also inside `image` and `text`. Null resets one."""
+    """Keys in `text` replace those of `base`, also inside MERGED_SECTIONS. Null resets one."""
     document = parse_json_file(text, "The config", BadConfig, unique_keys=True)
     if not isinstance(document, dict):
         raise BadConfig(f"The config must be a JSON object, not {type(document).__name__}.")
@@ -109,7 +125,7 @@ def parse_config(text: bytes, base: ModelConfig | None = None) -> ModelConfig:
         raise BadConfig("The config's `labels` are empty. Name the classes, or set it to null.")
     earlier = base.as_json() if base else {}
     merged = earlier | document
-    for name in ("image", "text"):
+    for name in MERGED_SECTIONS:
         if isinstance(keys := document.get(name), dict):
             known = _SECTIONS[name].model_fields
             keys = earlier.get(name, {}) | keys

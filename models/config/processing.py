@@ -1,4 +1,4 @@
-"""The `image`, `text` and `detect` sections, which configure pre- and postprocessing."""
+"""The sections of a config that say how pictures and texts are read, and outputs presented."""
 
 from typing import Annotated, Literal
 
@@ -8,7 +8,8 @@ from duolane.models.config.section import Section
 
 Side = Annotated[int, Field(gt=0, le=16384)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+PillowFilter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+Prompt = Annotated[str, Field(max_length=1 << 16)]
 Pooling = Literal["none", "mean", "cls", "max", "last", "weighted_mean", "mean_sqrt_len"]
 
 
@@ -16,7 +17,9 @@ class ImageConfig(Section):
     """How a picture becomes the model's input: `(pixel * scale - mean) / std`."""
 
     resize: Side | tuple[Side, Side] | None = None  # the shorter side, or height and width
-    resample: Filter = "bilinear"
+    fit: Literal["crop", "letterbox", "keep_aspect"] = "crop"
+    max_side: Side | None = None  # with `keep_aspect`, the most for the longer side
+    resample: Literal[PillowFilter, "opencv_linear"] = "bilinear"
     crop: Side | tuple[Side, Side] | None = None  # from the centre; by default the input's size
     crop_rounding: Literal["even", "down"] = "even"  # as in torchvision, or as in Transformers
     scale: float = 1 / 255
@@ -28,9 +31,12 @@ class ImageConfig(Section):
     fast_resize: bool = False  # shrinks a large picture coarsely first, which moves scores
 
 
-IMAGE_PRESETS = {
-    "imagenet": ImageConfig(resize=256, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
-}
+class ImageEmbeddingConfig(Section):
+    """How a picture's output becomes an embedding."""
+
+    output: str | None = None  # by default the first
+    pooling: Literal["none", "mean", "cls", "max"] = "none"
+    normalize: bool = False
 
 
 class TextConfig(Section):
@@ -39,7 +45,8 @@ class TextConfig(Section):
     max_tokens: Annotated[int, Field(gt=2, le=1 << 20)] | None = None
     truncate: bool = True
     truncation_side: Literal["auto", "left", "right"] = "auto"  # by default the tokenizer's
-    prompt: Annotated[str, Field(max_length=1 << 16)] = ""  # goes before each text
+    prompt: Prompt = ""  # goes before each text
+    prompts: dict[str, Prompt] = Field(default_factory=dict, max_length=1024)  # others, by name
     lowercase: bool = False
     pooling: Pooling = "none"
     pool_prompt: bool = True
@@ -56,6 +63,7 @@ class TextConfig(Section):
 class DetectConfig(Section):
     """Which outputs of a detector hold boxes and scores, and which boxes are returned."""
 
+    packed: bool = False  # the first output has boxes and scores, as YOLO's does
     boxes: str = "boxes"
     scores: str = "scores"  # for each box and class or, with `classes`, for each box
     classes: str | None = None
@@ -66,3 +74,18 @@ class DetectConfig(Section):
     threshold: Share = 0.5
     overlap: Share = 0.45  # intersection over union
     max_detections: Annotated[int, Field(gt=0, le=1000)] = 100
+    all_classes: bool = False  # a box is reported for each class that passes, not only its best
+    clip: bool = True  # to the picture
+
+
+PRESETS: dict[str, dict[str, Section]] = {
+    "image": {
+        "imagenet": ImageConfig(resize=256, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
+        "yolo": ImageConfig(resize=(640, 640), fit="letterbox", resample="opencv_linear"),
+    },
+    "detect": {
+        "yolo": DetectConfig(
+            packed=True, box_units="pixels", threshold=0.25, overlap=0.7, max_detections=300
+        ),
+    },
+}

@@ -10,7 +10,7 @@ from duolane.models.importers import tensorflow
 from duolane.models.importers.repository import version_folders
 from duolane.models.importers.source import Source
 from duolane.models.importers.triton import TRITON_CONFIG, read_config_file
-from duolane.models.library import ModelFiles
+from duolane.models.library import ModelFiles, read_settings
 from duolane.models.onnx_file import parse_model
 
 SAVED_MODEL = "saved_model.pb"
@@ -44,7 +44,9 @@ def import_path(path: Path, name: str, scratch: Path) -> Source:
     if head.startswith(formats.ZIP_MAGIC):
         _check_zip(path)
         return Source(path)
-    return from_onnx(path)
+    source = from_onnx(path)
+    source.library = read_settings(ModelFiles([path.name], path.with_name, path.name))
+    return source
 
 
 def from_onnx(path: Path) -> Source:

@@ -1,14 +1,16 @@
-"""The files that Transformers, sentence-transformers and timm save with a model, as a config.
+"""What Transformers, sentence-transformers, timm and Ultralytics save with a model, as a config.
 
 A folder, a zip and a hub's repository are all read here, so they give the same config.
 """
 
-from duolane.models.errors import BadConfig
+from duolane.models.errors import BadConfig, TooLarge
 from duolane.models.library.classes import read_classes
+from duolane.models.library.detections import read_detections
 from duolane.models.library.files import SETTINGS_FILES, ModelFiles, is_library_config
-from duolane.models.library.images import read_image
+from duolane.models.library.images import read_image, read_image_embedding
 from duolane.models.library.settings import Document, LibrarySettings
 from duolane.models.library.text import read_text_settings
+from duolane.models.library.ultralytics import read_ultralytics
 from duolane.models.signature import read_signature
 
 __all__ = [
@@ -20,21 +22,40 @@ __all__ = [
     "read_settings",
 ]
 
-_MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+_MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
 
 
 def read_settings(files: ModelFiles) -> LibrarySettings:
     settings = LibrarySettings()
     has_settings = any(name.rpartition("/")[2] in SETTINGS_FILES for name in files.names)
-    if not has_settings or not (model := read_signature(files.fetch(files.model))):
+    try:
+        model = read_signature(files.fetch(files.model))
+    except TooLarge:
+        if has_settings:
+            raise
+        return settings
+    if not model:
         return settings
     try:
+        read_ultralytics(model, settings)
         read_image(files, model, settings)
         read_text_settings(files, model, settings)
-        if not settings.embeds:
+        read_detections(files, model, settings)
+        if not (settings.embeds or "detect" in settings.keys):
             read_classes(files, model, settings)
+        if "image" in settings.keys and "labels" not in settings.keys:
+            read_image_embedding(files, model, settings)
     except _MALFORMED as error:
+        read = files.opened or [files.model]
         raise BadConfig(
-            f"A setting is malformed in one of {files.opened!r:.300}: {error!r:.200}."
+            f"A setting is malformed in one of {read!r:.300}: {error!r:.200}."
         ) from error
     return settings

@@ -8,17 +8,19 @@ from duolane.models.signature import OnnxSignature
 from duolane.models.spec import VARIABLE
 
 _HEADS = ("ForSequenceClassification", "ForImageClassification", "ForAudioClassification")
+_TOKEN_HEAD = "ForTokenClassification"
 _MOST_UNNAMED = 100_000
 
 
 def read_classes(files: ModelFiles, model: OnnxSignature, settings: LibrarySettings) -> None:
     config, output = files.config(), model.output("logits") or model.outputs[0]
     shape = (VARIABLE, VARIABLE) if output.shape is None else output.shape
-    if len(shape) != 2 or not config:
-        return
-    width, names = shape[1], _names(config)
     architectures = config.get("architectures") or ()
-    has_head = any(head in name for head in _HEADS for name in architectures)
+    is_by_token = len(shape) == 3 and any(_TOKEN_HEAD in name for name in architectures)
+    if not (config and (len(shape) == 2 or is_by_token)):
+        return
+    width, names = shape[-1], label_names(config)
+    has_head = is_by_token or any(head in name for head in _HEADS for name in architectures)
     if output.name == "logits" and has_head and not names and width <= _MOST_UNNAMED:
         # Transformers saves no labels while they are the two that it starts with.
         names = [f"LABEL_{index}" for index in range(2 if width == VARIABLE else width)]
@@ -41,7 +43,7 @@ def read_classes(files: ModelFiles, model: OnnxSignature, settings: LibrarySetti
         settings.add_unsupported(str(error), "softmax", *SCORING)
 
 
-def _names(config: Document) -> list[str]:
+def label_names(config: Document) -> list[str]:
     if isinstance(names := config.get("label_names"), list):  # timm's
         return names
     numbered = config.get("id2label") or {}

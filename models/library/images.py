@@ -8,9 +8,10 @@ from typing import TypeAlias, get_args
 
 import numpy as np
 
-from duolane.models.config.processing import Filter
+from duolane.models.config.processing import PillowFilter
 from duolane.models.library.files import PREPROCESSOR, PROCESSOR, ModelFiles
 from duolane.models.library.settings import Document, LibrarySettings
+from duolane.models.processing.images import picture_input
 from duolane.models.signature import OnnxSignature
 
 _BILINEAR, _BICUBIC = 2, 3
@@ -20,8 +21,19 @@ _CLIP = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711
 
 Sides: TypeAlias = int | list[int]  # the shorter side, or height and width
 
-_FILTERS = get_args(Filter)  # in the order of Pillow's numbers for them
-_WITHOUT_CROP = ("Detr", "RTDetr", "Segformer")  # whatever their file says
+_FILTERS = get_args(PillowFilter)  # in the order of Pillow's numbers for them
+_DETRS = ("Detr", "ConditionalDetr", "DeformableDetr")
+_WITHOUT_CROP = (*_DETRS, "RTDetr", "Segformer")  # whatever their file says
+# A picture's embedding is these models' first token, if the graph has no `pooler_output`.
+_FIRST_TOKEN = (
+    "vit",
+    "vit_mae",
+    "vit_msn",
+    "deit",
+    "dinov2",
+    "dinov2_with_registers",
+    "dinov3_vit",
+)
 _STRETCHED_FROM = 384  # from this size up, ConvNeXt's processor stretches a picture
 
 
@@ -51,7 +63,7 @@ _PROCESSORS = {
     "CLIP": _processor(_BICUBIC, _CLIP, 224) | _CROPS,
     "ConvNext": _processor(_BICUBIC, _HALF, 384, default_to_square=False, crop_pct=0.875),
     "DeiT": _processor(_BICUBIC, _HALF, 256, do_center_crop=True, crop_size=224),
-    "Detr": _processor(_BILINEAR, _IMAGENET, 800, default_to_square=False),
+    **dict.fromkeys(_DETRS, _processor(_BILINEAR, _IMAGENET, 800, max_size=1333)),
     "EfficientNet": _processor(_BICUBIC, _HALF, 346, crop_size=289, include_top=True),
     "Levit": _processor(_BICUBIC, _IMAGENET, 224) | _CROPS,
     "MobileNetV1": _processor(_BILINEAR, _HALF, 256) | _CROPS,
@@ -103,13 +115,12 @@ class _Unsupported(Exception):
 
 
 def read_image(files: ModelFiles, model: OnnxSignature, settings: LibrarySettings) -> None:
-    shapes = [tensor.shape for tensor in model.inputs]
-    if len(shapes) != 1 or shapes[0] is None or len(shapes[0]) != 4:
+    if picture_input(model.inputs) is None:
         return
     config = files.config()
     processor = files.document(PROCESSOR).get("image_processor") or files.document(PREPROCESSOR)
     # Both libraries are given pictures that Pillow has converted to RGB.
-    keys: Document = {"convert": "pillow"}
+    keys: Document = {"convert": "pillow", "fit": "crop"}
     try:
         if "pretrained_cfg" in config:
             file = "config.json"
@@ -122,6 +133,20 @@ def read_image(files: ModelFiles, model: OnnxSignature, settings: LibrarySetting
     except _Unsupported as setting:
         settings.add_unsupported(f"In {file}, {setting}.", "image", "image.resize", "image.crop")
     settings.keys["image"] = keys
+
+
+def read_image_embedding(
+    files: ModelFiles, model: OnnxSignature, settings: LibrarySettings
+) -> None:
+    """For a model without a head: the output that its library gives as a picture's features."""
+    config, tokens = files.config(), model.output("last_hidden_state")
+    pooled = model.output("image_embeds") or model.output("pooler_output")
+    if "pretrained_cfg" in config and config.get("num_classes") == 0:
+        pooled = pooled or (model.outputs[0] if len(model.outputs[0].shape or ()) == 2 else None)
+    if pooled:
+        settings.keys["image_embedding"] = {"output": pooled.name, "pooling": "none"}
+    elif tokens and config.get("model_type") in _FIRST_TOKEN:
+        settings.keys["image_embedding"] = {"output": tokens.name, "pooling": "cls"}
 
 
 def _from_timm(config: Document, keys: Document) -> None:
@@ -154,9 +179,12 @@ def _from_transformers(saved: Document, kind: str, keys: Document) -> None:
     if not processor.get("do_resize", True):
         raise _Unsupported("`do_resize` is off, and Duolane resizes every picture")
 
+    if kind in _DETRS and (kept := _kept_aspect(processor)):
+        keys |= kept
+        return
     resize, crop = _geometry(processor, kind)
     if crop is None and isinstance(resize, int):
-        raise _Unsupported("`size` keeps each picture's shape, and Duolane needs a fixed one")
+        raise _Unsupported("`size` keeps each picture's shape, with no limit to the longer side")
     crop = crop or _both(resize)
     if any(kept > side for kept, side in zip(crop, _both(resize), strict=True)):
         raise _Unsupported("`crop_size` is over `size`, which pads pictures, as Duolane does not")
@@ -182,6 +210,17 @@ def _values(processor: Document, kind: str) -> Document:
         "std": std.tolist(),
         "channel_order": "BGR" if is_flipped else "RGB",
     }
+
+
+def _kept_aspect(processor: Document) -> Document | None:
+    """DETR's sizes, unless its file gives a height and a width."""
+    size = processor["size"]
+    if isinstance(size, int):
+        size = {"shortest_edge": size, "longest_edge": processor["max_size"]}
+    if not (isinstance(size, dict) and size.get("shortest_edge") and size.get("longest_edge")):
+        return None
+    sides = {"resize": size["shortest_edge"], "max_side": size["longest_edge"]}
+    return {"fit": "keep_aspect", "crop": None, **sides}
 
 
 def _geometry(processor: Document, kind: str) -> tuple[Sides, list[int] | None]:

@@ -3,12 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from duolane.models.config import IMAGE_PRESETS
+from duolane.models.config import MERGED_SECTIONS, PRESETS
 from duolane.models.errors import BadConfig
 
 Document: TypeAlias = dict[str, Any]
 
-SECTIONS = ("image", "text")
 SCORING = ("softmax", "multi_label")
 EMBEDDING = ("pooling", "output")
 
@@ -75,11 +74,11 @@ class LibrarySettings:
         return settings.without("labels") if has_labels else settings
 
     def only_sections(self, given: Document) -> "LibrarySettings":
-        """Without labels, and with `image` and `text` only if `given` has them.
+        """Without labels, and with sections such as `image` only if `given` has them.
 
         This is for a model in Triton's layout, whose clients send and expect tensors.
         """
-        return self.without("labels", "labels_output", *(set(SECTIONS) - given.keys()))
+        return self.without("labels", "labels_output", *(set(MERGED_SECTIONS) - given.keys()))
 
     def config(self) -> Document:
         """The keys for Duolane's config. Raises BadConfig if an unsupported setting remains."""
@@ -93,14 +92,19 @@ class LibrarySettings:
 
 
 def _merged(lower: Document, upper: Document) -> Document:
-    """`upper` wins key by key, also inside `image` and `text`."""
+    """`upper` wins key by key, also inside sections such as `image`."""
     lower = dict(lower)
     if not upper.keys().isdisjoint(SCORING):
         lower = {key: value for key, value in lower.items() if key not in SCORING}
     if _embeds(upper):
         lower.pop("labels", None)
+        lower.pop("detect", None)
+    if upper.get("labels") or upper.get("detect") or ("image" in upper and not upper["image"]):
+        lower.pop("image_embedding", None)
+    if "image" in upper and not upper["image"]:
+        lower.pop("detect", None)
     sections = {}
-    for name in SECTIONS:
+    for name in MERGED_SECTIONS:
         below, above = lower.get(name), _section(upper, name)
         if isinstance(below, dict) and isinstance(above, dict):
             if not above.keys().isdisjoint(EMBEDDING):  # a pooling suits only its own output
@@ -111,11 +115,13 @@ def _merged(lower: Document, upper: Document) -> Document:
 
 def _section(config: Document, name: str) -> Any:
     value = config.get(name)
-    if name == "image" and isinstance(value, str) and value in IMAGE_PRESETS:
-        return IMAGE_PRESETS[value].model_dump(mode="json", exclude_unset=True)
+    if isinstance(value, str) and value in PRESETS.get(name, ()):
+        return PRESETS[name][value].model_dump(mode="json", exclude_unset=True)
     return value
 
 
 def _embeds(config: Document) -> bool:
     text = config.get("text")
+    if config.get("image_embedding") is not None:
+        return True
     return isinstance(text, dict) and any(text.get(key) not in (None, "none") for key in EMBEDDING)

@@ -72,11 +72,13 @@ def read_text_settings(files: ModelFiles, model: OnnxSignature, settings: Librar
     # The limit in tokenizer.json is whatever its last call asked for, so the libraries ignore it.
     limits = [int(each) for each in (limit, length) if each and each > 0]
     prompt_name = own.get("default_prompt_name")
+    prompts = {name: prompt or "" for name, prompt in (own.get("prompts") or {}).items()}
     keys = settings.keys["text"] = {
         "max_tokens": min(limits, default=DEFAULT_MAX_TOKENS),
         "truncation_side": tokenizer.get("truncation_side") or "auto",
         "lowercase": bool(encoder.get("do_lower_case")),
-        "prompt": (own["prompts"][prompt_name] or "") if prompt_name else "",
+        "prompt": prompts[prompt_name] if prompt_name else "",
+        "prompts": prompts if any(prompts.values()) else {},
     }
     _check_tokenizer(files, tokenizer, settings)
     if encoder.get("processing_kwargs"):
@@ -111,7 +113,7 @@ def _read_embedding(
     if "Pooling" in kinds:
         pooling = files.document(f"{dict(modules)['Pooling'] or '.'}/config.json")
     keys["normalize"] = kinds[-1:] == ["Normalize"]
-    keys["pool_prompt"] = not keys["prompt"] or bool(pooling.get("include_prompt", True))
+    keys["pool_prompt"] = not keys["prompts"] or bool(pooling.get("include_prompt", True))
     # The graph's own pooling cannot know where a prompt ends.
     if model.output(POOLED) and keys["pool_prompt"]:
         keys["output"] = POOLED

@@ -16,6 +16,7 @@ from PIL import AvifImagePlugin, ExifTags, Image, ImageCms, UnidentifiedImageErr
 from duolane.models.config import ImageConfig
 from duolane.models.errors import BadInput, TooLarge
 from duolane.models.processing.image_files import FORMATS, format_of, unsupported
+from duolane.models.processing.image_fit import in_original
 from duolane.models.processing.media import Box, Size
 
 _DAMAGED = (
@@ -57,15 +58,11 @@ class Picture(Struct, frozen=True):
     scale: float
     margin: tuple[float, float]  # a reduced JPEG is rounded up, and turning may put that first
 
-    def box_in_original(self, resized: Size, crop: Box) -> Box:
-        x, y = self.original[0] / resized[0], self.original[1] / resized[1]
-        width, height = self.original
-        return crop[0] * x, crop[1] * y, min(crop[2] * x, width), min(crop[3] * y, height)
-
 
 class ImageDecoder:
     def __init__(self, config: ImageConfig, mode: Literal["RGB", "L"], max_pixels: int) -> None:
-        self._filter = Image.Resampling[config.resample.upper()]
+        self._is_opencv = config.resample == "opencv_linear"
+        self._filter = Image.Resampling["BILINEAR" if self._is_opencv else config.resample.upper()]
         self._is_fast = config.fast_resize
         self._is_viewer = config.convert == "viewer"
         self._mode = mode
@@ -103,13 +100,16 @@ class ImageDecoder:
     def part(self, picture: Picture, resized: Size, crop: Box) -> Image.Image:
         """Resize the picture, and crop that."""
         size = int(crop[2] - crop[0]), int(crop[3] - crop[1])
-        if not self._is_fast and prod(resized) <= _MOST_CROPPED * prod(size):
+        if not (self._is_fast or self._is_opencv) and prod(resized) <= _MOST_CROPPED * prod(size):
             return self._in_colour(picture.image.resize(resized, self._filter).crop(crop))
         # In one step, which wastes no pixel but rounds a few of them the other way.
-        box = picture.box_in_original(resized, crop)
+        box = in_original(crop, resized, picture.original)
         left, top, right, bottom = (side * picture.scale for side in box)
         x, y = picture.margin
         within = (left + x, top + y, right + x, bottom + y)
+        if self._is_opencv:  # which blends four pixels, however much the picture shrinks
+            extent = Image.Transform.EXTENT
+            return self._in_colour(picture.image.transform(size, extent, within, self._filter))
         gap = 8 if self._is_fast else None
         return self._in_colour(picture.image.resize(size, self._filter, within, gap))
 

@@ -1,14 +1,24 @@
-"""Chooses a model's preprocessing and postprocessing from its config."""
+"""Chooses a model's readers and its task from its config."""
+
+import numpy as np
 
 from duolane.models.config import ModelConfig, TextConfig
 from duolane.models.errors import BadConfig, BadInput, TooLarge
-from duolane.models.processing.classes import Classifier
-from duolane.models.processing.detections import Detector
-from duolane.models.processing.embeddings import Embedder
 from duolane.models.processing.images import ImageReader
-from duolane.models.processing.media import Images, Media, Presenter, Reader
-from duolane.models.processing.text import TextReader, Tokenizer
-from duolane.models.spec import ModelSpec
+from duolane.models.processing.media import (
+    NO_OPTIONS,
+    Images,
+    Media,
+    Pairs,
+    Prepared,
+    Reader,
+    TokenIds,
+)
+from duolane.models.processing.tasks import choose_task
+from duolane.models.processing.tasks.ranking import Ranker
+from duolane.models.processing.text import IdReader, PairReader, TextReader, declared_length
+from duolane.models.processing.tokenizer import Tokenizer
+from duolane.models.spec import ModelSpec, Shapes
 
 _NO_IMAGES = (
     "This model has no `image` config, so it takes no pictures. Set one, as in "
@@ -23,24 +33,22 @@ class Interpreter:
     ) -> None:
         """Raises BadConfig if the config does not suit the model."""
         self.images = ImageReader(config.image, spec, max_pixels) if config.image else None
+        _check_text(config, spec, tokenizer is not None)
+        self.task = task = choose_task(config, spec)
         self.texts: TextReader | None = None
         self._no_texts = f"This model has no tokenizer, so it takes no text. {_NO_TOKENIZER}"
         if tokenizer:
             try:
-                self.texts = TextReader(config.text or TextConfig(), spec, tokenizer)
+                has_spans = bool(task and task.needs_spans)
+                self.texts = TextReader(config.text or TextConfig(), spec, tokenizer, has_spans)
             except BadConfig as error:
                 if config.text:
                     raise
                 self._no_texts = str(error)  # it came along in a folder, and tensors still work
-        elif config.text:
-            raise BadConfig(f"`text` needs a tokenizer. {_NO_TOKENIZER}")
-        self.presenter = _presenter(config, spec)
+        self.ranker = Ranker.of(config, spec, task) if self.texts else None
 
     def reader(self, media: Media) -> Reader:
-        is_images = isinstance(media, Images)
-        reader = self.images if is_images else self.texts
-        if reader is None:
-            raise BadInput(_NO_IMAGES if is_images else self._no_texts)
+        reader = self._reader(media)
         if not media.items:
             raise BadInput(f"The request has no {reader.noun}: its list is empty.")
         if len(media.items) > reader.most_items:
@@ -50,14 +58,39 @@ class Interpreter:
             )
         return reader
 
+    def rehearse(self, outputs: Shapes) -> None:
+        """Raises BadConfig if the task would fail on outputs of these shapes, for one item."""
+        if self.task and (self.images or self.texts):
+            item = self.images.example() if self.images else Prepared({}, tokens=1)
+            zero = np.float32(0)
+            zeros = {name: np.broadcast_to(zero, shape) for name, shape in outputs.items()}
+            self.task.result(item, zeros, NO_OPTIONS)
 
-def _presenter(config: ModelConfig, spec: ModelSpec) -> Presenter | None:
-    if config.detect:
-        if not config.image:
-            raise BadConfig("`detect` needs `image`, which says how the model sees a picture.")
-        return Detector(config.detect, config.labels or (), spec)
-    if config.text and config.text.embeds:
-        if config.labels:
-            raise BadConfig("`labels` asks for classes and `text` for an embedding. Choose one.")
-        return Embedder(config.text, spec)
-    return Classifier(config.labels, config, spec) if config.labels else None
+    def _reader(self, media: Media) -> Reader:
+        if isinstance(media, Images):
+            if self.images is None:
+                raise BadInput(_NO_IMAGES)
+            return self.images
+        if self.texts is None:
+            raise BadInput(self._no_texts)
+        if isinstance(media, Pairs | TokenIds) and self.task and self.task.needs_spans:
+            raise BadInput(f"This model's task is {self.task.name}, which takes single texts.")
+        if isinstance(media, Pairs):
+            return PairReader(self.texts)
+        return IdReader(self.texts) if isinstance(media, TokenIds) else self.texts
+
+
+def check_config(config: ModelConfig, spec: ModelSpec, has_tokenizer: bool) -> None:
+    """The checks of `Interpreter` that need no loaded tokenizer. Raises BadConfig."""
+    config.listed_shapes(spec)
+    if config.image:
+        ImageReader(config.image, spec, max_pixels=0)
+    _check_text(config, spec, has_tokenizer)
+    choose_task(config, spec)
+
+
+def _check_text(config: ModelConfig, spec: ModelSpec, has_tokenizer: bool) -> None:
+    if config.text and not has_tokenizer:
+        raise BadConfig(f"`text` needs a tokenizer. {_NO_TOKENIZER}")
+    if config.text:
+        declared_length(config.text, spec)

@@ -11,7 +11,7 @@ MOST_ITEMS = 1024
 
 Size: TypeAlias = tuple[int, int]  # width and height, as Pillow has it
 Box: TypeAlias = tuple[float, float, float, float]  # left, top, right, bottom
-Result: TypeAlias = dict[str, Any]
+Span: TypeAlias = tuple[int, int]  # of characters: the first, and the one after the last
 
 
 class Images(Struct, frozen=True):
@@ -22,14 +22,30 @@ class Texts(Struct, frozen=True):
     items: Sequence[str]
 
 
-Media: TypeAlias = Images | Texts
+class Pairs(Struct, frozen=True):
+    items: Sequence[tuple[str, str]]
+
+
+class TokenIds(Struct, frozen=True):
+    items: Sequence[Sequence[int]]  # texts that the caller has tokenized
+
+
+Media: TypeAlias = Images | Texts | Pairs | TokenIds
+
+
+def size_of(media: Media) -> int:
+    """In bytes, characters or tokens, which preprocessing takes time in proportion to."""
+    if isinstance(media, Pairs):
+        return sum(len(first) + len(second) for first, second in media.items)
+    return sum(map(len, media.items))
 
 
 class PictureView(Struct, frozen=True):
-    """The part of an upright picture that a model saw."""
+    """Where a model's input lies in the upright picture. A letterbox reaches beyond the picture."""
 
     box: Box
     seen_at: Size
+    original: Size
 
 
 class Prepared(Struct, frozen=True):
@@ -40,6 +56,22 @@ class Prepared(Struct, frozen=True):
     tokens: int = 0  # without padding
     truncated: bool = False
     prompt_tokens: int = 0  # at the start, with the special tokens before them
+    text: str = ""  # as sent
+    # Of each token in `text`, if the task needs them. Special tokens and a prompt's have none.
+    spans: Sequence[Span | None] = ()
+
+
+class Options(Struct, frozen=True):
+    """A request's options for reading and presenting. None leaves one to the model's config."""
+
+    top_k: int | None = None
+    threshold: float | None = None
+    prompt_name: str | None = None
+    dimensions: int | None = None
+    max_second_tokens: int | None = None  # of a pair's second text
+
+
+NO_OPTIONS = Options()
 
 
 class Reader(Protocol):
@@ -48,21 +80,7 @@ class Reader(Protocol):
     noun: str
     most_items: int
 
-    def read(self, item: Any) -> Prepared: ...
+    def read(self, item: Any, options: Options = NO_OPTIONS) -> Prepared: ...
 
     def blank(self) -> Tensors | None:
         """Dummy tensors of the shapes that an item will have, or None if those vary."""
-
-
-class Options(Struct, frozen=True):
-    """A request's postprocessing options. None leaves one to the model's config."""
-
-    top_k: int | None = None
-    threshold: float | None = None
-
-
-class Presenter(Protocol):
-    """Postprocesses outputs into classes, boxes or an embedding."""
-
-    def result(self, item: Prepared, outputs: Tensors, options: Options) -> Result:
-        """`outputs` are those for `item` alone."""

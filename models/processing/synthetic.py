@@ -14,6 +14,18 @@ def is_mask(name: str) -> bool:
     return "mask" in name.lower()
 
 
+def is_past(tensor: TensorSpec) -> bool:
+    """Whether it is a decoder's cache, or the flag that says that the cache holds something."""
+    is_cache = tensor.name.startswith("past_key_values") and VARIABLE in (tensor.shape or ())[1:]
+    return is_cache or tensor.name == "use_cache_branch"
+
+
+def empty_past(tensor: TensorSpec) -> Shape:
+    """The shape of a cache with one row and no tokens."""
+    sides = enumerate(tensor.shape or ())
+    return tuple(side if side != VARIABLE else 0 if axis else 1 for axis, side in sides)
+
+
 def guess_shapes(spec: ModelSpec, given: Shapes) -> Iterator[Shapes]:
     """Shapes for all inputs that agree with those `given`, likeliest first."""
     has_pictures = any(len(tensor.shape or ()) == 4 for tensor in spec.inputs)
@@ -28,6 +40,8 @@ def guess_shapes(spec: ModelSpec, given: Shapes) -> Iterator[Shapes]:
 def _fill(tensor: TensorSpec, given: Shapes, size: int) -> Shape:
     if tensor.name in given:
         return given[tensor.name]
+    if is_past(tensor):
+        return empty_past(tensor)
     for shape in given.values():
         if tensor.accepts(shape):
             return shape  # as a mask follows its tokens
@@ -46,6 +60,8 @@ def synthesise(spec: ModelSpec, shapes: Shapes, integers: tuple[int, int], seed:
             return np.asarray(random.choice(["red", "green", "blue"], shape)).astype(object)
         if is_mask(tensor.name):
             return np.ones(shape, tensor.dtype)
+        if is_past(tensor) and kind == "b":
+            return np.zeros(shape, tensor.dtype)
         if kind == "f":
             return np.asarray(random.standard_normal(shape), tensor.dtype)
         is_flag = kind == "b" or "type" in tensor.name or "segment" in tensor.name

@@ -100,6 +100,9 @@ class Description(BaseModel):
     sha256: str
     files: dict[str, str] = Field(description="The SHA-256 of each file beside the model.")
     config: dict[str, Any]
+    task: str | None = Field(
+        default=None, description="What `results` holds for pictures or texts, by the config."
+    )
     inputs: list[TensorDescription] = []
     optional_inputs: list[TensorDescription] | None = Field(
         default=None, description="Those with a default value, unless there are over 8."
@@ -153,6 +156,7 @@ def _describe(entry: VersionEntry, index: VersionIndex, inventory: Inventory) ->
         description.in_memory = entry.is_warm
     if deployment:
         batching = deployment.model.facts.findings.batching
+        description.task = task.name if (task := deployment.interpreter.task) else None
         description.inputs = [TensorDescription.of(tensor) for tensor in deployment.spec.inputs]
         optional = deployment.spec.listed_optional_inputs
         description.optional_inputs = list(map(TensorDescription.of, optional)) or None

@@ -13,7 +13,7 @@ from duolane.models.config import ModelConfig, parse_config
 from duolane.models.errors import BadModel
 from duolane.models.onnx_file import describe_model, parse_model
 from duolane.models.processing.interpreter import Interpreter
-from duolane.models.processing.text import Tokenizer
+from duolane.models.processing.tokenizer import Tokenizer
 from duolane.models.quantize.report import Order, Report, Speed, wants_another_round
 from duolane.models.quantize.samples import SampleFinder
 from duolane.models.spec import Tensors

@@ -21,6 +21,9 @@ class Costs(Struct, frozen=True):
 class Offer(Struct, frozen=True):
     takes_pictures: bool
     takes_text: bool
+    task: str | None
+    reranks: bool
+    prompt_names: list[str]
     shapes: dict[str, tuple[int, ...]]  # those that `costs` are for
     costs: Costs | None  # None if no input could be made up to time it with
 
@@ -46,6 +49,9 @@ def offer_of(deployment: Deployment) -> Offer:
     return Offer(
         takes_pictures=interpreter.images is not None,
         takes_text=interpreter.texts is not None,
+        task=interpreter.task.name if interpreter.task else None,
+        reranks=interpreter.ranker is not None,
+        prompt_names=list(text.prompts) if (text := deployment.config.text) else [],
         shapes=dict(zip(names, signature or (), strict=False)),
         costs=None
         if signature is None

@@ -15,7 +15,7 @@ from duolane.models.config import ModelConfig
 from duolane.models.errors import NotReady, UnsupportedModel
 from duolane.models.processing.interpreter import Interpreter
 from duolane.models.processing.tensor_files import load_tensors
-from duolane.models.processing.text import Tokenizer
+from duolane.models.processing.tokenizer import Tokenizer
 from duolane.models.registry.registry import Contents, Registry
 from duolane.models.spec import ModelSpec
 from duolane.server.background import is_temporary
@@ -23,6 +23,7 @@ from duolane.server.build.builder import Builder
 from duolane.server.build.cache import BuildCache, Folders
 from duolane.server.build.messages import MOST_TOKENS, Examine, Findings, Link, Linked
 from duolane.server.config import Settings
+from duolane.server.deployments.config_checks import check_declared, check_observed
 from duolane.server.deployments.instance import Signature
 from duolane.server.deployments.loaded_model import Deployment, LoadedModel
 from duolane.server.deployments.planner import Planner
@@ -76,10 +77,16 @@ class Loader:
         self._tokenizers: WeakValueDictionary[str, Tokenizer] = WeakValueDictionary()
 
     async def open(
-        self, name: str, label: str, contents: Contents, report: OnProgress
+        self, name: str, label: str, contents: Contents, report: OnProgress, is_upload: bool
     ) -> Deployment:
-        """Check the config against the model, whose files the caller holds. `warm` loads it."""
+        """Check the config against the model, whose files the caller holds. `warm` loads it.
+
+        Only an upload is refused for a task that would fail. A stored version still serves tensors.
+        """
         config = contents.config
+        if is_upload:
+            file = await asyncio.to_thread(self._registry.blobs.fetch, contents.file)
+            await asyncio.to_thread(check_declared, config, file, TOKENIZER in contents.companions)
         key = (name, contents.digest, contents.samples, config.model_dump_json(include=_LOADED))
         tokenizer = self._tokenizers.get(contents.companions.get(TOKENIZER, ""))
         shared = self._find_shared(key, config, tokenizer)
@@ -87,12 +94,18 @@ class Loader:
             with closing(Folders(self._cache)) as folders:
                 fresh = await self._examine(label, contents, folders, report)
                 tokenizer = await self._tokenizer(contents)
-                tokens = _tokens(config, self._interpreter(config, fresh.facts.spec, tokenizer))
+                interpreter = self._interpreter(config, fresh.facts.spec, tokenizer)
+                if is_upload:
+                    check_observed(interpreter, fresh.facts)
+                tokens = _tokens(config, interpreter)
                 if (shared := self._find_shared(key, config, tokenizer)) is None:
                     shared = self._shared[fresh] = _Shared(fresh, key, tokens)
                     for folder in folders.held:
                         fresh.plans.keep_folder(folder)
             shared.tried_tokens = max(shared.tried_tokens, tokens)
+        elif is_upload:
+            facts = shared.model.facts
+            check_observed(self._interpreter(config, facts.spec, tokenizer), facts)
         model = shared.model
         deployment = Deployment(
             label, model, config, self._interpreter(config, model.facts.spec, tokenizer)
@@ -145,8 +158,8 @@ class Loader:
                 tokens = min(_tokens(config, interpreter), MOST_TOKENS)
                 if planned and not planned.is_limit and tokens > planned.longest:
                     continue
-                blank = interpreter.images.blank() if interpreter.images else None
-                if not blank or tuple(x.shape for x in blank.values()) in model.facts.samples:
+                images = interpreter.images
+                if not images or tuple(images.shapes.values()) in model.facts.samples:
                     return shared
         return None
 

@@ -23,7 +23,8 @@ from duolane.server.inference.body_limits import BodyLimits
 
 Inputs: TypeAlias = Tensors | Media | bytes  # bytes are a body within the body, to be read next
 # Parses a body into (its other fields, its inputs).
-Read: TypeAlias = Callable[[ModelSpec, bytes, BodyLimits], tuple[Any, Inputs]]
+Parse: TypeAlias = Callable[[bytes, BodyLimits], tuple[Any, Inputs]]
+Read: TypeAlias = Callable[[ModelSpec, bytes, BodyLimits], tuple[Any, Inputs]]  # for one model
 
 START_S = 60
 SLOWEST_BYTES_PER_S = 1 << 20
@@ -53,14 +54,14 @@ class ReadingProcess:
                 self._socket, self._stream = ours, ours.makefile("rwb")
             pickle.load(self._stream)
 
-    def read(self, read: Read, spec: ModelSpec, body: bytes) -> tuple[Any, Inputs, int]:
+    def read(self, parse: Parse, body: bytes) -> tuple[Any, Inputs, int]:
         """Parse a body in the child. Returns its other fields, its inputs and the time taken."""
         try:
             self.start()
             self._socket.settimeout(self._timeout_s + len(body) / SLOWEST_BYTES_PER_S)
             started_ns = monotonic_ns()
             # To and from a stream, pickle lets go of the GIL at every 64 KiB.
-            _send(self._stream, (read, spec, body))
+            _send(self._stream, (parse, body))
             answer = _receive_answer(self._stream)
         except TimeoutError as error:
             self.close()
@@ -98,17 +99,15 @@ def main() -> None:
             gc.collect()
 
 
-def read_checked(
-    limits: BodyLimits, read: Read, spec: ModelSpec, body: bytes
-) -> tuple[Any, Inputs]:
-    rest, inputs = read(spec, body, limits)
+def read_checked(limits: BodyLimits, parse: Parse, body: bytes) -> tuple[Any, Inputs]:
+    rest, inputs = parse(body, limits)
     limits.check_inputs(inputs)
     return rest, inputs
 
 
-def _answer(limits: BodyLimits, read: Read, spec: ModelSpec, body: bytes) -> object:
+def _answer(limits: BodyLimits, parse: Parse, body: bytes) -> object:
     try:
-        rest, inputs = read_checked(limits, read, spec, body)
+        rest, inputs = read_checked(limits, parse, body)
         if len(pickle.dumps(rest)) > LARGEST_REST:
             raise BadInput(f"Beside its inputs, the request has over {LARGEST_REST >> 20} MiB.")
     except DuolaneError as error:

@@ -9,7 +9,7 @@ from typing import Any
 
 from duolane.server.config import Settings
 from duolane.server.inference.body_limits import BodyLimits
-from duolane.server.inference.body_process import Inputs, Read, ReadingProcess, read_checked
+from duolane.server.inference.body_process import Inputs, Parse, ReadingProcess, read_checked
 from duolane.server.inference.call import Call, Place
 from duolane.server.scheduling.messages import Sla
 from duolane.server.transport.budget import overloaded
@@ -46,15 +46,13 @@ class BodyReader:
         self._huge = _ReaderQueue(ReadingProcess(limits, settings.run_timeout_s, modules))
         self._large.start()  # for a huge body, starting one is a small part of the time
 
-    async def read_apart(
-        self, call: Call, read: Read, place: Place, body: bytes
-    ) -> tuple[Any, Inputs]:
+    async def read(self, call: Call, parse: Parse, place: Place, body: bytes) -> tuple[Any, Inputs]:
+        if place == "here":
+            return read_checked(self.limits, parse, body)
         if place == "thread":  # NumPy copies without the GIL
-            return await asyncio.to_thread(
-                read_checked, self.limits, read, call.deployment.spec, body
-            )
+            return await asyncio.to_thread(read_checked, self.limits, parse, body)
         line = self._huge if len(body) > HUGE_BYTES else self._large
-        return await line.read(call, read, body, call.codec.sla(call, None))
+        return await line.read(call, parse, body, call.codec.sla(call, None))
 
     def close(self) -> None:
         self._large.close()
@@ -73,15 +71,16 @@ class _ReaderQueue:
     def start(self) -> None:
         self._thread.submit(self._process.start)
 
-    async def read(self, call: Call, read: Read, body: bytes, sla: Sla) -> tuple[Any, Inputs]:
+    async def read(self, call: Call, parse: Parse, body: bytes, sla: Sla) -> tuple[Any, Inputs]:
         await self._wait_for_a_turn(call, sla)
         reading = asyncio.get_running_loop().run_in_executor(
-            self._thread, self._process.read, read, call.deployment.spec, body
+            self._thread, self._process.read, parse, body
         )
         reading.add_done_callback(self._pass_turn)
         rest, inputs, took_ns = await asyncio.shield(reading)
         # Record the parse time alone, so that the wait for a turn is not learnt as a cost.
-        call.deployment.handling.usual_parse_ns(took_ns)
+        if call.deployment:
+            call.deployment.handling.usual_parse_ns(took_ns)
         return rest, inputs
 
     def close(self) -> None:

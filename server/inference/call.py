@@ -11,13 +11,13 @@ from typing import Any, Literal, Protocol, TypeAlias
 from msgspec import Struct
 
 from duolane.models.errors import DuolaneError, NotReady
-from duolane.models.processing.media import Media
+from duolane.models.processing.media import NO_OPTIONS, Media, Options
 from duolane.models.spec import Tensors
 from duolane.server.auth.grant import Grant
 from duolane.server.deployments.leases import Lease
 from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.execution.dispatcher import Completion
-from duolane.server.inference.body_process import Read
+from duolane.server.inference.body_process import Inputs, Parse, Read
 from duolane.server.inference.preprocessing import ItemOutputs
 from duolane.server.scheduling.messages import Sla
 from duolane.server.telemetry.record import Record, Served, note_answers
@@ -45,6 +45,16 @@ class Codec(Protocol):
 
     def reply(self, call: "Call", served: Served) -> Reply:
         """Build the reply. Must be quick: whether the deadline was met is already recorded."""
+
+
+class RoutingCodec(Codec, Protocol):
+    """For a protocol whose body names the model. These come first, and `reader` gets no body."""
+
+    def parser(self, body: bytes) -> tuple[Parse, Place]:
+        """How and where to parse the body."""
+
+    def route(self, rest: Any, inputs: Inputs) -> tuple[str, str | None]:
+        """Keep what was parsed for `reader`, and give the model and the version that it names."""
 
 
 class Servable(Protocol):
@@ -79,6 +89,7 @@ class Call(Struct, eq=False):
 
     # A codec that `wants_items` finds each picture's or text's own outputs in `items`.
     wants_items: bool = False
+    options: Options = NO_OPTIONS
     items: ItemOutputs | None = None
     work: Cancellable | None = None  # the task, or the place in the queue, that it waits for
 

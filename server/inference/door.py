@@ -16,12 +16,13 @@ from duolane.server.deployments.versions.reconciler import Reconciler
 from duolane.server.deployments.versions.states import DORMANT, VersionEntry
 from duolane.server.inference.body_process import Inputs, Read
 from duolane.server.inference.body_reader import BodyReader
-from duolane.server.inference.call import Call, Codec, Place, Responder, Servable
+from duolane.server.inference.call import Call, Codec, Place, Responder, RoutingCodec, Servable
 from duolane.server.telemetry.record import Record
 from duolane.server.transport.budget import Budget, Hold
 from duolane.server.transport.status import Reply
 
-Body = bytes | Callable[[], Awaitable[bytes]]  # or how to get it, once its caller is admitted
+Receive = Callable[[], Awaitable[bytes]]  # gets a body, once its caller is admitted
+Body = bytes | Receive
 
 
 class Door:
@@ -58,6 +59,15 @@ class Door:
         except Exception as error:
             self._responder.fail(call, error)
 
+    def serve_by_body(self, call: Call, codec: RoutingCodec, receive: Receive) -> None:
+        """As `serve`, for a call whose model is named in its body. A stranger's is not read."""
+        try:
+            call.grant = self._gate.admit(call.headers, "infer")
+            call.hold.caller = call.grant.key_id or call.hold.caller
+            self._responder.continue_in_task(call, self._route(call, codec, receive))
+        except Exception as error:
+            self._responder.fail(call, error)
+
     async def ask(
         self,
         record: Record,
@@ -77,11 +87,21 @@ class Door:
         finally:
             call.cancel()
 
-    async def _receive(self, call: Call, body: Callable[[], Awaitable[bytes]]) -> None:
-        self._find_version(call, await body())
+    async def _receive(self, call: Call, receive: Receive) -> None:
+        self._find_version(call, await receive())
+
+    async def _route(self, call: Call, codec: RoutingCodec, receive: Receive) -> None:
+        body = await receive()
+        call.record.received_ns = monotonic_ns()
+        parsed = await self._reader.read(call, *codec.parser(body), body)
+        model, call.wanted_version = codec.route(*parsed)
+        call.grant.require("infer", model)
+        call.record.model = call.hold.model = model
+        self._budget.check_room_to_answer(call.hold.caller, model)
+        self._find_version(call, b"")
 
     def _find_version(self, call: Call, body: bytes) -> None:
-        call.record.received_ns = monotonic_ns()
+        call.record.received_ns = call.record.received_ns or monotonic_ns()
         entry = self._index.draw(call.record.model, call.wanted_version)
         if entry.state is DORMANT:
             call.waking = self._reconciler.wake(entry)
@@ -110,7 +130,8 @@ class Door:
             self._responder.continue_in_task(call, self._decode_apart(call, read, place, body))
 
     async def _decode_apart(self, call: Call, read: Read, place: Place, body: bytes) -> None:
-        self._submit(call, *await self._reader.read_apart(call, read, place, body))
+        parse = partial(read, call.deployment.spec)
+        self._submit(call, *await self._reader.read(call, parse, place, body))
 
     def _submit(self, call: Call, rest: Any, inputs: Inputs) -> None:
         if isinstance(inputs, bytes):

@@ -22,7 +22,7 @@ from duolane.models.errors import (
     NotReady,
     Overloaded,
 )
-from duolane.models.processing.media import Media
+from duolane.models.processing.media import Media, size_of
 from duolane.models.spec import Tensors
 from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.deployments.routes import Routes
@@ -101,7 +101,7 @@ class ModelServable:
         deployment, record, preprocessors = call.deployment, call.record, self._preprocessors
         reader, handling = deployment.interpreter.reader(media), deployment.handling
         batching, count = deployment.model.facts.findings.batching, len(media.items)
-        size_bytes = max(1, sum(map(len, media.items)))
+        size_bytes = max(1, size_of(media))
 
         # Decoding a picture only to refuse it would take time from those that were admitted.
         expected_ns = handling.decoding.usual_ns(size_bytes, record.received_ns)
@@ -110,7 +110,8 @@ class ModelServable:
             still_ns = preprocessors.wait_ns(due_ns) + expected_ns
             self._submitter.screen(call, blank, count, expected_ns, still_ns)
 
-        work = partial(prepare, reader, media, batching, deployment.model.routes.packing)
+        packing = deployment.model.routes.packing
+        work = partial(prepare, reader, media, call.options, batching, packing)
         runs, decode_ns = await preprocessors.run(work, due_ns, expected_ns, size_bytes)
         handling.decoding.note(size_bytes, decode_ns, monotonic_ns())
         return runs, decode_ns

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from duolane.backends.sequences import Packing
 from duolane.models.errors import BadInput, Overloaded, TooLarge
-from duolane.models.processing.media import Media, Prepared, Reader, Texts
+from duolane.models.processing.media import Images, Media, Options, Prepared, Reader
 from duolane.models.spec import Tensors
 from duolane.server.execution.batching import Batching, merge, split
 from duolane.server.scheduling.occupancy import QueueLimits
@@ -56,14 +56,14 @@ class ItemRuns(Struct, frozen=True):
 
 
 def prepare(
-    reader: Reader, media: Media, batching: Batching, packing: Packing | None
+    reader: Reader, media: Media, options: Options, batching: Batching, packing: Packing | None
 ) -> tuple[ItemRuns, int]:
     """Items share a run only where that is proven to change nothing. Also gives the time taken."""
     started_ns = thread_time_ns()
-    items = _read_all(reader, media)
+    items = _read_all(reader, media, options)
     inputs = [item.inputs for item in items]
     runs = ItemRuns(items, inputs)
-    if packing and isinstance(media, Texts) and len(items) > 1:
+    if packing and not isinstance(media, Images) and len(items) > 1:
         # By length, so that each piece of a long request needs little padding on a session.
         order = sorted(range(len(items)), key=lambda i: items[i].tokens or 0)
         runs = ItemRuns(items, [merge([inputs[i] for i in order], packing)], packing, order)
@@ -72,11 +72,11 @@ def prepare(
     return runs, thread_time_ns() - started_ns
 
 
-def _read_all(reader: Reader, media: Media) -> list[Prepared]:
+def _read_all(reader: Reader, media: Media, options: Options) -> list[Prepared]:
     items = []
     for number, item in enumerate(media.items, 1):
         try:
-            items.append(reader.read(item))
+            items.append(reader.read(item, options))
         except (BadInput, TooLarge) as error:
             if len(media.items) == 1:
                 raise

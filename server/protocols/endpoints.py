@@ -4,7 +4,7 @@ FastAPI would cost several times a small model's run.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from urllib.parse import unquote
 
@@ -13,11 +13,13 @@ from starlette.types import ASGIApp
 
 from duolane.models.errors import BadInput, DuolaneError
 from duolane.server.auth.gate import PREFLIGHT_HEADERS, Gate
-from duolane.server.inference.call import Call, Codec
+from duolane.server.inference.call import Call, Codec, RoutingCodec
 from duolane.server.inference.door import Door
 from duolane.server.protocols.native.codec import NativeCodec
 from duolane.server.protocols.native.stream import Streams
 from duolane.server.protocols.oip.codec import OipCodec
+from duolane.server.protocols.openai import errors as openai_errors
+from duolane.server.protocols.openai.codec import EmbeddingCodec, RerankCodec
 from duolane.server.protocols.tf.codec import TfCodec
 from duolane.server.telemetry.record import Record
 from duolane.server.transport.asgi import run_asgi
@@ -30,8 +32,13 @@ INFERENCE: tuple[tuple[re.Pattern[str], Callable[[], Codec]], ...] = (
     (re.compile(f"{_MODEL}/predict"), NativeCodec),
     (re.compile(r"/v1/models/(.+?)(?:/(?:versions|labels)/([^/]+))?:predict"), TfCodec),
 )
+ROUTED_BY_BODY: Mapping[bytes, Callable[[], RoutingCodec]] = {
+    b"/v1/embeddings": EmbeddingCodec,
+    b"/v1/rerank": RerankCodec,
+    b"/v2/rerank": RerankCodec,
+}
 _STREAM = re.compile(f"{_MODEL}/stream")
-BODY_MODULES = [f"{__package__}.{protocol}.body" for protocol in ("native", "oip", "tf")]
+BODY_MODULES = [f"{__package__}.{protocol}.body" for protocol in ("native", "oip", "openai", "tf")]
 
 
 class Endpoints:
@@ -56,6 +63,8 @@ class Endpoints:
                 call = Call(record, version, headers, query, codec(), request.hold, request.respond)
                 request.on_disconnect, body = call.cancel, request.small_body()
                 self._door.serve(call, request.read_body if body is None else body)
+            elif path in ROUTED_BY_BODY and request.method == b"POST":
+                self._serve_by_body(request, query, ROUTED_BY_BODY[path]())
             elif request.method == b"OPTIONS" and headers.get(b"origin") in origins.allowed:
                 request.respond(Reply(OK, PREFLIGHT_HEADERS, b""))
             else:
@@ -63,6 +72,12 @@ class Endpoints:
                 tasks.start(run_asgi(self._control_plane, request, path, query))
         except DuolaneError as error:
             request.respond(for_the_caller(error, request.connection.port.errors))
+
+    def _serve_by_body(self, request: HttpRequest, query: bytes, codec: RoutingCodec) -> None:
+        record = Record(request.id, "", request.arrived_ns, request.headers.get(b"traceparent"))
+        call = Call(record, None, request.headers, query, codec, request.hold, request.respond)
+        request.on_disconnect, request.error_reply = call.cancel, openai_errors.error_reply
+        self._door.serve_by_body(call, codec, request.read_body)
 
 
 @lru_cache(maxsize=512)

@@ -2,7 +2,11 @@
 
 from typing import Any
 
-from duolane.models.config import IMAGE_PRESETS, ModelConfig
+import msgspec
+
+from duolane.models.config import PRESETS, ModelConfig
+from duolane.server.protocols.openai.answers import EmbeddingList, Ranking
+from duolane.server.protocols.openai.body import EmbeddingRequest, RerankRequest
 from duolane.server.transport.status import HTTP_STATUS
 
 _FILE = {"type": "string", "format": "binary"}
@@ -26,9 +30,8 @@ def _json(example: object, schema: dict[str, Any] | None = None) -> dict[str, An
     return {"application/json": {"schema": schema or {"type": "object"}, "example": example}}
 
 
-def _config_schema() -> dict[str, Any]:
-    """The config's JSON schema with `$defs` inlined, since /docs has no components for them."""
-    whole = ModelConfig.model_json_schema()
+def _inlined(whole: dict[str, Any]) -> dict[str, Any]:
+    """A JSON schema without `$defs`, since /docs has no components for them."""
     sections = whole.pop("$defs")
 
     def inlined(part: Any) -> Any:
@@ -39,8 +42,14 @@ def _config_schema() -> dict[str, Any]:
         named = sections[part["$ref"].rpartition("/")[2]] if "$ref" in part else {}
         return {key: inlined(value) for key, value in (named | part).items() if key != "$ref"}
 
-    whole["properties"]["image"]["anyOf"].append({"type": "string", "enum": list(IMAGE_PRESETS)})
-    return dict(inlined(whole), description="Each key replaces its old value. Null resets it.")
+    return dict(inlined(whole))
+
+
+def _config_schema() -> dict[str, Any]:
+    whole = _inlined(ModelConfig.model_json_schema())
+    for section, presets in PRESETS.items():
+        whole["properties"][section]["anyOf"].append({"type": "string", "enum": list(presets)})
+    return dict(whole, description="Each key replaces its old value. Null resets it.")
 
 
 def _form(required: str, **fields: dict[str, Any]) -> dict[str, Any]:
@@ -129,11 +138,12 @@ _SLA = [
 
 _PREDICT = {
     "tags": ["Inference"],
-    "summary": "Send pictures, text or tensors, with a deadline",
+    "summary": "Send pictures, texts, pairs or tensors, with a deadline",
     "parameters": [
         *_SLA,
         _parameter("top_k", "Classes for each picture. Default: 5.", type="integer"),
         _parameter("threshold", "The least score of a class or a detection.", type="number"),
+        _parameter("prompt_name", "One of the config's `text.prompts`, to put before each text."),
         _parameter("outputs", "The outputs to return, separated by commas."),
     ],
     "requestBody": {
@@ -205,6 +215,25 @@ _TF_PREDICT = {
 }
 
 
+def _routed_by_body(id: str, summary: str, example: object, body: type, answer: type) -> Any:
+    answered = {"application/json": {"schema": _inlined(msgspec.json.schema(answer))}}
+    failed = "What is wrong: in `error` for OpenAI's clients, and in `message` for Cohere's."
+    operation = {
+        "operationId": id,
+        "tags": ["OpenAI and Cohere"],
+        "summary": summary,
+        "requestBody": {
+            "required": True,
+            "content": _json(example, _inlined(msgspec.json.schema(body))),
+        },
+        "responses": {
+            "200": {"description": "An entry for each text.", "content": answered},
+            "default": {"description": failed, "content": {"application/json": {}}},
+        },
+    }
+    return {"post": operation}
+
+
 def with_keys(document: dict[str, Any]) -> dict[str, Any]:
     """Gives /docs its Authorize button."""
     schemes = {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
@@ -226,4 +255,13 @@ def inference_paths() -> dict[str, Any]:
                 "parameters": [*names, *operation["parameters"]],
             }
             paths[path % middle] = {"post": operation | own}
+    embedding = {"model": "minilm", "input": ["A cat sits on the mat."]}
+    paths["/v1/embeddings"] = _routed_by_body(
+        "create_embeddings", "Embed texts", embedding, EmbeddingRequest, EmbeddingList
+    )
+    ranking = {"model": "reranker", "query": "What purrs?", "documents": ["A dog.", "A cat."]}
+    for version in ("v1", "v2"):
+        paths[f"/{version}/rerank"] = _routed_by_body(
+            f"rerank_{version}", "Rank documents for a query", ranking, RerankRequest, Ranking
+        )
     return paths

@@ -72,7 +72,7 @@ class Hold(Struct, eq=False):
     """One request's part of the budget. The only body, or the only answer, always fits."""
 
     _budget: Budget
-    # These three are set only while it holds nothing.
+    # These three are set only while it holds nothing or, for `model`, no answer.
     caller: str = ""  # the id of its API key or, on a server without keys, its IP address
     model: str = ""
     spared_bytes: int = SMALL_BYTES  # a body or an answer up to this size is never refused

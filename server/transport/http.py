@@ -47,6 +47,7 @@ class HttpRequest(Struct, eq=False):
     unread: bytes | bytearray = b""  # of its body
     more_headers: bytes = b""  # lines for its answer, whatever that is
     on_disconnect: Callable[[], None] | None = None
+    error_reply: Callable[[DuolaneError], Reply] = error_reply  # its protocol's
     is_started: bool = False  # its handler has it
     is_received: bool = False  # all of its body has come
     is_answering: bool = False
@@ -108,7 +109,7 @@ class HttpRequest(Struct, eq=False):
             return
         encoding = self.headers.get(b"accept-encoding")
         if type(reply) is not Reply:
-            reply, encoding = error_reply(cast(DuolaneError, reply)), None
+            reply, encoding = self.error_reply(cast(DuolaneError, reply)), None
             reply = Reply(reply.status, reply.headers + self.no_lane_headers(), reply.body)
         body = reply.body
         if reply.more or len(body) > STEP_BYTES or encoding in ENCODINGS:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 
 import orjson
@@ -112,12 +112,19 @@ def grpc_status(error: DuolaneError) -> GrpcStatus:
     return _GRPC_STATUS[HTTP_STATUS[error.code]]
 
 
-def error_reply(error: DuolaneError) -> Reply:
+def _plain_error(message: str, code: str) -> dict[str, object]:
+    return {"error": message, "code": code}
+
+
+def error_reply(
+    error: DuolaneError, fields: Callable[[str, str], dict[str, object]] = _plain_error
+) -> Reply:
+    """`fields` makes the body from the message and the code."""
     headers = JSON
     if isinstance(error, Unauthenticated):
         headers += b"www-authenticate: Bearer\r\n"
     if "retry_after_ms" in error.details:
         headers += b"retry-after: %d\r\n" % math.ceil(error.details["retry_after_ms"] / 1000)
     message = str(error).encode(errors="replace").decode()
-    body = orjson.dumps({"error": message, "code": error.code, **error.details})
+    body = orjson.dumps(fields(message, error.code) | error.details)
     return Reply(HTTP_STATUS[error.code], headers, body)

@@ -5,6 +5,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import hypothesis
+import onnx
 import pytest
 from hypothesis import strategies as st
 
@@ -220,10 +221,18 @@ def test_a_config_json_that_is_sent_as_the_labels_brings_its_activation():
         (modules("Pooling", pooling_mode_weightedmean_tokens=True), {"pooling": "weighted_mean"}),
         (modules("Pooling", "Dense") | POOLED, {"output": "sentence_embedding"}),
         (POOLED | {"config.json": {"model_type": "bert"}}, {"output": "sentence_embedding"}),
-        (modules("Pooling") | PROMPTED, {"pooling": "mean", "prompt": "query: "}),
+        (
+            modules("Pooling") | PROMPTED,
+            {"pooling": "mean", "prompt": "query: ", "prompts": PROMPTS["prompts"]},
+        ),
         (
             modules("Pooling", include_prompt=False) | PROMPTED | POOLED,
-            {"pooling": "mean", "prompt": "query: ", "pool_prompt": False},
+            {
+                "pooling": "mean",
+                "prompt": "query: ",
+                "prompts": PROMPTS["prompts"],
+                "pool_prompt": False,
+            },
         ),
         (
             modules("Pooling") | {"config_sentence_transformers.json": {"truncate_dim": 4}},
@@ -413,3 +422,67 @@ def test_a_conversion_gets_its_pooling_from_its_original_or_fails(repositories):
     write_files(repositories / "trained", as_files(modules("Pooling") | PROMPTED))
     text = pushed(hub.import_from_hub("a/converted")).text
     assert (text.pooling, text.prompt) == ("mean", "query: ")
+
+
+def seer_of(outputs, processor=None, inputs="float[N, C, H, W] pixel_values", **config):
+    files = {"config.json": config, "preprocessor_config.json": processor or {"size": 224}}
+    return graph(inputs, outputs) | files
+
+
+BOXES = "float[N, Q, K] logits, float[N, Q, 4] pred_boxes"
+
+
+def test_detr_keeps_a_pictures_shape_and_has_a_class_for_no_object(read):
+    processor = {"feature_extractor_type": "DetrFeatureExtractor", "size": 800, "max_size": 1333}
+    masked = "float[N, C, H, W] pixel_values, int64[N, 64, 64] pixel_mask"
+    config = read(seer_of(BOXES, processor, masked, model_type="detr", **NAMES))
+    image, detect = config["image"], config["detect"]
+    assert (image["fit"], image["resize"], image["max_side"]) == ("keep_aspect", 800, 1333)
+    assert (detect["activation"], detect["background"], detect["overlap"]) == ("softmax", 2, 1)
+    assert config["labels"] == ["a", "b"]
+
+
+def test_a_users_threshold_leaves_a_detectors_other_settings(read):
+    files = seer_of(BOXES, model_type="rt_detr", num_queries=30, **NAMES)
+    detect = read(files, {"detect": {"threshold": 0.9}})["detect"]
+    assert (detect["threshold"], detect["max_detections"], detect["all_classes"]) == (0.9, 30, True)
+    assert "detect" not in read(files, {"image": None})
+
+
+def test_a_detector_of_an_unknown_kind_is_not_guessed_at(read):
+    assert "detect.activation" in read(
+        seer_of(BOXES, {"image_processor_type": "RTDetrImageProcessor"}, model_type="novel")
+    )
+
+
+@pytest.mark.parametrize(
+    ("outputs", "expected"),
+    [
+        ("float[N, T, 8] last_hidden_state", {"output": "last_hidden_state", "pooling": "cls"}),
+        (
+            "float[N, T, 8] last_hidden_state, float[N, 8] pooler_output",
+            {"output": "pooler_output"},
+        ),
+        ("float[N, 8, H, W] reconstruction", None),
+    ],
+)
+def test_an_image_model_without_a_head_gives_embeddings(read, outputs, expected):
+    assert read(seer_of(outputs, model_type="dinov2")).get("image_embedding") == expected
+
+
+def test_a_token_classifier_has_its_labels(read):
+    config = {"architectures": ["BertForTokenClassification"], **NAMES}
+    assert read(encoder("float[N, L, 2] logits") | {"config.json": config})["labels"] == ["a", "b"]
+
+
+def test_a_yolo_export_is_configured_by_its_own_metadata(read, tmp_path):
+    files = graph("float[N, 3, H, W] images", "float[N, 6, B] output0")
+    names = str({0: "traffic light", 1: "pilot's cap, 2: 'x'"})
+    metadata = {"author": "Ultralytics", "task": "detect", "names": names, "imgsz": "[320, 416]"}
+    onnx.helper.set_model_props(files["onnx/model.onnx"], metadata)
+    config = read(files)
+    assert config["labels"] == ["traffic light", "pilot's cap, 2: 'x'"]
+    assert (config["image"]["fit"], config["image"]["resize"]) == ("letterbox", [320, 416])
+    assert config["detect"]["packed"]
+    onnx.save(files["onnx/model.onnx"], alone := tmp_path / "yolo.onnx")
+    assert pushed(import_path(alone, "m", tmp_path)).as_json() == config

@@ -1,6 +1,7 @@
 """Checks an upload: that it loads, what it takes, and whether it can be batched."""
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from duolane.models.onnx_file import all_nodes, describe_model, read_model
 from duolane.models.processing.images import ImageReader
 from duolane.models.processing.synthetic import guess_shapes
 from duolane.models.processing.tensor_files import save_tensors
-from duolane.models.processing.text import TextReader, Tokenizer
+from duolane.models.processing.text import TextReader
+from duolane.models.processing.tokenizer import Tokenizer
 from duolane.models.spec import ModelSpec, Shape, Tensors
 from duolane.server.build.jobs.batch_proof import prove_batching, prove_padding
 from duolane.server.build.jobs.lengths import LONGEST_PROBE, find_sequences
@@ -63,11 +65,11 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
         if batching.enabled:
             sample = {name: tensor[:1] for name, tensor in sample.items()}
         samples.setdefault(tuple(tensor.shape for tensor in sample.values()), sample)
-    runs_ns = []
+    runs_ns, outputs = [], []
     for i, sample in enumerate(samples.values()):
         save_tensors(folder / f"sample-{i}.npz", sample)
         started_ns = time.process_time_ns()  # the wall clock would count pauses
-        runner.run(sample)
+        outputs.append({name: tensor.shape for name, tensor in runner.run(sample).items()})
         runs_ns.append((time.process_time_ns() - started_ns) // catalog.threads + 1)
     row = next(iter(samples.values()))
     if sequences := None if has_loop else find_sequences(spec, runner, row, tokens):
@@ -77,7 +79,7 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
         # A model that counts its own positions may take more tokens, if some are padding.
         is_limit = sequences.is_limit and "CumSum" not in operators
         sequences = Sequences(padded or packing, sequences.longest, is_limit)
-    return Findings(spec, batching, tuple(runs_ns), adapted=adapted, sequences=sequences)
+    return Findings(spec, batching, tuple(runs_ns), None, adapted, sequences, tuple(outputs))
 
 
 def _read(
@@ -97,9 +99,12 @@ def _try_tokenizer(
 ) -> int:
     """Try the tokenizer here, where a crash or a hang cannot hurt. Returns the config's length."""
     tokenizer.encode("Some text, 123 and ünïcödé. " * 100, LONGEST_PROBE)
+    with suppress(BadInput):  # a request would be told, but a crash must happen here
+        tokenizer.template(1)
+        tokenizer.template(2)
     if config.text:
         texts = TextReader(config.text, spec, tokenizer)
-        highest = max(tokenizer.compiled.get_vocab().values(), default=0)
+        highest = tokenizer.highest_id()
         count = min(texts.max_tokens, LONGEST_PROBE)
         try:
             runner.run(texts.tensors([highest] * count, [0] * count))
@@ -115,8 +120,7 @@ def _try_tokenizer(
 def _for_listed_shapes(spec: ModelSpec, runner: Runner, config: ModelConfig) -> list[Sampler]:
     listed = config.listed_shapes(spec)
     if config.image:
-        images = ImageReader(config.image, spec, max_pixels=0)
-        listed.insert(0, {images.input.name: images.shape})
+        listed.insert(0, ImageReader(config.image, spec, max_pixels=0).shapes)
     samplers = []
     for shapes in listed:
         try:

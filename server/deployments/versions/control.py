@@ -343,7 +343,9 @@ class ModelControl:
                     await self._route(name, lambda r: r.changed(activated=r.activated | {number}))
             return newest, False
         # Warm first, stored second: a failed upload leaves nothing behind.
-        deployment = await self._warmer.load(name, name, contents) if waits else None
+        deployment = None
+        if waits:
+            deployment = await self._warmer.load(name, name, contents, is_upload=True)
         async with self._warmer.unloading_on_error(deployment):
             version = await asyncio.to_thread(
                 self._registry.add, name, contents, check, staged=not activate, unchecked=not waits

@@ -330,7 +330,9 @@ class Reconciler:
             if entry.version.fault:
                 raise NotReady(entry.version.fault)
             name, contents = entry.version.name, entry.version.contents
-            self.serve(entry, await self._warmer.load(name, entry.label, contents, report))
+            is_upload = entry.version.unchecked  # it was stored before it was checked
+            loading = self._warmer.load(name, entry.label, contents, report, is_upload)
+            self.serve(entry, await loading)
         except StoreUnavailable:
             entry.progress = "waiting for the store"
             raise

@@ -30,10 +30,15 @@ class Warmer:
         self._held: dict[Deployment, list[str]] = {}
 
     async def load(
-        self, name: str, label: str, contents: Contents, report: OnProgress = lambda step: None
+        self,
+        name: str,
+        label: str,
+        contents: Contents,
+        report: OnProgress = lambda step: None,
+        is_upload: bool = False,
     ) -> Deployment:
         """`open`, then `warm`. All three raise only errors that are safe to show a client."""
-        deployment = await self.open(name, label, contents, report)
+        deployment = await self.open(name, label, contents, report, is_upload)
         async with self.unloading_on_error(deployment):
             await self.warm(deployment, report)
         return deployment
@@ -50,14 +55,19 @@ class Warmer:
         return deployment
 
     async def open(
-        self, name: str, label: str, contents: Contents, report: OnProgress = lambda step: None
+        self,
+        name: str,
+        label: str,
+        contents: Contents,
+        report: OnProgress = lambda step: None,
+        is_upload: bool = False,
     ) -> Deployment:
         """Make a deployment and hold its files. It is cold unless it shares a loaded model."""
         async with self.holding() as hold:
             with _hiding_bugs(label):
                 for blob in contents.blobs:
                     await hold(blob)
-                deployment = await self._loader.open(name, label, contents, report)
+                deployment = await self._loader.open(name, label, contents, report, is_upload)
             self._held[deployment] = await asyncio.to_thread(
                 lambda: [self._blobs.hold(blob) for blob in contents.blobs]
             )

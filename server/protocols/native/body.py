@@ -6,7 +6,7 @@ from typing import Any
 from duolane.models.errors import BadInput
 from duolane.models.json_text import decode_text, parse_json
 from duolane.models.processing.image_files import FORMATS, is_meant_as_image
-from duolane.models.processing.media import Images, Media, Texts
+from duolane.models.processing.media import Images, Media, Pairs, Texts
 from duolane.models.processing.tensors import (
     NPY_MAGIC,
     ZIP_MAGIC,
@@ -24,7 +24,7 @@ TEXT_KEYS = ("text", "texts")
 IMAGE_KEYS = ("image", "images")
 URL_KEYS = ("url", "image_url")  # read only to say that a URL is not fetched
 FORM_START = b"--"
-KEYS = ("inputs", *TEXT_KEYS, *IMAGE_KEYS, *URL_KEYS)
+KEYS = ("inputs", "pairs", *TEXT_KEYS, *IMAGE_KEYS, *URL_KEYS)
 
 _JSON_START = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)*+[\s\0]*+[{\[]")  # in UTF-16 too
 _HEAD_BYTES = 1 << 16  # all that is looked at to tell what a body is
@@ -80,8 +80,8 @@ def _from_document(spec: ModelSpec, document: Any) -> Tensors | Media:
     key = next(filter(document.__contains__, KEYS), None) if type(document) is dict else None
     if key is None:
         raise BadInput(
-            f'The JSON must be an object with the key "inputs", as in {_EXAMPLE}, or "text" or '
-            '"image".'
+            f'The JSON must be an object with the key "inputs", as in {_EXAMPLE}, or "text", '
+            '"pairs" or "image".'
         )
     if len(document) > 1:
         other = next(other for other in document if other != key)
@@ -90,6 +90,8 @@ def _from_document(spec: ModelSpec, document: Any) -> Tensors | Media:
             "in the query."
         )
     values = document[key]
+    if key == "pairs":
+        return _pairs(values)
     if key != "inputs":
         items = _strings(key, values)
         return Texts(items) if key in TEXT_KEYS else Images(items)
@@ -101,6 +103,15 @@ def _from_document(spec: ModelSpec, document: Any) -> Tensors | Media:
         tensor.name: check_shape(tensor, from_json(tensor, values[tensor.name]))
         for tensor in check_names(spec, values)
     }
+
+
+def _pairs(values: Any) -> Pairs:
+    if not isinstance(values, list):
+        raise BadInput('"pairs" must be a list, as in [["a query", "a passage"]].')
+    for i, pair in enumerate(values):
+        if not (isinstance(pair, list) and [*map(type, pair[:3])] == [str, str]):
+            raise BadInput(f'"pairs"[{i}] must be a list of two strings, not {pair!r:.40}.')
+    return Pairs([(first, second) for first, second in values])
 
 
 def _strings(key: str, values: Any) -> list[str]:

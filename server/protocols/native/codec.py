@@ -9,7 +9,8 @@ import orjson
 from msgspec import Raw, Struct, structs
 
 from duolane.models.errors import BadInput
-from duolane.models.processing.media import Options, Prepared, Presenter
+from duolane.models.processing.media import Options, Prepared
+from duolane.models.processing.tasks.base import Task
 from duolane.models.processing.tensors import NPY_MAGIC, ZIP_MAGIC
 from duolane.models.spec import ModelSpec, Tensors, TensorSpec
 from duolane.server.inference.body_process import Read
@@ -42,7 +43,7 @@ from duolane.server.transport.budget import Hold
 from duolane.server.transport.buffers import Piece
 from duolane.server.transport.status import JSON, OK, Reply
 
-QUERY_KEYS = (*sla.KEYS, "top_k", "threshold", "outputs")
+QUERY_KEYS = (*sla.KEYS, "top_k", "threshold", "prompt_name", "outputs")
 
 
 class Terms(Struct, frozen=True):
@@ -63,6 +64,7 @@ def parse_terms(query: Mapping[str, str], headers: Mapping[bytes, bytes]) -> Ter
         Options(
             whole_number("top_k", query["top_k"], 1) if "top_k" in query else None,
             _threshold(query["threshold"]) if "threshold" in query else None,
+            query.get("prompt_name"),
         ),
     )
 
@@ -84,7 +86,7 @@ class NativeCodec:
 
     def reader(self, call: Call, body: bytes) -> tuple[Read, Place]:
         self._terms = self._given_terms or terms_of(call.query, call.headers.get(b"x-deadline-ms"))
-        spec, call.wants_items = call.deployment.spec, True
+        spec, call.wants_items, call.options = call.deployment.spec, True, self._terms.options
         self._wanted = select_outputs(spec, self._terms.outputs)
         if body.startswith(native.FORM_START) and not self._is_form_read:
             self._is_form_read = True
@@ -133,8 +135,8 @@ class NativeCodec:
 
     async def _encode_items(self, call: Call, items: ItemOutputs) -> None:
         hold, terms, outputs = call.hold, self._terms, items.outputs
-        if not terms.outputs and (presenter := call.deployment.interpreter.presenter):
-            results = map(partial(_result, presenter, terms.options), items.items, outputs)
+        if not terms.outputs and (task := call.deployment.interpreter.task):
+            results = map(partial(_result, task, terms.options), items.items, outputs)
             if len(outputs) == 1:
                 self._fields = {"results": [Raw(next(results))]}
             else:
@@ -165,8 +167,8 @@ def _threshold(text: str) -> float:
     raise BadInput(f"threshold must be a number from 0 to 1, not {text!r:.40}.")
 
 
-def _result(presenter: Presenter, options: Options, item: Prepared, outputs: Tensors) -> bytes:
-    result = presenter.result(item, outputs, options)
+def _result(task: Task, options: Options, item: Prepared, outputs: Tensors) -> bytes:
+    result = task.result(item, outputs, options)
     cut = {"truncated": True} if item.truncated else {}
     return orjson.dumps(result | cut, option=orjson.OPT_SERIALIZE_NUMPY)
 

@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 
 from duolane.models.errors import BadInput
-from duolane.models.processing.classes import labelled_output
+from duolane.models.processing.tasks.classes import labelled_output
 from duolane.models.processing.tensors import check_count
 from duolane.models.spec import VARIABLE, Tensor, Tensors
 from duolane.server.deployments.loaded_model import Deployment

@@ -11,6 +11,7 @@ from duolane.server.protocols.dependencies import (
     TheIndex,
     TheReconciler,
 )
+from duolane.server.protocols.openai.models import ModelCard
 from duolane.server.protocols.tf.body import SIGNATURE
 
 router = APIRouter(prefix="/v1/models/{name}", tags=["TensorFlow Serving"])
@@ -23,10 +24,14 @@ _TYPES = {"FP16": "HALF", "FP32": "FLOAT", "FP64": "DOUBLE", "BYTES": "STRING"}
 @router.get("/versions/{version}", include_in_schema=False)
 @router.get("/labels/{version}", include_in_schema=False)
 async def model_status(name: str, index: TheIndex, version: str | None = None) -> dict[str, Any]:
-    """Every version, newest first. Add /versions/{version} or /labels/{alias} for one."""
+    """Every version, newest first. Add /versions/{version} or /labels/{alias} for one.
+
+    OpenAI's clients ask here too, so the answer also has their keys.
+    """
     found = index.find(name, version)
     listed = [found] if version else reversed(index.models[name].values())
     return {
+        **ModelCard.of(name, found).model_dump(),
         "name": name,
         "ready": found.status == "ready",
         "model_version_status": [_status(entry) for entry in listed],

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from duolane.models.config import IMAGE_PRESETS, ImageConfig
+from duolane.models.config import PRESETS, ImageConfig
 from duolane.models.errors import BadInput, TooLarge
 from duolane.models.processing.images import ImageReader
 from duolane.models.spec import ModelSpec, TensorSpec
@@ -59,7 +59,7 @@ def png(width, height, depth, colour_type, rows):
 def test_imagenet_means_resize_crop_and_normalise():
     cropped = CAT.resize((384, 256), Image.Resampling.BILINEAR).crop((80, 16, 304, 240))
     expected = (np.asarray(cropped) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
-    actual = reader(IMAGE_PRESETS["imagenet"]).read(saved(CAT)).inputs["x"]
+    actual = reader(PRESETS["image"]["imagenet"]).read(saved(CAT)).inputs["x"]
     np.testing.assert_allclose(actual[0], expected.transpose(2, 0, 1), atol=1e-5)
 
 
@@ -242,3 +242,33 @@ def test_a_gif_whose_frame_is_larger_than_it_declares_is_refused():
     frame = b",\0\0\0\0\x07\0\x09\0"
     with pytest.raises(TooLarge, match="--max-megapixels"):
         levels(file.replace(frame, frame[:5] + b"\xff" * 4))
+
+
+def test_a_letterbox_has_grey_margins_with_the_odd_pixel_at_the_end():
+    config = PRESETS["image"]["yolo"].model_copy(update={"scale": 1})
+    item = reader(config, (1, 3, 8, 8)).read(saved(Image.new("RGB", (16, 6), "white")))
+    assert item.inputs["x"][0, 0, :, 0].tolist() == [114, 114, 255, 255, 255, 114, 114, 114]
+    assert item.view.box == (0, -4, 16, 12)
+
+
+def test_opencvs_filter_blends_only_neighbours_however_much_a_picture_shrinks():
+    stripes = Image.fromarray(np.tile(np.uint8([0, 200, 100, 0]), (4, 2)))
+    config = ImageConfig(resample="opencv_linear", scale=1)
+    assert reader(config, (1, 1, 1, 2)).read(saved(stripes)).inputs["x"].tolist() == [
+        [[[150, 150]]]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("size", "resized"),
+    [
+        ((640, 480), (1066, 800)),
+        ((333, 500), (800, 1201)),
+        ((1000, 333), (1333, 444)),
+        ((9000, 1), (1333, 1)),
+    ],
+)
+def test_a_picture_that_keeps_its_aspect_stays_within_both_sides(size, resized):
+    config = ImageConfig(fit="keep_aspect", resize=800, max_side=1333)
+    item = reader(config, (-1, -1, -1, -1)).read(saved(Image.new("RGB", size)))
+    assert item.inputs["x"].shape[:1:-1] == resized

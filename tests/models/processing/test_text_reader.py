@@ -3,7 +3,8 @@ import pytest
 from duolane.models.config import TextConfig
 from duolane.models.errors import BadConfig
 from duolane.models.onnx_file import describe_model
-from duolane.models.processing.text import LONGEST_TEXT, TextReader, Tokenizer
+from duolane.models.processing.text import LONGEST_TEXT, TextReader
+from duolane.models.processing.tokenizer import Tokenizer
 from tests.onnx_models import attention
 from tests.texts import LEFTOVERS, tokenizer
 

@@ -8,7 +8,7 @@ from duolane.models.config import ModelConfig
 from duolane.models.errors import BadInput, TooLarge
 from duolane.models.onnx_file import describe_model
 from duolane.models.processing.interpreter import Interpreter
-from duolane.models.processing.text import Tokenizer
+from duolane.models.processing.tokenizer import Tokenizer
 from duolane.models.quantize.samples import SampleFinder, naming
 from tests.onnx_models import attention, mlp, model, normal, npy, npz, scale
 from tests.quantizing import PICTURES, pictures, tiny_resnet

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from duolane.models.config import IMAGE_PRESETS, ModelConfig
+from duolane.models.config import PRESETS, ModelConfig
 from duolane.models.errors import SetupError, StorageFull
 from duolane.models.registry.registry import Contents, Registry, Variant
 from duolane.models.registry.routing import Routing
@@ -111,7 +111,7 @@ def test_a_store_in_format_1_opens_whole(store, add):
     registry = Registry(store)
     assert registry.stored("cats").routing == Routing(aliases={"a": {2: 1}}, activated={2})
     [version] = found(registry)
-    config = ModelConfig(image=IMAGE_PRESETS["imagenet"], labels=("a",), max_batch=4)
+    config = ModelConfig(image=PRESETS["image"]["imagenet"], labels=("a",), max_batch=4)
     assert version.contents == Contents(file="f1", config=config, samples="5a")
     assert len(sorted(store.listing("blobs"))) == 2
     assert add(registry, "cats", b"next").number == 4

@@ -125,10 +125,19 @@ def test_every_route_but_health_needs_a_key_and_every_change_an_admins(server):
         forbidden = ["team", "team-admin"] if "{name}" in template else []
         forbidden += ["metrics"] if path != "/metrics" else []
         reads = method == "get" and "/file" not in path
-        if not (reads or path.endswith(("predict", "infer", "index"))):
+        if not (reads or path.endswith(("predict", "infer", "index", "embeddings", "rerank"))):
             forbidden.append("infer")
         for who in forbidden:
             assert_error(server.request(method, path, headers=bearer(who)), 403, "forbidden")
+
+
+def test_a_model_that_is_named_in_the_body_must_be_one_of_the_keys(server):
+    for name, status in (("hidden", 403), ("missing", 403), ("team-missing", 404), ("team-a", 400)):
+        body = {"model": name, "input": "cat"}
+        answer = server.post("/v1/embeddings", json=body, headers=bearer("team"))
+        assert answer.status_code == status, answer.text
+    listed = server.get("/v1/models", headers=bearer("team")).json()["data"]
+    assert [card["id"] for card in listed] == ["team-a"]
 
 
 def test_health_and_the_pages_need_no_key(server, stub):

@@ -13,7 +13,7 @@ from duolane.models.onnx_file import describe_model
 from duolane.models.processing.interpreter import Interpreter
 from duolane.models.processing.media import Options
 from duolane.models.processing.synthetic import guess_shapes
-from duolane.models.processing.text import Tokenizer
+from duolane.models.processing.tokenizer import Tokenizer
 from duolane.models.quantize.report import Floor
 from duolane.models.quantize.samples import SampleFinder
 from duolane.server.build.jobs.batch_proof import prove_batching, prove_padding
@@ -98,7 +98,7 @@ def test_the_cosine_is_that_of_the_embeddings_that_the_config_asks_for(
     reads, cosines = interpreter(original, {"text": text}), []
     for item in map(reads.texts.read, texts(32)[1::2]):
         runs = (reference(each, item.inputs) for each in (original, variant))
-        results = (reads.presenter.result(item, run, Options()) for run in runs)
+        results = (reads.task.result(item, run, Options()) for run in runs)
         want, got = (result["embedding"].astype(float) for result in results)
         cosines.append(want @ got / np.linalg.norm(want) / np.linalg.norm(got))
     assert 1 - report.cosine == pytest.approx(1 - np.mean(cosines), rel=0.01)

@@ -9,7 +9,7 @@ import onnx
 import pytest
 from huggingface_hub import hf_hub_download
 
-from duolane.models.processing.text import Tokenizer
+from duolane.models.processing.tokenizer import Tokenizer
 from tests.encoders import LIMIT, WORDS, encoder, tokens
 from tests.live import NO_OPENCL, assert_error, at_once, eventually, running
 from tests.onnx_models import assert_matches, mlp, model, normal, npy, reference, small_resnet

@@ -14,8 +14,8 @@ from duolane.backends.ort.cpu import SessionRunner
 from duolane.backends.ort.session import open_session
 from duolane.models.errors import BadInput, BadModel, TooLarge
 from duolane.models.onnx_file import describe_model
-from duolane.models.processing.embeddings import Embedder
 from duolane.models.processing.media import Options
+from duolane.models.processing.tasks.embeddings import Embedder
 from duolane.models.processing.tensor_files import load_tensors, save_tensors
 from duolane.models.quantize.fidelity import FidelityTally, by_row, holds_scores, top_classes
 from duolane.models.quantize.report import FEWEST_SAMPLES, MOST_SAMPLES, Fidelity

@@ -13,11 +13,12 @@ from duolane.backends.catalog import Catalog
 from duolane.models.config import ModelConfig
 from duolane.models.errors import BadInput, BadModel
 from duolane.models.onnx_file import LARGEST_FILE, describe_model, read_whole_model
-from duolane.models.processing.classes import labelled_output
-from duolane.models.processing.embeddings import Embedder
 from duolane.models.processing.interpreter import Interpreter
+from duolane.models.processing.tasks.classes import labelled_output
+from duolane.models.processing.tasks.embeddings import Embedder
 from duolane.models.processing.tensor_files import save_tensors
-from duolane.models.processing.text import Tokenizer, token_input
+from duolane.models.processing.text import token_input
+from duolane.models.processing.tokenizer import Tokenizer
 from duolane.models.quantize.network import Network
 from duolane.models.quantize.prepare import prepared
 from duolane.models.quantize.report import Floor, LayerError, Precision, Report
@@ -92,11 +93,11 @@ def quantize(
     on_progress(Progress("reading the model", 0))
     spec, size_bytes = describe_model(model), _size_bytes(model)
     network = _network(model, spec, scratch)
-    embedder = Embedder(config.text, spec) if config.text and config.text.embeds else None
+    embedder = Embedder.of(config, spec)
     if floor.min_cosine is not None and not embedder:
         raise BadInput(
-            "min_cosine is for models that embed texts, and this model's config asks for no "
-            "embedding. Set text.pooling in the config, or max_error instead."
+            "min_cosine is for embedders, and this model's config asks for no embedding. Set "
+            "text.pooling or image_embedding in the config, or max_error instead."
         )
     evaluator = Evaluator(samples, embedder, scratch, threads, on_progress)
 

@@ -2,31 +2,39 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
+from typing import Self
 
 import numpy as np
 
 from duolane.models.config import ModelConfig
 from duolane.models.errors import BadConfig
-from duolane.models.processing.media import Options, Prepared, Result
+from duolane.models.processing.media import Options, Prepared
+from duolane.models.processing.tasks.base import Result, Task, sigmoid, softmax
 from duolane.models.spec import VARIABLE, ModelSpec, Tensor, Tensors, TensorSpec
 
 DEFAULT_TOP_K = 5
 
 
-class Classifier:
+class Classifier(Task):
+    name = "classification"
+
     def __init__(self, labels: Sequence[str], config: ModelConfig, spec: ModelSpec) -> None:
         """Raises BadConfig if the labels do not match the model's output."""
         self._labels = labels
         self._output = output = labelled_output(config, spec)
-        self._activation = _activation(config, len(labels), output.name in spec.probability_outputs)
+        self._activation = activation_of(config, spec, len(labels))
         if output.datatype == "BYTES":
             raise BadConfig(f"`labels` needs scores, but output {output.name!r} is not numeric.")
         if output.shape and len(output.shape) > 1 and VARIABLE not in output.shape[1:]:
             self._check_count(prod(output.shape[1:]))
 
+    @classmethod
+    def of(cls, config: ModelConfig, spec: ModelSpec) -> Self | None:
+        return cls(config.labels, config, spec) if config.labels else None
+
     def result(self, item: Prepared, outputs: Tensors, options: Options) -> Result:
-        scores = outputs[self._output.name].astype(np.float64).ravel()
-        self._check_count(len(scores))
+        self._check_count((output := outputs[self._output.name]).size)
+        scores = output.astype(np.float64).ravel()
         # Ranked first, since large logits all round to a score of 1.
         best = np.argsort(-scores, kind="stable")[: options.top_k or DEFAULT_TOP_K]
         if self._activation:
@@ -47,9 +55,11 @@ class Classifier:
             )
 
 
-def _activation(
-    config: ModelConfig, classes: int, has_probabilities: bool
+def activation_of(
+    config: ModelConfig, spec: ModelSpec, classes: int
 ) -> Callable[[Tensor], Tensor] | None:
+    """What turns the labelled output into scores, along its last axis."""
+    has_probabilities = labelled_output(config, spec).name in spec.probability_outputs
     if config.multi_label is True:
         if config.softmax is True:
             raise BadConfig("`softmax` and `multi_label` are both true. Choose one.")
@@ -68,14 +78,3 @@ def labelled_output(config: ModelConfig, spec: ModelSpec) -> TensorSpec:
             return output
     names = [output.name for output in spec.outputs]
     raise BadConfig(f"labels_output is {config.labels_output!r:.150}, but the outputs are {names}.")
-
-
-def softmax(scores: Tensor) -> Tensor:
-    powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    shares: Tensor = powers / powers.sum(axis=-1, keepdims=True)
-    return shares
-
-
-def sigmoid(scores: Tensor) -> Tensor:
-    shares: Tensor = np.exp(-np.logaddexp(0, -scores))  # which cannot overflow
-    return shares

@@ -3,12 +3,12 @@ import pytest
 
 from duolane.models.config import DetectConfig
 from duolane.models.errors import BadConfig
-from duolane.models.processing.detections import Detector
 from duolane.models.processing.media import Options, PictureView, Prepared
+from duolane.models.processing.tasks.detections import Detector
 from duolane.models.spec import ModelSpec, TensorSpec
 
 LABELS = ("background", "cat", "dog")
-CENTRE = PictureView(box=(100, 0, 300, 100), seen_at=(20, 10))  # of a picture that is 400 wide
+CENTRE = PictureView(box=(100, 0, 300, 100), seen_at=(20, 10), original=(400, 100))
 
 
 def detect(outputs, options=None, labels=LABELS, **config):
@@ -77,3 +77,37 @@ def test_scores_may_be_logits_or_come_with_their_classes():
 def test_a_config_that_does_not_describe_the_outputs_is_refused(config, cause):
     with pytest.raises(BadConfig, match=cause):
         detect({"boxes": [[0, 0, 1, 1]], "scores": [[0, 1, 0]]}, **config)
+
+
+def test_a_last_class_for_no_object_needs_no_label_and_boxes_may_leave_the_picture():
+    outputs = {"boxes": [[-0.5, 0, 1, 1]] * 2, "scores": [[0.6, 0.1, 0.3], [0.1, 0.1, 0.8]]}
+    found = detect(outputs, labels=("cat", "dog"), background=2, clip=False)
+    assert found == [("cat", 0.6, [0, 0, 300, 100])]
+
+
+def test_a_box_may_be_reported_for_all_its_classes():
+    outputs = {"boxes": [[0, 0, 1, 1]], "scores": [[0.9, 0.6, 0.8]]}
+    assert [found[:2] for found in detect(outputs, all_classes=True)] == [
+        ("dog", 0.8),
+        ("cat", 0.6),
+    ]
+
+
+def yolov5():
+    rows = np.zeros((6300, 7))
+    rows[17] = 6, 5, 8, 6, 0.9, 0.1, 1
+    return rows
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        np.transpose([[6, 5, 8, 6, 0.1, 0.9], [6, 5, 8, 5, 0, 0.8]]),
+        [[2, 2, 10, 8, 0.9, 1]],
+        yolov5(),
+    ],
+    ids=["by column", "end to end", "with objectness"],
+)
+def test_each_of_yolos_packed_forms_is_read(output):
+    found = detect({"output0": output}, labels=("cat", "dog"), packed=True, box_units="pixels")
+    assert found == [("dog", 0.9, [120, 20, 200, 80])]

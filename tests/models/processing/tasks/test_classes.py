@@ -4,8 +4,8 @@ import pytest
 from duolane.models.config import ModelConfig
 from duolane.models.errors import BadConfig
 from duolane.models.onnx_file import describe_model
-from duolane.models.processing.classes import Classifier
 from duolane.models.processing.media import Options
+from duolane.models.processing.tasks.classes import Classifier
 from tests.onnx_models import model
 
 SPEC = describe_model(

@@ -3,8 +3,8 @@ import pytest
 
 from duolane.models.config import TextConfig
 from duolane.models.errors import BadConfig
-from duolane.models.processing.embeddings import Embedder
 from duolane.models.processing.media import Options, Prepared
+from duolane.models.processing.tasks.embeddings import Embedder
 from duolane.models.spec import ModelSpec, TensorSpec
 
 OUTPUTS = {"tokens": np.array([[[1, 8], [5, 0], [99, 99]]]), "pooled": np.array([[3, 4]])}

@@ -1,0 +1,152 @@
+"""Finds the characters that each token of a text came from, which tokenizers 1 does not tell.
+
+A token spells its characters, apart from what normalizers change: case, Unicode form, accents,
+spaces and control characters. So both are folded to one form, and matched from left to right.
+An unknown token spells nothing, and gets what lies between its neighbours.
+"""
+
+import codecs
+import re
+import string
+import unicodedata
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+from duolane.models.processing.media import Span
+
+NOWHERE: Span = (0, 0)
+
+_UNKNOWN = ("[UNK]", "<unk>")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_MARKERS = re.compile(r"^##(?=.)|</w>$")  # of a word's middle, and of its end
+_IDEOGRAPH = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
+_FARTHEST = 1 << 16  # characters that are searched for a token
+
+# A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+BYTE_LEVEL_SPACE = "\u0120"
+
+
+def find_spans(text: str, tokens: Sequence[str], is_byte_level: bool) -> list[Span]:
+    """Each token's place in `text`, or NOWHERE if it stands only for spaces."""
+    spellings = list(_spellings(tokens, is_byte_level))
+    cursor, spans = _Cursor(text), list[Span]()
+    for number, (token, spelling) in enumerate(zip(tokens, spellings, strict=True)):
+        if spelling is None:  # the first bytes of a character
+            spans.append(cursor.peek())
+        elif not _fold(spelling):
+            spans.append(NOWHERE)
+        elif span := cursor.take(spelling) or cursor.take(_MARKERS.sub("", spelling)):
+            spans.append(span)
+        elif token == "[UNK]":
+            spans.append(cursor.take_word())
+        else:
+            following = (each for each in spellings[number + 1 :] if each and each not in _UNKNOWN)
+            spans.append(cursor.take_until(next(filter(_fold, following), "")))
+    return spans
+
+
+def _spellings(tokens: Sequence[str], is_byte_level: bool) -> Iterator[str | None]:
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    for token in tokens:
+        if byte := _BYTE_TOKEN.fullmatch(token):
+            data = bytes.fromhex(byte[1])
+        elif is_byte_level and all(map(_BYTES.__contains__, token)):
+            data = bytes(map(_BYTES.__getitem__, token))
+        else:
+            data = token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        spelling = decoder.decode(data)
+        is_pending = bool(decoder.getstate()[0])
+        yield None if is_pending and not _fold(spelling) else spelling
+
+
+class _Cursor:
+    """A place in a text's folded characters. They are folded only as far as tokens reach."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._unread = enumerate(text)
+        self._folded: list[tuple[str, int]] = []  # each with the index of its original
+        self._place = 0
+
+    def peek(self) -> Span:
+        return self._span(self._place, self._place + 1) if self._at(self._place) else NOWHERE
+
+    def take(self, spelling: str) -> Span | None:
+        """Move past these characters, if they come next."""
+        return self._advance(*found) if (found := self._match(self._place, spelling)) else None
+
+    def take_word(self) -> Span:
+        """Move past one word as BERT divides them: punctuation and ideographs stand alone."""
+        while _is_droppable(self._at(self._place)):
+            self._place += 1
+        if not self._at(start := self._place):
+            return NOWHERE
+        end = start + 1
+        while self._at(end) and self._are_one_word(self._folded[end - 1][1], self._folded[end][1]):
+            end += 1
+        return self._advance(start, end)
+
+    def take_until(self, spelling: str) -> Span:
+        """Move past at least one character, to the next space or to where these begin."""
+        if not self._at(start := self._place):
+            return NOWHERE
+        end = start + 1
+        while self._at(end) and end - start < _FARTHEST:
+            has_space = self._folded[end][1] > self._folded[end - 1][1] + 1
+            if has_space or self._match(end, _MARKERS.sub("", spelling), skips=False):
+                break
+            end += 1
+        return self._advance(start, end)
+
+    def _match(self, place: int, spelling: str, skips: bool = True) -> tuple[int, int] | None:
+        start = None
+        for character in _fold(spelling):
+            while (found := self._at(place)) != character:
+                if not (_is_droppable(found) and (skips or start is not None)):
+                    return None
+                place += 1
+            start = place if start is None else start
+            place += 1
+        return None if start is None else (start, place)
+
+    def _are_one_word(self, first: int, second: int) -> bool:
+        between = self._text[first : second + 1]
+        return first == second or not any(c.isspace() or _stands_alone(c) for c in between)
+
+    def _advance(self, start: int, end: int) -> Span:
+        self._place = end
+        return self._span(start, end)
+
+    def _span(self, start: int, end: int) -> Span:
+        return self._folded[start][1], self._folded[end - 1][1] + 1
+
+    def _at(self, place: int) -> str:
+        """The folded character there, or an empty string past the end."""
+        while place >= len(self._folded):
+            index, character = next(self._unread, (-1, ""))
+            if not character:
+                return ""
+            self._folded += [(part, index) for part in _fold(character)]
+        return self._folded[place][0]
+
+
+@lru_cache(maxsize=1 << 14)
+def _fold(text: str) -> str:
+    parts = (unicodedata.normalize("NFKD", character).casefold() for character in text)
+    return "".join(unicodedata.normalize("NFKD", "".join(parts)).split())
+
+
+def _is_droppable(character: str) -> bool:
+    """Whether a normalizer may have removed it: an accent, a control character or U+FFFD."""
+    if character in ("", "\N{REPLACEMENT CHARACTER}"):
+        return bool(character)
+    return unicodedata.category(character) in ("Mn", "Cc", "Cf", "Co", "Cn")
+
+
+def _stands_alone(character: str) -> bool:
+    is_punctuation = character in string.punctuation or unicodedata.category(character)[0] == "P"
+    return is_punctuation or bool(_IDEOGRAPH.match(character))

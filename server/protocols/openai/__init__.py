@@ -1,0 +1,1 @@
+"""OpenAI's routes for embeddings and models, and the rerank routes of Cohere and Jina."""
