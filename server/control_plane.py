@@ -10,9 +10,10 @@ from fastapi.routing import APIRoute
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
+from duolane.models.config.problems import explain
 from duolane.models.errors import BadInput, DuolaneError, NotFound
 from duolane.models.names import check_name
-from duolane.server.admin import aliases, operations, quantize
+from duolane.server.admin import aliases, operations, quantize, uploads
 from duolane.server.admin import models as admin
 from duolane.server.auth.gate import Gate
 from duolane.server.dashboard import routes as dashboard
@@ -59,6 +60,7 @@ def make_control_plane(gate: Gate, *others: object) -> FastAPI:
     # Statistics come before metadata, which would take /v2/models/stats for a model.
     for module in (
         admin,
+        uploads,
         aliases,
         quantize,
         v2_statistics,
@@ -87,9 +89,8 @@ def make_control_plane(gate: Gate, *others: object) -> FastAPI:
 
 async def _answer_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        problem = error.errors()[0]
-        name = problem["loc"][-1]
-        error = BadInput(f"Parameter {name!r:.40}: {problem['msg']}, got {problem['input']!r:.40}.")
+        name, complaint = explain(error.errors(), {"query": dict(request.query_params)})
+        error = BadInput(f"The parameter {name.removeprefix('query.')!r:.40} {complaint}.")
     elif isinstance(error, HTTPException):
         error = _no_route(request, error)
     counts = request.app.state.provided[Metrics].api_errors

@@ -13,6 +13,7 @@ from pydantic import (
     field_validator,
 )
 
+from duolane.models.config.problems import explain
 from duolane.models.config.processing import (
     PRESETS,
     DetectConfig,
@@ -64,7 +65,7 @@ class ModelConfig(Section):
         if not isinstance(value, str):
             return value
         if value not in (presets := PRESETS[str(info.field_name)]):
-            raise ValueError(f"expected an object or one of {', '.join(presets)}")
+            raise ValueError(f"it takes an object or one of {', '.join(presets)}")
         return presets[value]
 
     def as_json(self) -> dict[str, Any]:
@@ -115,7 +116,7 @@ def parse_config(text: bytes, base: ModelConfig | None = None) -> ModelConfig:
     """Keys in `text` replace those of `base`, also inside MERGED_SECTIONS. Null resets one."""
     document = parse_json_file(text, "The config", BadConfig, unique_keys=True)
     if not isinstance(document, dict):
-        raise BadConfig(f"The config must be a JSON object, not {type(document).__name__}.")
+        raise BadConfig('The config must be a JSON object, as in {"deadline_ms": 200}.')
     try:
         json.dumps(document, ensure_ascii=False).encode()
     except UnicodeEncodeError as error:  # it could not be stored
@@ -131,15 +132,12 @@ def parse_config(text: bytes, base: ModelConfig | None = None) -> ModelConfig:
             keys = earlier.get(name, {}) | keys
             merged[name] = {k: v for k, v in keys.items() if v is not None or k not in known}
     known = ModelConfig.model_fields
+    given = {key: value for key, value in merged.items() if value is not None or key not in known}
     try:
-        return ModelConfig.model_validate(
-            {key: value for key, value in merged.items() if value is not None or key not in known}
-        )
+        return ModelConfig.model_validate(given)
     except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(str(part) for part in problem["loc"])
-        if problem["type"] == "extra_forbidden":
+        place, complaint = explain(error.errors(), given)
+        if error.errors()[0]["type"] == "extra_forbidden":
             keys = ", ".join(_SECTIONS.get(place.split(".")[0], ModelConfig).model_fields)
             raise BadConfig(f"The config has an unknown key {place!r}. Known: {keys}.") from error
-        message = f"Config key {place!r}: {problem['msg']}, got {problem['input']!r:.80}."
-        raise BadConfig(message) from error
+        raise BadConfig(f"The config's {place!r} {complaint}.") from error

@@ -11,6 +11,7 @@ Precision: TypeAlias = Literal["int8", "fp16"]
 
 FEWEST_SAMPLES = 8
 MOST_SAMPLES = 1000
+MOST_SKIPPED_NAMES = 20
 
 # Near-ties flip under any rounding, and one flip among 25 samples is 4 points already.
 DEFAULT_MIN_AGREEMENT = 0.9
@@ -135,6 +136,14 @@ class Report(Floor, Fidelity):
     size_bytes: int
     original_size_bytes: int
     speed: dict[str, Speed] = Field(default={}, description="By lane.")
+    skipped_files: list[str] = Field(
+        default=[], description="The first 20 files of a zip that were passed over, as no samples."
+    )
+    skipped_count: int = Field(default=0, description="How many files were passed over in all.")
+
+    def note_skipped(self, names: Sequence[str]) -> None:
+        self.skipped_files = [name[:200] for name in names[:MOST_SKIPPED_NAMES]]
+        self.skipped_count = len(names)
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
 from tokenize import TokenError
@@ -13,7 +13,7 @@ import numpy as np
 from duolane.models.archive import unzip
 from duolane.models.errors import BadInput, BadModel, TooLarge
 from duolane.models.json_text import decode_text
-from duolane.models.processing.image_files import HEAD, format_of
+from duolane.models.processing.image_files import FORMATS, HEAD, format_of
 from duolane.models.processing.interpreter import Interpreter
 from duolane.models.processing.media import Images, Media, Prepared, Texts
 from duolane.models.processing.synthetic import is_mask
@@ -29,6 +29,8 @@ from duolane.models.registry.store.staging import StagedFile
 from duolane.models.spec import VARIABLE, ModelSpec, Tensor, Tensors, TensorSpec
 
 EMPTY_ZIP_MAGIC = b"PK\x05\x06"
+_SAMPLE_NAME = re.compile(r"\.(jpe?g|png|webp|avif|gif|bmp|tiff?|hei[cf]|np[yz])$", re.IGNORECASE)
+_README = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
 HOW = (
     "Send a zip of images, a file with a text on each line, or a .npz with an array for each input."
 )
@@ -66,6 +68,7 @@ class SampleFinder:
     interpreter: Interpreter
     scratch: Path
     room_bytes: int  # for what all the zips expand to
+    skipped: list[str] = field(default_factory=list)  # the stray files in them, so far
 
     def find(self, files: Iterable[tuple[str, Path]]) -> Iterator[NamedSample]:
         for name, path in files:
@@ -115,6 +118,12 @@ class SampleFinder:
                 for name in sorted(entries)
                 if not PurePosixPath(name).name.startswith(".")
             }
+            strays = [name for name, path in files.items() if self._is_stray(name, path)]
+            if strays and len(strays) == len(files):
+                raise BadInput(f"It holds no samples, only files such as {strays[0]!r:.200}. {HOW}")
+            self.skipped += strays
+            for stray in strays:
+                del files[stray]
             arrays = {name.removesuffix(".npy"): path for name, path in files.items()}
             if files and all(name.endswith(".npy") for name in files):
                 names = {tensor.name for tensor in self.spec.inputs}
@@ -126,6 +135,15 @@ class SampleFinder:
                 raise BadInput("It is a zip inside a zip.")
         for inner, file in files.items():
             yield from self._in_file(inner, file, depth + 1)
+
+    def _is_stray(self, name: str, path: Path) -> bool:
+        """Whether a zip's file is not meant as a sample. A damaged sample is still refused."""
+        if token_input(self.spec.inputs) and not _README.fullmatch(PurePosixPath(name).name):
+            return False  # any file may be its texts
+        with path.open("rb") as file:
+            head = file.read(HEAD)
+        is_sample = head.startswith((NPY_MAGIC, ZIP_MAGIC)) or format_of(head) in FORMATS
+        return not (is_sample or _SAMPLE_NAME.search(name))
 
     def _in_arrays(self, label: str, files: Mapping[str, Path]) -> Iterator[NamedSample]:
         inputs = self.spec.inputs

@@ -1,5 +1,6 @@
 """A model's mutable state: its aliases, and the versions that are activated or unloaded."""
 
+from collections.abc import Collection
 from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -23,6 +24,18 @@ class Routing(BaseModel):
 
     def changed(self, **fields: object) -> Self:
         return self.model_copy(update=fields | {"fault": None})
+
+    def with_alias(self, alias: str, weights: Weights | None, staged: Collection[int]) -> Self:
+        """Set an alias, or remove it. A version that has had all of the traffic is activated."""
+        aliases = {key: each for key, each in self.aliases.items() if key != alias}
+        aliases |= {alias: weights} if weights else {}
+        activated = self.activated
+        # The old one too, since earlier releases left a promoted version staged.
+        for default in (self.aliases.get(DEFAULT_ALIAS, {}), aliases.get(DEFAULT_ALIAS, {})):
+            serving = {number for number, weight in default.items() if weight}
+            if len(serving) == 1 and alias == DEFAULT_ALIAS:
+                activated |= serving.intersection(staged)
+        return self.changed(aliases=aliases, activated=activated)
 
     def settled(self) -> Self:
         """The routing without the deleted versions. An alias with no traffic left is removed."""

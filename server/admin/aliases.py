@@ -1,10 +1,11 @@
 """Aliases: names for a version, or for a weighted choice among several."""
 
-from typing import Self
+from typing import Annotated, Self
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 
+from duolane.models.config.problems import explain
 from duolane.models.errors import BadInput, NotFound
 from duolane.models.json_text import parse_json
 from duolane.models.registry.routing import Weights
@@ -34,24 +35,32 @@ class Alias(BaseModel):
     @classmethod
     def _refuse_a_flag(cls, value: object) -> object:
         if isinstance(value, bool):  # which would be read as 1
-            raise ValueError("expected a number")
+            raise ValueError("it takes a number, not true or false")
         return value
 
     @model_validator(mode="after")
     def _check_one_is_given(self) -> Self:
         if (self.version is None) == (self.weights is None):
-            raise ValueError("expected either `version` or `weights`")
-        if self.weights is not None and not any(self.weights.values()):
-            raise ValueError("expected a weight above 0")
+            raise ValueError("it needs either `version` or `weights`")
         return self
 
 
 @router.put(ONE_ALIAS, response_model_exclude_none=True, openapi_extra=openapi.ALIAS)
-async def set_an_alias(name: str, alias: str, request: Request, control: TheControl) -> Alias:
+async def set_an_alias(
+    name: str,
+    alias: str,
+    request: Request,
+    control: TheControl,
+    replace: Annotated[
+        bool, Query(description="With `false`, an alias that exists gives 409.")
+    ] = True,
+) -> Alias:
     """The alias `default` steers the requests that name no version, so setting it rolls back."""
     wanted = _parse(await receive_text(request, "alias"))
-    weights = wanted.weights or {wanted.version or 0: 1}
-    await control.set_alias(name, alias, weights)
+    weights = {wanted.version or 0: 1.0} if wanted.weights is None else wanted.weights
+    if not any(weights.values()):
+        raise BadInput("No version would get any traffic. Give at least one a weight above 0.")
+    await control.set_alias(name, alias, weights, replace)
     return Alias.of(weights)
 
 
@@ -78,12 +87,12 @@ async def delete_an_alias(name: str, alias: str, index: TheIndex, control: TheCo
 
 def _parse(body: bytes) -> Alias:
     """Parse the body as JSON whatever its Content-Type, which `curl -d` gets wrong."""
+    document = parse_json(body)
     try:
-        return Alias.model_validate(parse_json(body))
+        return Alias.model_validate(document)
     except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"])) or "The body"
+        place, complaint = explain(error.errors(), document)
         raise BadInput(
-            f"{place:.80}: {problem['msg'].removeprefix('Value error, ')}, got "
-            f'{problem["input"]!r:.80}. Send {{"version": 3}} or {{"weights": {{"3": 9, "4": 1}}}}.'
+            f"{f'`{place:.80}`' if place else 'The body'} {complaint}. "
+            'Send {"version": 3} or {"weights": {"3": 9, "4": 1}}.'
         ) from error

@@ -1,7 +1,6 @@
 """How a version, its lanes and its variants are described to callers."""
 
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
@@ -9,7 +8,7 @@ from pydantic import BaseModel, Field
 from duolane.backends.base import Reach
 from duolane.backends.catalog import Inventory
 from duolane.models.quantize.report import Report
-from duolane.models.registry.routing import Routing
+from duolane.server.admin.rollout import Rollout, VersionSummary, summarize
 from duolane.server.deployments.instance import Instance, Signature, powers_of_two_to
 from duolane.server.deployments.loaded_model import Deployment, LoadedModel
 from duolane.server.deployments.versions.index import VersionIndex
@@ -20,27 +19,35 @@ from duolane.server.protocols.oip.metadata import TensorDescription
 
 
 class BatchingDescription(BaseModel):
-    enabled: bool
-    reason: str
+    """Whether requests can share a run."""
+
+    enabled: bool = Field(description="Whether they can.")
+    reason: str = Field(description="What was found when the model was checked.")
     pads: bool = Field(description="Whether sequences of different lengths share batches.")
 
 
 class Lane(BaseModel):
-    backend: str
-    device: str
+    backend: str = Field(description="The engine: `opencl`, `onnxruntime` or `overlay`.")
+    device: str = Field(description="The name of the device that it runs on.")
     hardware: str = Field(description="Lanes with the same value take turns on it.")
-    workers: int
+    workers: int = Field(description="How many processes serve the lane.")
     reason: str | None = Field(None, description="Why this is not the lane's first choice.")
 
 
 class LatencyLane(Lane):
-    ms: float | None
-    nodes_on_device: int
-    nodes_on_host: int
-    host_reasons: list[str] | None = None
-    tuned: bool | None = None
-    activation_mib: float | None = None
-    compiled_shapes: list[dict[str, list[int]]] = []
+    """The lane that runs one request at a time, for tight deadlines."""
+
+    ms: float | None = Field(description="The measured time of one row.")
+    nodes_on_device: int = Field(description="The graph's nodes that run as compiled kernels.")
+    nodes_on_host: int = Field(description="The nodes that run on ONNX Runtime.")
+    host_reasons: list[str] | None = Field(default=None, description="Why those were not compiled.")
+    tuned: bool | None = Field(default=None, description="Whether its kernels have been tuned.")
+    activation_mib: float | None = Field(
+        default=None, description="The memory of the plan's intermediate tensors."
+    )
+    compiled_shapes: list[dict[str, list[int]]] = Field(
+        default=[], description="For each compiled plan, the shape of each input."
+    )
     max_tokens: int | None = Field(
         default=None, description="One plan serves every length up to this."
     )
@@ -53,66 +60,71 @@ class LatencyLane(Lane):
 
 
 class ThroughputLane(Lane):
-    ms_by_batch: dict[int, float]
+    """The lane that runs requests in batches, for loose deadlines."""
+
+    ms_by_batch: dict[int, float] = Field(description="The time of a batch, by its rows.")
     max_batch_tokens: int | None = Field(
         None, description="In a batch of texts that requests share."
     )
 
 
 class Lanes(BaseModel):
-    latency: LatencyLane
-    throughput: ThroughputLane
+    """Where a model runs, and what that costs."""
+
+    latency: LatencyLane = Field(description="For tight deadlines.")
+    throughput: ThroughputLane = Field(description="For loose deadlines, and for none.")
 
 
 class VariantProgress(BaseModel):
-    step: str
+    """How far quantizing has come."""
+
+    step: str = Field(description="What is being done.")
     share: float = Field(description="From 0 to 1.")
 
 
 class VariantDescription(BaseModel):
-    name: str
-    version: int
-    precision: str
-    state: Status | Literal["quantizing"] = Field(description="Of the latest attempt to make it.")
+    """A copy of a version in INT8 or FP16, or the job that is making one."""
+
+    name: str = Field(description="The model.")
+    version: int = Field(description="The version that it is made from.")
+    precision: str = Field(description="What a request gives as `precision` to get it.")
+    state: Literal[Status, "quantizing"] = Field(description="Of the latest attempt to make it.")
     reason: str | None = Field(default=None, description="Why that failed.")
-    progress: VariantProgress | None = None
+    progress: VariantProgress | None = Field(default=None, description="While it is being made.")
     serves: bool = Field(description="An older one serves while it is replaced, or if that fails.")
-    used_by_auto: bool
-    warnings: list[str] = []
-    sha256: str | None = None
-    report: Report | None = None
-    lanes: Lanes | None = None
+    used_by_auto: bool = Field(description="Whether `precision=auto` may choose it.")
+    warnings: list[str] = Field(default=[], description="Where it is inaccurate, or no faster.")
+    sha256: str | None = Field(default=None, description="Of its ONNX file.")
+    report: Report | None = Field(default=None, description="Its accuracy, size and speed.")
+    lanes: Lanes | None = Field(default=None, description="Once it is loaded.")
 
 
-class Description(BaseModel):
-    name: str
-    version: int
-    versions: list[int]
-    state: Status
-    reason: str | None = Field(None, description="Why it failed.")
-    progress: str | None = Field(None, description="The step that its loading has reached.")
-    in_memory: bool | None = Field(
-        default=None, description="Of a ready version. If not, the next request brings it back."
-    )
-    staged: bool = Field(description="Whether it serves only when it is named, or an alias is.")
-    aliases: list[str] = Field(description="Those that name this version.")
-    created: datetime
-    sha256: str
+class Description(VersionSummary):
+    """One version of a model: its state, its config, its tensors and its costs."""
+
+    name: str = Field(description="The model.")
+    versions: list[int] = Field(description="The numbers of all the model's versions.")
+    rollout: Rollout = Field(description="The state and the traffic of all of them.")
+    sha256: str = Field(description="Of its ONNX file.")
     files: dict[str, str] = Field(description="The SHA-256 of each file beside the model.")
-    config: dict[str, Any]
+    config: dict[str, Any] = Field(description="Without the keys that have their defaults.")
     task: str | None = Field(
         default=None, description="What `results` holds for pictures or texts, by the config."
     )
-    inputs: list[TensorDescription] = []
+    inputs: list[TensorDescription] = Field(
+        default=[], description="The tensors that a request must send. Empty until it has loaded."
+    )
     optional_inputs: list[TensorDescription] | None = Field(
         default=None, description="Those with a default value, unless there are over 8."
     )
-    outputs: list[TensorDescription] = []
-    batching: BatchingDescription | None = None
+    outputs: list[TensorDescription] = Field(default=[], description="The tensors that it gives.")
+    batching: BatchingDescription | None = Field(default=None, description="Once it has loaded.")
     lanes: Lanes | None = Field(
         default=None, description="Left out for a version not yet loaded since the server started."
     )
-    variants: dict[str, VariantDescription] = {}
+    variants: dict[str, VariantDescription] = Field(
+        default={}, description="Its quantized copies, by precision."
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,21 +151,14 @@ TheDescriber = Annotated[Describer, provided(Describer)]
 def _describe(entry: VersionEntry, index: VersionIndex, inventory: Inventory) -> Description:
     version, deployment = entry.version, entry.deployment
     description = Description(
+        **dict(summarize(entry, index, index.traffic(version.name))),
         name=version.name,
-        version=version.number,
         versions=list(index.models.get(version.name, ())),
-        state=entry.status,
-        reason=entry.failure,
-        progress=entry.progress if entry.status == "loading" else None,
-        staged=entry.is_staged,
-        aliases=index.routings.get(version.name, Routing()).aliases_of(version.number),
-        created=version.created,
+        rollout=Rollout.of(version.name, index),
         sha256=version.contents.file,
         files=version.contents.companions,
         config=version.contents.config.as_json(),
     )
-    if entry.status == "ready":
-        description.in_memory = entry.is_warm
     if deployment:
         batching = deployment.model.facts.findings.batching
         description.task = task.name if (task := deployment.interpreter.task) else None

@@ -4,12 +4,13 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from duolane.models.config import parse_config
 from duolane.models.errors import Forbidden, NotFound
 from duolane.models.names import check_name
 from duolane.server.admin.description import Description, TheDescriber
+from duolane.server.admin.uploads import Activation, Upload
 from duolane.server.config import Settings
 from duolane.server.deployments.maintenance import Maintenance
 from duolane.server.deployments.versions.variants import no_variant
@@ -34,15 +35,13 @@ _BYTES = "application/octet-stream"
 TheWarmer = Annotated[Warmer, provided(Warmer)]
 
 
-class UploadOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class UploadOptions(Activation):
     wait: Literal["none", "ready", "tuned"] = "ready"
-    activate: bool = True
 
 
 class ModelList(BaseModel):
     models: list[Description]
+    uploads: list[Upload]
 
 
 class Deleted(BaseModel):
@@ -95,10 +94,16 @@ async def change_the_config(
 
 
 @router.get("/models")
-async def list_models(index: TheIndex, describer: TheDescriber, caller: Caller) -> ModelList:
+async def list_models(
+    index: TheIndex, control: TheControl, describer: TheDescriber, caller: Caller
+) -> ModelList:
     """The version of each model that takes requests naming none."""
     names = sorted(filter(caller.sees, index.models))
-    return ModelList(models=[describer.describe(index.find(name)) for name in names])
+    uploads = control.uploads.all() if caller.scope == "admin" else []
+    return ModelList(
+        models=[describer.describe(index.find(name)) for name in names],
+        uploads=[Upload.of(job) for job in uploads if caller.sees(job.name)],
+    )
 
 
 @router.get("/models/{name}")

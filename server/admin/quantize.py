@@ -117,6 +117,21 @@ async def remove_a_variant(
     return Removed(name=name, version=entry.version.number, precision=which.precision)
 
 
+@router.delete(f"{DEFAULT_VERSION}/job")
+@router.delete(f"{ONE_VERSION}/job", openapi_extra=openapi.VERSION)
+async def cancel_quantizing(
+    name: str,
+    which: Annotated[Which, Query()],
+    request: Request,
+    index: TheIndex,
+    variants: TheVariants,
+) -> Removed:
+    """Cancels the running job, or forgets the failed one. It never removes a variant."""
+    entry = _version(index, name, request)
+    await variants.cancel(entry, which.precision)
+    return Removed(name=name, version=entry.version.number, precision=which.precision)
+
+
 def _version(index: VersionIndex, name: str, request: Request) -> VersionEntry:
     return index.find(name, request.path_params.get("version"))
 

@@ -116,7 +116,8 @@ class Door:
     def _lease(self, call: Call, entry: VersionEntry, body: bytes) -> None:
         if (deployment := entry.deployment) is None:
             raise entry.not_ready()
-        call.version, call.deployment = entry.version.number, deployment
+        call.version = call.record.version = entry.version.number
+        call.deployment = deployment
         call.lease = deployment.leases.take()
         self._decode(call, body)
 
@@ -139,7 +140,7 @@ class Door:
             return
         sla = call.codec.sla(call, rest)
         call.sla = call.grant.capped(sla) if sla.priority else sla
-        call.record.version, call.record.deployment = call.version, call.deployment
+        call.record.deployment = call.deployment
         self._servable.submit(call, inputs)
 
 

@@ -6,6 +6,7 @@ called `name` is a model, and must be one of the key's.
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -25,28 +26,43 @@ NOTHING = Grant("metrics", models=())
 
 router = APIRouter(tags=["Operations"])
 
-_needs: dict[object, tuple[Need, bool]] = {}
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    scope: Need
+    changes: bool = True
+    spends: bool = True
 
 
-def needs(scope: Need, changes: bool = True) -> Callable[[Endpoint], Endpoint]:
-    """Goes under the router's decorator. `changes=False` lets an admin's POST past --read-only."""
+_rules: dict[object, Rule] = {}
+
+
+def needs(scope: Need, changes: bool = True, spends: bool = True) -> Callable[[Endpoint], Endpoint]:
+    """Goes under the router's decorator. `changes=False` lets an admin's POST past --read-only.
+
+    With `spends=False`, a request does not count against its key's rate.
+    """
 
     def mark(endpoint: Endpoint) -> Endpoint:
-        _needs[endpoint] = scope, changes
+        _rules[endpoint] = Rule(scope, changes, spends)
         return endpoint
 
     return mark
 
 
+def rule_of(endpoint: object, method: str) -> Rule:
+    reads = method in ("GET", "HEAD")
+    rule = _rules.get(endpoint) or Rule("infer" if reads else "admin")
+    return Rule(rule.scope, rule.changes and rule.scope == "admin" and not reads, rule.spends)
+
+
 async def authorize(request: Request, gate: TheGate) -> Grant:
     """Runs before every route. On a public one, the grant is for nothing."""
-    reads = request.method in ("GET", "HEAD")
-    scope, changes = _needs.get(request.scope["endpoint"], ("infer" if reads else "admin", True))
-    if scope == "public":
+    rule = rule_of(request.scope["endpoint"], request.method)
+    if rule.scope == "public":
         return NOTHING
-    changes = changes and scope == "admin" and not reads
     model = request.path_params.get("name")
-    return gate.admit(dict(request.headers.raw), scope, model, changes)
+    return gate.admit(dict(request.headers.raw), rule.scope, model, rule.changes, rule.spends)
 
 
 Caller = Annotated[Grant, Depends(authorize)]

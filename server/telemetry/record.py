@@ -47,8 +47,8 @@ class Record(Struct, eq=False):
     received_ns: int = 0  # its last byte
     ready_ns: int = 0  # its tensors were ready to run
     ended_ns: int = 0
-    # These three are set once it has been decoded and handed to its model.
-    version: int | None = None
+    version: int | None = None  # set once it is chosen, before the body is decoded
+    # These two are set once it has been decoded and handed to its model.
     deployment: Deployment | None = None
     rows: int = 0
     run: Completion | None = None

@@ -42,3 +42,23 @@ def test_a_change_inside_a_section_keeps_its_other_keys():
         "image": {"mean": 0.5, "fast_resize": True},
         "text": {"max_tokens": 384, "output": "pooled"},
     }
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"image": {"std": 0}}, "'image.std' must be above 0, not 0"),
+        ({"image": {"std": [1, 0, 1]}}, "'image.std[1]' must be above 0, not 0"),
+        ({"image": {"mean": "grey"}}, """'image.mean' must be a number or a list, not "grey\""""),
+        ({"image": {"resize": [224]}}, "'image.resize' has too few entries"),
+        ({"image": {"crop": 20_000}}, "'image.crop' must be 16,384 or less, not 20000"),
+        ({"softmax": [None]}, "'softmax' must be true or false or 'auto', not [null]"),
+        ({"text": 5}, "'text' must be an object, not 5"),
+        ({"reshape": {"x": {}}}, "'reshape.x' needs `dims`"),
+        ({"image": "vgg"}, "'image' is wrong: it takes an object or one of imagenet, yolo"),
+    ],
+)
+def test_a_wrong_value_is_explained_in_plain_words(config, message):
+    with pytest.raises(BadConfig) as refusal:
+        parse_config(json.dumps(config).encode())
+    assert str(refusal.value) == f"The config's {message}."

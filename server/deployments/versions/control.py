@@ -18,10 +18,18 @@ from duolane.models.registry.store.base import StoreUnavailable
 from duolane.models.registry.store.staging import StagedFile
 from duolane.models.registry.versions import Contents, StoredModel, Variant, Version
 from duolane.server.deployments.loaded_model import Deployment
+from duolane.server.deployments.loader import OnProgress
 from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.deployments.versions.reconciler import Reconciler
 from duolane.server.deployments.versions.repository import ModelRepository
-from duolane.server.deployments.versions.states import DORMANT, LOADING, RESTORING, VersionEntry
+from duolane.server.deployments.versions.states import (
+    DORMANT,
+    LOADING,
+    RESTORING,
+    STORING,
+    VersionEntry,
+)
+from duolane.server.deployments.versions.uploads import Uploads
 from duolane.server.deployments.versions.warming import Warmer
 
 # Makes a variant's report, given the version and the variant, both warm.
@@ -47,14 +55,20 @@ class ModelControl:
         self._warmer = warmer
         self._repository = repository
         self._routing_lock = asyncio.Lock()
+        self.uploads = Uploads(reconciler.background)
 
     async def upload(
-        self, name: str, bundle: Bundle, activate: bool = True, waits: bool = True
+        self,
+        name: str,
+        bundle: Bundle,
+        activate: bool = True,
+        waits: bool = True,
+        report: OnProgress = lambda step: None,
     ) -> tuple[VersionEntry, bool]:
         """Add a version, or find the identical newest one. Also returns whether it is new.
 
         With `waits`, it is loaded before it is stored, so a failure changes nothing. Without, it
-        is stored at once and loads in the background.
+        is stored at once and loads in the background. It may be cancelled until it reports STORING.
         """
         check_name(name)
         async with self._changing(name, locks=waits), self._warmer.holding() as hold:
@@ -75,7 +89,7 @@ class ModelControl:
             check = self._against_lost_updates(name, derive)
             if old.samples:
                 await hold(old.samples)
-            return await self._add(name, derive(old), check, activate, waits)
+            return await self._add(name, derive(old), check, activate, waits, report)
 
     async def reconfigure(
         self, name: str, change: Callable[[ModelConfig], ModelConfig]
@@ -214,16 +228,23 @@ class ModelControl:
                 await self._reconciler.follow_variants(entry)
         await asyncio.to_thread(self._registry.sweep)
 
-    async def set_alias(self, name: str, alias: str, weights: Weights | None) -> None:
+    async def set_alias(
+        self, name: str, alias: str, weights: Weights | None, replaces: bool = True
+    ) -> None:
         """Point an alias at ready versions, or remove it if `weights` is None."""
 
         def change(routing: Routing) -> Routing:
-            aliases = {key: each for key, each in routing.aliases.items() if key != alias}
-            if gone := set(weights or ()) - self._registry.stored(name).versions.keys():
+            versions = self._registry.stored(name).versions
+            if gone := set(weights or ()) - versions.keys():
                 raise NotFound(f"Version {min(gone)} of {name!r} has been deleted.")
             if down := set(weights or ()) & self._registry.stored(name).routing.unloaded:
                 raise Conflict(f"Version {min(down)} of {name!r} has been unloaded.")
-            return routing.changed(aliases=aliases | ({alias: weights} if weights else {}))
+            staged = [number for number, version in versions.items() if version.staged]
+            return routing.with_alias(alias, weights, staged)
+
+        def check_is_new(routing: Routing) -> None:
+            if not replaces and alias in routing.aliases:
+                raise Conflict(f"Model {name!r} already has the alias {alias!r}. It was not moved.")
 
         check_alias(alias)
         async with self._changing(name, locks=False):
@@ -241,7 +262,7 @@ class ModelControl:
                     if (entry := self._index.find(name, str(number))).status != "ready":
                         why = entry.not_ready()
                         raise Conflict(f"An alias can name only ready versions. {why}")
-                await self._route(name, change)
+                await self._route(name, change, check_is_new)
 
     async def load(self, name: str, version: str | None = None) -> None:
         """Load one stored version or all again. Raises if none of them is ready afterwards."""
@@ -330,10 +351,17 @@ class ModelControl:
             )
 
     async def _add(
-        self, name: str, contents: Contents, check: Check, activate: bool, waits: bool
+        self,
+        name: str,
+        contents: Contents,
+        check: Check,
+        activate: bool,
+        waits: bool,
+        report: OnProgress = lambda step: None,
     ) -> tuple[VersionEntry, bool]:
         newest = self._index.newest(name)
         if newest and self._is_same(newest, contents) and (waits or not _is_down(newest)):
+            report(STORING)
             number = newest.version.number
             await asyncio.to_thread(self._registry.repair, newest.version)
             if waits:
@@ -345,7 +373,8 @@ class ModelControl:
         # Warm first, stored second: a failed upload leaves nothing behind.
         deployment = None
         if waits:
-            deployment = await self._warmer.load(name, name, contents, is_upload=True)
+            deployment = await self._warmer.load(name, name, contents, report, is_upload=True)
+        report(STORING)
         async with self._warmer.unloading_on_error(deployment):
             version = await asyncio.to_thread(
                 self._registry.add, name, contents, check, staged=not activate, unchecked=not waits
@@ -398,10 +427,20 @@ class ModelControl:
                 return
             await asyncio.sleep(0.05)
 
-    async def _route(self, name: str, change: Callable[[Routing], Routing]) -> None:
-        """Store a routing change and apply it. The caller holds the routing lock."""
+    async def _route(
+        self,
+        name: str,
+        change: Callable[[Routing], Routing],
+        check: Callable[[Routing], None] = lambda stored: None,
+    ) -> None:
+        """Store a routing change, unless `check` raises, and apply it. Hold the routing lock."""
+
+        def checked(stored: Routing) -> Routing:
+            check(stored)
+            return change(stored)
+
         self._index.versions(name)
-        await asyncio.to_thread(self._registry.change_routing, name, change)
+        await asyncio.to_thread(self._registry.change_routing, name, checked)
         stored = self._registry.stored(name)
         # This change holds at once, even if another replica's must wait for a version to be warm.
         must_wait = self._reconciler.must_wait(name, stored)

@@ -33,6 +33,32 @@ class VersionIndex:
         """Pick the version for one request, at random by weight if an alias is split."""
         return self._resolve(name, version, draws=True)
 
+    def traffic(
+        self,
+        name: str,
+        alias: str = DEFAULT_ALIAS,
+        routing: Routing | None = None,
+        without: Collection[int] = (),
+    ) -> dict[int, float]:
+        """The share of an alias's requests that each version answers. Empty if they all fail.
+
+        With `routing`, or `without` some versions, the shares after that change.
+        """
+        versions = {n: each for n, each in self.models.get(name, {}).items() if n not in without}
+        if not versions or (routing := routing or self.routings[name]).fault:
+            return {}
+        weights = _choices(versions, routing.aliases.get(alias, {}))
+        if not weights and alias == DEFAULT_ALIAS:
+            default = _default(versions, must_serve=False)
+            weights = {} if default.is_staged else {default.version.number: 1}
+        total = sum(weights.values())
+        return {n: weight / total for n, weight in weights.items() if versions[n].status == "ready"}
+
+    def next_in_line(self, name: str) -> list[int]:
+        """The ready versions, in the order in which they take the traffic that no alias steers."""
+        entries = reversed(self.models.get(name, {}).items())
+        return [n for n, entry in entries if entry.status == "ready" and not entry.is_staged]
+
     def with_traffic(
         self, name: str, routing: Routing | None = None, without: Collection[int] = ()
     ) -> list[VersionEntry]:
@@ -131,13 +157,10 @@ class VersionIndex:
                 f"{routing.fault}"
             )
         aliases = routing.aliases
-        if aliases and (weights := aliases.get(version or DEFAULT_ALIAS)):
-            named = [versions[n] for n, weight in weights.items() if weight and n in versions]
-            if named := [entry for entry in named if entry.status == "ready"] or named:
-                shares = [weights[entry.version.number] for entry in named]
-                if draws and len(named) > 1:
-                    return random.choices(named, shares)[0]
-                return named[shares.index(max(shares))]
+        if aliases and (choices := _choices(versions, aliases.get(version or DEFAULT_ALIAS, {}))):
+            if draws and len(choices) > 1:
+                return versions[random.choices(list(choices), list(choices.values()))[0]]
+            return versions[max(choices, key=choices.__getitem__)]
         if version is None or version == DEFAULT_ALIAS:
             return _default(versions, draws)
         if version in aliases:
@@ -151,6 +174,12 @@ class VersionIndex:
 def dangling(name: str, alias: str, weights: Weights) -> str:
     numbers = " and ".join(str(number) for number, weight in weights.items() if weight)
     return f"The alias {alias!r} of {name!r} names version {numbers}, which no longer exists."
+
+
+def _choices(versions: dict[int, VersionEntry], weights: Weights) -> Weights:
+    """An alias's ready versions or, if none is, the others, so that the error can say why."""
+    named = {n: weight for n, weight in weights.items() if weight and n in versions}
+    return {n: weight for n, weight in named.items() if versions[n].status == "ready"} or named
 
 
 def _default(versions: dict[int, VersionEntry], must_serve: bool) -> VersionEntry:

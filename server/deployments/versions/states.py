@@ -49,6 +49,7 @@ STATUS: Mapping[State, Status] = {
 }
 
 QUEUED = "waiting for its turn"
+STORING = "storing it"  # the last step of an upload or a variant, which cannot be cancelled
 FIRST_RETRY_S, LONGEST_RETRY_S = 2, 600
 
 

@@ -30,7 +30,7 @@ from duolane.server.config import Settings
 from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.deployments.profiling import probe
 from duolane.server.deployments.versions.control import ModelControl
-from duolane.server.deployments.versions.states import QUEUED, VersionEntry
+from duolane.server.deployments.versions.states import QUEUED, STORING, VersionEntry
 from duolane.server.deployments.versions.warming import Warmer
 from duolane.server.execution.dispatcher import Dispatcher
 
@@ -79,7 +79,7 @@ class Variants:
         if (attempt := self.attempts(entry).get(precision)) and not attempt.task.done():
             raise Conflict(
                 f"The {precision} variant of this version is being made. Wait for it, or cancel it "
-                "with DELETE on the same path."
+                "with DELETE on the same path, followed by /job."
             )
         return entry.deployment
 
@@ -122,13 +122,26 @@ class Variants:
         if attempt.failure:
             raise attempt.failure
 
+    async def cancel(self, entry: VersionEntry, precision: Precision) -> None:
+        """Cancel the running job, or forget the failed one. Any variant stays."""
+        attempts = self.attempts(entry)
+        if (attempt := attempts.get(precision)) is None:
+            raise NotFound(f"No {precision} variant of {entry.label} is being made.")
+        if attempt.progress.step != STORING and not attempt.task.cancelling():
+            attempt.task.cancel()
+        await asyncio.wait([attempt.task])
+        if attempts.get(precision) is attempt:
+            del attempts[precision]
+        if attempt.progress.step == STORING and not attempt.failure:
+            raise Conflict(f"It is too late to cancel: the {precision} variant has been made.")
+
     async def remove(self, entry: VersionEntry, precision: Precision) -> None:
         """Cancel the running job if there is one, or else delete the variant."""
-        attempt = self.attempts(entry).pop(precision, None)
-        if attempt and not attempt.task.done():
-            attempt.task.cancel()
-            await asyncio.wait([attempt.task])
-        elif precision in entry.variants:
+        if (attempt := self.attempts(entry).get(precision)) and not attempt.task.done():
+            await self.cancel(entry, precision)
+            return
+        self.attempts(entry).pop(precision, None)
+        if precision in entry.variants:
             await self._control.detach(entry, precision)
         elif not attempt:
             raise no_variant(entry, precision)
@@ -150,6 +163,7 @@ class Variants:
             sample = next(iter(base.model.facts.samples.values()), made / SAMPLE_FILE)
             with base.model.pins.take(), warm.model.pins.take():
                 report.speed = await measure_speedup(self._dispatcher, base, warm, sample)
+            attempt.progress = Progress(STORING, 0.99)
             return report.model_dump(mode="json")
 
         attempt.is_loading, attempt.progress = True, Progress("warming both lanes", JOB_SHARE)

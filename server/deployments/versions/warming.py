@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
@@ -27,7 +27,7 @@ class Warmer:
         self._inventory = inventory
         self._blobs = blobs
         self._loader = loader
-        self._held: dict[Deployment, list[str]] = {}
+        self._held: dict[Deployment, AsyncExitStack] = {}
 
     async def load(
         self,
@@ -63,14 +63,14 @@ class Warmer:
         is_upload: bool = False,
     ) -> Deployment:
         """Make a deployment and hold its files. It is cold unless it shares a loaded model."""
-        async with self.holding() as hold:
+        async with AsyncExitStack() as files:
+            hold = await files.enter_async_context(self.holding())
             with _hiding_bugs(label):
                 for blob in contents.blobs:
                     await hold(blob)
                 deployment = await self._loader.open(name, label, contents, report, is_upload)
-            self._held[deployment] = await asyncio.to_thread(
-                lambda: [self._blobs.hold(blob) for blob in contents.blobs]
-            )
+            # No await from here on, so that cancelling cannot lose the deployment.
+            self._held[deployment] = files.pop_all()
         return deployment
 
     async def warm(self, deployment: Deployment, report: OnProgress = lambda step: None) -> None:
@@ -81,8 +81,8 @@ class Warmer:
         leaving = deployment.with_variants
         await self._loader.unload(deployment)
         for each in leaving:
-            for blob in self._held.pop(each, ()):
-                await asyncio.to_thread(self._blobs.release, blob)
+            if files := self._held.pop(each, None):
+                await files.aclose()
 
     @asynccontextmanager
     async def unloading_on_error(self, deployment: Deployment | None) -> AsyncIterator[None]:
@@ -97,18 +97,30 @@ class Warmer:
         """A stored file, on this machine and checked against its hash."""
         return await asyncio.to_thread(self._blobs.fetch, blob)
 
-    @asynccontextmanager
-    async def holding(self) -> AsyncIterator[KeepFile]:
-        held: list[str] = []
+    def holding(self) -> "_Holding":
+        return _Holding(self._blobs)
 
-        async def hold(file: StagedFile | str) -> str:
-            held.append(await asyncio.to_thread(self._blobs.hold, file))
-            return held[-1]
 
-        try:
-            yield hold
-        finally:
-            for blob in held:
+class _Holding:
+    """Keeps files until the block ends. A cancelled caller's files are released too."""
+
+    def __init__(self, blobs: Blobs) -> None:
+        self._blobs = blobs
+        self._holds: list[asyncio.Task[str]] = []
+
+    async def __aenter__(self) -> KeepFile:
+        return self._hold
+
+    async def __aexit__(self, *error: object) -> None:
+        await asyncio.shield(self._release())
+
+    async def _hold(self, file: StagedFile | str) -> str:
+        self._holds.append(asyncio.create_task(asyncio.to_thread(self._blobs.hold, file)))
+        return await asyncio.shield(self._holds[-1])
+
+    async def _release(self) -> None:
+        for blob in await asyncio.gather(*self._holds, return_exceptions=True):
+            if isinstance(blob, str):
                 await asyncio.to_thread(self._blobs.release, blob)
 
 

@@ -27,6 +27,7 @@ FORM_START = b"--"
 KEYS = ("inputs", "pairs", *TEXT_KEYS, *IMAGE_KEYS, *URL_KEYS)
 
 _JSON_START = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)*+[\s\0]*+[{\[]")  # in UTF-16 too
+_FILE_NAME = re.compile(rb"[^\n]{1,200}\.\w{3,4}")  # sent in place of the file
 _HEAD_BYTES = 1 << 16  # all that is looked at to tell what a body is
 _EXAMPLE = '{"inputs": {"name": [[1, 2, 3]]}}'
 
@@ -63,10 +64,19 @@ def read(spec: ModelSpec, body: bytes, limits: BodyLimits) -> tuple[None, Tensor
     if is_meant_as_image(body[:_HEAD_BYTES]):
         return None, Images([body])
     raise BadInput(
-        f"The body {f'starts with {body[:16]!r}' if body else 'is empty'}, so it is not an "
-        f"image ({', '.join(FORMATS)}), a .npy or .npz file, or JSON such as {_EXAMPLE} or "
-        '{"text": "..."}. With curl, send a file as --data-binary @FILE.'
+        f"The body {_beginning(body)}, so it is not an image ({', '.join(FORMATS)}), a .npy or "
+        f'.npz file, or JSON such as {_EXAMPLE} or {{"text": "..."}}.'
+        + (" With curl, send a file as --data-binary @FILE." if _FILE_NAME.fullmatch(body) else "")
     )
+
+
+def _beginning(body: bytes) -> str:
+    if not body:
+        return "is empty"
+    text = " ".join(body[:16].decode("latin-1").split())
+    if text.isascii() and text.isprintable():
+        return f'starts with "{text}"'
+    return f"starts with the bytes {body[:8].hex(' ')}"
 
 
 def _texts_of(parts: list[tuple[str, bytes]]) -> Texts | None:

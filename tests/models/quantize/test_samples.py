@@ -51,6 +51,16 @@ def test_a_zip_from_macos_or_windows_gives_what_a_clean_one_does(read):
     )
 
 
+def test_stray_files_in_a_zip_are_passed_over(read, tmp_path):
+    strays = {"README.md": b"# My cats", "d/LICENSE": b""}
+    photos = pictures(3) | strays | {"labels.csv": b"a,b", "paper.pdf": b"%PDF-1.7"}
+    assert len(read(tiny_resnet(), zipped(photos), PICTURES)) == 3
+    assert len(read(scale(2), zipped({"x.npy": npy(X)} | strays))) == len(X)
+    (tmp_path / "tokenizer.json").write_bytes(tokenizer())
+    words = Tokenizer(tmp_path / "tokenizer.json")
+    assert len(read(attention(), zipped({"a.txt": b"cat\ndog"} | strays), tokenizer=words)) == 2
+
+
 X = normal(4, 3)
 
 
@@ -118,14 +128,15 @@ IDS, PNG = np.ones((4, 5), np.int64), pictures(1)["000.png"]
         (scale(2), zipped({"a.png": PNG}), "'a.png' cannot be used. This model has no `image`"),
         (
             scale(2),
-            zipped({"a.zip": zipped({"b": b"c"})}),
+            zipped({"a.zip": zipped({"b.png": PNG})}),
             "'a.zip' cannot be used. It is a zip inside",
         ),
         (attention(), b"the cat sat\n", "no tokenizer, so it takes no texts"),
         (attention(), npy(IDS), "holds one array"),
         (attention(), npz(input_ids=IDS), "'attention_mask' is missing"),
         (attention(), npz(input_ids=IDS, attention_mask=IDS[:3]), "different numbers of samples"),
-        (None, zipped({"a.png": PNG, "d/notes.txt": b"my cats"}), "'d/notes.txt' cannot be used"),
+        (None, zipped({"d/notes.txt": b"my cats"}), "no samples, only files such as 'd/notes.txt'"),
+        (None, zipped({"a.png": PNG, "b.jpg": b"<html>"}), "'b.jpg' cannot be used"),
         (None, zipped({"a.png": PNG[:200]}), "'a.png' cannot be used"),
         (None, zipped({"a.png": b""}), "'a.png' cannot be used. It is empty"),
         (None, damaged(zipped({"a.png": PNG})), "a.png"),

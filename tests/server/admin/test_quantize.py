@@ -38,7 +38,9 @@ def quantized(server):
     """The answer to quantizing a small ResNet."""
     server.upload("to-quantize", tiny_resnet(), PICTURES | NO_OPENCL)
     photos = {f"photos/{name}": data for name, data in pictures(12).items()}
-    response = quantize(server, "to-quantize", zipped(photos | {"photos/Thumbs.db": b"?"}))
+    response = quantize(
+        server, "to-quantize", zipped(photos | {"photos/Thumbs.db": b"?", "README.md": b"# Cats"})
+    )
     assert response.status_code == 200, response.text
     return response.json()
 
@@ -48,6 +50,7 @@ def test_a_zip_of_pictures_gives_a_variant_that_both_lanes_run(server, quantized
     assert (quantized["state"], quantized["serves"], quantized["version"]) == ("ready", True, 1)
     assert (report["samples"], report["held_out"], report["layers"]) == (12, 6, 7)
     assert report["top1_agreement"] >= report["min_agreement"] and report["worst_layers"]
+    assert (report["skipped_files"], report["skipped_count"]) == (["README.md"], 1)
     assert report["speed"].keys() == {"latency", "throughput"}
     assert quantized["used_by_auto"] == any(s["speedup"] >= 1.05 for s in report["speed"].values())
     assert server.get("/models/to-quantize").json()["variants"]["int8"]["report"] == report
@@ -71,7 +74,7 @@ def test_a_zip_of_pictures_gives_a_variant_that_both_lanes_run(server, quantized
         (zipped(pictures(8) | {"d/bad.jpg": b"\xff\xd8\xff?"}), {}, "'d/bad.jpg'"),
         (ROWS, {"min_agreement": 99}, "min_agreement"),
         (ROWS, {"min_cosine": 2}, "min_cosine"),
-        (ROWS, {"min_cosine": 0.9}, "min_cosine is for models that embed texts"),
+        (ROWS, {"min_cosine": 0.9}, "min_cosine is for embedders"),
         (ROWS, {"precision": "int4"}, "precision"),
     ],
     ids=["empty", "litter", "shape", "unreadable", "floor", "cosine", "no embedder", "precision"],
@@ -81,6 +84,20 @@ def test_bad_input_leaves_the_version_as_it_was(server, quantized, samples, para
     assert_error(quantize(server, "to-quantize", samples, **params), 400, "bad_input", mention)
     assert server.stored_files() == before
     assert server.get("/models/to-quantize/quantize").json() == quantized
+
+
+def test_cancelling_a_job_never_removes_the_variant(server, quantized):
+    path = "/models/to-quantize/quantize"
+    assert_error(server.delete(f"{path}/job"), 404, "not_found", "is being made")
+
+    quantize(server, "to-quantize", zipped({"notes.txt": b"no photos"}), wait="none")
+    eventually(lambda: server.get(path).json()["state"] == "failed")
+    assert server.delete(f"{path}/job").status_code == 200
+    assert server.get(path).json() == quantized
+
+    assert quantize(server, "to-quantize", zipped(pictures(9)), wait="none").status_code == 202
+    assert server.delete("/models/to-quantize/versions/1/quantize/job").status_code == 200
+    assert server.get(path).json() == quantized
 
 
 ENCODER = {

@@ -159,3 +159,60 @@ def test_a_restart_keeps_aliases_staging_unloading_and_accepted_uploads(tmp_path
         assert server.delete("/models/m").json()["deleted"] == [1, 2, 3]
         server.upload("m", scale(4))
         assert (answered_by(server, "m"), server.get("/models/m/aliases").json()) == (4, {})
+
+
+def traffic(server, name):
+    """Each version's share, which the list of models and every description must agree on."""
+    [listed] = [each for each in server.get("/models").json()["models"] if each["name"] == name]
+    shares = {each["version"]: each["traffic"] for each in listed["rollout"]["versions"]}
+    for number, share in shares.items():
+        assert server.get(f"/models/{name}/versions/{number}").json()["traffic"] == share
+    return shares
+
+
+def test_the_shares_of_traffic_are_those_of_the_versions_that_really_answer(server):
+    server.upload("shared", scale(1), NO_OPENCL, activate=False)
+    assert traffic(server, "shared") == {1: 0}
+    server.upload("shared", scale(2))
+    assert traffic(server, "shared") == {1: 0, 2: 1}
+    point(server, "shared", "default", weights={"1": 90, "2": 10})
+    assert traffic(server, "shared") == {1: 0.9, 2: 0.1}
+    server.post("/models/shared/unload")
+    assert traffic(server, "shared") == {1: 0, 2: 0}
+
+    server.post("/models/shared/versions/2/load")
+    assert traffic(server, "shared") == {1: 0, 2: 1}
+    assert {answered_by(server, "shared") for _ in range(20)} == {2}
+    model = server.get("/models/shared").json()
+    assert (model["version"], model["state"], model["rollout"]["next_in_line"]) == (2, "ready", [2])
+    assert model["rollout"]["aliases"] == {
+        "default": {"weights": {"1": 90, "2": 10}, "traffic": {"2": 1}}
+    }
+
+
+def test_promoting_a_version_unstages_it_and_a_canary_does_not(server):
+    server.upload("promoted", scale(1), NO_OPENCL)
+    server.upload("promoted", scale(2), activate=False)
+    point(server, "promoted", "default", weights={"1": 9, "2": 1})
+    server.delete("/models/promoted/aliases/default")
+    assert answered_by(server, "promoted") == 1
+
+    point(server, "promoted", "default", version=2)
+    assert not server.get("/models/promoted/versions/2").json()["staged"]
+    server.delete("/models/promoted/aliases/default")
+    assert answered_by(server, "promoted") == 2
+
+
+def test_an_alias_can_be_set_only_if_it_is_new(server, pair):
+    path = "/models/pair/aliases/once"
+    assert server.put(f"{path}?replace=false", json={"version": 1}).status_code == 200
+    assert_error(server.put(f"{path}?replace=false", json={"version": 2}), 409, "conflict", "once")
+    assert server.delete(path).json() == {"version": 1}
+
+
+def test_weights_that_give_no_traffic_are_refused_in_plain_words(server, pair):
+    assert point(server, pair, "none", weights={"1": 0, "2": 0}).json()["error"] == (
+        "No version would get any traffic. Give at least one a weight above 0."
+    )
+    refusal = point(server, pair, "none", weights={"1": -1})
+    assert_error(refusal, 400, "bad_input", "`weights.1` must be 0 or more, not -1.")

@@ -124,7 +124,7 @@ def test_every_route_but_health_needs_a_key_and_every_change_an_admins(server):
             assert refusal.headers["www-authenticate"] == "Bearer" and SECRET not in refusal.text
         forbidden = ["team", "team-admin"] if "{name}" in template else []
         forbidden += ["metrics"] if path != "/metrics" else []
-        reads = method == "get" and "/file" not in path
+        reads = method == "get" and "/file" not in path and "/uploads" not in path
         if not (reads or path.endswith(("predict", "infer", "index", "embeddings", "rerank"))):
             forbidden.append("infer")
         for who in forbidden:

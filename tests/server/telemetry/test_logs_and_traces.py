@@ -71,6 +71,14 @@ def test_each_miss_is_logged_once_with_its_cause(traced):
     assert (entry["outcome"], entry["fastest_ms"]) == (refusal["code"], refusal["fastest_ms"])
 
 
+def test_an_unreadable_body_reaches_the_listeners_with_its_version(traced, collector):
+    headers = {"x-request-id": "unreadable", "traceparent": parent("9")}
+    refusal = traced.post("/models/m/predict", content="my notes\n", headers=headers).json()
+    assert 'starts with "my notes"' in refusal["error"] and "curl" not in refusal["error"]
+    assert logged(traced, "unreadable")["version"] == 1
+    assert attributes(eventually(lambda: collector.root("unreadable")))["duolane.version"] == 1
+
+
 def test_an_id_that_the_server_made_up_is_the_one_in_the_log(traced):
     response = traced.post("/models/m/predict", content=BODY, params={"precision": "fp16"})
     assert logged(traced, response.headers["x-request-id"])["outcome"] == "bad_input"

@@ -66,6 +66,7 @@ def make_variant(job: Quantize, folder: Path, catalog: Catalog) -> Quantized:
         made = quantize(
             model, config, samples, job.precision, floor, Path(scratch), threads, on_progress
         )
+    made.report.note_skipped(finder.skipped)
     save_tensors(folder / SAMPLE_FILE, made.sample)
     (folder / VARIANT_FILE).write_bytes(made.model.SerializeToString())
     return Quantized(made.report.model_dump_json())
