@@ -2,21 +2,37 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Self
+from typing import Annotated, Self, TypedDict
 
 import numpy as np
+from msgspec import Meta
 
 from duolane.models.config import ModelConfig
 from duolane.models.errors import BadConfig
 from duolane.models.processing.media import Options, Prepared
-from duolane.models.processing.tasks.base import Result, Task, sigmoid, softmax
+from duolane.models.processing.tasks.base import Index, Label, Result, Score, Task, sigmoid, softmax
 from duolane.models.spec import VARIABLE, ModelSpec, Tensor, Tensors, TensorSpec
 
 DEFAULT_TOP_K = 5
 
 
+class ScoredClass(TypedDict):
+    """One class, and how well it fits."""
+
+    label: Label
+    index: Index
+    score: Score
+
+
+class ClassesResult(Result):
+    """What a classifier makes of a picture, a text or a pair."""
+
+    classes: Annotated[list[ScoredClass], Meta(description="The `top_k` best, best first.")]
+
+
 class Classifier(Task):
     name = "classification"
+    result_type = ClassesResult
 
     def __init__(self, labels: Sequence[str], config: ModelConfig, spec: ModelSpec) -> None:
         """Raises BadConfig if the labels do not match the model's output."""
@@ -32,7 +48,7 @@ class Classifier(Task):
     def of(cls, config: ModelConfig, spec: ModelSpec) -> Self | None:
         return cls(config.labels, config, spec) if config.labels else None
 
-    def result(self, item: Prepared, outputs: Tensors, options: Options) -> Result:
+    def result(self, item: Prepared, outputs: Tensors, options: Options) -> ClassesResult:
         self._check_count((output := outputs[self._output.name]).size)
         scores = output.astype(np.float64).ravel()
         # Ranked first, since large logits all round to a score of 1.

@@ -1,19 +1,37 @@
 """From a detector's outputs to labelled boxes in the original picture."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Annotated, NamedTuple, Self, TypedDict
 
 import numpy as np
+from msgspec import Meta
 
 from duolane.models.config import DetectConfig, ModelConfig, find_output
 from duolane.models.errors import BadConfig
 from duolane.models.processing.images import TARGET_SIZES
 from duolane.models.processing.media import Options, Prepared
-from duolane.models.processing.tasks.base import Result, Task, sigmoid, softmax
+from duolane.models.processing.tasks.base import Index, Label, Result, Score, Task, sigmoid, softmax
 from duolane.models.spec import VARIABLE, ModelSpec, Shape, Tensor, Tensors
 
 # YOLOv5 has at least 6,300 rows of boxes. Later forms have fewer, or classes on that axis.
 _FEWEST_ANCHORS = 3000
+
+
+class Detection(TypedDict):
+    """One object in a picture."""
+
+    label: Label
+    index: Index
+    score: Score
+    box: Annotated[
+        list[float], Meta(description="x1, y1, x2, y2 in pixels of the upright picture.")
+    ]
+
+
+class DetectionsResult(Result):
+    """What a detector finds in a picture."""
+
+    detections: Annotated[list[Detection], Meta(description="Best first.")]
 
 
 class _Candidates(NamedTuple):
@@ -25,6 +43,7 @@ class _Candidates(NamedTuple):
 
 class Detector(Task):
     name = "detection"
+    result_type = DetectionsResult
 
     def __init__(self, config: DetectConfig, labels: Sequence[str], spec: ModelSpec) -> None:
         """Raises BadConfig if the outputs are not as `config` describes them."""
@@ -57,7 +76,7 @@ class Detector(Task):
             raise BadConfig("`detect` needs `image`, which says how the model sees a picture.")
         return cls(config.detect, config.labels or (), spec) if config.detect else None
 
-    def result(self, item: Prepared, outputs: Tensors, options: Options) -> Result:
+    def result(self, item: Prepared, outputs: Tensors, options: Options) -> DetectionsResult:
         config = self._config
         if not outputs[self._scores if config.packed else config.boxes].size:
             return {"detections": []}
@@ -72,10 +91,11 @@ class Detector(Task):
         else:
             kept = _suppress(corners, classes, config.overlap, most)
         placed = self._in_original(corners[kept], item).round(2).tolist()
+        found = zip(classes[kept].tolist(), scores[kept].tolist(), placed, strict=True)
         return {
             "detections": [
-                {**self._named(int(classes[i])), "score": float(scores[i]), "box": box}
-                for i, box in zip(kept, placed, strict=True)
+                {"label": self._label(index), "index": index, "score": score, "box": box}
+                for index, score, box in found
             ]
         }
 
@@ -136,10 +156,10 @@ class Detector(Task):
             return placed.clip(np.maximum(start, 0), np.minimum(end, view.original * 2))
         return placed
 
-    def _named(self, index: int) -> Result:
+    def _label(self, index: int) -> str:
         if self._labels and not 0 <= index < len(self._labels):
             raise BadConfig(f"The model found class {index}, but has {len(self._labels)} labels.")
-        return {"label": self._labels[index] if self._labels else str(index), "index": index}
+        return self._labels[index] if self._labels else str(index)
 
     def _check_classes(self, candidates: _Candidates) -> None:
         if candidates.classes is not None:

@@ -1,9 +1,10 @@
 """From an encoder's output for a text or a picture to one vector."""
 
 from collections.abc import Callable, Mapping
-from typing import Self
+from typing import Annotated, Any, Self, cast
 
 import numpy as np
+from msgspec import Meta
 
 from duolane.models.config import ImageEmbeddingConfig, ModelConfig, TextConfig, find_output
 from duolane.models.errors import BadConfig, BadInput
@@ -22,8 +23,15 @@ _POOLINGS: Mapping[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
+class EmbeddingResult(Result):
+    """What an embedder makes of a text or a picture."""
+
+    embedding: Annotated[list[float], Meta(description="Near to those of similar inputs.")]
+
+
 class Embedder(Task):
     name = "embedding"
+    result_type = EmbeddingResult
 
     def __init__(self, config: TextConfig | ImageEmbeddingConfig, spec: ModelSpec) -> None:
         """Raises BadConfig if the output does not suit the pooling."""
@@ -48,7 +56,11 @@ class Embedder(Task):
             raise BadConfig(f"`labels` asks for classes and `{key}` for an embedding. Choose one.")
         return cls(section, spec) if section else None
 
-    def result(self, item: Prepared, outputs: Tensors, options: Options) -> Result:
+    def result(self, item: Prepared, outputs: Tensors, options: Options) -> EmbeddingResult:
+        # Left as an array, which is written as JSON many times faster than a list.
+        return {"embedding": cast(Any, self.embed(item, outputs, options))}
+
+    def embed(self, item: Prepared, outputs: Tensors, options: Options) -> Tensor:
         output, text = outputs[self._output.name], self._text
         self.check_dimensions(options.dimensions, self._width_of(output.shape))
         vector = output[0].astype(np.float32, copy=False)
@@ -61,7 +73,7 @@ class Embedder(Task):
         vector = vector.ravel()[: options.dimensions]
         if self._config.normalize:
             vector = vector / max(float(np.linalg.norm(vector)), 1e-12)
-        return {"embedding": np.ascontiguousarray(vector[: text.dimensions if text else None])}
+        return np.ascontiguousarray(vector[: text.dimensions if text else None])
 
     def check_dimensions(self, asked: int | None, width: int | None = None) -> None:
         """Raises BadInput if more are asked for than the embedding is known to have."""

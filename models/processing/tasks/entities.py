@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from itertools import pairwise
 from math import prod
-from typing import Self
+from typing import Annotated, Self, TypedDict
 
 import numpy as np
+from msgspec import Meta
 
 from duolane.models.config import ModelConfig
 from duolane.models.errors import BadConfig
@@ -19,8 +20,25 @@ OUTSIDE = "O"
 BEGIN, INSIDE = "B-", "I-"
 
 
+class Entity(TypedDict):
+    """Tokens in a row that have one label."""
+
+    label: Annotated[str, Meta(description="Its kind, without `B-` or `I-`.")]
+    score: Annotated[float, Meta(description="The mean of its tokens' scores.")]
+    text: Annotated[str, Meta(description="Its part of the text as sent.")]
+    start: Annotated[int, Meta(description="Its first character, counted in code points from 0.")]
+    end: Annotated[int, Meta(description="The character after its last.")]
+
+
+class EntitiesResult(Result):
+    """What a token classifier finds in a text."""
+
+    entities: Annotated[list[Entity], Meta(description="In the text's order.")]
+
+
 class EntityFinder(Task):
     name = "entities"
+    result_type = EntitiesResult
     needs_spans = True
 
     def __init__(self, labels: Sequence[str], config: ModelConfig, spec: ModelSpec) -> None:
@@ -40,7 +58,7 @@ class EntityFinder(Task):
         is_one_row = VARIABLE not in shape[1:] and prod(shape[1:]) == len(config.labels)
         return None if is_one_row else cls(config.labels, config, spec)
 
-    def result(self, item: Prepared, outputs: Tensors, options: Options) -> Result:
+    def result(self, item: Prepared, outputs: Tensors, options: Options) -> EntitiesResult:
         self._check_shape((output := outputs[self._output.name]).shape)
         if output.shape[1] < item.tokens:
             raise BadConfig(f"Output {self._output.name!r} does not have a row for each token.")
@@ -49,7 +67,7 @@ class EntityFinder(Task):
         scores = (self._activation(logits) if self._activation else logits).max(axis=1).tolist()
         labels = [self._labels[index] for index in logits.argmax(axis=1).tolist()]
         starts = [i for i, label in enumerate(labels) if not i or _begins(label, labels[i - 1])]
-        entities = []
+        entities: list[Entity] = []
         for first, end in pairwise([*starts, len(labels)]):
             label, score = labels[first].split("-", 1)[-1], sum(scores[first:end]) / (end - first)
             spans = [span for _, span in placed[first:end] if span[0] < span[1]]

@@ -169,8 +169,9 @@ def _threshold(text: str) -> float:
 
 def _result(task: Task, options: Options, item: Prepared, outputs: Tensors) -> bytes:
     result = task.result(item, outputs, options)
-    cut = {"truncated": True} if item.truncated else {}
-    return orjson.dumps(result | cut, option=orjson.OPT_SERIALIZE_NUMPY)
+    if item.truncated:
+        result["truncated"] = True
+    return orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def _entry(tensor: TensorSpec, outputs: Tensors) -> Iterator[bytes]:

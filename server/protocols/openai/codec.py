@@ -113,7 +113,7 @@ class EmbeddingCodec(_ListCodec[EmbeddingRequest]):
 
     def _list(self, options: Options, items: ItemOutputs) -> Iterator[answers.Embedding]:
         for index, (item, outputs) in enumerate(zip(items.items, items.outputs, strict=True)):
-            vector = self._embedder.result(item, outputs, options)["embedding"]
+            vector = self._embedder.embed(item, outputs, options)
             values: Any
             if self._request.encoding_format == "base64":
                 values = base64.b64encode(vector.astype("<f4").tobytes()).decode()

@@ -117,10 +117,8 @@ class Evaluator:
         tally.add(expected, actual)
         if self._embedder:
             text = sample.as_text()
-            want, got = (
-                self._embedder.result(text, each, Options()) for each in (expected, actual)
-            )
-            tally.add_embeddings(want["embedding"], got["embedding"])
+            want, got = (self._embedder.embed(text, each, Options()) for each in (expected, actual))
+            tally.add_embeddings(want, got)
 
     def _stored(self, sample: NamedSample, make: Callable[[Tensors], Tensors]) -> NamedSample:
         self._files += 1

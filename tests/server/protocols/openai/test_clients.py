@@ -98,11 +98,11 @@ def test_a_prompt_is_chosen_by_its_name(client, server):
 
 @pytest.mark.parametrize("name", ["oa-embedder:1", "oa-embedder:stable"])
 def test_the_body_names_a_version_and_carries_the_deadline(client, server, name):
-    before = server.metric("duolane_requests_total", model="oa-embedder")
+    before = server.metric("duolane_answers_total", model="oa-embedder")
     extra = {"deadline_ms": 60_000, "mode": "latency"}
     served = client.embeddings.create(model=name, input="cat", extra_body=extra).served
     assert (served["mode"], served["deadline_ms"]) == ("latency", 60_000)
-    assert server.metric("duolane_requests_total", model="oa-embedder") == before + 1
+    assert server.metric("duolane_answers_total", model="oa-embedder") == before + 1
     with pytest.raises(openai.UnprocessableEntityError) as refusal:
         client.embeddings.create(model=name, input="cat", extra_body={"deadline_ms": 0.001})
     assert refusal.value.code == "deadline_too_tight"
