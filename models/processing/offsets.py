@@ -20,7 +20,7 @@ _UNKNOWN = ("[UNK]", "<unk>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _MARKERS = re.compile(r"^##(?=.)|</w>$")  # of a word's middle, and of its end
 _IDEOGRAPH = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
-_FARTHEST = 1 << 16  # characters that are searched for a token
+_NO_BASE = "\ue000"  # marks an accent that stands by itself, and so is not that of a letter
 
 # A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -34,22 +34,25 @@ def find_spans(text: str, tokens: Sequence[str], is_byte_level: bool) -> list[Sp
     """Each token's place in `text`, or NOWHERE if it stands only for spaces."""
     spellings = list(_spellings(tokens, is_byte_level))
     cursor, spans = _Cursor(text), list[Span]()
-    for number, (token, spelling) in enumerate(zip(tokens, spellings, strict=True)):
-        if spelling is None:  # the first bytes of a character
-            spans.append(cursor.peek())
-        elif not _fold(spelling):
-            spans.append(NOWHERE)
-        elif span := cursor.take(spelling) or cursor.take(_MARKERS.sub("", spelling)):
-            spans.append(span)
-        elif token == "[UNK]":
-            spans.append(cursor.take_word())
+    for number, (spelling, is_unfinished) in enumerate(spellings):
+        if not _fold(spelling):
+            span = NOWHERE
+        elif found := cursor.take(spelling) or cursor.take(_MARKERS.sub("", spelling)):
+            span = found
+        elif spelling == "[UNK]":
+            span = cursor.take_word()
         else:
-            following = (each for each in spellings[number + 1 :] if each and each not in _UNKNOWN)
-            spans.append(cursor.take_until(next(filter(_fold, following), "")))
+            later = (spellings[i][0] for i in range(number + 1, len(spellings)))
+            following = next((s for s in later if _fold(s) and s not in _UNKNOWN), "")
+            span = cursor.take_until(_MARKERS.sub("", following))
+        if is_unfinished and (begun := cursor.peek()) != NOWHERE:
+            span = begun if span == NOWHERE else (span[0], begun[1])
+        spans.append(span)
     return spans
 
 
-def _spellings(tokens: Sequence[str], is_byte_level: bool) -> Iterator[str | None]:
+def _spellings(tokens: Sequence[str], is_byte_level: bool) -> Iterator[tuple[str, bool]]:
+    """Each token's whole characters, and whether it ends in the middle of another."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     for token in tokens:
         if byte := _BYTE_TOKEN.fullmatch(token):
@@ -58,9 +61,7 @@ def _spellings(tokens: Sequence[str], is_byte_level: bool) -> Iterator[str | Non
             data = bytes(map(_BYTES.__getitem__, token))
         else:
             data = token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
-        spelling = decoder.decode(data)
-        is_pending = bool(decoder.getstate()[0])
-        yield None if is_pending and not _fold(spelling) else spelling
+        yield decoder.decode(data), bool(decoder.getstate()[0])
 
 
 class _Cursor:
@@ -76,12 +77,20 @@ class _Cursor:
         return self._span(self._place, self._place + 1) if self._at(self._place) else NOWHERE
 
     def take(self, spelling: str) -> Span | None:
-        """Move past these characters, if they come next."""
-        return self._advance(*found) if (found := self._match(self._place, spelling)) else None
+        """Move past these characters, if they come next but for what a normalizer drops."""
+        start, place = None, self._place
+        for character in _fold(spelling):
+            while (found := self._at(place)) != character:
+                if not _is_droppable(found):
+                    return None
+                place += 1
+            start = place if start is None else start
+            place += 1
+        return None if start is None else self._advance(start, place)
 
     def take_word(self) -> Span:
         """Move past one word as BERT divides them: punctuation and ideographs stand alone."""
-        while _is_droppable(self._at(self._place)):
+        while _is_droppable(found := self._at(self._place)) and found != _NO_BASE:
             self._place += 1
         if not self._at(start := self._place):
             return NOWHERE
@@ -91,27 +100,25 @@ class _Cursor:
         return self._advance(start, end)
 
     def take_until(self, spelling: str) -> Span:
-        """Move past at least one character, to the next space or to where these begin."""
-        if not self._at(start := self._place):
+        """Move to the word's end, or to where these characters begin."""
+        start, end = self._place, self._place + 1
+        if not self._at(start) or self._begins(start, spelling):
             return NOWHERE
-        end = start + 1
-        while self._at(end) and end - start < _FARTHEST:
-            has_space = self._folded[end][1] > self._folded[end - 1][1] + 1
-            if has_space or self._match(end, _MARKERS.sub("", spelling), skips=False):
-                break
+        while self._at(end) and not self._begins(end, spelling):
+            if self._folded[end][1] > self._folded[end - 1][1] + 1:  # there is a space
+                if not all(_is_droppable(self._at(place)) for place in range(start, end)):
+                    break
+                start = end
             end += 1
         return self._advance(start, end)
 
-    def _match(self, place: int, spelling: str, skips: bool = True) -> tuple[int, int] | None:
-        start = None
-        for character in _fold(spelling):
-            while (found := self._at(place)) != character:
-                if not (_is_droppable(found) and (skips or start is not None)):
-                    return None
-                place += 1
-            start = place if start is None else start
-            place += 1
-        return None if start is None else (start, place)
+    def _begins(self, place: int, spelling: str) -> bool:
+        """Whether these characters stand here, and are not only the base of an accented one."""
+        end = place + len(folded := _fold(spelling))
+        if not folded or any(self._at(i) != character for i, character in enumerate(folded, place)):
+            return False
+        is_inside = bool(self._at(end)) and self._folded[end][1] == self._folded[end - 1][1]
+        return not (is_inside and _is_droppable(self._at(end)))
 
     def _are_one_word(self, first: int, second: int) -> bool:
         between = self._text[first : second + 1]
@@ -136,8 +143,8 @@ class _Cursor:
 
 @lru_cache(maxsize=1 << 14)
 def _fold(text: str) -> str:
-    parts = (unicodedata.normalize("NFKD", character).casefold() for character in text)
-    return "".join(unicodedata.normalize("NFKD", "".join(parts)).split())
+    parts = (unicodedata.normalize("NFKD", character) for character in "".join(text.split()))
+    return unicodedata.normalize("NFKD", "".join(parts).casefold()).replace(" ", _NO_BASE)
 
 
 def _is_droppable(character: str) -> bool:

@@ -16,7 +16,7 @@ from duolane.models.spec import VARIABLE, ModelSpec, Tensors, TensorSpec
 
 DEFAULT_MAX_TOKENS = 512
 LONGEST_TEXT = 1 << 22  # characters; tokenizing more only to cut it would hold a thread up
-LONGEST_WITH_SPANS = 1 << 16  # characters; placing tokens is much slower than making them
+SPANNED_PER_TOKEN = 32  # characters of a text that are read, if its tokens must be placed in it
 
 # Which of a pair's texts is longer decides which keeps an odd token. They are counted this many
 # times the limit far.
@@ -34,13 +34,13 @@ class TextReader:
         self._tokenizer = tokenizer
         self._config = config
         self._has_spans = has_spans
-        self._longest = LONGEST_WITH_SPANS if has_spans else LONGEST_TEXT
         side = "right" if has_spans else config.truncation_side  # they are found from the start
         self._side = tokenizer.truncation_side if side == "auto" else side
         self._inputs = [(tensor, _role(tensor)) for tensor in spec.inputs]
         self._length = length = declared_length(config, spec)
         usual = tokenizer.max_tokens or DEFAULT_MAX_TOKENS if length == VARIABLE else length
         self.max_tokens = config.max_tokens or usual
+        self._longest = SPANNED_PER_TOKEN * self.max_tokens if has_spans else LONGEST_TEXT
         try:
             self._template = tokenizer.template(1)
         except BadInput as error:

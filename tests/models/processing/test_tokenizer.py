@@ -56,6 +56,11 @@ def test_a_text_or_a_pair_gets_the_tokens_that_the_package_gives(both, first, se
         ("a 北京, x🙂y # z", "a [UNK] [UNK] , [UNK] # z", ["a", "北", "京", ",", "x🙂y", "#", "z"]),
         ("one [UNK] two", "one [UNK] two", ["one", "[UNK]", "two"]),
         ("Hi ⅓x 🙂🙂b c", "▁Hi ▁1\u20443 x ▁ <unk> b ▁c", ["Hi", "⅓", "x", "", "🙂🙂", "b", "c"]),
+        (
+            "ź ź z \u00b4a",
+            "▁ <unk> ▁ <unk> ▁z ▁ \u0301 a",
+            ["", "ź", "", "ź", "z", "", "\u00b4", "a"],
+        ),
         ("a é", "▁a ▁ <0xC3> <0xA9>", ["a", "", "é", "é"]),
         ("a  é北", "a Ġ ĠÃ© åĮ Ĺ", ["a", "", "é", "北", "北"]),
     ],
