@@ -1,12 +1,10 @@
 """The FastAPI application: every route but inference, the schema, and /docs."""
 
 import re
-from typing import Any
 from urllib.parse import unquote
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.routing import APIRoute
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
@@ -16,14 +14,18 @@ from duolane.models.names import check_name
 from duolane.server.admin import aliases, operations, quantize, uploads
 from duolane.server.admin import models as admin
 from duolane.server.auth.gate import Gate
+from duolane.server.config import Settings
 from duolane.server.dashboard import routes as dashboard
-from duolane.server.protocols import openapi, permissions
+from duolane.server.deployments.versions.index import VersionIndex
+from duolane.server.protocols import permissions
 from duolane.server.protocols.endpoints import INFERENCE, ROUTED_BY_BODY
 from duolane.server.protocols.oip import metadata as v2_metadata
 from duolane.server.protocols.oip import repository as v2_repository
 from duolane.server.protocols.oip import statistics as v2_statistics
 from duolane.server.protocols.openai import errors as openai_errors
 from duolane.server.protocols.openai import models as openai_models
+from duolane.server.protocols.openapi import page as docs_page
+from duolane.server.protocols.openapi.document import Documents
 from duolane.server.protocols.tf import metadata as tf_metadata
 from duolane.server.telemetry.metrics import Metrics
 from duolane.server.transport.asgi import REQUEST_ID
@@ -34,8 +36,6 @@ from duolane.server.transport.status import (
     for_the_caller,
 )
 
-_SUMMARY = "Upload an ONNX model, then send it requests that say when the answer is needed."
-
 # A name with a slash in it matches no route, yet deserves better than a 404.
 _MODEL_PATH = re.compile(r"(?:/v2|/v2/repository)?/models/((?:\.\./)*[^/]+)")
 
@@ -43,20 +43,12 @@ _MODEL_PATH = re.compile(r"(?:/v2|/v2/repository)?/models/((?:\.\./)*[^/]+)")
 def make_control_plane(gate: Gate, *others: object) -> FastAPI:
     """Its routes find these objects by their types: see `dependencies.provided`."""
     app = FastAPIOffline(
-        title="Duolane",
-        summary=_SUMMARY,
-        version=v2_metadata.VERSION,
+        docs_url=None,  # the page is our own, and uses only the offline copy of Swagger UI
         redoc_url=None,
         dependencies=[Depends(permissions.authorize)],
-        responses=openapi.ERRORS,
-        # Left alone, the page would send the schema's address to swagger.io.
-        swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.provided = {type(each): each for each in (gate, *others)}
-    for route in app.routes:  # so far, only those of /docs
-        if isinstance(route, APIRoute):
-            permissions.needs("public")(route.endpoint)
     # Statistics come before metadata, which would take /v2/models/stats for a model.
     for module in (
         admin,
@@ -70,20 +62,15 @@ def make_control_plane(gate: Gate, *others: object) -> FastAPI:
         tf_metadata,
         operations,
         permissions,
+        docs_page,
     ):
         app.include_router(module.router)
     dashboard.mount(app)
     for kind in (DuolaneError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
 
-    inferred = app.openapi
-
-    def schema() -> dict[str, Any]:
-        document = inferred()
-        document = document | {"paths": openapi.inference_paths() | document["paths"]}
-        return openapi.with_keys(document) if gate.keys else document
-
-    app.openapi = schema  # type: ignore[method-assign]  # FastAPI's documented way to extend it
+    documents = Documents(app, app.state.provided[Settings], app.state.provided[VersionIndex])
+    app.openapi = documents.current  # type: ignore[method-assign]  # as FastAPI's manual does
     return app
 
 

@@ -20,6 +20,7 @@ from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.deployments.versions.control import ModelControl
 from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.deployments.versions.states import VersionEntry
+from duolane.server.protocols.openapi.examples import DEMO_SUFFIX, TRAINED_DEMO, UNTRAINED_DEMO
 from duolane.server.scheduling.policy import tight_below_ns
 
 PHOTO = Path(str(resources.files("duolane.models.zoo") / "cat.jpg"))
@@ -42,21 +43,21 @@ async def serve_demo(
 ) -> str:
     """Load the demo's model, and return what to show the user."""
     try:
-        name, built = "resnet18", folder.cache / "demo" / "trained"
+        name, built = TRAINED_DEMO, folder.cache / "demo" / "trained"
         if not built.exists():
             log.info("Downloading ResNet-18 (47 MB) from huggingface.co.")
         demo = await builder.run(BuildDemo(trained=True), built, Demo)
     except NotFound as error:
         log.warning("%s", error)
         log.warning("Serving a small built-in model instead. It is untrained: ignore its labels.")
-        name, built = "untrained-resnet10", folder.cache / "demo" / "untrained"
+        name, built = UNTRAINED_DEMO, folder.cache / "demo" / "untrained"
         demo = await builder.run(BuildDemo(trained=False), built, Demo)
 
     config = ModelConfig(image=IMAGE, labels=demo.labels)
     with StagedFile(folder.staging) as file:
         await asyncio.to_thread(lambda: file.write((built / "model.onnx").read_bytes()))
         if (newest := index.newest(name)) and not _is_demo(newest, file.sha256, config):
-            name += "-demo"  # the user's own model keeps its name and its traffic
+            name += DEMO_SUFFIX  # the user's own model keeps its name and its traffic
         if name not in index.models:
             log.info("Checking %s, compiling it for OpenCL and timing both lanes.", name)
         entry, _ = await control.upload(name, Bundle(file, config=config))

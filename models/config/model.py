@@ -33,31 +33,96 @@ ShapeList = Annotated[tuple[tuple[PositiveInt, ...], ...], Field(min_length=1)]
 
 
 class Backends(Section):
-    latency: Literal[BackendName, "overlay"] = "auto"
-    throughput: BackendName = "auto"
+    """The engine of each lane. An upload fails if a named engine cannot run the model."""
+
+    latency: Literal[BackendName, "overlay"] = Field(
+        default="auto",
+        description="For the lane that runs one request at a time. `auto` takes OpenCL if it can "
+        "run the model, and `overlay` is the FPGA's.",
+    )
+    throughput: BackendName = Field(
+        default="auto",
+        description="For the lane that runs batches. `auto` takes OpenCL if it measures faster.",
+    )
 
 
 class ModelConfig(Section):
-    image: ImageConfig | None = None
-    text: TextConfig | None = None
-    detect: DetectConfig | None = None
-    image_embedding: ImageEmbeddingConfig | None = None
-    labels: tuple[str, ...] | None = None
-    labels_output: str | None = None  # the one with the classes' scores; by default the first
-    softmax: bool | Literal["auto"] = "auto"
-    multi_label: bool | Literal["auto"] = "auto"  # each class gets a sigmoid of its own
-    deadline_ms: Milliseconds = 0
-    queue_timeout_ms: Milliseconds = 0  # the longest wait behind other work; 0 is any
-    queue_timeout_ms_by_priority: dict[NonNegativeInt, Milliseconds] = Field(default_factory=dict)
-    batching: bool = True
-    max_batch: Annotated[int, Field(gt=0, le=4096)] | None = None
-    backends: Backends = Backends()
-    host_nodes: tuple[str, ...] = ()
-    shapes: dict[str, ShapeList] = Field(default_factory=dict)
-    reshape: dict[str, Reshape] = Field(default_factory=dict)  # by input or output
-    outputs: tuple[str, ...] = ()  # those that are served; by default all
-    other_labels: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # by output
-    parameters: dict[str, str] = Field(default_factory=dict)  # for Triton's clients to read
+    """How a model is served. Every key is optional, and an unknown key is an error."""
+
+    image: ImageConfig | None = Field(
+        default=None,
+        description="Lets the model take pictures, and says how they become its input.",
+    )
+    text: TextConfig | None = Field(
+        default=None, description="How the model takes texts. It needs a tokenizer."
+    )
+    detect: DetectConfig | None = Field(
+        default=None, description="Makes the model a detector, whose results are `detections`."
+    )
+    image_embedding: ImageEmbeddingConfig | None = Field(
+        default=None,
+        description="Makes each picture's result an `embedding`. `{}` takes the first output.",
+    )
+    labels: tuple[str, ...] | None = Field(
+        default=None,
+        description="The classes' names. With them, results are `classes`, or `entities` for an "
+        "output with a row for each token.",
+    )
+    labels_output: str | None = Field(
+        default=None, description="The output that `labels` describes. Without it, the first."
+    )
+    softmax: bool | Literal["auto"] = Field(
+        default="auto",
+        description="Whether scores are the softmax of the output. `auto` applies one unless the "
+        "graph ends in Softmax or Sigmoid.",
+    )
+    multi_label: bool | Literal["auto"] = Field(
+        default="auto",
+        description="Whether each class's score is a sigmoid of its own. `auto` does so for a "
+        "model with one class.",
+    )
+    deadline_ms: Milliseconds = Field(
+        default=0, description="The deadline of requests that give none. 0 is none."
+    )
+    queue_timeout_ms: Milliseconds = Field(
+        default=0,
+        description="A request that has queued this long gets 504, unless it has `on_miss=run`. 0 "
+        "is no limit.",
+    )
+    queue_timeout_ms_by_priority: dict[NonNegativeInt, Milliseconds] = Field(
+        default_factory=dict,
+        description='`queue_timeout_ms` for single priorities, as in `{"1": 0}`.',
+    )
+    batching: bool = Field(default=True, description="With `false`, requests never share a run.")
+    max_batch: Annotated[int, Field(gt=0, le=4096)] | None = Field(
+        default=None,
+        description="The most rows in a batch. Without it, the server measures, up to 32.",
+    )
+    backends: Backends = Field(default=Backends(), description="The engine of each lane.")
+    host_nodes: tuple[str, ...] = Field(
+        default=(),
+        description="Nodes to keep off the OpenCL device, by their names or their outputs'.",
+    )
+    shapes: dict[str, ShapeList] = Field(
+        default_factory=dict,
+        description='Shapes to compile and time at load, by input, as in `{"x": [[1, 3, 480, '
+        "640]]}`.",
+    )
+    reshape: dict[str, Reshape] = Field(
+        default_factory=dict,
+        description="By input or output: a shape for callers that differs from the model's own.",
+    )
+    outputs: tuple[str, ...] = Field(
+        default=(), description="The outputs to serve. If it is empty, all."
+    )
+    other_labels: dict[str, tuple[str, ...]] = Field(
+        default_factory=dict,
+        description="Labels for further outputs, by output, for Triton's `classification`.",
+    )
+    parameters: dict[str, str] = Field(
+        default_factory=dict,
+        description="Strings that `/v2/models/{name}/config` returns to Triton's clients.",
+    )
 
     @field_validator(*PRESETS, mode="before")
     @classmethod

@@ -16,43 +16,111 @@ Pooling = Literal["none", "mean", "cls", "max", "last", "weighted_mean", "mean_s
 class ImageConfig(Section):
     """How a picture becomes the model's input: `(pixel * scale - mean) / std`."""
 
-    resize: Side | tuple[Side, Side] | None = None  # the shorter side, or height and width
-    fit: Literal["crop", "letterbox", "keep_aspect"] = "crop"
-    max_side: Side | None = None  # with `keep_aspect`, the most for the longer side
-    resample: Literal[PillowFilter, "opencv_linear"] = "bilinear"
-    crop: Side | tuple[Side, Side] | None = None  # from the centre; by default the input's size
-    crop_rounding: Literal["even", "down"] = "even"  # as in torchvision, or as in Transformers
-    scale: float = 1 / 255
-    mean: float | tuple[float, ...] = 0.0
-    std: Annotated[float, Field(gt=0)] | tuple[Annotated[float, Field(gt=0)], ...] = 1.0
-    layout: Literal["auto", "NCHW", "NHWC"] = "auto"
-    channel_order: Literal["RGB", "BGR"] = "RGB"
-    convert: Literal["viewer", "pillow"] = "viewer"  # Pillow drops transparency and ink profiles
-    fast_resize: bool = False  # shrinks a large picture coarsely first, which moves scores
+    resize: Side | tuple[Side, Side] | None = Field(
+        default=None,
+        description="The shorter side, or `[height, width]`. Without it, the picture is stretched "
+        "to the input.",
+    )
+    fit: Literal["crop", "letterbox", "keep_aspect"] = Field(
+        default="crop",
+        description="`letterbox` puts the whole picture between grey margins. `keep_aspect` gives "
+        "an input of variable size the picture's own shape, with `resize` as its "
+        "shorter side.",
+    )
+    max_side: Side | None = Field(
+        default=None,
+        description="With `keep_aspect`, the most for the longer side. Without it, 4 times "
+        "`resize`.",
+    )
+    resample: Literal[PillowFilter, "opencv_linear"] = Field(
+        default="bilinear",
+        description="One of Pillow's filters, or `opencv_linear`, which does not smooth a picture "
+        "that it shrinks.",
+    )
+    crop: Side | tuple[Side, Side] | None = Field(
+        default=None,
+        description="A centre crop: one side or `[height, width]`. Without it, the input's size.",
+    )
+    crop_rounding: Literal["even", "down"] = Field(
+        default="even",
+        description="For an odd margin: `even` as in torchvision, or `down` as in Transformers.",
+    )
+    scale: float = Field(
+        default=1 / 255, description="Multiplies each pixel of 0 to 255. Use 1 for a `UINT8` input."
+    )
+    mean: float | tuple[float, ...] = Field(
+        default=0.0,
+        description="Subtracted after scaling: one value, or one per channel in the model's order.",
+    )
+    std: Annotated[float, Field(gt=0)] | tuple[Annotated[float, Field(gt=0)], ...] = Field(
+        default=1.0, description="Divides last: one value, or one per channel in the model's order."
+    )
+    layout: Literal["auto", "NCHW", "NHWC"] = Field(
+        default="auto",
+        description="The order of the input's axes. `auto` tells it from the input's shape.",
+    )
+    channel_order: Literal["RGB", "BGR"] = Field(
+        default="RGB", description="The order in which the model takes the colours."
+    )
+    convert: Literal["viewer", "pillow"] = Field(
+        default="viewer",
+        description="`viewer` puts a transparent picture on white and applies a CMYK profile. "
+        "`pillow` drops both.",
+    )
+    fast_resize: bool = Field(
+        default=False,
+        description="Decodes a large JPEG at a smaller size. This is faster, but shifts scores "
+        "slightly.",
+    )
 
 
 class ImageEmbeddingConfig(Section):
     """How a picture's output becomes an embedding."""
 
-    output: str | None = None  # by default the first
-    pooling: Literal["none", "mean", "cls", "max"] = "none"
-    normalize: bool = False
+    output: str | None = Field(
+        default=None, description="The output to embed. Without it, the first."
+    )
+    pooling: Literal["none", "mean", "cls", "max"] = Field(
+        default="none",
+        description="How an output of shape `[batch, tokens, width]` becomes one vector.",
+    )
+    normalize: bool = Field(default=False, description="Scales the embedding to length 1.")
 
 
 class TextConfig(Section):
     """How a text becomes tokens, and how the output becomes an embedding."""
 
-    max_tokens: Annotated[int, Field(gt=2, le=1 << 20)] | None = None
-    truncate: bool = True
-    truncation_side: Literal["auto", "left", "right"] = "auto"  # by default the tokenizer's
-    prompt: Prompt = ""  # goes before each text
-    prompts: dict[str, Prompt] = Field(default_factory=dict, max_length=1024)  # others, by name
-    lowercase: bool = False
-    pooling: Pooling = "none"
-    pool_prompt: bool = True
-    normalize: bool = False
-    dimensions: Annotated[int, Field(gt=0)] | None = None  # the first so many, after `normalize`
-    output: str | None = None  # by default the first
+    max_tokens: Annotated[int, Field(gt=2, le=1 << 20)] | None = Field(
+        default=None,
+        description="The longest text, with special tokens and the prompt. Without it, the "
+        "input's fixed length, else the tokenizer's limit, else 512.",
+    )
+    truncate: bool = Field(
+        default=True, description="Cuts a longer text. With `false`, it gets 400."
+    )
+    truncation_side: Literal["auto", "left", "right"] = Field(
+        default="auto", description="The end that is cut off. `auto` is the tokenizer's."
+    )
+    prompt: Prompt = Field(
+        default="", description="Goes before each text, as `query: ` does for E5."
+    )
+    prompts: dict[str, Prompt] = Field(
+        default_factory=dict,
+        max_length=1024,
+        description="Other prompts by name, of which a request picks one with `prompt_name`.",
+    )
+    lowercase: bool = Field(default=False, description="Lowercases a text before tokenizing it.")
+    pooling: Pooling = Field(
+        default="none", description="How the tokens' vectors become one embedding."
+    )
+    pool_prompt: bool = Field(default=True, description="With `false`, pooling skips the prompt.")
+    normalize: bool = Field(default=False, description="Scales the embedding to length 1.")
+    dimensions: Annotated[int, Field(gt=0)] | None = Field(
+        default=None, description="Keeps this many values of the embedding, after `normalize`."
+    )
+    output: str | None = Field(
+        default=None, description="The output to embed. Without it, the first."
+    )
 
     @property
     def embeds(self) -> bool:
@@ -63,19 +131,50 @@ class TextConfig(Section):
 class DetectConfig(Section):
     """Which outputs of a detector hold boxes and scores, and which boxes are returned."""
 
-    packed: bool = False  # the first output has boxes and scores, as YOLO's does
-    boxes: str = "boxes"
-    scores: str = "scores"  # for each box and class or, with `classes`, for each box
-    classes: str | None = None
-    box_format: Literal["xyxy", "yxyx", "xywh", "cxcywh"] = "xyxy"
-    box_units: Literal["fraction", "pixels"] = "fraction"  # of the model's input
-    activation: Literal["none", "sigmoid", "softmax"] = "none"
-    background: Annotated[int, Field(ge=0)] | None = None  # by default the label of that name
-    threshold: Share = 0.5
-    overlap: Share = 0.45  # intersection over union
-    max_detections: Annotated[int, Field(gt=0, le=1000)] = 100
-    all_classes: bool = False  # a box is reported for each class that passes, not only its best
-    clip: bool = True  # to the picture
+    packed: bool = Field(
+        default=False, description="The first output has both boxes and scores, as YOLO's does."
+    )
+    boxes: str = Field(default="boxes", description="The output of shape `[batch, boxes, 4]`.")
+    scores: str = Field(
+        default="scores",
+        description="The output of shape `[batch, boxes, classes]`, or `[batch, boxes]` with "
+        "`classes`.",
+    )
+    classes: str | None = Field(
+        default=None, description="The output with each box's class, if there is one."
+    )
+    box_format: Literal["xyxy", "yxyx", "xywh", "cxcywh"] = Field(
+        default="xyxy",
+        description="The order of a box's numbers. `xywh` is from the corner, and `cxcywh` from "
+        "the centre.",
+    )
+    box_units: Literal["fraction", "pixels"] = Field(
+        default="fraction",
+        description="Whether boxes are in fractions or in pixels of the model's input.",
+    )
+    activation: Literal["none", "sigmoid", "softmax"] = Field(
+        default="none", description="Applied to the scores, if they are logits."
+    )
+    background: Annotated[int, Field(ge=0)] | None = Field(
+        default=None,
+        description="A class number to leave out. Without it, the class with the label "
+        "`background`.",
+    )
+    threshold: Share = Field(default=0.5, description="The lowest score to report.")
+    overlap: Share = Field(
+        default=0.45,
+        description="The intersection over union above which a weaker box of the same class is "
+        "dropped. 1 keeps all.",
+    )
+    max_detections: Annotated[int, Field(gt=0, le=1000)] = Field(
+        default=100, description="The most for one picture."
+    )
+    all_classes: bool = Field(
+        default=False,
+        description="Reports a box for each class that reaches the threshold, and not only for "
+        "its best.",
+    )
+    clip: bool = Field(default=True, description="Keeps boxes inside the picture.")
 
 
 PRESETS: dict[str, dict[str, Section]] = {

@@ -14,8 +14,10 @@ Sizes = Annotated[tuple[Annotated[int, Field(ge=VARIABLE, lt=1 << 62)], ...], Fi
 class Reshape(Section):
     """Triton's `reshape`, with the batch axis written out. The -1s are paired in order."""
 
-    dims: Sizes  # what callers send or get
-    shape: Sizes | None = None  # the model's; None is a scalar, and leaves any other tensor alone
+    dims: Sizes = Field(description="The shape that callers send or get. -1 is any size.")
+    shape: Sizes | None = Field(
+        default=None, description="The model's own shape. Leave it out for a scalar."
+    )
 
     @field_validator("dims", "shape")
     @classmethod

@@ -42,12 +42,25 @@ class Floor(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False)
 
-    min_agreement: float | None = Field(default=None, ge=0, le=1, description="On the top class.")
+    min_agreement: float | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="The least share of samples with the original's top class. With no floor "
+        "given, 0.9 for a classifier.",
+    )
     max_error: float | None = Field(
-        default=None, ge=0, description="Relative error of the outputs."
+        default=None,
+        ge=0,
+        description="The most relative error of any output. With no floor given, 0.25 for a "
+        "classifier, none for an embedder, and otherwise 0.05.",
     )
     min_cosine: float | None = Field(
-        default=None, ge=0, le=1, description="Mean cosine to the original's embeddings of texts."
+        default=None,
+        ge=0,
+        le=1,
+        description="The least mean cosine to the original's embeddings. With no floor given, "
+        "0.99 for an embedder.",
     )
 
     def or_default(self, is_classifier: bool, embeds: bool = False) -> "Floor":
@@ -89,21 +102,23 @@ class Order:
 
 
 class LayerError(BaseModel):
-    name: str
-    op: str
+    """What quantizing one layer costs."""
+
+    name: str = Field(description="The layer's name in the graph.")
+    op: str = Field(description="Its ONNX operator.")
     error: float = Field(
         description="When this layer alone is quantized: the output error, or 1 - cosine if the "
         "floor has `min_cosine`."
     )
-    in_float: bool
+    in_float: bool = Field(description="Whether it stays in FP32.")
 
 
 class Speed(BaseModel):
     """For one sample, timed in turns."""
 
-    original_ms: float
-    ms: float
-    speedup: float
+    original_ms: float = Field(description="The original's time.")
+    ms: float = Field(description="The variant's time.")
+    speedup: float = Field(description="The original's time / the variant's.")
 
     @classmethod
     def of(cls, rounds: Sequence[tuple[int, int]]) -> Self:
@@ -120,9 +135,11 @@ def wants_another_round(rounds: Sequence[tuple[int, int]]) -> bool:
 
 
 class Report(Floor, Fidelity):
-    precision: Precision
-    samples: int
-    held_out: int
+    """A variant's accuracy, size and speed, and the floor that it was to meet."""
+
+    precision: Precision = Field(description="That of the variant.")
+    samples: int = Field(description="How many were used.")
+    held_out: int = Field(description="How many of them only measured the accuracy.")
     method: str | None = Field(
         default=None,
         description="How the activations' ranges were chosen, or how they were smoothed.",
@@ -132,9 +149,11 @@ class Report(Floor, Fidelity):
     )
     layers: int = Field(description="Convolutions and matrix products with constant weights.")
     float_layers: list[str] = Field(description="Those that stay in FP32.")
-    worst_layers: list[LayerError] = []
-    size_bytes: int
-    original_size_bytes: int
+    worst_layers: list[LayerError] = Field(
+        default=[], description="The five layers that add the most error."
+    )
+    size_bytes: int = Field(description="The variant's size.")
+    original_size_bytes: int = Field(description="The original's size.")
     speed: dict[str, Speed] = Field(default={}, description="By lane.")
     skipped_files: list[str] = Field(
         default=[], description="The first 20 files of a zip that were passed over, as no samples."
@@ -148,6 +167,7 @@ class Report(Floor, Fidelity):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def meets_floor(self) -> bool:
+        """Whether it is as accurate as the floor asks."""
         return self.shortfall(self) is None
 
     @property

@@ -3,7 +3,7 @@
 from typing import Annotated, Self
 
 from fastapi import APIRouter, Query, Request
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from duolane.models.config.problems import explain
 from duolane.models.errors import BadInput, NotFound
@@ -16,16 +16,24 @@ from duolane.server.protocols.dependencies import (
 )
 from duolane.server.transport.upload_body import receive_text
 
-router = APIRouter(tags=["Models"])
+router = APIRouter()
 
 ONE_ALIAS = "/models/{name}/aliases/{alias}"
 
 
 class Alias(BaseModel):
+    """A name for one version, or a weighted choice among several. It has one of the two keys."""
+
     model_config = ConfigDict(extra="forbid")
 
-    version: int | None = None
-    weights: Weights | None = None
+    version: int | None = Field(
+        default=None, description="The version that gets all of its requests."
+    )
+    weights: Weights | None = Field(
+        default=None,
+        description="By version. Each request goes to one of the ready versions, at random in "
+        "these proportions.",
+    )
 
     @classmethod
     def of(cls, weights: Weights) -> Self:
@@ -55,7 +63,11 @@ async def set_an_alias(
         bool, Query(description="With `false`, an alias that exists gives 409.")
     ] = True,
 ) -> Alias:
-    """The alias `default` steers the requests that name no version, so setting it rolls back."""
+    """A request can give an alias in place of a version's number.
+
+    The alias `default` steers the requests that name no version, so setting it promotes or rolls
+    back. A version that gets all of those is no longer staged.
+    """
     wanted = _parse(await receive_text(request, "alias"))
     weights = {wanted.version or 0: 1.0} if wanted.weights is None else wanted.weights
     if not any(weights.values()):
@@ -66,11 +78,13 @@ async def set_an_alias(
 
 @router.get("/models/{name}/aliases", response_model_exclude_none=True)
 async def list_aliases(name: str, index: TheIndex) -> dict[str, Alias]:
+    """By name."""
     return {alias: Alias.of(weights) for alias, weights in index.aliases(name).items()}
 
 
 @router.get(ONE_ALIAS, response_model_exclude_none=True)
 async def describe_an_alias(name: str, alias: str, index: TheIndex) -> Alias:
+    """As it was set. A model's `rollout` tells how it routes now."""
     aliases = index.aliases(name)
     if alias not in aliases:
         raise NotFound(f"Model {name!r} has no alias {alias!r:.150}, only {list(aliases)}.")

@@ -1,10 +1,10 @@
 """Uploading, describing and deleting models."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from duolane.models.config import parse_config
 from duolane.models.errors import Forbidden, NotFound
@@ -28,7 +28,7 @@ from duolane.server.protocols.permissions import Caller, needs
 from duolane.server.transport.status import ACCEPTED, CREATED, OK
 from duolane.server.transport.upload_body import receive_text, receive_upload
 
-router = APIRouter(tags=["Models"])
+router = APIRouter()
 
 ONE_VERSION = "/models/{name}/versions/{version}"
 _BYTES = "application/octet-stream"
@@ -36,21 +36,47 @@ TheWarmer = Annotated[Warmer, provided(Warmer)]
 
 
 class UploadOptions(Activation):
-    wait: Literal["none", "ready", "tuned"] = "ready"
+    wait: Literal["none", "ready", "tuned"] = Field(
+        default="ready",
+        description="`ready` answers once it serves, and `tuned` once its kernels are tuned too. "
+        "`none` stores it at once and answers 202: if loading then fails, the version "
+        "stays until you delete it.",
+    )
 
 
 class ModelList(BaseModel):
-    models: list[Description]
-    uploads: list[Upload]
+    """The models that the caller's key is for."""
+
+    models: list[Description] = Field(
+        description="For each model, the version that takes the most requests naming none."
+    )
+    uploads: list[Upload] = Field(
+        description="The background uploads that run on this replica or have just ended, oldest "
+        "first. Only for admins."
+    )
 
 
 class Deleted(BaseModel):
-    name: str
-    deleted: list[int]
+    """What was deleted."""
+
+    name: str = Field(description="The model.")
+    deleted: list[int] = Field(description="The numbers of its versions that are gone.")
 
 
-@router.put("/models/{name}", status_code=CREATED, openapi_extra=openapi.UPLOAD)
-@router.post("/models/{name}", status_code=CREATED, openapi_extra=openapi.UPLOAD)
+_UNCHANGED: dict[int | str, dict[str, Any]] = {
+    OK: {"model": Description, "description": "The newest version is the same, so none was made."}
+}
+_UPLOADED = _UNCHANGED | {
+    ACCEPTED: {"model": Description, "description": "With `wait=none`: it is stored, and loading."}
+}
+
+
+@router.put(
+    "/models/{name}", status_code=CREATED, responses=_UPLOADED, openapi_extra=openapi.UPLOAD
+)
+@router.post(
+    "/models/{name}", status_code=CREATED, responses=_UPLOADED, openapi_extra=openapi.UPLOAD
+)
 async def upload_a_model(
     name: str,
     options: Annotated[UploadOptions, Query()],
@@ -62,10 +88,10 @@ async def upload_a_model(
     control: TheControl,
     describer: TheDescriber,
 ) -> Description:
-    """Answers 201 once both lanes are warm, or 200 if the newest version is the same.
+    """Makes a model, or its next version, and answers once it serves. A failure changes nothing.
 
-    Without a config, the newest version's is kept. With `wait=none` the answer is 202, and its
-    `Location` tells how loading goes. `activate=false` stages the version without traffic.
+    Choose an ONNX file as `model`. For one to try with, use "Download a model" below.
+    The keys of `config` are listed under "Change the config".
     """
     check_name(name)
     waits = options.wait != "none"
@@ -82,7 +108,9 @@ async def upload_a_model(
     return describer.describe(entry)
 
 
-@router.patch("/models/{name}/config", status_code=CREATED, openapi_extra=openapi.CONFIG)
+@router.patch(
+    "/models/{name}/config", status_code=CREATED, responses=_UNCHANGED, openapi_extra=openapi.CONFIG
+)
 async def change_the_config(
     name: str, request: Request, response: Response, control: TheControl, describer: TheDescriber
 ) -> Description:
@@ -108,6 +136,7 @@ async def list_models(
 
 @router.get("/models/{name}")
 async def describe_a_model(name: str, index: TheIndex, describer: TheDescriber) -> Description:
+    """The version that takes the most requests naming none: its inputs, its task and its costs."""
     return describer.describe(index.find(name))
 
 
@@ -115,12 +144,13 @@ async def describe_a_model(name: str, index: TheIndex, describer: TheDescriber) 
 async def describe_a_version(
     name: str, version: str, index: TheIndex, reconciler: TheReconciler, describer: TheDescriber
 ) -> Description:
+    """For an alias that is split, the version with the most traffic."""
     await reconciler.open(entry := index.find(name, version))
     return describer.describe(entry)
 
 
-@router.get("/models/{name}/file", response_class=FileResponse)
-@router.get(f"{ONE_VERSION}/file", response_class=FileResponse, openapi_extra=openapi.VERSION)
+@router.get("/models/{name}/file", response_class=FileResponse, openapi_extra=openapi.DOWNLOAD)
+@router.get(f"{ONE_VERSION}/file", response_class=FileResponse, openapi_extra=openapi.DOWNLOAD)
 @needs("admin")
 async def download_a_model(
     name: str,
@@ -129,8 +159,9 @@ async def download_a_model(
     settings: TheSettings,
     index: TheIndex,
     reconciler: TheReconciler,
-    precision: str | None = None,
+    precision: Annotated[str | None, Query(description="`int8` or `fp16`, for a variant.")] = None,
 ) -> FileResponse:
+    """Its ONNX file, or that of a quantized variant."""
     _check_downloads(settings)
     entry = index.find(name, request.path_params.get("version"))
     if precision in entry.variants:
@@ -143,11 +174,16 @@ async def download_a_model(
     return FileResponse(path, media_type=_BYTES, filename=f"{name}.onnx")
 
 
-@router.get(f"{ONE_VERSION}/files/{{file:path}}", response_class=FileResponse)
+@router.get(
+    f"{ONE_VERSION}/files/{{file:path}}",
+    response_class=FileResponse,
+    openapi_extra=openapi.DOWNLOAD,
+)
 @needs("admin")
 async def download_a_file_beside_the_model(
     name: str, version: str, file: str, warmer: TheWarmer, settings: TheSettings, index: TheIndex
 ) -> FileResponse:
+    """External data, or the tokenizer. The demo's model has neither."""
     _check_downloads(settings)
     companions = index.find(name, version).version.contents.companions
     if file not in companions:

@@ -2,10 +2,10 @@
 
 import tempfile
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from duolane.models.errors import BadInput
 from duolane.models.quantize.report import Floor, Order, Precision
@@ -27,7 +27,7 @@ from duolane.server.transport.multipart import MultipartReader, Write, boundary_
 from duolane.server.transport.status import ACCEPTED
 from duolane.server.transport.upload_body import closed_in_a_thread, receive_body
 
-router = APIRouter(tags=["Models"])
+router = APIRouter()
 
 DEFAULT_VERSION = "/models/{name}/quantize"
 ONE_VERSION = "/models/{name}/versions/{version}/quantize"
@@ -38,21 +38,33 @@ TheVariants = Annotated[Variants, provided(Variants)]
 class Which(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    precision: Precision = "int8"
+    precision: Precision = Field(
+        default="int8", description="That of the variant. `fp16` needs a device that supports it."
+    )
 
 
 class QuantizeOptions(Which, Floor):
-    wait: Literal["none", "ready"] = "ready"
+    wait: Literal["none", "ready"] = Field(
+        default="ready",
+        description="`ready` answers once the variant serves, and `none` at once with 202.",
+    )
 
 
 class Removed(BaseModel):
-    name: str
-    version: int
-    precision: Precision
+    """The variant or the job that was removed."""
+
+    name: str = Field(description="The model.")
+    version: int = Field(description="Its version.")
+    precision: Precision = Field(description="That of the variant or the job.")
 
 
-@router.post(DEFAULT_VERSION, openapi_extra=openapi.SAMPLES)
-@router.post(ONE_VERSION, openapi_extra=openapi.SAMPLES | openapi.VERSION)
+_STARTED: dict[int | str, dict[str, Any]] = {
+    ACCEPTED: {"model": VariantDescription, "description": "With `wait=none`: the job has begun."}
+}
+
+
+@router.post(DEFAULT_VERSION, responses=_STARTED, openapi_extra=openapi.SAMPLES)
+@router.post(ONE_VERSION, responses=_STARTED, openapi_extra=openapi.SAMPLES)
 async def quantize_a_model(
     name: str,
     options: Annotated[QuantizeOptions, Query()],
@@ -90,7 +102,7 @@ async def quantize_a_model(
 
 
 @router.get(DEFAULT_VERSION)
-@router.get(ONE_VERSION, openapi_extra=openapi.VERSION)
+@router.get(ONE_VERSION)
 async def describe_a_variant(
     name: str,
     which: Annotated[Which, Query()],
@@ -103,7 +115,7 @@ async def describe_a_variant(
 
 
 @router.delete(DEFAULT_VERSION)
-@router.delete(ONE_VERSION, openapi_extra=openapi.VERSION)
+@router.delete(ONE_VERSION)
 async def remove_a_variant(
     name: str,
     which: Annotated[Which, Query()],
@@ -118,7 +130,7 @@ async def remove_a_variant(
 
 
 @router.delete(f"{DEFAULT_VERSION}/job")
-@router.delete(f"{ONE_VERSION}/job", openapi_extra=openapi.VERSION)
+@router.delete(f"{ONE_VERSION}/job")
 async def cancel_quantizing(
     name: str,
     which: Annotated[Which, Query()],
@@ -126,7 +138,10 @@ async def cancel_quantizing(
     index: TheIndex,
     variants: TheVariants,
 ) -> Removed:
-    """Cancels the running job, or forgets the failed one. It never removes a variant."""
+    """Cancels the running job, or forgets the failed one. It never removes a variant.
+
+    It needs a job, as from quantizing with `wait=none`, and answers 404 without one.
+    """
     entry = _version(index, name, request)
     await variants.cancel(entry, which.precision)
     return Removed(name=name, version=entry.version.number, precision=which.precision)

@@ -16,7 +16,7 @@ from duolane.server.protocols.permissions import needs
 from duolane.server.transport.status import ACCEPTED
 from duolane.server.transport.upload_body import receive_upload
 
-router = APIRouter(tags=["Models"])
+router = APIRouter()
 
 ONE_UPLOAD = "/models/{name}/uploads/{id}"
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from duolane.models.errors import DuolaneError
 from duolane.server.auth.gate import Gate
+from duolane.server.auth.grant import Scope
 from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.deployments.versions.reconciler import Reconciler
 from duolane.server.deployments.versions.states import DORMANT, VersionEntry
@@ -23,6 +24,8 @@ from duolane.server.transport.status import Reply
 
 Receive = Callable[[], Awaitable[bytes]]  # gets a body, once its caller is admitted
 Body = bytes | Receive
+
+SCOPE: Scope = "infer"  # that inference needs, on every protocol
 
 
 class Door:
@@ -48,7 +51,7 @@ class Door:
         """Never raises: an error goes to the call's `on_end`, as an answer does."""
         hold, model = call.hold, call.record.model
         try:
-            call.grant = self._gate.admit(call.headers, "infer", model)
+            call.grant = self._gate.admit(call.headers, SCOPE, model)
             hold.caller, hold.model = call.grant.key_id or hold.caller, model
             if self._budget.unread:
                 self._budget.check_room_to_answer(hold.caller, model)
@@ -62,7 +65,7 @@ class Door:
     def serve_by_body(self, call: Call, codec: RoutingCodec, receive: Receive) -> None:
         """As `serve`, for a call whose model is named in its body. A stranger's is not read."""
         try:
-            call.grant = self._gate.admit(call.headers, "infer")
+            call.grant = self._gate.admit(call.headers, SCOPE)
             call.hold.caller = call.grant.key_id or call.hold.caller
             self._responder.continue_in_task(call, self._route(call, codec, receive))
         except Exception as error:
@@ -95,7 +98,7 @@ class Door:
         call.record.received_ns = monotonic_ns()
         parsed = await self._reader.read(call, *codec.parser(body), body)
         model, call.wanted_version = codec.route(*parsed)
-        call.grant.require("infer", model)
+        call.grant.require(SCOPE, model)
         call.record.model = call.hold.model = model
         self._budget.check_room_to_answer(call.hold.caller, model)
         self._find_version(call, b"")

@@ -9,11 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from duolane.models.errors import Unauthenticated
 from duolane.server.auth.grant import Grant, Scope
+from duolane.server.config import Settings
 from duolane.server.protocols.dependencies import (
     TheGate,
     TheSettings,
@@ -24,7 +25,7 @@ Need = Scope | Literal["public"]
 
 NOTHING = Grant("metrics", models=())
 
-router = APIRouter(tags=["Operations"])
+router = APIRouter()
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,33 +33,41 @@ class Rule:
     scope: Need
     changes: bool = True
     spends: bool = True
+    unless: Callable[[Settings], bool] | None = None  # the settings that make the route public
 
 
 _rules: dict[object, Rule] = {}
 
 
-def needs(scope: Need, changes: bool = True, spends: bool = True) -> Callable[[Endpoint], Endpoint]:
+def needs(
+    scope: Need,
+    changes: bool = True,
+    spends: bool = True,
+    unless: Callable[[Settings], bool] | None = None,
+) -> Callable[[Endpoint], Endpoint]:
     """Goes under the router's decorator. `changes=False` lets an admin's POST past --read-only.
 
     With `spends=False`, a request does not count against its key's rate.
     """
 
     def mark(endpoint: Endpoint) -> Endpoint:
-        _rules[endpoint] = Rule(scope, changes, spends)
+        _rules[endpoint] = Rule(scope, changes, spends, unless)
         return endpoint
 
     return mark
 
 
-def rule_of(endpoint: object, method: str) -> Rule:
+def rule_of(endpoint: object, method: str, settings: Settings) -> Rule:
+    """What is enforced, and what /docs says."""
     reads = method in ("GET", "HEAD")
     rule = _rules.get(endpoint) or Rule("infer" if reads else "admin")
-    return Rule(rule.scope, rule.changes and rule.scope == "admin" and not reads, rule.spends)
+    scope = "public" if rule.unless and rule.unless(settings) else rule.scope
+    return Rule(scope, rule.changes and scope == "admin" and not reads, rule.spends)
 
 
-async def authorize(request: Request, gate: TheGate) -> Grant:
+async def authorize(request: Request, gate: TheGate, settings: TheSettings) -> Grant:
     """Runs before every route. On a public one, the grant is for nothing."""
-    rule = rule_of(request.scope["endpoint"], request.method)
+    rule = rule_of(request.scope["endpoint"], request.method, settings)
     if rule.scope == "public":
         return NOTHING
     model = request.path_params.get("name")
@@ -69,10 +78,12 @@ Caller = Annotated[Grant, Depends(authorize)]
 
 
 class Access(BaseModel):
+    """What the caller may do."""
+
     keys: bool = Field(description="Whether the server asks for a key.")
     scope: Scope | None = Field(description="That of the key sent, if it is valid.")
     models: list[str] | None = Field(description="Those that the key is for. null is all.")
-    read_only: bool
+    read_only: bool = Field(description="Whether the server refuses all changes.")
 
 
 @router.get("/access")
@@ -82,7 +93,7 @@ async def what_the_caller_may_do(
     response: Response,
     gate: TheGate,
     settings: TheSettings,
-    upload: str | None = None,
+    upload: Annotated[str | None, Query(description="The name of a model to upload.")] = None,
 ) -> Access:
     """Answers 200 without a valid key too, so that a page can tell when to ask for one.
 

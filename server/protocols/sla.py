@@ -3,14 +3,61 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any, Literal, TypedDict, get_args
 from urllib.parse import parse_qsl
+
+from msgspec import Meta
 
 from duolane.models.errors import BadInput
 from duolane.server.scheduling.messages import Sla
 
-KEYS = ("deadline_ms", "timeout", "mode", "on_miss", "priority", "precision")
-PRECISIONS = ("auto", "fp32", "fp16", "int8")
+Mode = Literal["auto", "latency", "throughput"]
+OnMiss = Literal["reject", "run"]
+Precision = Literal["auto", "fp32", "fp16", "int8"]
+
+
+class SlaParameters(TypedDict, total=False):
+    """What every protocol takes in its query."""
+
+    deadline_ms: Annotated[
+        float,
+        Meta(
+            description="The time allowed from the first byte to the answer, or 0 for none. It "
+            "decides the lane. The header X-Deadline-Ms sets it too. Without it, the "
+            "config's applies."
+        ),
+    ]
+    timeout: Annotated[
+        float, Meta(description="The deadline in microseconds, as Triton's clients send it.")
+    ]
+    mode: Annotated[
+        Mode, Meta(description="Pins a lane. `auto`, the default, lets the deadline decide.")
+    ]
+    on_miss: Annotated[
+        OnMiss,
+        Meta(
+            description="`run` gives a late answer in place of 422, 429 or 504. The default is "
+            "`reject`."
+        ),
+    ]
+    priority: Annotated[
+        int,
+        Meta(
+            description="Decides who is refused first. 1 is the most urgent, and 0 or none the "
+            "least."
+        ),
+    ]
+    precision: Annotated[
+        Precision,
+        Meta(
+            description="`int8` or `fp16` runs a quantized variant, and `auto` does so only when "
+            "deadlines need it. Without it, the uploaded model runs."
+        ),
+    ]
+
+
+KEYS = tuple(SlaParameters.__annotations__)
+MODES, ON_MISS, PRECISIONS = get_args(Mode), get_args(OnMiss), get_args(Precision)
 LONGEST_DEADLINE_MS = 1e9
 
 
@@ -40,11 +87,11 @@ def parse_sla(
     # The smallest wins, but 0 means none.
     deadline_ms = min(filter(None, deadlines_ms), default=0) if deadlines_ms else None
     given = {**query, **parameters}
-    mode = _choice(given, "mode", ("auto", "latency", "throughput"))
+    mode = _choice(given, "mode", MODES)
     return Sla(
         deadline_ms=deadline_ms and min(deadline_ms, LONGEST_DEADLINE_MS),
         mode=None if mode == "auto" else mode,
-        run_late=_choice(given, "on_miss", ("reject", "run")) == "run",
+        run_late=_choice(given, "on_miss", ON_MISS) == "run",
         priority=min(whole_number("priority", given.get("priority", 0)), 1 << 32),
         precision=_choice(given, "precision", PRECISIONS) if "precision" in given else None,
     )

@@ -2,13 +2,14 @@
 
 import socket
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct, to_builtins
+from msgspec import Meta, Struct, to_builtins
 
 from duolane.models.errors import DuolaneError
 from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.execution.dispatcher import Completion
+from duolane.server.scheduling.messages import Reason
 
 _REPLICA = socket.gethostname()
 
@@ -16,25 +17,68 @@ _REPLICA = socket.gethostname()
 class Served(Struct, omit_defaults=True, gc=False):
     """How a request was served, as its answer tells it."""
 
-    mode: str
-    backend: str
-    device: str
-    precision: str
-    batch_size: int
-    reason: str
-    deadline_ms: float
-    predicted_ms: float
-    deadline_met: bool
-    replica: str
-    receive_ms: float
-    preprocess_ms: float
-    queue_ms: float
-    run_ms: float
-    preempted_ms: float
-    postprocess_ms: float
-    total_ms: float
-    fallback: str | None = None
-    miss_cause: str | None = None
+    mode: Annotated[
+        str,
+        Meta(
+            description="The lane: `latency` runs one request at a time, and `throughput` runs "
+            "batches."
+        ),
+    ]
+    backend: Annotated[
+        str, Meta(description="The engine that ran it: `opencl`, `onnxruntime` or `overlay`.")
+    ]
+    device: Annotated[str, Meta(description="The name of the device.")]
+    precision: Annotated[
+        str, Meta(description="That of the model or variant that ran, such as `fp32` or `int8`.")
+    ]
+    batch_size: Annotated[
+        int, Meta(description="The rows in its run, those of other requests included.")
+    ]
+    reason: Annotated[
+        Reason,
+        Meta(
+            description="Why this lane. `tight`: the deadline left no time for a batch. `slack`: "
+            "it "
+            "did. `spill`: the throughput lane had a backlog. `pinned`: the request named "
+            "the lane. `late`: it fitted neither, and had `on_miss=run`."
+        ),
+    ]
+    deadline_ms: Annotated[float, Meta(description="The deadline that applied, or 0 for none.")]
+    predicted_ms: Annotated[
+        float, Meta(description="The time that the server expected when it admitted the request.")
+    ]
+    deadline_met: Annotated[
+        bool, Meta(description="Whether the answer was ready in time. True without a deadline.")
+    ]
+    replica: Annotated[str, Meta(description="The host name of the server that answered.")]
+    receive_ms: Annotated[float, Meta(description="From the request's first byte to its last.")]
+    preprocess_ms: Annotated[
+        float, Meta(description="Parsing the body, and decoding pictures or tokenizing texts.")
+    ]
+    queue_ms: Annotated[
+        float, Meta(description="Waiting for its run, and for any loading of the model.")
+    ]
+    run_ms: Annotated[float, Meta(description="Running the model.")]
+    preempted_ms: Annotated[
+        float, Meta(description="How long its run was paused for more urgent requests.")
+    ]
+    postprocess_ms: Annotated[float, Meta(description="Making the results, and encoding them.")]
+    total_ms: Annotated[float, Meta(description="From the request's first byte to the answer.")]
+    fallback: Annotated[
+        str | None,
+        Meta(
+            description="Why ONNX Runtime stood in for the lane's usual engine or worker, if it "
+            "did."
+        ),
+    ] = None
+    miss_cause: Annotated[
+        str | None,
+        Meta(
+            description="Only if it was late: the stage that overran most. `slow_receive`, "
+            "`slow_preprocess`, `long_queue`, `slow_run`, `preempted`, "
+            "`slow_postprocess`, or `admitted_late` with `on_miss=run`."
+        ),
+    ] = None
 
 
 class Record(Struct, eq=False):

@@ -5,33 +5,66 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
+from typing import Annotated, TypedDict
 
 import orjson
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from duolane.models.errors import DuolaneError, NotReady, Unauthenticated
 from duolane.server.transport.buffers import Piece
 
-HTTP_STATUS: Mapping[str, int] = {
-    "bad_input": 400,
-    "bad_model": 400,
-    "bad_config": 400,
-    "unauthenticated": 401,
-    "forbidden": 403,
-    "not_found": 404,
-    "method_not_allowed": 405,
-    "too_slow": 408,
-    "conflict": 409,
-    "too_large": 413,
-    "deadline_too_tight": 422,
-    "overloaded": 429,
-    "rate_limited": 429,
-    "internal": 500,
-    "not_ready": 503,
-    "worker_failed": 503,
-    "deadline_exceeded": 504,
-    "storage_full": 507,
+# For each code: its HTTP status, and what /docs says of it.
+ERRORS: Mapping[str, tuple[int, str]] = {
+    "bad_input": (400, "A parameter or the body is wrong. Mend what the message names."),
+    "bad_model": (400, "The model's files cannot be read or run. The message says why."),
+    "bad_config": (400, "The config is wrong, or does not suit the model."),
+    "unauthenticated": (401, "No valid key came. Send `Authorization: Bearer KEY`."),
+    "forbidden": (403, "The key's scope or models, the origin or a server's flag forbids it."),
+    "not_found": (404, "What the request names does not exist."),
+    "method_not_allowed": (405, "The path takes another method."),
+    "too_slow": (408, "The body stopped arriving. Send it again."),
+    "conflict": (409, "The model's state forbids it now. The message says what to do first."),
+    "too_large": (413, "It is over a limit, which the message names. Send less at a time."),
+    "deadline_too_tight": (
+        422,
+        "Even an idle server could not meet the deadline. Allow over `fastest_ms`.",
+    ),
+    "overloaded": (429, "The server is too busy for it now. Retry after `retry_after_ms`."),
+    "rate_limited": (
+        429,
+        "The key is over its rate, or keeps crashing workers. Retry after `retry_after_ms`.",
+    ),
+    "internal": (500, "A bug. The server's log has it under the answer's X-Request-Id."),
+    "not_ready": (
+        503,
+        "The version is loading, unloaded or failed, or the store is down. Retry later.",
+    ),
+    "worker_failed": (503, "The process that ran it died. Retry once: the input may be the cause."),
+    "deadline_exceeded": (
+        504,
+        "It was admitted, but could not start in time. Retry, or allow longer.",
+    ),
+    "storage_full": (507, "The disk is full, and nothing was changed. Delete old versions."),
 }
+HTTP_STATUS: Mapping[str, int] = {code: status for code, (status, _) in ERRORS.items()}
+
+Message = Annotated[str, Meta(description="What is wrong and what to do. Its wording may change.")]
+Code = Annotated[str, Meta(description="The kind of error, for programs to act on.")]
+
+
+class Figures(TypedDict, total=False):
+    """The `details` of an error."""
+
+    fastest_ms: Annotated[float, Meta(description="The least time that an idle server needs.")]
+    retry_after_ms: Annotated[float, Meta(description="How long to wait before a retry.")]
+    predicted_ms: Annotated[float, Meta(description="How long the request would have taken.")]
+
+
+class Error(Figures):
+    """The body of an answer that is not a success."""
+
+    error: Message
+    code: Code
 
 
 class GrpcStatus(IntEnum):
@@ -112,12 +145,12 @@ def grpc_status(error: DuolaneError) -> GrpcStatus:
     return _GRPC_STATUS[HTTP_STATUS[error.code]]
 
 
-def _plain_error(message: str, code: str) -> dict[str, object]:
+def _plain_error(message: str, code: str) -> Error:
     return {"error": message, "code": code}
 
 
 def error_reply(
-    error: DuolaneError, fields: Callable[[str, str], dict[str, object]] = _plain_error
+    error: DuolaneError, fields: Callable[[str, str], Mapping[str, object]] = _plain_error
 ) -> Reply:
     """`fields` makes the body from the message and the code."""
     headers = JSON
@@ -126,5 +159,5 @@ def error_reply(
     if "retry_after_ms" in error.details:
         headers += b"retry-after: %d\r\n" % math.ceil(error.details["retry_after_ms"] / 1000)
     message = str(error).encode(errors="replace").decode()
-    body = orjson.dumps(fields(message, error.code) | error.details)
+    body = orjson.dumps({**fields(message, error.code), **error.details})
     return Reply(HTTP_STATUS[error.code], headers, body)

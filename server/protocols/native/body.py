@@ -1,7 +1,9 @@
 """The body of a native request, recognised by its content, whatever its Content-Type."""
 
 import re
-from typing import Any
+from typing import Annotated, Any, TypedDict
+
+from msgspec import Meta
 
 from duolane.models.errors import BadInput
 from duolane.models.json_text import decode_text, parse_json
@@ -20,11 +22,40 @@ from duolane.models.spec import ModelSpec, Tensors
 from duolane.server.inference.body_limits import BodyLimits
 from duolane.server.transport.multipart import boundary_of, split_parts
 
+
+class PredictBody(TypedDict, total=False):
+    """A request in JSON. It has exactly one of these keys, and options go in the query."""
+
+    inputs: Annotated[
+        dict[str, Any] | list[Any],
+        Meta(
+            description="Tensors as nested lists, by input. A model with one input also takes the "
+            "bare tensor."
+        ),
+    ]
+    pairs: Annotated[
+        list[list[str]],
+        Meta(description="Lists of two texts, such as a query and a passage, for a cross-encoder."),
+    ]
+    text: Annotated[
+        str | list[str], Meta(description="One text or several, for a model with a tokenizer.")
+    ]
+    texts: Annotated[str | list[str], Meta(description="The same as `text`.")]
+    image: Annotated[
+        str | list[str],
+        Meta(
+            description="One picture or several, in base64 or as data URLs, for a model with an "
+            "`image` config. A URL is never fetched."
+        ),
+    ]
+    images: Annotated[str | list[str], Meta(description="The same as `image`.")]
+
+
 TEXT_KEYS = ("text", "texts")
 IMAGE_KEYS = ("image", "images")
 URL_KEYS = ("url", "image_url")  # read only to say that a URL is not fetched
 FORM_START = b"--"
-KEYS = ("inputs", "pairs", *TEXT_KEYS, *IMAGE_KEYS, *URL_KEYS)
+KEYS = (*PredictBody.__annotations__, *URL_KEYS)
 
 _JSON_START = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)*+[\s\0]*+[{\[]")  # in UTF-16 too
 _FILE_NAME = re.compile(rb"[^\n]{1,200}\.\w{3,4}")  # sent in place of the file

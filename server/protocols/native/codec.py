@@ -3,14 +3,14 @@
 from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any
+from typing import Annotated, Any, NotRequired, TypedDict
 
 import orjson
-from msgspec import Raw, Struct, structs
+from msgspec import Meta, Raw, Struct, structs
 
 from duolane.models.errors import BadInput
 from duolane.models.processing.media import Options, Prepared
-from duolane.models.processing.tasks.base import Task
+from duolane.models.processing.tasks.base import Result, Task
 from duolane.models.processing.tensors import NPY_MAGIC, ZIP_MAGIC
 from duolane.models.spec import ModelSpec, Tensors, TensorSpec
 from duolane.server.inference.body_process import Read
@@ -43,7 +43,50 @@ from duolane.server.transport.budget import Hold
 from duolane.server.transport.buffers import Piece
 from duolane.server.transport.status import JSON, OK, Reply
 
-QUERY_KEYS = (*sla.KEYS, "top_k", "threshold", "prompt_name", "outputs")
+
+class PredictOptions(TypedDict, total=False):
+    """What the query takes beside the SLA."""
+
+    top_k: Annotated[int, Meta(description="How many classes to give. Without it, 5.")]
+    threshold: Annotated[float, Meta(description="The least score to report, from 0 to 1.")]
+    prompt_name: Annotated[str, Meta(description="One of the config's `text.prompts`.")]
+    outputs: Annotated[
+        str, Meta(description="Gives these raw outputs, separated by commas, and no `results`.")
+    ]
+
+
+class Prediction(TypedDict):
+    """The model's answer, with either `results` or `outputs`, and how it was served."""
+
+    model: Annotated[str, Meta(description="The model's name.")]
+    version: Annotated[int, Meta(description="The version that answered.")]
+    results: NotRequired[
+        Annotated[
+            list[Result],
+            Meta(description="One for each picture, text or pair, if the model has a `task`."),
+        ]
+    ]
+    outputs: NotRequired[
+        Annotated[
+            dict[str, Any],
+            Meta(description="Otherwise, nested lists by output. NaN and infinities are strings."),
+        ]
+    ]
+    truncated: NotRequired[
+        Annotated[
+            list[bool], Meta(description="With `outputs`, if any text was cut: which of them were.")
+        ]
+    ]
+    served: Annotated[Served, Meta(description="The lane that ran it, and where its time went.")]
+
+
+class _Payload(TypedDict, total=False):
+    results: Any
+    outputs: Any
+    truncated: list[bool]
+
+
+QUERY_KEYS = (*sla.KEYS, *PredictOptions.__annotations__)
 
 
 class Terms(Struct, frozen=True):
@@ -77,6 +120,7 @@ def terms_of(query: bytes, header: bytes | None) -> Terms:
 
 class NativeCodec:
     _is_form_read = False
+    _fields: _Payload  # its values are already written as JSON
     _large: Sequence[Piece] = ()  # the text for the GAP in `_fields`
 
     def __init__(self, terms: Terms | None = None, frame: int | None = None) -> None:
@@ -112,11 +156,14 @@ class NativeCodec:
         return None
 
     def reply(self, call: Call, served: Served) -> Reply:
-        answer = {"model": call.record.model, "version": call.version, **self._fields}
-        if self._frame is not None:
-            answer = {"frame": self._frame, **answer}
-        answer["served"] = served
-        text, headers = to_json_text(answer), JSON + served_headers(served)
+        answer: Prediction = {
+            "model": call.record.model,
+            "version": call.version,
+            **self._fields,
+            "served": served,
+        }
+        text = to_json_text(answer if self._frame is None else {"frame": self._frame, **answer})
+        headers = JSON + served_headers(served)
         if self._large:
             return Reply(OK, headers, b"", filled(text, [self._large]))
         return Reply(OK, headers, text)
@@ -126,7 +173,7 @@ class NativeCodec:
         for tensor in self._wanted:
             write = STRUCTURED.small if tensor.structured else plain_json
             found[tensor.name] = Raw(write(outputs[tensor.name]))
-        self._fields: dict[str, Any] = {"outputs": found}
+        self._fields = {"outputs": found}
 
     async def _encode_large(self, hold: Hold, outputs: Tensors) -> None:
         hold_outputs(hold, outputs.values())

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from math import prod
 from operator import attrgetter
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from duolane.models.errors import BadInput
 from duolane.models.json_text import parse_json_file
@@ -21,23 +21,49 @@ UNSUPPORTED = ("shared_memory_region", "sequence_id")
 
 
 class Input(Struct):
-    name: str
-    shape: list[int]
-    datatype: str
-    data: Any = None  # JSON values, or a memoryview of raw ones
-    parameters: dict[str, Any] | None = None
+    """A tensor that a request sends."""
+
+    name: Annotated[str, Meta(description="One of the model's inputs.")]
+    shape: Annotated[list[int], Meta(description="The size of each axis.")]
+    datatype: Annotated[str, Meta(description="The input's own, such as `FP32`.")]
+    # JSON values, or a memoryview of raw ones
+    data: Annotated[Any, Meta(description="Its values, flat or nested.")] = None
+    parameters: Annotated[
+        dict[str, Any] | None,
+        Meta(description="`binary_data_size`, if its bytes follow the JSON in place of `data`."),
+    ] = None
 
 
 class Output(Struct):
-    name: str
-    parameters: dict[str, Any] | None = None
+    """An output that a request asks for."""
+
+    name: Annotated[str, Meta(description="One of the model's outputs.")]
+    parameters: Annotated[
+        dict[str, Any] | None,
+        Meta(
+            description="`binary_data` for its bytes after the JSON, or `classification` for so "
+            "many "
+            "best classes."
+        ),
+    ] = None
 
 
 class InferRequest(Struct):
-    inputs: list[Input]
-    outputs: list[Output] | None = None
-    id: str | None = None
-    parameters: dict[str, Any] | None = None
+    """A request in the Open Inference Protocol."""
+
+    inputs: Annotated[list[Input], Meta(description="A tensor for each input.")]
+    outputs: Annotated[
+        list[Output] | None, Meta(description="Those to return. Without it, all.")
+    ] = None
+    id: Annotated[str | None, Meta(description="Comes back in the answer.")] = None
+    parameters: Annotated[
+        dict[str, Any] | None,
+        Meta(
+            description="Any of the query's parameters, and `binary_data_output` for all outputs "
+            "as "
+            "bytes."
+        ),
+    ] = None
 
 
 _NAME = attrgetter("name")

@@ -2,9 +2,9 @@
 
 from collections.abc import Awaitable, Sequence
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, NotRequired, TypedDict
 
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from duolane.models.processing.raw_tensors import to_raw
 from duolane.models.processing.tensors import has_strings
@@ -27,12 +27,36 @@ _HEADER_LENGTH = oip.HEADER_LENGTH.lower().encode()
 _BINARY = b"content-type: application/octet-stream\r\n" + _HEADER_LENGTH + b": %d\r\n"
 
 
+class OutputTensor(TypedDict):
+    """A tensor that the model gave."""
+
+    name: Annotated[str, Meta(description="The output's name.")]
+    datatype: Annotated[str, Meta(description="Such as `FP32`.")]
+    shape: Annotated[tuple[int, ...], Meta(description="The size of each axis.")]
+    data: NotRequired[Annotated[Any, Meta(description="Its values, as one flat list.")]]
+    parameters: NotRequired[
+        Annotated[
+            dict[str, int], Meta(description="`binary_data_size`, if its bytes follow the JSON.")
+        ]
+    ]
+
+
+class InferAnswer(TypedDict):
+    """An answer in the Open Inference Protocol."""
+
+    model_name: Annotated[str, Meta(description="The model.")]
+    model_version: Annotated[str, Meta(description="The version that answered.")]
+    id: Annotated[str, Meta(description="The request's own, or else that of X-Request-Id.")]
+    parameters: Annotated[Served, Meta(description="How the request was served.")]
+    outputs: Annotated[list[OutputTensor], Meta(description="Those asked for, or all.")]
+
+
 class OipCodec(Struct):
     _id: str | None = None
     _names: Sequence[str] = ()  # of the outputs, if the request chose some
     _classify: Classify | None = None
     _binary: Sequence[str] = ()  # the names of the outputs that follow the JSON
-    _outputs: list[dict[str, Any]] = []
+    _outputs: list[OutputTensor] = []
     _raw: list[Piece] = []
     _texts: Sequence[list[Piece]] = ()  # of large outputs, one for each GAP
 
@@ -75,15 +99,14 @@ class OipCodec(Struct):
         return None
 
     def reply(self, call: Call, served: Served) -> Reply:
-        text = to_json_text(
-            {
-                "model_name": call.record.model,
-                "model_version": str(call.version),
-                "id": self._id or call.record.id,
-                "parameters": served,
-                "outputs": self._outputs,
-            }
-        )
+        answer: InferAnswer = {
+            "model_name": call.record.model,
+            "model_version": str(call.version),
+            "id": self._id or call.record.id,
+            "parameters": served,
+            "outputs": self._outputs,
+        }
+        text = to_json_text(answer)
         if not (self._texts or self._raw):
             return Reply(OK, JSON + served_headers(served), text)
         pieces = encoding.filled(text, self._texts)
@@ -107,5 +130,5 @@ class OipCodec(Struct):
             self._outputs.append(entry)
 
 
-def _describe(name: str, tensor: Tensor) -> dict[str, Any]:
+def _describe(name: str, tensor: Tensor) -> OutputTensor:
     return {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": tensor.shape}

@@ -9,6 +9,9 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
 
 from duolane.models.archive import MOST_FILES
 from duolane.models.bundle import LARGEST_CONFIG
@@ -21,6 +24,21 @@ FILE = "file:"
 STEP_BYTES = 64 << 10
 
 _INSIDE = re.compile(r'(?:[^"\\]++|\\[^u]|\\u.{4})*+', re.DOTALL)  # of a string, in whole escapes
+
+
+class RepositoryRequest(Struct):
+    """The body of a call to Triton's repository extension."""
+
+    ready: Annotated[
+        bool, Meta(description="For the index: lists only the versions that are ready.")
+    ] = False
+    parameters: Annotated[
+        dict[str, Any] | None,
+        Meta(
+            description="For a load: `config`, a string of Triton's config in JSON, and files in "
+            "base64 under keys such as `file:1/model.onnx`."
+        ),
+    ] = None
 
 
 class LoadBody:

@@ -19,17 +19,20 @@ from duolane.server.protocols.permissions import needs
 from duolane.server.telemetry.readiness import Readiness
 from duolane.server.transport.status import HTTP_STATUS, OK
 
-router = APIRouter(tags=["Open Inference Protocol"])
+router = APIRouter()
 
 VERSION = metadata.version("duolane")
 TheReadiness = Annotated[Readiness, provided(Readiness)]
 PLATFORM = "onnxruntime_onnx"  # Triton's name for any model in ONNX format
+_NOT_READY = HTTP_STATUS[NotReady.code]
 
 
 class TensorDescription(BaseModel):
-    name: str
-    datatype: str
-    shape: list[int] = Field(description="-1 is any size.")
+    """An input or an output of a model."""
+
+    name: str = Field(description="Its name in the graph.")
+    datatype: str = Field(description="Such as `FP32`, `INT64`, `BOOL`, or `BYTES` for strings.")
+    shape: list[int] = Field(description="The size of each axis. -1 is any size.")
 
     @classmethod
     def of(cls, tensor: TensorSpec) -> "TensorDescription":
@@ -38,74 +41,107 @@ class TensorDescription(BaseModel):
 
 
 class Health(BaseModel):
-    live: bool = True
-    ready: bool
+    """The state of this replica."""
+
+    live: bool = Field(default=True, description="True whenever it answers.")
+    ready: bool = Field(description="Whether it should be sent traffic.")
 
 
 class ServerMetadata(BaseModel):
-    name: str = "duolane"
-    version: str = VERSION
-    extensions: list[str] = [
-        "binary_tensor_data",
-        "classification",
-        "model_configuration",
-        "model_repository",
-        "parameters",
-        "schedule_policy",
-        "statistics",
-    ]
+    """What the server is."""
+
+    name: str = Field(default="duolane", description="The server's name.")
+    version: str = Field(default=VERSION, description="Its release.")
+    extensions: list[str] = Field(
+        default=[
+            "binary_tensor_data",
+            "classification",
+            "model_configuration",
+            "model_repository",
+            "parameters",
+            "schedule_policy",
+            "statistics",
+        ],
+        description="The extensions of Triton's that it has.",
+    )
 
 
 class ModelMetadata(BaseModel):
-    name: str
-    versions: list[str]
-    platform: str = PLATFORM
-    inputs: list[TensorDescription]
-    outputs: list[TensorDescription]
+    """A model's tensors."""
+
+    name: str = Field(description="The model.")
+    versions: list[str] = Field(description="The numbers of its versions.")
+    platform: str = Field(default=PLATFORM, description="Triton's name for ONNX.")
+    inputs: list[TensorDescription] = Field(description="What a request must send.")
+    outputs: list[TensorDescription] = Field(description="What it gives.")
 
 
 class ModelReady(BaseModel):
-    name: str
-    ready: bool
+    """Whether a model answers requests."""
+
+    name: str = Field(description="The model.")
+    ready: bool = Field(description="Whether it does.")
 
 
 class ModelsShape(BaseModel):
-    shape: list[int]
+    """A shape of the model's own, where callers see another."""
+
+    shape: list[int] = Field(description="The size of each axis.")
 
 
 class TensorConfig(BaseModel):
-    name: str
-    data_type: str
-    dims: list[int]
-    reshape: ModelsShape | None = None
+    """A tensor, in Triton's words."""
+
+    name: str = Field(description="Its name in the graph.")
+    data_type: str = Field(description="Such as `TYPE_FP32`.")
+    dims: list[int] = Field(description="Its shape, without any batch axis. -1 is any size.")
+    reshape: ModelsShape | None = Field(
+        default=None, description="If the model's own shape differs."
+    )
 
 
 class InputConfig(TensorConfig):
-    format: str
+    """An input, in Triton's words."""
+
+    format: str = Field(
+        description="`FORMAT_NCHW` or `FORMAT_NHWC` for pictures, or else `FORMAT_NONE`."
+    )
     optional: bool | None = Field(None, description="It has a default value.")
 
 
 class Parameter(BaseModel):
-    string_value: str
+    """One of the config's `parameters`."""
+
+    string_value: str = Field(description="Its value.")
 
 
 class TritonConfig(BaseModel):
-    name: str
-    platform: str = PLATFORM
-    max_batch_size: int
-    input: list[InputConfig]
-    output: list[TensorConfig]
-    parameters: dict[str, Parameter] | None = None
+    """A model's config, in Triton's words."""
+
+    name: str = Field(description="The model.")
+    platform: str = Field(default=PLATFORM, description="Triton's name for ONNX.")
+    max_batch_size: int = Field(
+        description="The most rows in a shared batch, or 0 without a batch axis."
+    )
+    input: list[InputConfig] = Field(description="Its inputs.")
+    output: list[TensorConfig] = Field(description="Its outputs.")
+    parameters: dict[str, Parameter] | None = Field(
+        default=None, description="The config's `parameters`."
+    )
     dynamic_batching: dict[str, Any] | None = Field(None, description="The queue's timeouts.")
 
 
 @router.get("/v2/health/live")
 @needs("public")
 async def live(readiness: TheReadiness) -> Health:
+    """Answers as long as the server runs."""
     return Health(ready=readiness.is_ready)
 
 
-@router.get("/v2/health/ready")
+@router.get(
+    "/v2/health/ready",
+    responses={_NOT_READY: {"model": Health, "description": "It is starting or stopping."}},
+)
 @needs("public")
 async def ready(response: Response, readiness: TheReadiness) -> Health:
     """Ready once each version that takes traffic is warm or has failed, and until SIGTERM."""
@@ -116,6 +152,7 @@ async def ready(response: Response, readiness: TheReadiness) -> Health:
 @router.get("/v2")
 @router.get("/v2/", include_in_schema=False)
 async def server_metadata() -> ServerMetadata:
+    """The server's release and extensions."""
     return ServerMetadata()
 
 
@@ -124,6 +161,7 @@ async def server_metadata() -> ServerMetadata:
 async def model_metadata(
     name: str, index: TheIndex, reconciler: TheReconciler, version: str | None = None
 ) -> ModelMetadata:
+    """The names, types and shapes of its tensors."""
     _, deployment = await reconciler.ready(name, version)
     return ModelMetadata(
         name=name,
@@ -133,11 +171,17 @@ async def model_metadata(
     )
 
 
-@router.get("/v2/models/{name}/ready")
+@router.get(
+    "/v2/models/{name}/ready",
+    responses={
+        _NOT_READY: {"model": ModelReady, "description": "It is loading, unloaded or failed."}
+    },
+)
 @router.get("/v2/models/{name}/versions/{version}/ready", include_in_schema=False)
 async def model_ready(
     name: str, response: Response, index: TheIndex, version: str | None = None
 ) -> ModelReady:
+    """Whether a request would be answered."""
     is_ready = index.find(name, version).status == "ready"
     response.status_code = _status(is_ready)
     return ModelReady(name=name, ready=is_ready)
@@ -209,4 +253,4 @@ def _format(tensor: TensorSpec, layout: str) -> str:
 
 
 def _status(is_ready: bool) -> int:
-    return OK if is_ready else HTTP_STATUS[NotReady.code]
+    return OK if is_ready else _NOT_READY

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeAlias
 import msgspec
 import orjson
 from fastapi import APIRouter, Request
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from duolane.models.config import parse_config
 from duolane.models.errors import BadConfig, BadInput, TooLarge
@@ -26,12 +26,12 @@ from duolane.server.protocols.dependencies import (
     TheIndex,
     provided,
 )
-from duolane.server.protocols.oip.load_body import FILE, LoadBody
+from duolane.server.protocols.oip.load_body import FILE, LoadBody, RepositoryRequest
 from duolane.server.protocols.permissions import Caller, needs
 from duolane.server.transport.budget import SMALL_BYTES
 from duolane.server.transport.upload_body import closed_in_a_thread, receive_body, receive_text
 
-router = APIRouter(prefix="/v2/repository", tags=["Open Inference Protocol"])
+router = APIRouter(prefix="/v2/repository")
 
 File: TypeAlias = bytes | memoryview | StagedFile
 
@@ -40,15 +40,12 @@ _STATES = {"ready": "READY", "loading": "LOADING"}
 
 
 class IndexEntry(BaseModel):
-    name: str
-    version: str
-    state: str
-    reason: str
+    """One version of a model."""
 
-
-class _Body(msgspec.Struct):
-    ready: bool = False
-    parameters: dict[str, Any] | None = None
+    name: str = Field(description="The model.")
+    version: str = Field(description="The version's number.")
+    state: str = Field(description="`READY`, `LOADING` or `UNAVAILABLE`.")
+    reason: str = Field(description="Why it is unavailable, or else empty.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,15 +103,19 @@ class RepositoryLoads:
 @router.post("/index", openapi_extra=openapi.INDEX)
 @needs("infer")
 async def repository_index(request: Request, index: TheIndex, caller: Caller) -> list[IndexEntry]:
+    """Every version of every model that the caller's key is for."""
     text = await receive_text(request, "body", SMALL_BYTES)
     return list_versions(index, caller, _parse(text).ready)
 
 
 @router.post("/models/{name}/load", openapi_extra=openapi.LOAD)
-async def load_a_model(
+async def repository_load(
     name: str, request: Request, loads: Annotated[RepositoryLoads, provided(RepositoryLoads)]
 ) -> dict[str, Any]:
-    """Files make a new version, and so does a config alone. With neither, undoes an unload."""
+    """Files make a new version, and so does a config alone. With neither, undoes an unload.
+
+    The example holds a whole model, which doubles rows of three numbers.
+    """
     async with closed_in_a_thread() as stack:
         body = LoadBody(lambda: stack.enter_context(StagedFile(loads.staging)))
         await receive_body(request, body.write, loads.max_upload_mib << 20)
@@ -123,7 +124,7 @@ async def load_a_model(
 
 
 @router.post("/models/{name}/unload")
-async def unload_a_model(name: str, control: TheControl) -> dict[str, Any]:
+async def repository_unload(name: str, control: TheControl) -> dict[str, Any]:
     """Frees its memory and keeps its files. Requests under way finish first."""
     await control.unload(name)
     return {}
@@ -144,9 +145,9 @@ def list_versions(index: VersionIndex, caller: Grant, only_ready: bool) -> list[
     ]
 
 
-def _parse(text: bytes) -> _Body:
+def _parse(text: bytes) -> RepositoryRequest:
     try:
-        return msgspec.convert(parse_json(text or b"{}", f"{_INVALID}: it"), _Body)
+        return msgspec.convert(parse_json(text or b"{}", f"{_INVALID}: it"), RepositoryRequest)
     except msgspec.ValidationError as error:
         raise BadInput(f"{_INVALID}: {error}.") from error
 

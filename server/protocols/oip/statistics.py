@@ -14,42 +14,60 @@ from duolane.server.protocols.dependencies import (
 )
 from duolane.server.protocols.permissions import Caller
 
-router = APIRouter(tags=["Open Inference Protocol"])
+router = APIRouter()
+
+
+class Duration(BaseModel):
+    """A count, and the time that was spent on what it counts."""
+
+    count: int = Field(default=0, description="How many there were.")
+    ns: int = Field(default=0, description="Their time in all, in nanoseconds.")
 
 
 class RequestStatistics(BaseModel):
-    success: Tally
-    fail: Tally
-    queue: Tally
-    compute_input: Tally
-    compute_infer: Tally
-    compute_output: Tally
-    # There is no cache of answers, but Triton's tools expect the keys.
-    cache_hit: Tally = Tally()
-    cache_miss: Tally = Tally()
+    """Where the requests' time went."""
+
+    success: Duration = Field(description="Answered requests, from first byte to answer.")
+    fail: Duration = Field(description="Failed requests, other than malformed ones.")
+    queue: Duration = Field(description="Waiting to run.")
+    compute_input: Duration = Field(description="Receiving and preprocessing.")
+    compute_infer: Duration = Field(description="Running.")
+    compute_output: Duration = Field(description="Postprocessing.")
+    # Triton's tools expect these keys.
+    cache_hit: Duration = Field(default=Duration(), description="Always 0: answers are not cached.")
+    cache_miss: Duration = Field(
+        default=Duration(), description="Always 0: answers are not cached."
+    )
 
 
 class BatchStatistics(BaseModel):
-    batch_size: int
-    compute_infer: Tally
+    """The batches of one size."""
+
+    batch_size: int = Field(description="Their rows.")
+    compute_infer: Duration = Field(description="Their runs.")
 
 
 class VersionStatistics(BaseModel):
-    name: str
-    version: str
+    """What one version has done since it was loaded."""
+
+    name: str = Field(description="The model.")
+    version: str = Field(description="The version's number.")
     last_inference: int = Field(description="Milliseconds since 1970, or 0.")
     inference_count: int = Field(description="Rows.")
     execution_count: int = Field(description="Batches.")
-    inference_stats: RequestStatistics
-    batch_stats: list[BatchStatistics]
+    inference_stats: RequestStatistics = Field(description="By stage.")
+    batch_stats: list[BatchStatistics] = Field(description="By the size of the batch.")
 
 
 class Statistics(BaseModel):
-    model_stats: list[VersionStatistics]
+    """Triton's statistics."""
+
+    model_stats: list[VersionStatistics] = Field(description="An entry for each loaded version.")
 
 
 @router.get("/v2/models/stats")
 async def all_statistics(index: TheIndex, caller: Caller) -> Statistics:
+    """Of every loaded version that the caller's key is for."""
     names = sorted(filter(caller.sees, index.models))
     return Statistics(model_stats=_loaded(index, names))
 
@@ -86,15 +104,19 @@ def _statistics(version: Version, deployment: Deployment) -> VersionStatistics:
         inference_count=usage.rows,
         execution_count=sum(batch.count for batch in usage.batches.values()),
         inference_stats=RequestStatistics(
-            success=Tally(usage.answers, total_ns),
-            fail=usage.failures,
-            queue=Tally(usage.answers, usage.queue_ns),
-            compute_input=Tally(usage.answers, usage.input_ns),
-            compute_infer=Tally(usage.answers, usage.run_ns),
-            compute_output=Tally(usage.answers, usage.output_ns),
+            success=Duration(count=usage.answers, ns=total_ns),
+            fail=_duration(usage.failures),
+            queue=Duration(count=usage.answers, ns=usage.queue_ns),
+            compute_input=Duration(count=usage.answers, ns=usage.input_ns),
+            compute_infer=Duration(count=usage.answers, ns=usage.run_ns),
+            compute_output=Duration(count=usage.answers, ns=usage.output_ns),
         ),
         batch_stats=[
-            BatchStatistics(batch_size=rows, compute_infer=usage.batches[rows])
+            BatchStatistics(batch_size=rows, compute_infer=_duration(usage.batches[rows]))
             for rows in sorted(usage.batches)
         ],
     )
+
+
+def _duration(tally: Tally) -> Duration:
+    return Duration(count=tally.count, ns=tally.ns)

@@ -31,6 +31,8 @@ class RoutedRequest(Struct, forbid_unknown_fields=True, kw_only=True, omit_defau
 
 
 class EmbeddingRequest(RoutedRequest, kw_only=True):
+    """Texts to embed, in OpenAI's form."""
+
     input: Annotated[
         str | list[str | int | list[int]],
         _said("A text or a list of texts; or the model's own token ids, or a list of such lists."),
@@ -46,6 +48,8 @@ class EmbeddingRequest(RoutedRequest, kw_only=True):
 
 
 class RerankRequest(RoutedRequest, kw_only=True):
+    """A query and documents to rank, in the form of Cohere and Jina."""
+
     query: Annotated[str, _said("What the documents should answer.")]
     documents: Annotated[list[str | dict[str, Any]], _said("Texts, or objects with `text`.")]
     top_n: Annotated[Count | None, _said("How many results to give. By default, all.")] = None

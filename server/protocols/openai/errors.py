@@ -1,8 +1,12 @@
 """Errors in the form that the clients of these routes read."""
 
+from typing import Annotated, TypedDict
+
+from msgspec import Meta
+
 from duolane.models.errors import DuolaneError
 from duolane.server.transport import status
-from duolane.server.transport.status import HTTP_STATUS, Reply
+from duolane.server.transport.status import HTTP_STATUS, Code, Figures, Message, Reply
 
 _TYPES = {
     401: "authentication_error",
@@ -12,6 +16,23 @@ _TYPES = {
 }
 
 
+class OpenAiCause(TypedDict):
+    """An error as OpenAI's clients read it."""
+
+    message: Message
+    type: Annotated[str, Meta(description="OpenAI's name for this kind of error.")]
+    param: Annotated[str | None, Meta(description="Always null: the message names the field.")]
+    code: Code
+
+
+class OpenAiError(Figures):
+    """An error on the routes of OpenAI and Cohere."""
+
+    error: Annotated[OpenAiCause, Meta(description="For OpenAI's clients.")]
+    message: Message
+    code: Code
+
+
 def error_reply(error: DuolaneError) -> Reply:
     reply = status.error_reply(error, _fields)
     if wait_ms := error.details.get("retry_after_ms"):  # which OpenAI's client prefers to seconds
@@ -19,8 +40,9 @@ def error_reply(error: DuolaneError) -> Reply:
     return reply
 
 
-def _fields(message: str, code: str) -> dict[str, object]:
+def _fields(message: str, code: str) -> OpenAiError:
     """OpenAI's clients read `error`, and Cohere's `message`."""
     kind = "server_error" if HTTP_STATUS[code] >= 500 else "invalid_request_error"
-    error = {"message": message, "type": _TYPES.get(HTTP_STATUS[code], kind), "param": None}
-    return {"error": error | {"code": code}, "message": message, "code": code}
+    kind = _TYPES.get(HTTP_STATUS[code], kind)
+    cause: OpenAiCause = {"message": message, "type": kind, "param": None, "code": code}
+    return {"error": cause, "message": message, "code": code}

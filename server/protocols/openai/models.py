@@ -9,14 +9,16 @@ from duolane.server.deployments.versions.states import VersionEntry
 from duolane.server.protocols.dependencies import TheIndex
 from duolane.server.protocols.permissions import Caller
 
-router = APIRouter(tags=["OpenAI and Cohere"])
+router = APIRouter()
 
 
 class ModelCard(BaseModel):
+    """A model, in OpenAI's form."""
+
     id: str = Field(description="What to send as `model`.")
-    object: Literal["model"] = "model"
+    object: Literal["model"] = Field(default="model", description="What this is.")
     created: int = Field(description="When its version was uploaded, in seconds since 1970.")
-    owned_by: Literal["duolane"] = "duolane"
+    owned_by: Literal["duolane"] = Field(default="duolane", description="Always the same.")
 
     @classmethod
     def of(cls, id: str, entry: VersionEntry) -> "ModelCard":
@@ -24,8 +26,10 @@ class ModelCard(BaseModel):
 
 
 class ModelCards(BaseModel):
-    object: Literal["list"] = "list"
-    data: list[ModelCard]
+    """The models, in OpenAI's form."""
+
+    object: Literal["list"] = Field(default="list", description="What this is.")
+    data: list[ModelCard] = Field(description="Sorted by name.")
 
 
 @router.get("/v1/models")

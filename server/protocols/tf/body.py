@@ -1,7 +1,9 @@
 """The body of a TensorFlow Serving request: rows (`instances`) or columns (`inputs`)."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypedDict, cast
+
+from msgspec import Meta
 
 from duolane.models.errors import BadInput
 from duolane.models.json_text import parse_json
@@ -12,6 +14,24 @@ from duolane.models.spec import ModelSpec, Tensors, TensorSpec
 from duolane.server.inference.body_limits import BodyLimits
 
 SIGNATURE = "serving_default"
+
+
+class TfRequest(TypedDict, total=False):
+    """A request in TensorFlow Serving's form. It has either `instances` or `inputs`."""
+
+    instances: Annotated[
+        list[Any],
+        Meta(
+            description='Rows: each a value, or an object with a value for each input. `{"b64": '
+            "...}` "
+            "is a string or a picture."
+        ),
+    ]
+    inputs: Annotated[
+        Any, Meta(description="Columns: one tensor, or an object with a tensor for each input.")
+    ]
+    signature_name: Annotated[str, Meta(description="Only `serving_default`.")]
+    parameters: Annotated[dict[str, Any], Meta(description="Any of the query's parameters.")]
 
 
 class PredictRequest(NamedTuple):
@@ -29,7 +49,7 @@ def read(
     return PredictRequest(is_rows, request.get("parameters") or {}), _read_inputs(spec, columns)
 
 
-def _parse(body: bytes) -> dict[str, Any]:
+def _parse(body: bytes) -> TfRequest:
     request = parse_json(body)
     if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
         raise BadInput('The JSON must be an object with either "instances" or "inputs".')
@@ -37,7 +57,7 @@ def _parse(body: bytes) -> dict[str, Any]:
         raise BadInput(f"There is no signature {name!r:.80}: a model has only {SIGNATURE!r}.")
     if not isinstance(request.get("parameters") or {}, dict):
         raise BadInput('"parameters" must be an object, as in {"deadline_ms": 60}.')
-    return request
+    return cast(TfRequest, request)
 
 
 def _stack(spec: ModelSpec, instances: Any) -> Mapping[str, Any]:

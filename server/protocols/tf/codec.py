@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Awaitable, Iterator, Sequence
-from typing import Any
+from typing import Annotated, Any, TypedDict
 
 import numpy as np
+from msgspec import Meta
 
 from duolane.models.errors import BadInput
 from duolane.models.processing.tensors import check_count
@@ -33,6 +34,13 @@ from duolane.server.telemetry.record import Served
 from duolane.server.transport.budget import Hold
 from duolane.server.transport.buffers import Piece
 from duolane.server.transport.status import JSON, OK, Reply
+
+
+class TfAnswer(TypedDict, total=False):
+    """The raw outputs: one is bare, and several are an object. The headers tell the lane."""
+
+    predictions: Annotated[list[Any], Meta(description="For `instances`: an entry for each row.")]
+    outputs: Annotated[Any, Meta(description="For `inputs`: whole tensors.")]
 
 
 class TfCodec:

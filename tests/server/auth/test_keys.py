@@ -21,6 +21,7 @@ from PIL import Image
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
 from websockets.sync.client import connect
 
+from tests.api_document import ApiDocument
 from tests.live import DUOLANE, NO_OPENCL, assert_error, eventually, free_port, running
 from tests.onnx_models import scale
 from tests.pictures import EXAMPLES
@@ -129,6 +130,30 @@ def test_every_route_but_health_needs_a_key_and_every_change_an_admins(server):
             forbidden.append("infer")
         for who in forbidden:
             assert_error(server.request(method, path, headers=bearer(who)), 403, "forbidden")
+
+
+def test_each_route_needs_the_scope_that_the_schema_says(server):
+    api = ApiDocument(server)
+    for id, operation in api.operations.items():
+        scope, method = operation["x-scope"], operation["method"]
+        assert ("security" in operation) == (scope != "public")
+        assert f"`{scope}`" in operation["description"] or scope == "public"
+        # No model has such a name, so a request that is let in changes nothing.
+        path = re.sub(r"\{\w+\}", "-", operation["path"])
+        callers = [None, "metrics", "infer", "admin"]
+        enough = ["public", *callers[1:]].index(scope)
+        allowed = server.request(method, path, headers=bearer(callers[enough]))
+        assert allowed.status_code not in (401, 403), id
+        if enough:
+            refused = server.request(method, path, headers=bearer(callers[enough - 1]))
+            api.check(id, refused, 403 if enough > 1 else 401)
+
+
+def test_background_uploads_are_listed_only_for_their_models_admins(server):
+    server.post("/models/hidden-upload/uploads", content=b"?", headers=bearer("admin"))
+    for who, names in (("admin", ["hidden-upload"]), ("team-admin", []), ("infer", [])):
+        uploads = server.get("/models", headers=bearer(who)).json()["uploads"]
+        assert [upload["name"] for upload in uploads] == names
 
 
 def test_a_model_that_is_named_in_the_body_must_be_one_of_the_keys(server):

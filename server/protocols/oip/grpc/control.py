@@ -124,7 +124,7 @@ async def _index(server: GrpcControl, caller: Grant, request: Any) -> Fields:
 
 async def _unload(server: GrpcControl, caller: Grant, request: Any) -> Fields:
     # Shielded, because a call is cancelled at its deadline, and a change must not stop halfway.
-    return await shield(v2_repository.unload_a_model(model_of(request) or "", server.control))
+    return await shield(v2_repository.repository_unload(model_of(request) or "", server.control))
 
 
 def model_of(request: Any) -> str | None:
