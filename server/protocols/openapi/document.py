@@ -18,7 +18,7 @@ from duolane.server.protocols.openapi import tour
 from duolane.server.protocols.openapi.errors import error_responses
 from duolane.server.protocols.openapi.examples import demo_among
 from duolane.server.protocols.openapi.inference import inference_operations
-from duolane.server.protocols.openapi.parts import JSON, Json, ref
+from duolane.server.protocols.openapi.parts import FORM, JSON, Json, ref
 from duolane.server.protocols.openapi.schemas import config_table, own_schemas
 from duolane.server.protocols.permissions import Rule, rule_of
 
@@ -77,6 +77,8 @@ def _document(app: FastAPI, settings: Settings, demo: str) -> Json:
             "x-order": place,  # for /docs, since the methods of one path are in several chapters
         }
         operation |= _names(route, next(each for each in routes if each.name == route.name))
+        if body := operation.get("requestBody"):
+            operation["requestBody"] = _with_a_named_form(body, schemas)
         if settings.api_keys and route.rule.scope != "public":
             operation["security"] = [{"key": []}]
         paths.setdefault(route.path, {})[route.method] = operation
@@ -108,14 +110,22 @@ def _routes(app: FastAPI, settings: Settings, inferred: Json) -> Iterator[_Route
         yield _Route(operation["operationId"], "post", path, operation, rule, infers=True)
 
 
+def _with_a_named_form(body: Json, schemas: Json) -> Json:
+    """Move a form into `schemas`, so that a generated client has one class for it."""
+    if not (form := body["content"].get(FORM, {}).get("schema")):
+        return body
+    schemas[form["title"]] = form
+    return body | {"content": body["content"] | {FORM: {"schema": ref(form["title"])}}}
+
+
 def _names(route: _Route, first: _Route) -> Json:
     """Tell a route from the first that has its name."""
     name, summary = route.name, route.operation["summary"]
     if route.path != first.path:
         name, summary = f"{name}_version", f"{summary} (one version)"
     elif route.method != first.method:
-        name, summary = f"{name}_by_{route.method}", f"{summary} (as `curl -T` does)"
-    return {"operationId": name, "summary": summary.replace("`", "")}
+        name, summary = f"{name}_by_{route.method}", f"{summary} (by {route.method.upper()})"
+    return {"operationId": name, "summary": summary}
 
 
 def _description(route: _Route, schemas: Json) -> str:

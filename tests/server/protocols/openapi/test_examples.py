@@ -34,7 +34,8 @@ class Visitor:
                 assert not other or "It needs" in example["description"]
                 bodies.append(({"json": example["value"]}, other))
         elif form := content.get("multipart/form-data"):
-            bodies = [({"files": {key: FILES[key] for key in form["schema"]["required"]}}, {})]
+            fields = self.api.schemas[form["schema"]["$ref"].rpartition("/")[2]]["required"]
+            bodies = [({"files": {key: FILES[key] for key in fields}}, {})]
         for body, other in bodies:
             path = operation["path"].format(**given | other | in_path)
             response = self.server.request(operation["method"], path, params=params, **body)
