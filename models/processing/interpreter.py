@@ -15,10 +15,17 @@ from duolane.models.processing.media import (
     TokenIds,
 )
 from duolane.models.processing.tasks import choose_task
+from duolane.models.processing.tasks.base import Task
 from duolane.models.processing.tasks.ranking import Ranker
-from duolane.models.processing.text import IdReader, PairReader, TextReader, declared_length
+from duolane.models.processing.text import (
+    IdReader,
+    PairReader,
+    TextReader,
+    declared_length,
+    token_input,
+)
 from duolane.models.processing.tokenizer import Tokenizer
-from duolane.models.spec import ModelSpec, Shapes
+from duolane.models.spec import VARIABLE, ModelSpec, Shapes
 
 _NO_IMAGES = (
     "This model has no `image` config, so it takes no pictures. Set one, as in "
@@ -58,13 +65,10 @@ class Interpreter:
             )
         return reader
 
-    def rehearse(self, outputs: Shapes) -> None:
-        """Raises BadConfig if the task would fail on outputs of these shapes, for one item."""
+    def rehearse(self, outputs: Shapes, tokens: int) -> None:
+        """Raises BadConfig if the task would fail on these shapes for one picture or text."""
         if self.task and (self.images or self.texts):
-            item = self.images.example() if self.images else Prepared({}, tokens=1)
-            zero = np.float32(0)
-            zeros = {name: np.broadcast_to(zero, shape) for name, shape in outputs.items()}
-            self.task.result(item, zeros, NO_OPTIONS)
+            _rehearse(self.task, self.images, outputs, tokens)
 
     def _reader(self, media: Media) -> Reader:
         if isinstance(media, Images):
@@ -83,10 +87,24 @@ class Interpreter:
 def check_config(config: ModelConfig, spec: ModelSpec, has_tokenizer: bool) -> None:
     """The checks of `Interpreter` that need no loaded tokenizer. Raises BadConfig."""
     config.listed_shapes(spec)
-    if config.image:
-        ImageReader(config.image, spec, max_pixels=0)
+    images = ImageReader(config.image, spec, max_pixels=0) if config.image else None
     _check_text(config, spec, has_tokenizer)
-    choose_task(config, spec)
+    if (task := choose_task(config, spec)) is None:
+        return
+    known = 2 if task.needs_spans else 1  # axes that an item decides: rows, and then tokens
+    shapes = {tensor.name: tensor.shape or () for tensor in spec.outputs}
+    is_declared = all(shape[known:] and VARIABLE not in shape[known:] for shape in shapes.values())
+    if is_declared and (images or (has_tokenizer and token_input(spec.inputs))):
+        _rehearse(task, images, shapes, tokens=1)
+
+
+def _rehearse(task: Task, images: ImageReader | None, outputs: Shapes, tokens: int) -> None:
+    """An axis that is variable or empty counts as 1, or a detector would have nothing to check."""
+    zeros = {
+        name: np.broadcast_to(np.float32(0), [max(side, 1) for side in shape])
+        for name, shape in outputs.items()
+    }
+    task.result(images.example() if images else Prepared({}, tokens=tokens), zeros, NO_OPTIONS)
 
 
 def _check_text(config: ModelConfig, spec: ModelSpec, has_tokenizer: bool) -> None:

@@ -69,7 +69,7 @@ class _Cursor:
 
     def __init__(self, text: str) -> None:
         self._text = text
-        self._unread = enumerate(text)
+        self._read = 0  # characters of the text
         self._folded: list[tuple[str, int]] = []  # each with the index of its original
         self._place = 0
 
@@ -94,10 +94,13 @@ class _Cursor:
             self._place += 1
         if not self._at(start := self._place):
             return NOWHERE
-        end = start + 1
-        while self._at(end) and self._are_one_word(self._folded[end - 1][1], self._folded[end][1]):
+        first = self._folded[start][1]
+        end = first + 1  # in the text itself, since a character may fold to 18
+        while end < len(self._text) and not any(map(_ends_word, self._text[end - 1 : end + 1])):
             end += 1
-        return self._advance(start, end)
+        del self._folded[start:]
+        self._read = end
+        return first, end
 
     def take_until(self, spelling: str) -> Span:
         """Move to the word's end, or to where these characters begin."""
@@ -120,10 +123,6 @@ class _Cursor:
         is_inside = bool(self._at(end)) and self._folded[end][1] == self._folded[end - 1][1]
         return not (is_inside and _is_droppable(self._at(end)))
 
-    def _are_one_word(self, first: int, second: int) -> bool:
-        between = self._text[first : second + 1]
-        return first == second or not any(c.isspace() or _stands_alone(c) for c in between)
-
     def _advance(self, start: int, end: int) -> Span:
         self._place = end
         return self._span(start, end)
@@ -134,10 +133,10 @@ class _Cursor:
     def _at(self, place: int) -> str:
         """The folded character there, or an empty string past the end."""
         while place >= len(self._folded):
-            index, character = next(self._unread, (-1, ""))
-            if not character:
+            if self._read == len(self._text):
                 return ""
-            self._folded += [(part, index) for part in _fold(character)]
+            self._folded += [(part, self._read) for part in _fold(self._text[self._read])]
+            self._read += 1
         return self._folded[place][0]
 
 
@@ -154,6 +153,7 @@ def _is_droppable(character: str) -> bool:
     return unicodedata.category(character) in ("Mn", "Cc", "Cf", "Co", "Cn")
 
 
-def _stands_alone(character: str) -> bool:
+@lru_cache(maxsize=1 << 14)
+def _ends_word(character: str) -> bool:
     is_punctuation = character in string.punctuation or unicodedata.category(character)[0] == "P"
-    return is_punctuation or bool(_IDEOGRAPH.match(character))
+    return is_punctuation or character.isspace() or bool(_IDEOGRAPH.match(character))

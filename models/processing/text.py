@@ -69,21 +69,29 @@ class TextReader:
         inputs = self.tensors(ids, types)
         return Prepared(inputs, None, len(ids), truncated, prompt_tokens, text, spans)
 
-    def read_pair(self, item: tuple[str, str], options: Options = NO_OPTIONS) -> Prepared:
-        """A pair that is too long loses tokens from its longer text first, as in Transformers."""
-        template, texts = self._pair_template, (self._prompt(options) + item[0], item[1])
+    def read_pair(
+        self, item: tuple[str, str], options: Options, firsts: dict[str, list[int]]
+    ) -> Prepared:
+        """A pair that is too long loses tokens from its longer text first, as in Transformers.
+
+        `firsts` keeps the tokens of the last first text, since a rerank repeats its query.
+        """
+        template = self._pair_template
         room = self.max_tokens - template.special_tokens
         if room < 2:
             raise BadInput(f"A pair does not fit in {self.max_tokens} tokens (text.max_tokens).")
-        first, second = (self._encode(text, _PAIR_REACH * room) for text in texts)
+        if item[0] not in firsts:
+            firsts.clear()
+            firsts[item[0]] = self._encode(self._prompt(options) + item[0], _PAIR_REACH * room)
+        first, second = firsts[item[0]], self._encode(item[1], _PAIR_REACH * room)
         count = len(first) + len(second)
         second = self._cut(second, options.max_second_tokens or len(second))
-        self._is_truncated(len(first) + len(second) > room, *texts)
+        self._is_truncated(len(first) + len(second) > room, *item)
         kept_first, kept_second = _share_out(len(first), len(second), room)
         ids, types = template.fill(self._cut(first, kept_first), self._cut(second, kept_second))
         if not ids:
             raise BadInput("The pair is empty: it gives no tokens.")
-        truncated = kept_first + kept_second < count or max(map(len, texts)) > self._longest
+        truncated = kept_first + kept_second < count or max(map(len, item)) > self._longest
         return Prepared(self.tensors(ids, types), tokens=len(ids), truncated=truncated)
 
     def read_ids(self, item: Sequence[int], options: Options = NO_OPTIONS) -> Prepared:
@@ -171,14 +179,17 @@ class TextReader:
 
 
 class PairReader:
+    """For one request."""
+
     noun = "pair"
     most_items = MOST_ITEMS
 
     def __init__(self, texts: TextReader) -> None:
         self._texts = texts
+        self._firsts: dict[str, list[int]] = {}
 
     def read(self, item: tuple[str, str], options: Options = NO_OPTIONS) -> Prepared:
-        return self._texts.read_pair(item, options)
+        return self._texts.read_pair(item, options, self._firsts)
 
     def blank(self) -> None:
         return None

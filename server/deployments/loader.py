@@ -17,13 +17,12 @@ from duolane.models.processing.interpreter import Interpreter
 from duolane.models.processing.tensor_files import load_tensors
 from duolane.models.processing.tokenizer import Tokenizer
 from duolane.models.registry.registry import Contents, Registry
-from duolane.models.spec import ModelSpec
 from duolane.server.background import is_temporary
 from duolane.server.build.builder import Builder
 from duolane.server.build.cache import BuildCache, Folders
 from duolane.server.build.messages import MOST_TOKENS, Examine, Findings, Link, Linked
 from duolane.server.config import Settings
-from duolane.server.deployments.config_checks import check_declared, check_observed
+from duolane.server.deployments.config_checks import check_declared, check_observed, observed_spec
 from duolane.server.deployments.instance import Signature
 from duolane.server.deployments.loaded_model import Deployment, LoadedModel
 from duolane.server.deployments.planner import Planner
@@ -94,7 +93,7 @@ class Loader:
             with closing(Folders(self._cache)) as folders:
                 fresh = await self._examine(label, contents, folders, report)
                 tokenizer = await self._tokenizer(contents)
-                interpreter = self._interpreter(config, fresh.facts.spec, tokenizer)
+                interpreter = self._interpreter(config, fresh.facts, tokenizer)
                 if is_upload:
                     check_observed(interpreter, fresh.facts)
                 tokens = _tokens(config, interpreter)
@@ -105,10 +104,10 @@ class Loader:
             shared.tried_tokens = max(shared.tried_tokens, tokens)
         elif is_upload:
             facts = shared.model.facts
-            check_observed(self._interpreter(config, facts.spec, tokenizer), facts)
+            check_observed(self._interpreter(config, facts, tokenizer), facts)
         model = shared.model
         deployment = Deployment(
-            label, model, config, self._interpreter(config, model.facts.spec, tokenizer)
+            label, model, config, self._interpreter(config, model.facts, tokenizer)
         )
         model.deployments.add(deployment)
         return deployment
@@ -153,7 +152,7 @@ class Loader:
         for shared in self._shared.values():
             model = shared.model
             if shared.key == key and not model.why_closed:
-                interpreter = self._interpreter(config, model.facts.spec, tokenizer)
+                interpreter = self._interpreter(config, model.facts, tokenizer)
                 planned = model.facts.findings.sequences
                 tokens = min(_tokens(config, interpreter), MOST_TOKENS)
                 if planned and not planned.is_limit and tokens > planned.longest:
@@ -166,13 +165,14 @@ class Loader:
     def _is_text_tried(
         self, shared: _Shared, config: ModelConfig, tokenizer: Tokenizer | None
     ) -> bool:
-        interpreter = self._interpreter(config, shared.model.facts.spec, tokenizer)
+        interpreter = self._interpreter(config, shared.model.facts, tokenizer)
         return _tokens(config, interpreter) <= shared.tried_tokens
 
     def _interpreter(
-        self, config: ModelConfig, spec: ModelSpec, tokenizer: Tokenizer | None
+        self, config: ModelConfig, facts: ModelFacts, tokenizer: Tokenizer | None
     ) -> Interpreter:
-        return Interpreter(config, spec, self._settings.max_megapixels * 10**6, tokenizer)
+        max_pixels = self._settings.max_megapixels * 10**6
+        return Interpreter(config, observed_spec(facts), max_pixels, tokenizer)
 
     async def _tokenizer(self, contents: Contents) -> Tokenizer | None:
         if (blob := contents.companions.get(TOKENIZER)) is None:

@@ -30,7 +30,7 @@ from duolane.server.execution.dispatcher import Completion, Dispatcher
 from duolane.server.execution.refusals import QueueTimeout
 from duolane.server.execution.workers.faults import Unavailable
 from duolane.server.inference.call import Call, Responder
-from duolane.server.inference.preprocessing import ItemRuns, Preprocessors, prepare
+from duolane.server.inference.preprocessing import ItemRuns, Preparation, Preprocessors
 from duolane.server.inference.submitter import Submitter, allowed_ns, candidates, request_for
 from duolane.server.scheduling.messages import Request
 from duolane.server.scheduling.policy import PATIENCE_NS, TIGHT_RUNS
@@ -111,10 +111,12 @@ class ModelServable:
             self._submitter.screen(call, blank, count, expected_ns, still_ns)
 
         packing = deployment.model.routes.packing
-        work = partial(prepare, reader, media, call.options, batching, packing)
-        runs, decode_ns = await preprocessors.run(work, due_ns, expected_ns, size_bytes)
-        handling.decoding.note(size_bytes, decode_ns, monotonic_ns())
-        return runs, decode_ns
+        work, runs = Preparation(reader, media, call.options, batching, packing), None
+        while runs is None:
+            left_ns = max(0, expected_ns - work.spent_ns)
+            runs = await preprocessors.run(work.advance, due_ns, left_ns, size_bytes)
+        handling.decoding.note(size_bytes, work.spent_ns, monotonic_ns())
+        return runs, work.spent_ns
 
     async def _run_all(
         self, call: Call, chosen: Deployment, runs: Sequence[Tensors], decode_ns: int

@@ -19,6 +19,8 @@ from duolane.server.scheduling.occupancy import QueueLimits
 
 Result = TypeVar("Result")
 
+SLICE_NS = 20_000_000
+
 
 class ItemOutputs(Struct, frozen=True):
     items: Sequence[Prepared]
@@ -55,34 +57,54 @@ class ItemRuns(Struct, frozen=True):
         return ItemOutputs(self.items, outputs)
 
 
-def prepare(
-    reader: Reader, media: Media, options: Options, batching: Batching, packing: Packing | None
-) -> tuple[ItemRuns, int]:
-    """Items share a run only where that is proven to change nothing. Also gives the time taken."""
-    started_ns = thread_time_ns()
-    items = _read_all(reader, media, options)
-    inputs = [item.inputs for item in items]
-    runs = ItemRuns(items, inputs)
-    if packing and not isinstance(media, Images) and len(items) > 1:
-        # By length, so that each piece of a long request needs little padding on a session.
-        order = sorted(range(len(items)), key=lambda i: items[i].tokens or 0)
-        runs = ItemRuns(items, [merge([inputs[i] for i in order], packing)], packing, order)
-    elif batching.enabled and len({tuple(x.shape for x in each.values()) for each in inputs}) == 1:
-        runs = ItemRuns(items, [merge(inputs)])
-    return runs, thread_time_ns() - started_ns
+class Preparation:
+    """One request's preprocessing. It goes in slices, so that a long one lets others pass."""
 
+    def __init__(
+        self,
+        reader: Reader,
+        media: Media,
+        options: Options,
+        batching: Batching,
+        packing: Packing | None,
+    ) -> None:
+        self._reader = reader
+        self._media = media
+        self._options = options
+        self._batching = batching
+        self._packing = packing
+        self._items: list[Prepared] = []
+        self.spent_ns = 0
 
-def _read_all(reader: Reader, media: Media, options: Options) -> list[Prepared]:
-    items = []
-    for number, item in enumerate(media.items, 1):
+    def advance(self) -> ItemRuns | None:
+        """Work for one slice. Gives the runs once every item is read."""
+        started_ns, count = thread_time_ns(), len(self._media.items)
+        while len(self._items) < count and thread_time_ns() - started_ns < SLICE_NS:
+            self._items.append(self._read(len(self._items)))
+        runs = self._runs() if len(self._items) == count else None
+        self.spent_ns += thread_time_ns() - started_ns
+        return runs
+
+    def _read(self, index: int) -> Prepared:
+        items = self._media.items
         try:
-            items.append(reader.read(item, options))
+            return self._reader.read(items[index], self._options)
         except (BadInput, TooLarge) as error:
-            if len(media.items) == 1:
+            if len(items) == 1:
                 raise
-            place = f"{reader.noun.capitalize()} {number} of {len(media.items)}"
+            place = f"{self._reader.noun.capitalize()} {index + 1} of {len(items)}"
             raise type(error)(f"{place}: {error}") from error
-    return items
+
+    def _runs(self) -> ItemRuns:
+        """Items share a run only where that is proven to change nothing."""
+        items, packing = self._items, self._packing
+        inputs = [item.inputs for item in items]
+        if packing and not isinstance(self._media, Images) and len(items) > 1:
+            # By length, so that each piece of a long request needs little padding on a session.
+            order = sorted(range(len(items)), key=lambda i: items[i].tokens or 0)
+            return ItemRuns(items, [merge([inputs[i] for i in order], packing)], packing, order)
+        is_alike = len({tuple(x.shape for x in each.values()) for each in inputs}) == 1
+        return ItemRuns(items, [merge(inputs)] if self._batching.enabled and is_alike else inputs)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -9,12 +9,12 @@ from msgspec import Meta
 from duolane.models.config import DetectConfig, ModelConfig, find_output
 from duolane.models.errors import BadConfig
 from duolane.models.processing.images import TARGET_SIZES
-from duolane.models.processing.media import Options, Prepared
+from duolane.models.processing.media import Options, PictureView, Prepared, Size
 from duolane.models.processing.tasks.base import Index, Label, Result, Score, Task, sigmoid, softmax
 from duolane.models.spec import VARIABLE, ModelSpec, Shape, Tensor, Tensors
 
-# YOLOv5 has at least 6,300 rows of boxes. Later forms have fewer, or classes on that axis.
-_FEWEST_ANCHORS = 3000
+_YOLOV5_ANCHORS = 3  # for each cell of its grids
+_YOLOV5_STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32))
 
 
 class Detection(TypedDict):
@@ -54,11 +54,7 @@ class Detector(Task):
             names = [label.strip("_").lower() for label in labels]
             self._background = names.index("background") if "background" in names else None
         if config.packed:
-            packed = find_output(spec, "detect.packed", None)
-            self._scores = packed.name
-            if packed.shape is not None and VARIABLE not in packed.shape[1:]:
-                zeros = np.broadcast_to(np.float32(0), (1, *packed.shape[1:]))
-                self._check_classes(self._unpack(zeros))
+            self._scores = find_output(spec, "detect.packed", None).name
             return
         boxes = find_output(spec, "detect.boxes", config.boxes)
         if boxes.shape and boxes.shape[-1] not in (4, VARIABLE):
@@ -74,13 +70,21 @@ class Detector(Task):
     def of(cls, config: ModelConfig, spec: ModelSpec) -> Self | None:
         if config.detect and not config.image:
             raise BadConfig("`detect` needs `image`, which says how the model sees a picture.")
+        if config.detect and config.image_embedding:
+            raise BadConfig(
+                "`detect` asks for boxes and `image_embedding` for a vector. Choose one."
+            )
         return cls(config.detect, config.labels or (), spec) if config.detect else None
 
     def result(self, item: Prepared, outputs: Tensors, options: Options) -> DetectionsResult:
-        config = self._config
+        config, view = self._config, item.view
+        assert view, "`detect` comes with `image`"
         if not outputs[self._scores if config.packed else config.boxes].size:
             return {"detections": []}
-        candidates = self._unpack(outputs[self._scores]) if config.packed else self._gather(outputs)
+        if config.packed:
+            candidates = self._unpack(outputs[self._scores], view.seen_at)
+        else:
+            candidates = self._gather(outputs)
         self._check_classes(candidates)
         threshold = config.threshold if options.threshold is None else options.threshold
         rows, classes, scores = self._passing(candidates, threshold)
@@ -90,7 +94,7 @@ class Detector(Task):
             kept = list(range(min(most, len(rows))))
         else:
             kept = _suppress(corners, classes, config.overlap, most)
-        placed = self._in_original(corners[kept], item).round(2).tolist()
+        placed = self._in_original(corners[kept], view, item.inputs).round(2).tolist()
         found = zip(classes[kept].tolist(), scores[kept].tolist(), placed, strict=True)
         return {
             "detections": [
@@ -109,7 +113,7 @@ class Detector(Task):
             return _Candidates(corners, scores)
         return _Candidates(corners, scores, _per_box(outputs, config.classes, len(corners))[:, 0])
 
-    def _unpack(self, output: Tensor) -> _Candidates:
+    def _unpack(self, output: Tensor, size: Size) -> _Candidates:
         """Any of YOLO's three forms, told apart by the output's shape."""
         if output.ndim != 3:
             raise BadConfig(
@@ -117,7 +121,9 @@ class Detector(Task):
                 f"{list(output.shape)}."
             )
         table, (rows, columns) = output[0], output.shape[1:]
-        if rows >= _FEWEST_ANCHORS and rows != 4 + len(self._labels) and columns > 5:
+        cells = (sum((size[0] // s) * (size[1] // s) for s in each) for each in _YOLOV5_STRIDES)
+        is_by_anchor = any(rows == _YOLOV5_ANCHORS * count for count in cells)
+        if is_by_anchor and rows != 4 + len(self._labels) and columns > 5:
             return _Candidates(_as_corners(table[:, :4], "cxcywh"), table[:, 5:] * table[:, 4:5])
         if columns == 6 and rows != 4 + len(self._labels):  # end to end
             return _Candidates(table[:, :4], table[:, 4:5], table[:, 5], is_final=True)
@@ -143,11 +149,9 @@ class Detector(Task):
         order = np.flatnonzero(is_sound)[np.argsort(-scores[is_sound], kind="stable")]
         return rows[order], classes[order], scores[order]
 
-    def _in_original(self, corners: Tensor, item: Prepared) -> Tensor:
-        view = item.view
-        assert view, "`detect` comes with `image`"
-        if TARGET_SIZES in item.inputs:
-            corners = corners / np.tile(item.inputs[TARGET_SIZES][0], 2)
+    def _in_original(self, corners: Tensor, view: PictureView, inputs: Tensors) -> Tensor:
+        if TARGET_SIZES in inputs:
+            corners = corners / np.tile(inputs[TARGET_SIZES][0], 2)
         elif self._config.box_units == "pixels":
             corners = corners / (view.seen_at * 2)
         start, end = np.array(view.box[:2] * 2), np.array(view.box[2:] * 2)

@@ -43,10 +43,8 @@ class EntityFinder(Task):
 
     def __init__(self, labels: Sequence[str], config: ModelConfig, spec: ModelSpec) -> None:
         self._labels = labels
-        self._output = output = labelled_output(config, spec)
+        self._output = labelled_output(config, spec)
         self._activation = activation_of(config, spec, len(labels))
-        if config.text:  # otherwise its callers may send only tensors
-            self._check_shape(output.shape or ())
 
     @classmethod
     def of(cls, config: ModelConfig, spec: ModelSpec) -> Self | None:

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from duolane.models.config import ModelConfig
+from duolane.models.errors import BadInput
 from duolane.models.processing.tasks.base import Task, sigmoid
 from duolane.models.processing.tasks.classes import Classifier, labelled_output
 from duolane.models.spec import ModelSpec, Tensors
@@ -29,7 +30,11 @@ class Ranker:
 
     def rank(self, outputs: Sequence[Tensors]) -> list[tuple[int, float]]:
         """Each pair's index and its relevance from 0 to 1, best first."""
+        if any(each[self._output].size != 1 for each in outputs):
+            raise BadInput(f"The model's output {self._output!r} is not one score for a pair.")
         values = np.array([each[self._output].item() for each in outputs], np.float64)
+        if np.isnan(values).any():
+            raise BadInput(f"The model's score for document {np.isnan(values).argmax()} is NaN.")
         # Ranked first, since large logits all round to a relevance of 1.
         order = np.argsort(-values, kind="stable")
         scores = values if self._is_probability else sigmoid(values)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from duolane.models.config import TextConfig
 from duolane.models.processing.offsets import find_spans
-from duolane.models.processing.text import TextReader
+from duolane.models.processing.text import PairReader, TextReader
 from duolane.models.processing.tokenizer import Tokenizer
 from duolane.models.spec import ModelSpec, TensorSpec
 from tests.texts import WORDS, tokenizer
@@ -39,7 +39,7 @@ def both(request, tmp_path_factory):
 def test_a_text_or_a_pair_gets_the_tokens_that_the_package_gives(both, first, second, most, side):
     ours, theirs = both
     reader = TextReader(TextConfig(max_tokens=most, truncation_side=side), SPEC, ours)
-    for item, read in ((first, reader.read), ((first, second), reader.read_pair)):
+    for item, read in ((first, reader.read), ((first, second), PairReader(reader).read)):
         expected = theirs.encode(item, truncation=tokenizers.Truncation(most, direction=side))
         prepared = read(item)
         assert prepared.inputs["input_ids"].tolist() == [expected.ids]

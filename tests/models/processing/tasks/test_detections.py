@@ -11,13 +11,13 @@ LABELS = ("background", "cat", "dog")
 CENTRE = PictureView(box=(100, 0, 300, 100), seen_at=(20, 10), original=(400, 100))
 
 
-def detect(outputs, options=None, labels=LABELS, **config):
+def detect(outputs, options=None, labels=LABELS, view=CENTRE, **config):
     outputs = {name: np.array([values], np.float32) for name, values in outputs.items()}
     declared = tuple(TensorSpec(name, "FP32", tensor.shape) for name, tensor in outputs.items())
     detector = Detector(
         DetectConfig(**config), labels, ModelSpec((), declared, 1, "fp32", (), False)
     )
-    result = detector.result(Prepared({}, CENTRE), outputs, options or Options())
+    result = detector.result(Prepared({}, view), outputs, options or Options())
     return [
         (found["label"], round(found["score"], 2), found["box"]) for found in result["detections"]
     ]
@@ -94,8 +94,8 @@ def test_a_box_may_be_reported_for_all_its_classes():
 
 
 def yolov5():
-    rows = np.zeros((6300, 7))
-    rows[17] = 6, 5, 8, 6, 0.9, 0.1, 1
+    rows = np.zeros((126, 7))  # three for each cell of grids of 8, 16 and 32 pixels
+    rows[4] = 6, 5, 8, 6, 0.9, 0.1, 1
     return rows
 
 
@@ -109,5 +109,6 @@ def yolov5():
     ids=["by column", "end to end", "with objectness"],
 )
 def test_each_of_yolos_packed_forms_is_read(output):
-    found = detect({"output0": output}, labels=("cat", "dog"), packed=True, box_units="pixels")
-    assert found == [("dog", 0.9, [120, 20, 200, 80])]
+    keys = {"view": PictureView((0, 0, 128, 64), (64, 32), (128, 64)), "labels": ("cat", "dog")}
+    found = detect({"output0": output}, packed=True, box_units="pixels", **keys)
+    assert found == [("dog", 0.9, [4, 4, 20, 16])]

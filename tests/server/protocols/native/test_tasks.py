@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.live import NO_OPENCL, assert_error
+from tests.live import NO_OPENCL, assert_error, running
 from tests.onnx_models import model, normal
 from tests.pictures import saved
-from tests.texts import tokenizer
+from tests.texts import as_files, tokenizer
+from tests.uploads import write_files
 
 WIDE = saved(Image.new("RGB", (128, 64), "red"))
 TAGS = ["O", "B-PET", "I-PET"]
@@ -149,3 +150,43 @@ def test_a_config_is_refused_without_the_builder_if_the_graphs_declarations_show
     unknown = model("(float[N, 3, 8, 8] x) => (float[N, 2] y) { y = NoSuchOperator(x) }")
     refusal = send(server, "unopened", unknown, {"image": {}, "labels": ["a", "b", "c"]})
     assert_error(refusal, 400, "bad_config", "3 labels")
+
+
+def test_an_output_with_one_row_for_any_text_gives_classes(server):
+    pooled = model(
+        """(int64[N, L] input_ids) => (float[N, T, 3] logits) {
+            x = Gather(table, input_ids)
+            sums = ReduceSum(x, one)
+            shape = Shape(sums)
+            logits = Reshape(sums, shape)
+        }""",
+        table=np.eye(3, dtype=np.float32)[[0, 0, 0, 0, 0, 1, 0, 0, 0] * 12],
+        one=[1],
+    )
+    send(server, "pooled", pooled, {"labels": TAGS}, True).raise_for_status()
+    [result] = server.answer("pooled", b'{"text": "cat cat cat"}')["results"]
+    assert result["classes"][0]["label"] == "B-PET"
+
+
+def test_a_detector_is_checked_though_it_finds_nothing_in_its_trial(server):
+    choosy = model(
+        """(float[1, 3, 2, 2] images) => (float[1, B, 4] boxes, float[1, B, K] scores) {
+            rows = Reshape(images, shape)
+            highest = ReduceMax<axes = [0, 2], keepdims = 0>(rows)
+            is_found = Greater(highest, bar)
+            boxes = Compress<axis = 1>(rows, is_found)
+            scores = Identity(boxes)
+        }""",
+        shape=[1, 3, 4],
+        bar=np.float32(100),
+    )
+    refusal = send(server, "choosy", choosy, {"image": {}, "detect": {}, "labels": ["a"]})
+    assert_error(refusal, 400, "bad_config", "4 classes")
+
+
+def test_a_version_that_is_no_upload_serves_tensors_though_its_task_would_fail(tmp_path):
+    config = NO_OPENCL | {"labels": TAGS[:2], "text": {"max_tokens": 8}}
+    files = {"model.onnx": TAGGER, "tokenizer.json": tokenizer(), "duolane.json": config}
+    write_files(tmp_path / "models/old/1", as_files(files))
+    with running(tmp_path / "data", "--model-repository", "models") as server:
+        assert server.answer("old", {"input_ids": [[5]]})["outputs"] == {"logits": [[[0, 20, 0]]]}
