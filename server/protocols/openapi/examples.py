@@ -22,6 +22,31 @@ DOUBLE_IN_BASE64 = (
     "CANiFAoBeRIPCg0IARIJCgMSAU4KAggDQgQKABAR"
 )
 
+PREDICTION = {
+    "model": TRAINED_DEMO,
+    "version": 1,
+    "results": [{"classes": [{"label": "Egyptian cat", "index": 285, "score": 0.96}]}],
+    "served": {
+        "mode": "latency",
+        "backend": "opencl",
+        "device": "cpu",
+        "precision": "fp32",
+        "batch_size": 1,
+        "reason": "tight",
+        "deadline_ms": 60,
+        "predicted_ms": 16.5,
+        "deadline_met": True,
+        "replica": "host",
+        "receive_ms": 0.2,
+        "preprocess_ms": 2.9,
+        "queue_ms": 0.1,
+        "run_ms": 12.0,
+        "preempted_ms": 0,
+        "postprocess_ms": 0.2,
+        "total_ms": 15.4,
+    },
+}
+
 _PHOTO_SIDE = 80
 
 

@@ -8,7 +8,7 @@ from duolane.server.protocols.oip.body import HEADER_LENGTH, InferRequest
 from duolane.server.protocols.oip.codec import InferAnswer
 from duolane.server.protocols.openai.answers import EmbeddingList, Ranking
 from duolane.server.protocols.openai.body import EmbeddingRequest, RerankRequest
-from duolane.server.protocols.openapi.examples import DOUBLE, small_photo
+from duolane.server.protocols.openapi.examples import DOUBLE, PREDICTION, small_photo
 from duolane.server.protocols.openapi.parts import (
     Json,
     example,
@@ -76,7 +76,7 @@ def _predict() -> Json:
         "message.",
         "parameters": [*_query(SlaParameters), *_query(PredictOptions)],
         **request_body(content | form_or_file("PredictForm", "A file to run on.", image=file)),
-        **_answer(Prediction),
+        **_answer(Prediction, classes=example("A classifier's answer", PREDICTION)),
     }
 
 
@@ -141,5 +141,5 @@ def _query(kind: type) -> list[Json]:
     ]
 
 
-def _answer(kind: type) -> Json:
-    return {"responses": {"200": {"headers": _HEADERS, "content": json_content(kind)}}}
+def _answer(kind: type, **examples: Json) -> Json:
+    return {"responses": {"200": {"headers": _HEADERS, "content": json_content(kind, **examples)}}}

@@ -27,6 +27,8 @@ def schemas_of(kinds: Sequence[type]) -> Json:
             for form in field.get("anyOf", [field]):
                 if form.get("type") == "array":
                     form.setdefault("items", {})  # generators refuse a list without it
+                if "enum" in form and all(isinstance(each, str) for each in form["enum"]):
+                    form["type"] = "string"
     return schemas
 
 

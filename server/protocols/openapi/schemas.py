@@ -50,7 +50,10 @@ def _config_schemas() -> Json:
             field.pop("title", None)
             forms = field.pop("anyOf", None) or [field]
             if choices := [f"`{choice}`" for form in forms for choice in form.get("enum", ())]:
-                description += f" Choices: {', '.join(choices)}."
+                is_section = any("$ref" in form for form in forms)
+                description += (
+                    f" {'Or a preset' if is_section else 'Choices'}: {', '.join(choices)}."
+                )
             if isinstance(default, bool | int | float | str) and default != "":
                 description += f" Default: `{_shown(default)}`."
             if any(schema is each for each in resettable) and _NULL not in forms:

@@ -46,6 +46,14 @@ def test_every_reference_leads_to_a_schema_and_every_schema_is_used(api):
     assert used == api.schemas.keys()
 
 
+def test_every_example_fits_its_schema(api):
+    bodies = [each for each in objects_in(api.whole["paths"]) if "examples" in each]
+    assert len(bodies) > 10
+    for body in bodies:
+        for example in body["examples"].values():
+            api.validate(example["value"], body["schema"])
+
+
 def test_routes_come_in_the_order_of_a_first_visit(api):
     order = list(api.operations)
     steps = [

@@ -28,7 +28,6 @@ class Visitor:
         if as_json := content.get("application/json"):
             bodies = []
             for key, example in as_json["examples"].items():
-                self.api.validate(example["value"], as_json["schema"])
                 # An example that needs another model says so.
                 other = {"name": MODEL_FOR[key]} if key in MODEL_FOR else {}
                 assert not other or "It needs" in example["description"]
