@@ -68,7 +68,7 @@ def _document(app: FastAPI, settings: Settings, demo: str) -> Json:
     )
     paths: Json = {}
     for place, route in enumerate(routes):
-        operation = route.operation | {
+        operation: Json = route.operation | {
             "tags": [_CHAPTER_OF[route.name]],
             "description": _description(route, schemas),
             "parameters": _parameters(route, demo),
