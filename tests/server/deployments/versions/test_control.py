@@ -39,7 +39,7 @@ class GatedLoader:
         self.may_finish.set()
         self.failures = []
 
-    async def open(self, name, label, contents, report):
+    async def open(self, name, label, contents, report, is_upload):
         for blob in contents.blobs:
             await asyncio.to_thread(self.blobs.fetch, blob)
         return Opened()
