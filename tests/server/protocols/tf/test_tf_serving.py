@@ -39,7 +39,13 @@ def test_status_and_metadata(server, double):
     }
     for path in (double, f"{double}/versions/1"):
         answer = server.get(f"/v1/models/{path}").json()
-        assert answer == {"name": double, "ready": True, "model_version_status": [status]}
+        card = {
+            "id": double,
+            "object": "model",
+            "created": answer["created"],
+            "owned_by": "duolane",
+        }
+        assert answer == card | {"name": double, "ready": True, "model_version_status": [status]}
         metadata = server.get(f"/v1/models/{path}/metadata").json()
         assert metadata["model_spec"]["version"] == "1"
         x = metadata["metadata"]["signature_def"]["signature_def"]["serving_default"]["inputs"]["x"]
