@@ -11,6 +11,8 @@ from duolane.backends.ort.session import as_tensor, explain, in_steps, open_sess
 from duolane.models.errors import BadInput, OutOfMemory
 from duolane.models.spec import Tensors
 
+RUN_FAILED = "The model failed on this input"
+
 _TICK_S = 0.05
 _NO_MEMORY = re.compile("Failed to allocate memory|bad_alloc")
 
@@ -25,7 +27,7 @@ class SessionRunner:
             values = self._session.run(self._outputs, inputs, options)
         except Exception as error:
             kind = OutOfMemory if _NO_MEMORY.search(str(error)) else BadInput
-            raise kind(f"The model failed on this input: {explain(error)}") from error
+            raise kind(f"{RUN_FAILED}: {explain(error)}") from error
         return dict(zip(self._outputs, map(as_tensor, values), strict=True))
 
     def close(self) -> None:

@@ -45,7 +45,7 @@ class Examine(_BuildJob, frozen=True):
     config: str  # as JSON
     samples: str | None
     tokenizer: str | None = None
-    revision: int = 5  # raise it when old findings are no longer good enough
+    revision: int = 6  # raise it when old findings are no longer good enough
     run_timeout_s: float = 20  # for a model with a Loop, which may never end
 
 
@@ -65,6 +65,7 @@ class Findings(Struct, frozen=True):
     adapted: str | None = None  # a file in the folder, which engines open in place of the model
     sequences: Sequences | None = None
     sample_outputs: tuple[dict[str, Shape], ...] = ()  # their shapes, for each sample
+    random_operators: tuple[str, ...] = ()  # which make its answers differ from run to run
 
 
 class Compile(_BuildJob, frozen=True):

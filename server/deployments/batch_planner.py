@@ -62,10 +62,9 @@ class BatchPlanner:
         handles = [handle for handle in self._pool.throughput if handle.plan_device]
         if not handles:
             raise UnsupportedModel(" ".join(self._pool.inventory.kernels.notes))
-        if facts.home is None:
-            raise UnsupportedModel(
-                "No input could be made up to check a plan with, so upload `samples`."
-            )
+        if why_not := facts.why_uncheckable:
+            raise UnsupportedModel(why_not)
+        assert facts.home is not None
         home = model.plans.compiled.get(facts.home)
         if is_auto:
             _check_worth_trying(model, home)

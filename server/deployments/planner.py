@@ -62,14 +62,13 @@ class Planner:
         """Compile the sample shapes on the first device that can. Returns the first failure."""
         inventory, facts, plans = self._pool.inventory, model.facts, model.plans
         choices = inventory.plan_devices(facts.latency_backend, facts.spec.precision)
-        if not (choices and facts.samples):
-            plans.why_none = (
-                "No input could be made up to check a plan with, so upload `samples`. "
-                f"{facts.findings.sample_failure}"
-                if choices
-                else inventory.why_no_plan_device(facts.latency_backend)
-            )
-            return UnsupportedModel(plans.why_none)
+        if why_none := (
+            facts.why_uncheckable
+            if choices
+            else inventory.why_no_plan_device(facts.latency_backend)
+        ):
+            plans.why_none = why_none
+            return UnsupportedModel(why_none)
         for devices in choices:
             workers = (*self._pool.latency, *self._pool.boards)
             plans.compilers = [each for each in workers if each.plan_device in devices]

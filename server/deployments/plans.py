@@ -40,6 +40,21 @@ class ModelFacts:
         return next(iter(self.samples), None)
 
     @property
+    def why_uncheckable(self) -> str | None:
+        """Why no plan for this model could be compared with ONNX Runtime, if that is so."""
+        if not self.samples:
+            return (
+                "No input could be made up to check a plan with, so upload `samples`. "
+                f"{self.findings.sample_failure}"
+            )
+        if drawing := self.findings.random_operators:
+            return (
+                f"The model draws random numbers ({', '.join(drawing)}), so no two runs give the "
+                "same answer, and a plan cannot be checked against ONNX Runtime."
+            )
+        return None
+
+    @property
     def has_variable_shapes(self) -> bool:
         first_axis = 1 if self.findings.batching.enabled else 0
         return any(t.shape is None or VARIABLE in t.shape[first_axis:] for t in self.spec.inputs)

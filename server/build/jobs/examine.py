@@ -1,5 +1,6 @@
 """Checks an upload: that it loads, what it takes, and whether it can be batched."""
 
+import re
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -8,7 +9,7 @@ from pathlib import Path
 from duolane.backends.base import Runner
 from duolane.backends.catalog import Catalog
 from duolane.backends.ort.adapt import adapt
-from duolane.backends.ort.cpu import SessionRunner, TimeoutRunner
+from duolane.backends.ort.cpu import RUN_FAILED, SessionRunner, TimeoutRunner
 from duolane.backends.ort.session import open_session
 from duolane.models.config import ModelConfig
 from duolane.models.errors import BadConfig, BadInput, BadModel
@@ -18,14 +19,16 @@ from duolane.models.processing.synthetic import guess_shapes
 from duolane.models.processing.tensor_files import save_tensors
 from duolane.models.processing.text import TextReader
 from duolane.models.processing.tokenizer import Tokenizer
-from duolane.models.spec import ModelSpec, Shape, Tensors
+from duolane.models.spec import ModelSpec, Shape, Shapes, Tensors
 from duolane.server.build.jobs.batch_proof import prove_batching, prove_padding
 from duolane.server.build.jobs.lengths import LONGEST_PROBE, find_sequences
+from duolane.server.build.jobs.randomness import random_operators
 from duolane.server.build.jobs.sampling import Sampler, made_up, uploaded
 from duolane.server.build.messages import Examine, Findings, Sequences
 from duolane.server.execution.batching import Batching
 
 NO_KERNEL = "Could not find an implementation"  # in ONNX Runtime's words
+FAILED_NODE = re.compile(r"while running (\w+) node")
 
 
 def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
@@ -49,14 +52,20 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
     samplers = [uploaded(spec, runner, Path(job.samples))] if job.samples else []
     samplers += _for_listed_shapes(spec, runner, config)
     if not samplers:
+        guesses = list(guess_shapes(spec, {}))
         try:
-            samplers.append(made_up(spec, runner, guess_shapes(spec, {})))
+            samplers.append(made_up(spec, runner, guesses))
         except BadInput as error:
             reason = "no input could be made up to prove it with; upload `samples`"
-            return Findings(spec, Batching(False, reason), (), str(error), adapted=adapted)
+            failure = _in_plain_words(error, guesses[0])
+            return Findings(spec, Batching(False, reason), (), failure, adapted=adapted)
 
-    batching = Batching(False, "the config turns it off")
-    if config.batching:
+    drawing = random_operators(operators, runner, samplers[0](0))
+    if not config.batching:
+        batching = Batching(False, "the config turns it off")
+    elif drawing:
+        batching = Batching(False, "the model draws random numbers, so no two runs can be compared")
+    else:
         batching = prove_batching(spec, runner, samplers[0])
 
     samples: dict[tuple[Shape, ...], Tensors] = {}
@@ -79,7 +88,19 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
         # A model that counts its own positions may take more tokens, if some are padding.
         is_limit = sequences.is_limit and "CumSum" not in operators
         sequences = Sequences(padded or packing, sequences.longest, is_limit)
-    return Findings(spec, batching, tuple(runs_ns), None, adapted, sequences, tuple(outputs))
+    return Findings(
+        spec, batching, tuple(runs_ns), None, adapted, sequences, tuple(outputs), drawing
+    )
+
+
+def _in_plain_words(error: BadInput, shapes: Shapes) -> str:
+    """ONNX Runtime's trace of a failure on a guess is long, and is no fault of the model's."""
+    if not str(error).startswith(RUN_FAILED):
+        return str(error)
+    tried = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
+    nested = FAILED_NODE.findall(str(error))  # an If, say, and then the node within it
+    place = f", which its {nested[-1]} node refused" if nested else ""
+    return f"The model failed on every guess, such as {tried or 'no input at all'}{place}."
 
 
 def _read(

@@ -40,15 +40,56 @@ def test_a_plan_that_is_clearly_slower_is_not_used_unless_asked_for(server):
 
 
 def test_a_plan_that_disagrees_with_onnx_runtime_is_never_served(server):
-    # The two engines cannot give the same answer here, since no two runs do.
-    noisy = model(
+    # The engines round the softmax differently, and the sine makes its last bits decide.
+    chaotic = model(
         """(float[1, 64] x) => (float[1, 64] y) {
-            noise = RandomNormalLike(x)
-            y = MatMul(noise, w)
+            shares = Softmax(x)
+            angles = Mul(shares, gain)
+            y = Sin(angles)
         }""",
+        gain=np.float32(1e9),
+    )
+    refusal = server.send_model("chaotic", chaotic, ON_OPENCL)
+    assert_error(refusal, 400, "bad_model", "disagrees", "'y'")
+
+
+def noisy(gain):
+    return model(
+        """(float[N, 64] x) => (float[N, 64] y) {
+            noise = RandomNormalLike(x)
+            scaled = Mul(noise, gain)
+            mixed = Add(x, scaled)
+            y = MatMul(mixed, w)
+        }""",
+        gain=np.float32(gain),
         w=normal(64, 64),
     )
-    assert_error(server.send_model("noisy", noisy, ON_OPENCL), 400, "bad_model", "disagrees", "'y'")
+
+
+def test_a_model_that_draws_random_numbers_is_served_and_says_why_it_has_no_plan(server):
+    described = server.upload("noisy", noisy(1))
+    for lane in described["lanes"].values():
+        assert lane["backend"] == "onnxruntime"
+        assert "draws random numbers (RandomNormalLike)" in lane["reason"]
+    assert not described["batching"]["enabled"]
+    assert "draws random numbers" in described["batching"]["reason"]
+    served = server.answer("noisy", npy(normal(2, 64)), mode="latency")["served"]
+    assert served["fallback"] == described["lanes"]["latency"]["reason"]
+    assert_error(server.send_model("noisy", noisy(1), ON_OPENCL), 400, "bad_model", "random")
+
+
+def test_random_numbers_that_never_reach_the_answer_do_not_rule_out_a_plan(server):
+    assert server.upload("quiet", noisy(0), ON_OPENCL)["lanes"]["latency"]["backend"] == "opencl"
+
+
+def test_a_model_that_fails_on_every_made_up_input_gets_a_plain_reason(server):
+    picky = model(
+        "(float[N, M] x) => (float[N, 7] y) { y = Reshape(x, to) }", to=np.array([0, 7], np.int64)
+    )
+    assert server.upload("picky", picky)["lanes"]["latency"]["reason"] == (
+        "No input could be made up to check a plan with, so upload `samples`. "
+        "The model failed on every guess, such as x [1, 16], which its Reshape node refused."
+    )
 
 
 def test_a_new_shape_never_waits_for_the_compiler_and_plans_are_bounded(tmp_path):
