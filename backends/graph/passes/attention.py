@@ -6,18 +6,21 @@ query whose softmax is NaN, as when every key is hidden, gives zeros.
 
 from dataclasses import replace
 from functools import partial
+from math import prod
 
 import numpy as np
 
 from duolane.backends.graph.ir import FLOAT, Graph, Node, TensorType, softmax_axes
 from duolane.backends.graph.passes.matching import Matcher, operand_orders, replace_matches
+from duolane.backends.graph.passes.simplify import prune
+from duolane.models.spec import Shape
 
 MAX_KEYS = 65536  # a fused kernel keeps the scores of a query in private memory
 _SWALLOWS_SCORES = -1e30  # adding this or less to a score is the same as replacing it
 
 
 def fuse_attention(graph: Graph) -> Graph:
-    graph = _add_masks(replace_matches(graph, _unflatten))
+    graph = _add_masks(_mask_in_place(replace_matches(graph, _unflatten)))
     return replace_matches(graph, partial(_match, single_use=graph.single_use()))
 
 
@@ -31,6 +34,45 @@ def _unflatten(node: Node, matcher: Matcher) -> Node | None:
     if shape != graph.shape(node.output) or shape[-1:] != rows[1:]:
         return None
     return Node("Softmax", flatten.inputs, node.outputs, {"axis": len(shape) - 1})
+
+
+def _mask_in_place(graph: Graph) -> Graph:
+    """Reshape(Reshape(scores) + mask) becomes scores + Reshape(mask).
+
+    DETR, BART and CLIP keep rows and heads on one axis, and part them only to add a mask.
+    """
+    types, constants, producers = dict(graph.types), dict(graph.constants), graph.producers()
+    graph, nodes = replace(graph, types=types, constants=constants), []
+    for node in graph.nodes:
+        matcher = Matcher(graph, producers, [node])
+        if found := _parted_for_mask(node, matcher):
+            scores, mask, shape = found
+            name = graph.unused_name(f"{node.output}~mask")
+            types[name] = replace(types[mask], shape=shape)
+            if mask in constants:
+                constants[name] = constants[mask].reshape(shape)
+            else:
+                nodes.append(Node("Reshape", (mask,), (name,)))
+            origins = sorted({origin for part in matcher.matched for origin in part.origins})
+            node = Node("Add", (scores, name), node.outputs, origins=tuple(origins))
+        nodes.append(node)
+    return prune(replace(graph, nodes=tuple(nodes)))
+
+
+def _parted_for_mask(node: Node, matcher: Matcher) -> tuple[str, str, Shape] | None:
+    """The scores, the mask, and the shape in which that can be added to them as they are."""
+    graph = matcher.graph
+    is_typed = node.op == "Reshape" and node.output in graph.types
+    add = matcher.producer(node.inputs[0], "Add") if is_typed else None
+    for parted, mask in operand_orders(add) if add else ():
+        if not (parting := matcher.producer(parted, "Reshape")):
+            continue
+        scores, shape = parting.inputs[0], graph.shape(node.output)
+        wide, own = graph.shape(parted), (1, 1, *graph.shape(mask))
+        is_round_trip = graph.types[scores] == TensorType(FLOAT, shape) and len(shape) == 3
+        if is_round_trip and wide[-2:] == shape[1:] and prod(own[:-2]) in (1, shape[0]):
+            return scores, mask, (prod(own[:-2]), *own[-2:])
+    return None
 
 
 def _add_masks(graph: Graph) -> Graph:

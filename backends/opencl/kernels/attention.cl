@@ -46,7 +46,7 @@ ROLLED for (int m = 0; m < ROWS; m++) {
     }
     peak = maximum_of_lanes(peak);
     ROLLED for (int n = 0; n < KEY_VECTORS; n++)
-        total += scores[m].vectors[n] = vexp(scores[m].vectors[n] - peak);
+        total += scores[m].vectors[n] = vexp2_negative((scores[m].vectors[n] - peak) * M_LOG2E_F);
     shares[m] = 1.0f / plus_of_lanes(total);
 }
 

@@ -68,6 +68,32 @@ def test_an_exported_encoder_layer_is_products_attention_and_two_norms(engine: E
     engine.check(net)
 
 
+@pytest.mark.parametrize(
+    ("rows", "mask_shape", "is_fused"),
+    [
+        (1, (1, 1, 7, 19), True),
+        (2, (19,), True),
+        (2, (2, 3, 1, 19), True),
+        (2, (2, 1, 7, 19), False),  # it would have to be repeated for each head
+    ],
+)
+@pytest.mark.parametrize("given", ["fed", "constant", "zeros"])
+def test_attention_that_parts_its_heads_only_for_the_mask_is_one_step(
+    engine: Engine, rows: int, mask_shape: tuple[int, ...], is_fused: bool, given: str
+) -> None:
+    net = Net()
+    q, k, v = (net.input(3 * rows, *sides) for sides in ((7, 8), (8, 19), (19, 8)))
+    hidden = np.random.default_rng(0).random(mask_shape) < (0 if given == "zeros" else 0.4)
+    values = np.where(hidden, np.finfo(np.float32).min, np.float32(0))
+    mask = net.feed(values) if given == "fed" else net.constant(values)
+    parted = net.add("Reshape", net.add("MatMul", q, k), net.constant([rows, 3, 7, 19]))
+    scores = net.add("Reshape", net.add("Add", parted, mask), net.constant([3 * rows, 7, 19]))
+    net.add("MatMul", net.add("Softmax", scores, axis=-1), v)
+
+    assert (steps(net) == ["FusedAttention"]) == is_fused
+    engine.check(net)
+
+
 @pytest.mark.parametrize("activation", [erf_gelu, tanh_gelu, swish, hard_swish])
 def test_an_activation_in_pieces_joins_the_layer_before(
     engine: Engine, activation: Callable[[Net, str], str]

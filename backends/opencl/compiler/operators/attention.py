@@ -22,9 +22,11 @@ def _lower(node: Node, lowering: Lowering) -> None:
         "k": _with_rows(k, lowering).broadcast((*batch, depth, keys)),
         "v": _with_rows(v, lowering).broadcast((*batch, keys, width)),
     }
+    constants = lowering.graph.constants
     masks = {
         f"mask{i}": lowering.view(mask).broadcast((*batch, queries, keys))
         for i, mask in enumerate(node.inputs[3:])
+        if mask not in constants or constants[mask].any()  # an unpadded picture's is all zeros
     }
     reads |= masks
     rows = max(1, min(queries, lowering.target.registers // 4, MAX_KEYS // keys))
