@@ -141,13 +141,14 @@ def _normalize(node: Node, rewriter: Rewriter) -> None:
 def _end_token(x: str, axis: int, indices: tuple[int, int], rewriter: Rewriter) -> str:
     """Each sequence's first or last row. `indices` are what the model takes at each length."""
     pairs = list(zip(indices, rewriter.lengths, strict=True))
-    if rewriter.varying_axis(x) != axis:
+    if (varies := rewriter.varying_axis(x)) not in (axis, None):
         raise NotPackable(_MIXES_TOKENS)
-    if indices == (0, 0):
-        return rewriter.add("Gather", [rewriter.own_rows(x), FIRSTS], rewriter.cell(x), SEQUENCES)
-    if all(index in (-1, length - 1) for index, length in pairs):
-        return rewriter.add("Gather", [rewriter.own_rows(x), LASTS], rewriter.cell(x), SEQUENCES)
-    raise NotPackable("it takes a token other than the first or the last")
+    if indices != (0, 0) and not all(index in (-1, length - 1) for index, length in pairs):
+        raise NotPackable("it takes a token other than the first or the last")
+    if varies is None:  # a value of the sequence, which all its tokens were given
+        return rewriter.own_rows(x)
+    ends = FIRSTS if indices == (0, 0) else LASTS
+    return rewriter.add("Gather", [rewriter.own_rows(x), ends], rewriter.cell(x), SEQUENCES)
 
 
 def _slice(node: Node, rewriter: Rewriter) -> None:

@@ -12,6 +12,7 @@ from duolane.backends.graph.passes.elementwise import fuse_chains, fuse_epilogue
 from duolane.backends.graph.passes.encoders import fuse_gelu, fuse_row_quantization
 from duolane.backends.graph.passes.halves import type_halves
 from duolane.backends.graph.passes.normalization import fuse_normalization
+from duolane.backends.graph.passes.one_token import gather_early
 from duolane.backends.graph.passes.quantized import read_quantized, write_quantized
 from duolane.backends.graph.passes.simplify import prune, skip_identities
 
@@ -31,6 +32,7 @@ COMMON_PASSES: Sequence[Callable[[Graph], Graph]] = (
     read_quantized,
     write_quantized,
     fold_affine,
+    gather_early,
     prune,
 )
 FUSIONS = (fuse_row_quantization, fuse_epilogues, fuse_chains, prune)

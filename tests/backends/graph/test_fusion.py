@@ -104,6 +104,47 @@ def test_an_activation_in_pieces_joins_the_layer_before(
     engine.check(net)
 
 
+def classifier(net: Net, index: int | list[int], axis: int = 1) -> tuple[str, str]:
+    """An encoder's last steps, and one token of their result. Also returns the first of them."""
+    x = layer_norm(
+        net, net.add("Add", dense(net, net.input(2, 11, 24), 24, 24), net.input(11, 1)), 24
+    )
+    fed = dense(net, erf_gelu(net, dense(net, x, 24, 50)), 50, 24)
+    hidden = layer_norm(net, net.add("Add", fed, x), 24)
+    return net.add("Gather", hidden, net.constant(index), axis=axis), x
+
+
+def product_shapes(net: Net, *outputs: str) -> list[tuple[int, ...]]:
+    graph = optimize(net.graph(*outputs))
+    return [graph.shape(node.output)[:-1] for node in graph.nodes if node.op == "MatMul"]
+
+
+@pytest.mark.parametrize("index", [0, -1, 4, [0]])
+def test_only_the_token_that_is_kept_is_computed(engine: Engine, index: int | list[int]) -> None:
+    net = Net()
+    classifier(net, index)
+    assert product_shapes(net) == [(2, 1)] * 3
+    engine.check(net)
+
+
+def test_tokens_that_something_else_reads_are_all_computed(engine: Engine) -> None:
+    net = Net()
+    _, x = classifier(net, 0)
+    net.add("ReduceMax", x, axes=[1])
+    assert product_shapes(net) == [(2, 11), (2, 1), (2, 1)]
+    engine.check(net)
+
+
+@pytest.mark.parametrize(("index", "axis"), [([0, 1], 1), (0, 2)])
+def test_taking_several_tokens_or_one_feature_spares_nothing(
+    engine: Engine, index: int | list[int], axis: int
+) -> None:
+    net = Net()
+    classifier(net, index, axis)
+    assert product_shapes(net) == [(2, 11)] * 3
+    engine.check(net)
+
+
 def test_rms_normalization_is_one_step(engine: Engine) -> None:
     net = Net()
     x = net.input(3, 19)

@@ -65,6 +65,36 @@ def test_every_length_agrees_with_onnx_runtime(engine, form):
         assert_agree(runner.run(tokens(9, rows=300)), reference(onnx_model, tokens(9, rows=300)))
 
 
+def test_a_classifier_that_computes_only_its_first_token_is_packed(engine):
+    onnx_model = encoder(pooling="first")
+    del onnx_model.graph.output[0]  # nothing else then reads the last layer
+    members = [tokens(length, seed=length) for length in (1, 7, 40, 3, LIMIT)]
+    with packed(engine, onnx_model) as runner:
+        answers = together(runner, members, Packing(NAMES, {"pooled": (1, WIDTH)}))
+    for member, answer in zip(members, answers, strict=True):
+        assert_agree(answer, reference(onnx_model, member))
+
+
+def test_the_last_token_may_be_taken_from_a_value_that_all_tokens_share(engine):
+    onnx_model = model(
+        """(float[N, L, 8] x) => (float[N, 8] y) {
+            mean = ReduceMean<axes = [1]>(x)
+            shape = Shape(x)
+            spread = Expand(mean, shape)
+            centred = Sub(x, spread)
+            mixed = MatMul(centred, w)
+            y = Gather<axis = 1>(mixed, last)
+        }""",
+        w=normal(8, 8),
+        last=-1,
+    )
+    members = [{"x": normal(1, length, 8, seed=length)} for length in (2, 9, 30)]
+    with packed(engine, onnx_model, members[1]) as runner:
+        answers = together(runner, members, Packing(("x",), {"y": (1, 8)}))
+    for member, answer in zip(members, answers, strict=True):
+        assert_agree(answer, reference(onnx_model, member))
+
+
 def test_a_graph_that_onnx_runtime_has_fused_is_packed_too(engine):
     sizes = {"words": (WORDS, WIDTH), "places": (LIMIT, WIDTH), "qkv": (WIDTH, 3 * WIDTH)}
     sizes |= {"bias": (3 * WIDTH,), "gain": (WIDTH,), "shift": (WIDTH,)}
