@@ -110,8 +110,10 @@ class _LayerBounds:
             nudges = zip(self._nudges.items(), signs, strict=True)
             run = self._runner.run(given | {n: np.asarray(x * sign) for (n, x), sign in nudges})
             for name, result in self._results.items():
-                low, high = bounds.get(name, (run[result], run[result]))
-                bounds[name] = np.minimum(low, run[result]), np.maximum(high, run[result])
+                low = high = run[result]
+                if name in bounds:
+                    low, high = np.minimum(bounds[name][0], low), np.maximum(bounds[name][1], high)
+                bounds[name] = low, high
         return bounds
 
     def hidden_ties(self, nodes: Iterable[Node], tensors: Tensors) -> float:

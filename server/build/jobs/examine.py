@@ -23,7 +23,7 @@ from duolane.models.spec import ModelSpec, Shape, Shapes, Tensors
 from duolane.server.build.jobs.batch_proof import prove_batching, prove_padding
 from duolane.server.build.jobs.lengths import LONGEST_PROBE, find_sequences
 from duolane.server.build.jobs.randomness import random_operators
-from duolane.server.build.jobs.sampling import Sampler, made_up, uploaded
+from duolane.server.build.jobs.sampling import Sampler, made_up, uploaded, with_small_pictures
 from duolane.server.build.messages import Examine, Findings, Sequences
 from duolane.server.execution.batching import Batching
 
@@ -65,8 +65,10 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
         batching = Batching(False, "the config turns it off")
     elif drawing:
         batching = Batching(False, "the model draws random numbers, so no two runs can be compared")
-    else:
+    elif job.samples:
         batching = prove_batching(spec, runner, samplers[0])
+    else:  # the proof takes some 40 rows, which is a minute at a detector's size
+        batching = prove_batching(spec, runner, with_small_pictures(spec, runner, samplers[0]))
 
     samples: dict[tuple[Shape, ...], Tensors] = {}
     for sampler in samplers:

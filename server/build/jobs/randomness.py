@@ -1,4 +1,4 @@
-"""Finds out whether a model's answers depend on chance, which leaves nothing to compare them with."""
+"""Finds out whether a model's answers depend on chance, so that no two runs can be compared."""
 
 from collections.abc import Set
 

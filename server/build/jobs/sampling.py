@@ -20,6 +20,7 @@ from duolane.models.spec import VARIABLE, ModelSpec, Shapes, Tensors
 Sampler: TypeAlias = Callable[[int], Tensors]
 
 LARGEST_SAMPLES = 2 << 30
+SMALL_SIDE = 256  # a multiple of every usual network's total stride
 
 
 def made_up(spec: ModelSpec, runner: Runner, candidates: Iterable[Shapes]) -> Sampler:
@@ -35,6 +36,23 @@ def made_up(spec: ModelSpec, runner: Runner, candidates: Iterable[Shapes]) -> Sa
             except BadInput as error:
                 failures.append(error)
     raise failures[0]
+
+
+def with_small_pictures(spec: ModelSpec, runner: Runner, sampler: Sampler) -> Sampler:
+    """Made-up inputs like the sampler's, with variable sides cut down if the model takes that."""
+    shapes = {name: tensor.shape for name, tensor in sampler(0).items()}
+    small = {}
+    for tensor in spec.inputs:
+        sides = zip(shapes[tensor.name], tensor.shape or shapes[tensor.name], strict=True)
+        small[tensor.name] = tuple(
+            min(side, SMALL_SIDE) if declared == VARIABLE else side for side, declared in sides
+        )
+    if small == shapes or not any(len(shape) == 4 for shape in shapes.values()):
+        return sampler
+    try:
+        return made_up(spec, runner, [small])
+    except BadInput:
+        return sampler
 
 
 def uploaded(spec: ModelSpec, runner: Runner, file: Path) -> Sampler:

@@ -9,7 +9,7 @@ from duolane.models.onnx_file import describe_model
 from duolane.models.processing.compare import difference
 from duolane.models.processing.synthetic import guess_shapes
 from duolane.server.build.jobs.batch_proof import prove_batching
-from duolane.server.build.jobs.sampling import made_up
+from duolane.server.build.jobs.sampling import made_up, with_small_pictures
 from duolane.server.execution.batching import merge, split
 from tests.onnx_models import model, normal
 
@@ -57,3 +57,20 @@ def test_a_model_that_passes_only_a_nan_from_row_to_row_is_not_batched():
     body = "all = ReduceMean<axes = [0]>(x) none = Mul(all, zero) y = Add(x, none)"
     proof, *_ = prove(body, zero=np.float32(0))
     assert not proof.enabled and "beside another row" in proof.reason
+
+
+@pytest.mark.parametrize(
+    ("declared", "body", "side"),
+    [
+        ("H, W", "y = Relu(x)", 256),
+        ("300, 300", "y = Relu(x)", 300),
+        ("H, W", "y = Add(x, w)", 300),  # variable in name only
+    ],
+)
+def test_batching_is_proved_on_small_pictures_if_the_model_takes_them(declared, body, side):
+    signature = f"(float[N, 3, {declared}] x) => (float[N, 3, ?, ?] y)"
+    proto = model(f"{signature} {{ {body} }}", w=normal(300, 300))
+    spec, runner = describe_model(proto), SessionRunner(open_session(proto.SerializeToString(), 1))
+    sampler = with_small_pictures(spec, runner, made_up(spec, runner, [{"x": (1, 3, 300, 300)}]))
+    assert sampler(0)["x"].shape == (1, 3, side, side)
+    assert prove_batching(spec, runner, sampler).enabled
