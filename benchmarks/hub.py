@@ -31,18 +31,18 @@ from duolane.models.processing.tokenizer import Tokenizer
 from duolane.models.spec import Tensor, Tensors
 from duolane.server.demo import PHOTO
 
-# Each with its texts or photos in a round, which then takes one or two seconds.
+# Each with its texts or photos in a round, which then takes each engine about a second.
 MODELS = {
-    "sentence-transformers/all-MiniLM-L6-v2": 96,
-    "sentence-transformers/all-mpnet-base-v2": 16,
-    "intfloat/e5-small-v2": 48,
-    "cross-encoder/ms-marco-MiniLM-L6-v2": 96,
-    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": 32,
-    "dslim/bert-base-NER": 16,
-    "google/vit-base-patch16-224": 4,
-    "microsoft/resnet-50": 16,
-    "facebook/dinov2-small": 10,
-    "facebook/detr-resnet-50": 2,
+    "sentence-transformers/all-MiniLM-L6-v2": 64,
+    "sentence-transformers/all-mpnet-base-v2": 12,
+    "intfloat/e5-small-v2": 32,
+    "cross-encoder/ms-marco-MiniLM-L6-v2": 64,
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": 24,
+    "dslim/bert-base-NER": 12,
+    "google/vit-base-patch16-224": 3,
+    "microsoft/resnet-50": 12,
+    "facebook/dinov2-small": 8,
+    "facebook/detr-resnet-50": 1,
 }
 USUAL_PHOTO = (640, 480)
 OTHER_PHOTOS = {"portrait": (480, 640), "3:2": (720, 480)}
@@ -132,6 +132,11 @@ def main() -> None:
     parser.add_argument(
         "--exports", type=Path, help="has a folder for each model, to push in place of the hub's"
     )
+    parser.add_argument(
+        "--other-photos",
+        action="store_true",
+        help="also portrait and 3:2, where each needs a plan of its own, as for DETR",
+    )
     options = parser.parse_args()
     sources = {
         name: str(options.exports / name) if options.exports else f"hf:{names[name]}"
@@ -162,7 +167,8 @@ def _measure(name: str, source: str, count: int, options: Namespace, figures: Fi
             model.serve(sample, check=True)
         for round_ in range(options.rounds):
             figures.add((name,), _round(server, model, samples, round_) | {"push, s": push_s})
-        for kind, size in OTHER_PHOTOS.items() if model.interpreter.images else ():
+        has_others = options.other_photos and model.interpreter.images
+        for kind, size in OTHER_PHOTOS.items() if has_others else ():
             sample = model.photo(size)
             if _shapes(sample) != _shapes(samples[0]):
                 waited_s = _until_on_opencl(model, sample)
