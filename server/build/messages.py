@@ -66,6 +66,7 @@ class Findings(Struct, frozen=True):
     sequences: Sequences | None = None
     sample_outputs: tuple[dict[str, Shape], ...] = ()  # their shapes, for each sample
     random_operators: tuple[str, ...] = ()  # which make its answers differ from run to run
+    lacks_tokens: bool = False  # it fails on the highest id of a tokenizer that came without `text`
 
 
 class Compile(_BuildJob, frozen=True):

@@ -6,7 +6,7 @@ from math import prod
 from pathlib import Path
 
 from duolane.models.config import ModelConfig
-from duolane.models.errors import TooLarge
+from duolane.models.errors import BadConfig, TooLarge
 from duolane.models.processing.interpreter import Interpreter, check_config
 from duolane.models.processing.text import token_input
 from duolane.models.signature import read_signature
@@ -46,6 +46,8 @@ def observed_spec(facts: ModelFacts) -> ModelSpec:
 
 def check_observed(interpreter: Interpreter, facts: ModelFacts) -> None:
     """By the outputs that the model gave for one picture or text, when it was examined."""
+    if interpreter.task and facts.findings.lacks_tokens:
+        raise BadConfig("The tokenizer has more tokens than the model. Upload the model's own.")
     wanted = tuple(interpreter.images.shapes.values()) if interpreter.images else None
     for signature, outputs in zip(facts.samples, facts.findings.sample_outputs, strict=True):
         if wanted in (None, signature) and all(shape[:1] in ((), (1,)) for shape in signature):

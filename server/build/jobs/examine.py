@@ -11,7 +11,7 @@ from duolane.backends.catalog import Catalog
 from duolane.backends.ort.adapt import adapt
 from duolane.backends.ort.cpu import RUN_FAILED, SessionRunner, TimeoutRunner
 from duolane.backends.ort.session import open_session
-from duolane.models.config import ModelConfig
+from duolane.models.config import ModelConfig, TextConfig
 from duolane.models.errors import BadConfig, BadInput, BadModel
 from duolane.models.onnx_file import all_nodes, describe_model, read_model
 from duolane.models.processing.images import ImageReader
@@ -45,9 +45,11 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
     adapted = None if file == given else file.name
     has_loop = "Loop" in operators  # which may never end
     runner = TimeoutRunner(session, job.run_timeout_s) if has_loop else SessionRunner(session)
-    tokens = 0
+    tokens, lacks_tokens = 0, False
     if job.tokenizer:
-        tokens = _try_tokenizer(Tokenizer(Path(job.tokenizer)), spec, runner, config)
+        tokenizer = Tokenizer(Path(job.tokenizer))
+        tokens = _try_tokenizer(tokenizer, spec, runner, config)
+        lacks_tokens = not config.text and _lacks_tokens(tokenizer, spec, runner)
 
     samplers = [uploaded(spec, runner, Path(job.samples))] if job.samples else []
     samplers += _for_listed_shapes(spec, runner, config)
@@ -91,7 +93,15 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
         is_limit = sequences.is_limit and "CumSum" not in operators
         sequences = Sequences(padded or packing, sequences.longest, is_limit)
     return Findings(
-        spec, batching, tuple(runs_ns), None, adapted, sequences, tuple(outputs), drawing
+        spec,
+        batching,
+        tuple(runs_ns),
+        None,
+        adapted,
+        sequences,
+        tuple(outputs),
+        drawing,
+        lacks_tokens,
     )
 
 
@@ -138,6 +148,20 @@ def _try_tokenizer(
             ) from error
         return texts.max_tokens
     return 0
+
+
+def _lacks_tokens(tokenizer: Tokenizer, spec: ModelSpec, runner: Runner) -> bool:
+    """Whether the model runs on the tokenizer's lowest id, but not on its highest."""
+    try:
+        texts = TextReader(TextConfig(), spec, tokenizer)
+        runner.run(texts.tensors([0], [0]))
+    except (BadConfig, BadInput):
+        return False
+    try:
+        runner.run(texts.tensors([tokenizer.highest_id()], [0]))
+    except BadInput:
+        return True
+    return False
 
 
 def _for_listed_shapes(spec: ModelSpec, runner: Runner, config: ModelConfig) -> list[Sampler]:

@@ -9,7 +9,7 @@ from PIL import Image
 from tests.live import NO_OPENCL, assert_error, running
 from tests.onnx_models import model, normal
 from tests.pictures import saved
-from tests.texts import as_files, tokenizer
+from tests.texts import WORDS, as_files, tokenizer
 from tests.uploads import write_files
 
 WIDE = saved(Image.new("RGB", (128, 64), "red"))
@@ -190,3 +190,9 @@ def test_a_version_that_is_no_upload_serves_tensors_though_its_task_would_fail(t
     write_files(tmp_path / "models/old/1", as_files(files))
     with running(tmp_path / "data", "--model-repository", "models") as server:
         assert server.answer("old", {"input_ids": [[5]]})["outputs"] == {"logits": [[[0, 20, 0]]]}
+
+
+def test_labels_are_refused_with_a_tokenizer_that_has_more_tokens_than_the_model(server):
+    files = {"model": TAGGER.SerializeToString(), "labels": "\n".join(TAGS).encode()}
+    files["tokenizer"] = tokenizer([*WORDS, "zebra"])
+    assert_error(server.post("/models/short", files=files), 400, "bad_config", "more tokens")
