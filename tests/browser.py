@@ -1,8 +1,11 @@
 """Headless Chromium, in which any error and any request to another host fails the test."""
 
 import base64
+import os
 import re
 import shutil
+import subprocess
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -69,3 +72,21 @@ def drop(zone, files):
 
 def press(scope, name):
     scope.get_by_role("button", name=name, exact=True).click()
+
+
+def region(page, name):
+    return page.get_by_role("region", name=name, exact=True)
+
+
+def choose(scope, label):
+    scope.get_by_role("radiogroup").get_by_text(label, exact=True).click()
+
+
+def run_copied(command, folder=None, **variables):
+    """What a line from the page prints in a shell, or its Python does."""
+    environment = os.environ | {"no_proxy": "*", "NO_PROXY": "*"} | variables
+    program = ["sh", "-c"] if command.startswith("curl") else [sys.executable, "-c"]
+    done = subprocess.run(
+        [*program, command], capture_output=True, check=True, cwd=folder, env=environment
+    )
+    return done.stdout.decode()

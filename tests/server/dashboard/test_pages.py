@@ -1,5 +1,4 @@
 import json
-import subprocess
 from itertools import combinations
 
 import numpy as np
@@ -9,7 +8,7 @@ from playwright.sync_api import expect
 
 from benchmarks.workloads import light
 from duolane.server.demo import PHOTO
-from tests.browser import drop, press, visit
+from tests.browser import choose, drop, press, region, run_copied, visit
 from tests.live import NO_OPENCL
 from tests.onnx_models import attention, mlp, model, scale
 from tests.pictures import oriented, saved
@@ -18,14 +17,6 @@ from tests.server.protocols.native.test_text import tokenizer
 
 ROW = {"x": [[1, 2, 3]]}
 MARKUP = "<img src=x onerror=alert(1)>'$(x)"
-
-
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
-
-
-def choose(scope, label):
-    scope.get_by_role("radiogroup").get_by_text(label, exact=True).click()
 
 
 def test_the_overview_counts_requests_and_explains_each(server, browser):
@@ -134,8 +125,7 @@ def test_names_stay_text_in_the_graph_and_in_the_curl_line(server, browser):
         press(page, "Copy")
         expect(page.get_by_text("Copied.")).to_be_visible()
         line = page.evaluate("navigator.clipboard.readText()")
-    line = line.replace("curl", "curl --noproxy '*'", 1).replace("?", "?on_miss=run&")
-    printed = subprocess.run(line, shell=True, capture_output=True, check=True).stdout
+    printed = run_copied(line.replace("?", "?on_miss=run&"))
     assert json.loads(printed)["outputs"]["y"] == [[pytest.approx(0.4621, abs=1e-4)] * 3]
 
 

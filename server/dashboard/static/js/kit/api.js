@@ -74,7 +74,7 @@ export function send(path, query, form, onProgress) {
 
 export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-function address(path, query = {}) {
+export function address(path, query = {}) {
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
   return given.length ? `${path}?${new URLSearchParams(given)}` : path;
 }
@@ -92,5 +92,7 @@ function failure(status, text) {
   } catch {
     // A proxy's own error page.
   }
-  return new ApiError(status, facts?.error ? facts : { error: `The answer was HTTP ${status}.` });
+  if (!facts?.error) return new ApiError(status, { error: `The answer was HTTP ${status}.` });
+  // The rerank route words its errors for Cohere's and OpenAI's clients.
+  return new ApiError(status, { ...facts, error: facts.message ?? facts.error });
 }

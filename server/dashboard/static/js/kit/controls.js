@@ -115,6 +115,12 @@ export function dropZone({ title, hint, accept, multiple }, onFiles) {
   return zone;
 }
 
+export function saveFile(name, content) {
+  const href = URL.createObjectURL(new Blob([content]));
+  h("a", { href, download: name }).click();
+  URL.revokeObjectURL(href);
+}
+
 export function copyable(text) {
   const code = h("code", text);
   async function copy() {

@@ -32,7 +32,8 @@ export const bytes = known((value) => {
   return `${number(value / 1024 ** power)} ${["B", "KiB", "MiB", "GiB"][power]}`;
 });
 
-export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
+export const count = (value, noun, plural = `${noun}s`) =>
+  `${number(value)} ${value === 1 ? noun : plural}`;
 export const shape = (sizes) => sizes.map((n) => (n < 0 ? "any" : n)).join(" × ") || "scalar";
 export const backend = (name) => BACKENDS[name] ?? name;
 export const clock = (epochMs) => CLOCK.format(epochMs);

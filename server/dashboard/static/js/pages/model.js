@@ -1,12 +1,14 @@
 import { access, get, modelPath, ownPath } from "../kit/api.js";
-import { select } from "../kit/controls.js";
+import { copyable, select } from "../kit/controls.js";
 import { h } from "../kit/dom.js";
 import { date, shape } from "../kit/format.js";
 import { badge, card, heading, load, loading, notice, stateBadge, table } from "../kit/panels.js";
 import { graphCard } from "../graph/card.js";
 import { costsCard, headline, lanesCard } from "../models/costs.js";
-import { curlCard } from "../models/curl.js";
+import { curlLine } from "../models/call.js";
+import { exampleCall } from "../models/example.js";
 import { quantizeCard } from "../models/quantize.js";
+import { taskBadge } from "../models/task.js";
 import { versions } from "../models/versions.js";
 
 export async function modelPage({ name, version, signal, reload }) {
@@ -27,18 +29,24 @@ export async function modelPage({ name, version, signal, reload }) {
   load(stored, () => versions(name, signal, onChange));
 
   return [
-    top(model),
+    top(model, offer),
     offer ? details(model, offer, signal) : notServing(model),
     card("Versions and aliases", {}, stored),
   ];
 }
 
-function top(model) {
+function top(model, offer) {
   const { name, version } = model;
   const onchange = (event) => (location.hash = `#/models/${name}/${event.target.value}`);
   const options = model.versions.toReversed().map((each) => [each, `Version ${each}`]);
   return heading(
-    [h("a.muted", { href: "#/models" }, "Models"), h("span.muted", "/"), name, stateBadge(model)],
+    [
+      h("a.muted", { href: "#/models" }, "Models"),
+      h("span.muted", "/"),
+      name,
+      stateBadge(model),
+      offer && taskBadge(offer),
+    ],
     `Uploaded ${date(model.created)} · SHA-256 ${model.sha256.slice(0, 12)}`,
     select(options, version, { onchange, "aria-label": "Version" }),
     access.isAdmin && h("a.button", { href: `#/overview/${name}` }, "Traffic"),
@@ -68,4 +76,11 @@ function tensorsCard({ inputs, outputs }) {
     tensors.map((each) => [badge(side), h("code", each.name), each.datatype, shape(each.shape)]);
   const all = [...rows("in", inputs), ...rows("out", outputs)];
   return card("Inputs and outputs", {}, table(["Side", "Name", "Type", "Shape"], all));
+}
+
+function curlCard(model, offer) {
+  const deadline_ms = offer.costs && Math.ceil(offer.costs.tight_below_ms / 50 + 1) * 50;
+  const line = curlLine({ ...exampleCall(model, offer), query: { deadline_ms } });
+  const about = "Leave the version out to follow the model's traffic rules.";
+  return card("Call it", { about }, copyable(line));
 }

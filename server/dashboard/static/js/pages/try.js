@@ -1,4 +1,4 @@
-import { access, get, modelPath, ownPath, request } from "../kit/api.js";
+import { access, get, modelPath, ownPath } from "../kit/api.js";
 import { action, segmented, select } from "../kit/controls.js";
 import { fill, h } from "../kit/dom.js";
 import { LANES } from "../kit/format.js";
@@ -7,10 +7,11 @@ import { BURST_ABOUT, sendBurst } from "../live/burst.js";
 import { Feed } from "../live/feed.js";
 import { timeline } from "../live/timeline.js";
 import { explanation } from "../live/why.js";
+import { sendCall } from "../models/call.js";
 import { precisionsOf } from "../models/quantize.js";
+import { taskBadge } from "../models/task.js";
 import { deadlineSlider } from "../try/deadline.js";
-import { inputPicker } from "../try/input.js";
-import { results } from "../try/results.js";
+import { inputPicker } from "../try/kinds.js";
 
 export async function tryPage({ name, version, signal }) {
   const { models } = await get("models", { signal });
@@ -29,7 +30,7 @@ export async function tryPage({ name, version, signal }) {
   const onchange = (event) => (location.hash = `#/try/${event.target.value}`);
   return [
     heading(
-      "Try it",
+      ["Try it", taskBadge(offer)],
       null,
       select(names, model.name, { onchange, "aria-label": "Model" }),
       h(
@@ -50,20 +51,19 @@ function bench(model, offer, signal) {
   let latest = 0;
 
   async function predict() {
-    const { body, photo } = input.value();
-    if (!body) return fill(answer, notice("warning", "There is nothing to send yet."));
+    const attempt = input.attempt();
+    if (!attempt) return fill(answer, notice("warning", "There is nothing to send yet."));
     const turn = ++latest;
     const query = { ...terms, deadline_ms: deadline.value() };
-    const path = `${modelPath(model.name, model.version)}/predict`;
     answer.ariaBusy = "true";
     let shown;
     try {
-      const found = await request("POST", path, { query, body, signal });
+      const found = await sendCall({ ...attempt.call, query: { ...attempt.call.query, ...query } }, signal);
       // The costs on offer are for one shape, in the model's own precision.
       const isFixed = model.inputs.every((tensor) => tensor.shape.lastIndexOf(-1) < 1);
-      const isTimed = isFixed && !terms.precision && (photo || found.served.batch_size === 1);
+      const isTimed = isFixed && !terms.precision && found.served.batch_size === 1;
       const why = explanation({ served: found.served, costs: isTimed ? offer.costs : null });
-      shown = [results(found, photo), h("hr"), why];
+      shown = [attempt.show(found), h("hr"), why];
     } catch (error) {
       shown = explanation({ error: error.facts ?? { error: error.message } });
     }
@@ -77,7 +77,7 @@ function bench(model, offer, signal) {
     answer.scrollIntoView({ block: "nearest" }); // on a phone it is below the form
   }
   const again = () => latest > 0 && predict();
-  const input = inputPicker(model, offer, sendAndShow);
+  const input = inputPicker(model, offer, {}, sendAndShow);
   const deadline = deadlineSlider(offer, again);
   const choice = (title, key, options) => {
     function onChange(value) {

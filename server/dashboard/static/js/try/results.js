@@ -1,24 +1,38 @@
-// An answer's labels, boxes, embedding or tensors.
+// An answer as a person would look at it: labels, boxes, entities, a ranking, or else tensors.
 
 import { h } from "../kit/dom.js";
 import { count, number, percent, shape } from "../kit/format.js";
-import { meter, notice } from "../kit/panels.js";
+import { badge, meter, notice } from "../kit/panels.js";
+import { picture } from "./picture.js";
 
 const SHOWN_VALUES = 24;
-const SHOWN_BOXES = 100;
-const LISTED_BOXES = 8;
+const LISTED = 8;
+const ENTITY_TONES = ["throughput", "latency", "warning", "bad", "good", "neutral"];
 
-export function results({ results: [result] = [], outputs }, photo) {
-  const { classes, detections, embedding, truncated } = result ?? {};
+export const cutBadge = () => badge("cut to fit", "warning");
+
+/** Of the answer's first result, beside the `photo` or the `text` that it is for. */
+export function results({ results: [result] = [], outputs, truncated: cut }, { photo, text } = {}) {
+  const { classes, detections, entities, embedding, truncated = cut?.[0] } = result ?? {};
   const found = [
     truncated && notice("warning", "The text was cut to fit the model."),
     classes && scores(classes),
     detections && h("h3", `${count(detections.length, "object")} found`),
-    detections && scores(detections.slice(0, LISTED_BOXES)),
+    detections && scores(detections.slice(0, LISTED)),
+    entities && h("h3", `${count(entities.length, "entity", "entities")} found`),
+    entities && (text ? marked(text, entities) : scores(entities.slice(0, LISTED))),
     embedding && tensor("embedding", embedding),
     Object.entries(outputs ?? {}).map(([name, values]) => tensor(name, values)),
   ];
   return h("div.result", photo && picture(photo, detections), h("div.stack", found));
+}
+
+export function ranking(ranked, passages) {
+  const entry = ({ index, relevance_score: score, truncated }, place) => ({
+    label: h("span.named", h("b", place + 1), passages[index], truncated && cutBadge()),
+    score,
+  });
+  return [h("h3", "Most relevant first"), scores(ranked.map(entry))];
 }
 
 function scores(entries) {
@@ -32,26 +46,22 @@ function scores(entries) {
   return h("ol.scores", entries.map(entry));
 }
 
-function picture(bytes, detections = []) {
-  const image = h("img", {
-    src: URL.createObjectURL(new Blob([bytes])),
-    alt: "The photo that was sent",
-  });
-  const node = h("div.picture", image);
-  image.addEventListener("error", () => node.remove()); // the server reads more formats
-  image.addEventListener("load", () => {
-    const x = (pixels) => `${(100 * pixels) / image.naturalWidth}%`;
-    const y = (pixels) => `${(100 * pixels) / image.naturalHeight}%`;
-    for (const { label, box } of detections.slice(0, SHOWN_BOXES)) {
-      const [left, top, right, bottom] = box;
-      const style = { left: x(left), top: y(top), width: x(right - left), height: y(bottom - top) };
-      node.append(h("div.box", { style }, h("span", label)));
-    }
-  });
-  for (const type of ["load", "error"]) {
-    image.addEventListener(type, () => URL.revokeObjectURL(image.src));
+function marked(text, entities) {
+  const letters = [...text]; // the offsets count code points, and a string's own indices do not
+  const labels = [...new Set(entities.map((entity) => entity.label))];
+  const parts = [];
+  let done = 0;
+  for (const { label, score, start, end } of entities) {
+    const tone = ENTITY_TONES[labels.indexOf(label) % ENTITY_TONES.length];
+    // Two tokens can share a letter, and it is shown once.
+    const words = letters.slice(Math.max(done, start), end).join("");
+    parts.push(
+      letters.slice(done, start).join(""),
+      h("mark", { class: tone }, h("span", words), h("small", `${label} ${percent(score)}`)),
+    );
+    done = Math.max(done, end);
   }
-  return node;
+  return h("p.marked", parts, letters.slice(done).join(""));
 }
 
 function tensor(name, values) {
