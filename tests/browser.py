@@ -6,10 +6,10 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import Error, expect, sync_playwright
 
 CHROMIUM = shutil.which("chromium")
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -17,6 +17,7 @@ PATIENCE_MS = 120_000
 
 # Chromium logs every answer that is not a success, however well the page handles it.
 _REFUSAL = re.compile(r"Failed to load resource: the server responded with a status of (\d+)")
+_NO_ANSWER = "Failed to load resource: net::ERR_"
 
 _DROP = """(zone, files) => {
     const dataTransfer = new DataTransfer();
@@ -38,7 +39,7 @@ def chromium():
 
 
 @contextmanager
-def visit(browser, server, path, refusals=(), **options):
+def visit(browser, server, path, refusals=(), has_outage=False, **options):
     """`refusals` are the statuses that the test provokes, in order."""
     with browser.new_context(base_url=server.url, reduced_motion="reduce", **options) as context:
         page = context.new_page()
@@ -48,6 +49,8 @@ def visit(browser, server, path, refusals=(), **options):
         def note(message):
             if refusal := _REFUSAL.match(message.text):
                 statuses.append(int(refusal[1]))
+            elif has_outage and message.text.startswith(_NO_ANSWER):
+                pass
             elif message.type in ("error", "warning"):
                 errors.append(message.text)
 
@@ -65,6 +68,31 @@ def visit(browser, server, path, refusals=(), **options):
         assert statuses == list(refusals)
 
 
+@contextmanager
+def held(page, pattern):
+    """Requests for such addresses wait in the browser until the block ends. Yields their routes."""
+    routes, is_open = [], False
+    page.route(pattern, lambda route: route.fallback() if is_open else routes.append(route))
+    yield routes
+    is_open = True
+    for route in routes:
+        route.fallback()
+
+
+@contextmanager
+def rewritten(page, pattern, edit):
+    """Within the block, `edit` changes the JSON of such answers in place before the page has it."""
+
+    def answer(route):
+        with suppress(Error):  # the page may give a request up, or close, meanwhile
+            edit(document := route.fetch().json())
+            route.fulfill(json=document)
+
+    page.route(pattern, answer)
+    yield
+    page.unroute(pattern, answer)
+
+
 def drop(zone, files):
     """As if these files, by name, were dragged there."""
     zone.evaluate(_DROP, [[name, base64.b64encode(data).decode()] for name, data in files.items()])
@@ -76,6 +104,15 @@ def press(scope, name):
 
 def region(page, name):
     return page.get_by_role("region", name=name, exact=True)
+
+
+def confirm(page, verb, *words):
+    """Agrees to the question that is open, which must have these words."""
+    dialog = page.get_by_role("dialog").filter(has=page.get_by_role("button", name=verb))
+    for each in words:
+        expect(dialog).to_contain_text(each)
+    press(dialog, verb)
+    expect(page.get_by_role("dialog")).to_have_count(0)
 
 
 def choose(scope, label):

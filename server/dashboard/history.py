@@ -61,7 +61,7 @@ class Case(Struct, frozen=True, omit_defaults=True):
     number: int
     id: str
     model: str
-    version: int
+    version: int | None  # None if it failed before one was chosen
     ended_ms: float
     served: Served | None = None
     costs: Costs | None = None
@@ -107,14 +107,9 @@ class Cases:
                 served,
                 costs_of(run.request.routes, run.request.tokens or record.rows),
             )
-        number, version, ended_ms = (
-            next(self._numbers),
-            record.version or 0,
-            epoch_ms(record.ended_ns),
-        )
-        sample.add(
-            Case(number, record.id, record.model, version, ended_ms, **facts), record.ended_ns
-        )
+        number, ended_ms = next(self._numbers), epoch_ms(record.ended_ns)
+        case = Case(number, record.id, record.model, record.version, ended_ms, **facts)
+        sample.add(case, record.ended_ns)
 
     def forget(self, model: str) -> None:
         for sample in (self.on_time, self._late, self._failed):
@@ -203,8 +198,6 @@ class History:
 
     def _add_requests(self, records: Sequence[Record]) -> None:
         for record in records:
-            if record.version is None:
-                continue  # it was turned away before it reached its model
             if record.error:
                 self.seconds.count_error(record.model, record.error.code)
             elif record.served:

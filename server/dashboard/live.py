@@ -17,6 +17,10 @@ BUSY_POLL_MS = 4000  # a poll costs milliseconds, and the browser may share the 
 TURN_NS = 500_000
 
 
+def poll_ms(history: History) -> int:
+    return BUSY_POLL_MS if history.is_busy else POLL_MS
+
+
 async def news(
     index: VersionIndex, history: History, since_ms: float, is_wanted: Callable[[str], bool] | None
 ) -> dict[str, Any]:
@@ -26,14 +30,9 @@ async def news(
     report = {
         "started_ms": history.started_ms,
         "now_ms": epoch_ms(turn_ns := monotonic_ns()),
-        "ask_again_ms": BUSY_POLL_MS if history.is_busy else POLL_MS,
+        "ask_again_ms": poll_ms(history),
         "steps_per_octave": STEPS_PER_OCTAVE,
         "waiting": history.waiting,
-        "down": {
-            name: state
-            for name in filter(wanted, index.models)
-            if (state := index.find(name).status) != "ready"
-        },
         "spans": list(_spans(index, history, since_ms, is_wanted)),
         "cases": [case for case in history.cases.since(since_ms) if wanted(case.model)],
     }

@@ -11,24 +11,29 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
 
 from duolane.models.errors import NotFound
-from duolane.server.admin.description import Description, TheDescriber
+from duolane.server.admin.description import Describer, Description, TheDescriber
+from duolane.server.admin.uploads import Upload
 from duolane.server.dashboard import live
 from duolane.server.dashboard.burst import Bursts
 from duolane.server.dashboard.graphs import Graphs
 from duolane.server.dashboard.history import History
 from duolane.server.dashboard.machine import Machine
 from duolane.server.dashboard.offer import offer_of
+from duolane.server.dashboard.state import Listing, State
 from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.deployments.maintenance import Maintenance
 from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.deployments.versions.reconciler import Reconciler
 from duolane.server.deployments.versions.states import DORMANT
 from duolane.server.protocols.dependencies import (
+    TheControl,
+    TheGate,
     TheIndex,
     TheReconciler,
+    TheSettings,
     provided,
 )
-from duolane.server.protocols.permissions import Caller, needs
+from duolane.server.protocols.permissions import NOTHING, Caller, needs, what_the_caller_may_do
 
 FOLDER = Path(__file__).with_name("static")
 
@@ -74,6 +79,7 @@ class Files(StaticFiles):
 
 
 def mount(app: FastAPI) -> None:
+    app.state.provided[Listing] = Listing(app.state.provided[Describer])
     app.add_api_route("/", home, include_in_schema=False)
     app.include_router(router)
     app.mount("/dashboard/static", Files())
@@ -87,8 +93,42 @@ async def home(request: Request) -> Response:
     return JSONResponse({"status": "alive"}, headers={"vary": "accept"})
 
 
+@router.get("/state")
+@needs("public")
+async def what_the_pages_follow(
+    request: Request,
+    response: Response,
+    gate: TheGate,
+    settings: TheSettings,
+    control: TheControl,
+    history: Annotated[History, provided(History)],
+    listing: Annotated[Listing, provided(Listing)],
+    model: str | None = None,
+    version: str | None = None,
+) -> Response:
+    """As /access does, it answers without a valid key too. It then tells of no model."""
+    access = await what_the_caller_may_do(request, response, gate, settings)
+    is_let_in = access.scope in ("infer", "admin")
+    caller = gate.identify(dict(request.headers.raw)) if is_let_in else NOTHING
+    jobs = control.uploads.all() if caller.scope == "admin" else []
+    # Read before the models, so that an upload that is ready has its version among them.
+    uploads = [Upload.of(job).model_dump(mode="json") for job in jobs if caller.sees(job.name)]
+    models = await listing.models() if is_let_in else {}
+    return _json(
+        State(
+            access=access.model_dump(),
+            models=[described for name, described in models.items() if caller.sees(name)],
+            shown=listing.version(model, version) if model and caller.sees(model) else None,
+            uploads=uploads,
+            max_upload_bytes=settings.max_upload_mib << 20,
+            max_body_bytes=settings.max_body_mib << 20,
+            ask_again_ms=live.poll_ms(history),
+        )
+    )
+
+
 @router.get("/live")
-@needs("admin")  # it tells of other callers' requests
+@needs("admin", spends=False)  # it tells of other callers' requests
 async def what_is_new(
     index: TheIndex,
     history: Annotated[History, provided(History)],
@@ -103,8 +143,7 @@ async def what_is_new(
     sees_all = model is None and caller.models is None
     hardware = await machine.hardware()
     news = await live.news(index, history, since_ms, None if sees_all else is_wanted)
-    models = sorted(filter(caller.sees, index.models))
-    return _json(news | {"hardware": hardware, "models": models})
+    return _json(news | {"hardware": hardware})
 
 
 @router.get("/photo")

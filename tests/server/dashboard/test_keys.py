@@ -1,14 +1,18 @@
+from contextlib import contextmanager
+
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser import press, visit
+from tests.browser import drop, press, region, run_copied, visit
 from tests.live import NO_OPENCL, assert_error, eventually, running
 from tests.onnx_models import scale
 
 pytestmark = pytest.mark.slow
 
-ADMIN, TENANT, CALLER = (f"{who}-0123456789abcdef" for who in ("admin", "tenant", "caller"))
-KEYS = f"admin {ADMIN}\nadmin {TENANT} models=ours\ninfer {CALLER}\n"
+ADMIN, TENANT, CALLER, FRUGAL, LEAVER = (
+    f"{who}-0123456789abcdef" for who in ("admin", "tenant", "caller", "frugal", "leaver")
+)
+KEYS = f"admin {ADMIN}\nadmin {TENANT} models=ours\ninfer {CALLER}\nadmin {FRUGAL} rate=2\n"
 ROW = {"x": [[1, 2, 3]]}
 
 
@@ -83,12 +87,100 @@ def test_the_page_asks_for_a_key_and_offers_only_what_it_allows(keyed, browser):
         expect(page.get_by_role("region", name="Answer")).to_contain_text("1, 1, 1")
 
 
-def test_a_revoked_key_clears_the_page(keyed, keys, browser):
-    with visit(browser, keyed, "/", refusals=[401]) as page:
+def test_the_state_tells_a_key_only_of_its_own_models_and_uploads(keyed):
+    def state(key):
+        params = {"model": "secret"}
+        return keyed.get("/dashboard/api/state", headers=bearer(key), params=params)
+
+    keyed.post("/models/secret/uploads", content=b"not a model").raise_for_status()
+    everything = state(ADMIN).json()
+    assert everything["shown"]["name"] == everything["uploads"][0]["name"] == "secret"
+    assert [model["name"] for model in state(TENANT).json()["models"]] == ["ours"]
+    assert "secret" not in state(TENANT).text + state("wrong").text
+    assert state("wrong").json()["models"] == state(CALLER).json()["uploads"] == []
+
+
+@contextmanager
+def accepted(keyed, keys, key):
+    """An admin key that is in the file until the block ends."""
+
+    def scope():
+        return keyed.get("/access", headers=bearer(key)).json()["scope"]
+
+    keys.write_text(f"{KEYS}admin {key}\n")
+    try:
+        eventually(scope)
+        yield
+    finally:
+        keys.write_text(KEYS)
+    eventually(lambda: not scope())
+
+
+def all_in_the_tab(page):
+    stored = page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+    return page.content() + page.url + page.title() + stored
+
+
+def test_a_revoked_key_clears_the_page_by_itself(keyed, keys, browser):
+    with visit(browser, keyed, "/#/models/secret") as page:
+        with accepted(keyed, keys, LEAVER):
+            enter(page, LEAVER)
+            expect(page.locator(".layer").first).to_be_visible()
+        expect(page.get_by_role("alert")).to_have_text("This key is no longer accepted")
+        assert "secret" not in all_in_the_tab(page) and LEAVER not in all_in_the_tab(page)
+
+
+def test_a_revoked_key_is_told_what_was_not_done_and_the_next_sees_none_of_it(keyed, keys, browser):
+    with visit(browser, keyed, "/#/models", refusals=[401]) as page:
+        with accepted(keyed, keys, LEAVER):
+            enter(page, LEAVER)
+            drop(page.locator(".drop"), {"secret-too.onnx": b"not a model"})
+            press(page, "Upload")
+            expect(page.get_by_role("alert")).to_contain_text("secret-too was not uploaded")
+            press(entry := region(page, "secret"), "Versions")
+            press(entry, "Delete model")
+            page.clock.install(time=0)
+            page.clock.pause_at(600)  # so that the click, and no poll, is the first to find out
+        press(page.get_by_role("dialog"), "Delete")
+        told = "This key is no longer acceptedThe model was not deleted."
+        expect(page.get_by_role("alert")).to_have_text(told)
+        assert LEAVER not in all_in_the_tab(page)
+        assert keyed.get("/models/secret").status_code == 200
+
         enter(page, TENANT)
-        expect(page.get_by_role("heading", name="Overview")).to_be_visible()
-        keys.write_text(KEYS.replace(f"admin {TENANT}", "# revoked"))
-        try:
+        page.get_by_role("link", name="Models").click()
+        expect(region(page, "ours")).to_be_visible()
+        assert "secret" not in all_in_the_tab(page)
+
+
+def test_going_back_after_forgetting_a_key_shows_nothing_that_it_saw(keyed, browser):
+    with visit(browser, keyed, "/#/models") as page:
+        enter(page, ADMIN)
+        expect(region(page, "secret")).to_be_visible()
+        page.goto("/dashboard/static/logo.svg")
+        page.goto("/#/models")
+        page.get_by_role("link", name="Overview").click()
+        expect(page.get_by_label("Model", exact=True)).to_contain_text("secret")
+        press(page, "Forget key")
+        expect(page.get_by_label("API key")).to_be_visible()
+        for steps in (-1, -2):  # within the page, and then to its earlier visit
+            with page.expect_navigation(wait_until="commit"):
+                page.evaluate("steps => history.go(steps)", steps)
             expect(page.get_by_label("API key")).to_be_visible()
-        finally:
-            keys.write_text(KEYS)
+            assert page.url.endswith("#/models")
+            assert "secret" not in all_in_the_tab(page) and ADMIN not in all_in_the_tab(page)
+
+
+def test_a_key_with_a_low_rate_tries_a_model_and_its_polls_cost_it_nothing(keyed, browser):
+    for route in ("state", "live") * 5:
+        keyed.get(f"/dashboard/api/{route}", headers=bearer(FRUGAL)).raise_for_status()
+    with visit(browser, keyed, "/#/try/ours", refusals=[429]) as page:
+        enter(page, FRUGAL)
+        page.get_by_label("Deadline in ms").fill("0")
+        over = {"error": "Retry later.", "code": "rate_limited", "retry_after_ms": 50}
+        page.route("**/predict?*", lambda route: route.fulfill(status=429, json=over), times=1)
+        press(page, "Send")
+        expect(region(page, "Answer")).to_contain_text("1, 1, 1")
+        expect(page.locator("canvas")).to_be_visible()
+        line = region(page, "The same request").locator("code").inner_text()
+    assert FRUGAL not in line and "[[1.0,1.0,1.0]]" in run_copied(line, DUOLANE_API_KEY=FRUGAL)

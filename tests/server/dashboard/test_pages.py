@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from benchmarks.workloads import light
 from duolane.server.demo import PHOTO
-from tests.browser import choose, drop, press, region, run_copied, visit
+from tests.browser import choose, drop, held, press, region, run_copied, visit
 from tests.live import NO_OPENCL
 from tests.onnx_models import attention, mlp, model, scale
 from tests.pictures import oriented, saved
@@ -67,6 +67,7 @@ def test_a_model_is_dropped_split_rolled_back_and_deleted(server, browser):
         expect(entry).to_contain_text("90% to version 1, 10% to version 2")
         assert server.get("/models/page-life/aliases/default").json()["weights"]["2"] == 10
         press(entry, "Roll back")
+        press(dialog, "Roll back")
         expect(entry).to_contain_text("100% to version 1")
         assert serving() == 1
 
@@ -145,6 +146,23 @@ def test_the_graph_is_searched_zoomed_and_walked_by_keyboard(server, browser, cl
         expect(graph).to_contain_text("1 layer found")
         graph.locator(".found button").click()
         expect(graph.locator(".facts")).to_contain_text("of a run")
+
+
+def test_a_label_that_the_graph_shows_is_found_and_enter_brings_it_into_view(
+    server, browser, classifier
+):
+    with visit(browser, server, "/#/models/classifier") as page:
+        graph = region(page, "Graph")
+        for _ in range(4):
+            press(graph, "Zoom in")
+        graph.get_by_role("searchbox").fill("Conv + BN")
+        seen = set()
+        for _ in range(2):
+            page.keyboard.press("Enter")
+            expect(chosen := graph.locator(".layer.chosen")).to_contain_text("Conv + BN")
+            expect(chosen).to_be_in_viewport(ratio=0.99)
+            seen.add(chosen.get_attribute("data-layer"))
+        assert len(seen) == 2
 
 
 @pytest.mark.slow
@@ -256,17 +274,15 @@ def test_every_page_fits_a_phone_in_the_systems_theme(server, browser, classifie
 
 @pytest.mark.slow
 def test_a_missing_model_and_a_lost_server_are_told(server, browser, double):
-    with visit(browser, server, "/#/models/page-none", refusals=[404, 502]) as page:
-        expect(page.get_by_role("alert")).to_contain_text("There is no model 'page-none'")
+    with visit(browser, server, "/#/models/page-none", refusals=[502]) as page:
+        expect(page.get_by_role("alert")).to_contain_text("There is no model page-none")
         page.get_by_role("link", name="Overview").click()
         expect(page.get_by_role("button", name="Live")).to_be_visible()
-        held = []
-        page.route("**/live?*", lambda route: held.append(route), times=1)
-        page.route("**/live?*", lambda route: route.fulfill(status=502, body="<h1>"), times=1)
-        expect(page.get_by_text("HTTP 502")).to_be_visible()
-        while not held:
-            page.wait_for_timeout(50)
-        held[0].continue_()
+        with held(page, "**/api/state"):
+            page.route(
+                "**/api/state", lambda route: route.fulfill(status=502, body="<h1>"), times=1
+            )
+            expect(page.get_by_text("HTTP 502")).to_be_visible()
         expect(page.get_by_text("HTTP 502")).to_have_count(0)
 
 
@@ -277,8 +293,10 @@ def test_an_upload_after_a_rollback_and_an_unloaded_model_are_not_shown_as_well(
     with visit(browser, server, "/#/models") as page:
         drop(page.locator(".drop"), {"page-held.onnx": scale(3).SerializeToString()})
         press(page, "Upload")
-        expect(page.get_by_text("keeps the traffic on version 1")).to_be_visible()
+        expect(page.get_by_text("is ready. Traffic now goes 100% to version 1")).to_be_visible()
         press(page, "Promote version 2")
+        press(page.get_by_role("dialog"), "Promote")
+        expect(page.get_by_role("button", name="Promote version 2")).to_have_count(0)
         expect(page.get_by_text("Version 2 of page-held is ready.")).to_be_visible()
         assert server.answer("page-held", ROW)["version"] == 2
         server.post("/models/page-held/unload")

@@ -1,44 +1,50 @@
 // Asks for a key if one is needed, and shows the page that the address names.
 
-import { access, checkAccess, setKey } from "./kit/api.js";
-import { fill, h, svg } from "./kit/dom.js";
-import { empty, load } from "./kit/panels.js";
+import { fill, h } from "./kit/dom.js";
+import { noteFocus } from "./kit/focus.js";
+import { empty, loading, notice } from "./kit/panels.js";
+import { place } from "./kit/place.js";
+import { recall, startOver } from "./kit/tab.js";
+import { themeButton } from "./kit/theme.js";
+import { followUploads } from "./models/uploads.js";
 import { keyPage } from "./pages/key.js";
 import { modelPage } from "./pages/model.js";
 import { modelsPage } from "./pages/models.js";
 import { overviewPage } from "./pages/overview.js";
 import { tryPage } from "./pages/try.js";
+import { follow, isAdmin, lookAt, refresh, state, watch } from "./store.js";
 
-const THEME = "duolane.theme";
 const main = document.querySelector("main");
-const forget = h("button.quiet", { hidden: true, onclick: forgetKey }, "Forget key");
+const forget = h("button.quiet", { hidden: true, onclick: () => startOver() }, "Forget key");
 let leaving = new AbortController();
+let wasLetIn = false;
 
-/** Addresses are `#/section/name/version`. A page stops its work when `signal` says so. */
-async function show() {
+/** A page stops its work when `signal` says so. */
+function show() {
   leaving.abort();
   leaving = new AbortController();
-  const { signal } = leaving;
   for (const dialog of document.querySelectorAll("dialog")) dialog.close();
-  const page = h("div.page");
+  if (!state.access) return fill(main, loading());
+
+  const isLetIn = (wasLetIn = ["admin", "infer"].includes(state.access.scope));
+  const where = { ...place(), signal: leaving.signal };
+  where.section ||= isAdmin() ? "overview" : "models";
+  forget.hidden = !(state.access.keys && isLetIn);
+  mark(isLetIn && where.section, where.name);
+  lookAt(where.name, where.version);
+
+  // A menu of models or versions changes the address, and must stay under the keyboard.
+  const restoreFocus = document.activeElement.matches("select") && noteFocus(main);
+  const page = h("div.page", { "data-key": where.section }, isLetIn ? content(where) : keyPage());
   fill(main, page);
-  await load(page, async () => {
-    await checkAccess();
-    signal.throwIfAborted();
-    const hasKey = ["admin", "infer"].includes(access.scope);
-    forget.hidden = !(access.keys && hasKey);
-    const [, section, name, version] = location.hash.split("/");
-    const chosen = section || (access.isAdmin ? "overview" : "models");
-    mark(hasKey && chosen, name);
-    return hasKey ? content(chosen, { name, version, signal, reload: show }) : keyPage(show);
-  });
-  page.querySelector("[data-focus]")?.focus();
+  if (restoreFocus) restoreFocus();
+  else (page.querySelector("[data-focus]") ?? main).focus({ preventScroll: true });
 }
 
-function content(section, place) {
-  if (section === "overview") return overviewPage(place);
-  if (section === "models") return place.name ? modelPage(place) : modelsPage(place);
-  if (section === "try") return tryPage(place);
+function content(where) {
+  if (where.section === "overview") return overviewPage(where);
+  if (where.section === "models") return where.name ? modelPage(where) : modelsPage();
+  if (where.section === "try") return tryPage(where);
   return empty("There is no such page", "", h("a.button", { href: "#/" }, "Go to the start"));
 }
 
@@ -51,46 +57,30 @@ function mark(section, name) {
   }
 }
 
-function forgetKey() {
-  setKey(null);
-  location.reload(); // nothing that the key has seen may stay in the page
+function onAccess() {
+  // What was shown under other rights may be more than these allow.
+  if (wasLetIn) startOver({ key: recall("key") });
+  else show();
 }
 
-function themeButton() {
-  const root = document.documentElement;
-  const system = matchMedia("(prefers-color-scheme: dark)");
-  const apply = () => {
-    root.dataset.theme = localStorage.getItem(THEME) ?? (system.matches ? "dark" : "light");
-    dispatchEvent(new Event("themechange"));
-  };
-  function onclick() {
-    const wanted = root.dataset.theme === "dark" ? "light" : "dark";
-    if (system.matches === (wanted === "dark")) localStorage.removeItem(THEME);
-    else localStorage.setItem(THEME, wanted);
-    apply();
-  }
-  system.addEventListener("change", apply);
-  apply();
-  const icon = svg(
-    "svg.icon",
-    { viewBox: "0 0 16 16", "aria-hidden": "true" },
-    svg("circle", { cx: 8, cy: 8, r: 6.5, fill: "none" }),
-    svg("path", { d: "M8 1.5a6.5 6.5 0 0 1 0 13z" }),
-  );
-  return h("button.quiet", { "aria-label": "Switch between light and dark", onclick }, icon);
-}
+const outage = (problem) =>
+  problem && notice("bad", `${problem} This is what came last, and the page will catch up.`);
 
 document.getElementById("tools").append(forget, themeButton());
-addEventListener("keyrefused", forgetKey);
+document.getElementById("outage").append(follow(() => state.problem, outage));
+watch(main, () => state.access, onAccess);
+followUploads(main);
 addEventListener("hashchange", () => {
-  main.focus({ preventScroll: true });
   scrollTo(0, 0);
   show();
 });
+// The browser keeps a page for its Back button, and the key may be forgotten by the time it returns.
+addEventListener("pagehide", () => (document.body.hidden = true));
+addEventListener("pageshow", (event) => event.persisted && location.reload());
 // A file that misses a drop zone would replace the page.
 for (const type of ["dragover", "drop"]) {
   addEventListener(type, (event) => {
     if (event.dataTransfer.types.includes("Files")) event.preventDefault();
   });
 }
-show();
+refresh();

@@ -6,6 +6,7 @@ import { fill, h, svg } from "../kit/dom.js";
 import { backend, count, ms, number, percent, shape, sum } from "../kit/format.js";
 import { card, facts, load, meter } from "../kit/panels.js";
 import { precisionsOf } from "../models/quantize.js";
+import { follow, redraw, state } from "../store.js";
 import { draw, nameOf, ownMs, titleOf, TONES } from "./drawing.js";
 import { layOut } from "./layout.js";
 import { viewport } from "./viewport.js";
@@ -14,25 +15,37 @@ const LISTED = 40;
 const OVERLAPPED = "Counted in an earlier layer, which runs at the same time";
 const HELP = "Graph. Arrow keys go from layer to layer, + and − zoom, and 0 shows it all.";
 
-export function graphCard(model, signal) {
-  const body = h("div");
-  let precision = "";
-  function measure(again) {
-    const query = { precision, again };
-    const ask = () => request("POST", ownPath(model, "graph"), { query, signal });
-    const holder = h("div.graph"); // a new one, which no slower, earlier answer can fill
-    fill(body, holder);
-    load(holder, async () => explorer(await ask()), "Timing each layer, at a low priority…");
-  }
+export function graphCard() {
+  let [chosen, timings] = ["", 0];
+  const precisions = () => precisionsOf(state.shown);
+  const precision = () => (precisions().some(([value]) => value === chosen) ? chosen : "");
   function onPrecision(value) {
-    precision = value;
-    measure(false);
+    chosen = value;
+    redraw();
   }
-  measure(false);
-  const precisions = precisionsOf(model);
+  function timeAgain() {
+    timings++;
+    redraw();
+  }
+
+  let timed = 0;
+  function measure(_, signal) {
+    const query = { precision: precision(), again: timings > timed };
+    const [holder, path] = [h("div.graph"), ownPath(state.shown, "graph")];
+    const make = async () => explorer(await request("POST", path, { query, signal }));
+    timed = timings;
+    load(holder, make, "Timing each layer, at a low priority…");
+    return holder;
+  }
+  const file = () => state.shown.variants?.[precision()]?.sha256;
+  const body = follow(() => [precision(), file(), timings], measure);
+
   const tools = [
-    precisions.length > 1 && segmented("Precision", precisions, precision, onPrecision),
-    h("button", { onclick: () => measure(true) }, "Time again"),
+    follow(
+      precisions,
+      (all) => all.length > 1 && segmented("Precision", all, precision(), onPrecision),
+    ),
+    h("button", { onclick: timeAgain }, "Time again"),
   ];
   const about = "As the latency lane runs it. A box is the nodes that run as one.";
   return card("Graph", { about, tools }, body);
@@ -60,7 +73,7 @@ function explorer(graph) {
     "aria-label": "Find a node or operator",
   });
   const [details, list] = [h("div.stack", { "aria-live": "polite" }), h("div.found")];
-  let chosen = null;
+  let [chosen, listed] = [null, []];
 
   function choose(index) {
     for (const parts of [boxes, edges]) {
@@ -73,15 +86,16 @@ function explorer(graph) {
   }
 
   function find() {
-    const wanted = search.value.trim().toLowerCase();
-    const has = (layer) => layer.nodes.flat().some((text) => text.toLowerCase().includes(wanted));
+    const wanted = plain(search.value);
+    const texts = (layer) => [titleOf(layer), ...layer.nodes.flat()];
+    const has = (layer) => texts(layer).some((text) => plain(text).includes(wanted));
     const found = [...layers.keys()].filter((i) => has(layers[i]));
     const matches = new Set(found);
     boxes.forEach((box, i) => box.classList.toggle("dimmed", !matches.has(i)));
     // A stage on the host has one time, which is listed under its first node.
     const isRepeat = (i) => layers[i].shares_ms_with && layers[i].ms === layers[i - 1].ms;
     const isSlow = (i) => !totalMs || (layers[i].ms > 0 && !isRepeat(i));
-    const listed = wanted ? found : found.filter(isSlow);
+    listed = wanted ? found : found.filter(isSlow);
     listed.sort((a, b) => (layers[b].ms ?? 0) - (layers[a].ms ?? 0));
     const slowest = layers[listed[0]]?.ms || 1;
     const entries = listed.slice(0, LISTED).map((i) => entry(layers[i], slowest, () => choose(i)));
@@ -100,6 +114,11 @@ function explorer(graph) {
     keys[event.key]();
   });
   search.addEventListener("input", find);
+  search.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || !listed.length) return;
+    choose(listed[(listed.indexOf(chosen) + 1) % listed.length]);
+    frame.scrollIntoView({ block: "nearest" });
+  });
   new ResizeObserver(() => chosen === null && frame.clientWidth > 0 && view.fit()).observe(frame);
   find();
 
@@ -115,6 +134,9 @@ function explorer(graph) {
     footer(graph, places, totalMs),
   );
 }
+
+/** So that "conv+bn" finds "Conv + BN", and so does a title that was copied with its "…". */
+const plain = (text) => text.toLowerCase().replace(/[\s…]/g, "");
 
 function entry(layer, slowest, onclick) {
   const others = layer.shares_ms_with;

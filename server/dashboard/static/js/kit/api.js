@@ -1,7 +1,11 @@
 // Requests to the server. Paths are relative, so the page also works behind a path prefix.
 
-const KEY = "duolane.key";
+import { recall, startOver } from "./tab.js";
+
 const UNREACHABLE = "The server cannot be reached.";
+const RETRIES = 5;
+const LONGEST_WAIT_MS = 30_000;
+const LAST_ANSWERS_MS = 2000;
 
 export class ApiError extends Error {
   constructor(status, facts) {
@@ -9,29 +13,6 @@ export class ApiError extends Error {
     this.status = status;
     this.facts = facts;
   }
-}
-
-/** What the key allows, as `GET /access` last told it. */
-export const access = {
-  keys: false,
-  scope: null,
-  read_only: false,
-  get isAdmin() {
-    return this.scope === "admin";
-  },
-  get mayChange() {
-    return this.isAdmin && !this.read_only;
-  },
-};
-
-/** The key lasts as long as the tab. */
-export function setKey(key) {
-  if (key) sessionStorage.setItem(KEY, key);
-  else sessionStorage.removeItem(KEY);
-}
-
-export async function checkAccess() {
-  return Object.assign(access, await request("GET", "access"));
 }
 
 export function modelPath(name, version) {
@@ -43,49 +24,91 @@ export function modelPath(name, version) {
 export const ownPath = (model, rest) =>
   `dashboard/api/${modelPath(model.name, model.version)}/${rest}`;
 
-export async function request(method, path, { query, body, signal, as = "json" } = {}) {
-  let response;
-  try {
-    response = await fetch(address(path, query), { method, body, signal, headers: headers() });
-  } catch (error) {
-    throw error.name === "AbortError" ? error : new ApiError(0, { error: UNREACHABLE });
-  }
-  if (!response.ok) throw failure(response.status, await response.text());
-  return response[as]();
-}
-
-export const get = (path, options) => request("GET", path, options);
-
-/** Posts a form, and tells `onProgress` what share of it has left, which `fetch` cannot. */
-export function send(path, query, form, onProgress) {
-  return new Promise((resolve, reject) => {
-    const xhr = new XMLHttpRequest();
-    xhr.open("POST", address(path, query));
-    for (const header of Object.entries(headers())) xhr.setRequestHeader(...header);
-    xhr.upload.onprogress = (event) => onProgress(event.loaded / event.total);
-    xhr.onerror = () => reject(new ApiError(0, { error: UNREACHABLE }));
-    xhr.onload = () => {
-      if (xhr.status >= 300) reject(failure(xhr.status, xhr.responseText));
-      else resolve({ status: xhr.status, answer: JSON.parse(xhr.responseText) });
-    };
-    xhr.send(form);
-  });
-}
-
-export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
-
 export function address(path, query = {}) {
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
   return given.length ? `${path}?${new URLSearchParams(given)}` : path;
 }
 
-function headers() {
-  const key = sessionStorage.getItem(KEY);
-  return key ? { authorization: `Bearer ${key}` } : {};
+/**
+ * `undone` is a sentence on what was not done if the key is refused. It must name no model, since
+ * the next key may not see it. `onProgress` is told what share of the body has left.
+ */
+export function request(method, path, options = {}) {
+  const answer = patiently(() => (options.onProgress ? byXhr : byFetch)(method, path, options));
+  if (options.undone) {
+    const outcome = answer.then(
+      () => null,
+      (error) => error.status === 401 && options.undone,
+    );
+    underWay.add(outcome);
+    outcome.then((undone) => undone || underWay.delete(outcome));
+  }
+  answer.catch((error) => error.status === 401 && keyRefused());
+  return answer;
 }
 
+export const get = (path, options) => request("GET", path, options);
+
+/** The outcomes of requests that have an `undone`. Those that the key was refused for stay. */
+const underWay = new Set();
+
+/** Clears the tab, once it is known which of the requests under way were refused too. */
+export async function keyRefused() {
+  if (document.body.hidden) return;
+  document.body.hidden = true;
+  const limit = sleep(LAST_ANSWERS_MS);
+  const undone = await Promise.all([...underWay].map((each) => Promise.race([each, limit])));
+  startOver(recall("key") ? { refusal: [...new Set(undone.filter(Boolean))] } : {});
+}
+
+const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+/** A request over the key's rate was not begun, so it is safe to send it again. */
+async function patiently(send) {
+  for (let left = RETRIES; ; left--) {
+    try {
+      return await send();
+    } catch (error) {
+      const { code, retry_after_ms: waitMs } = error.facts ?? {};
+      if (!(left && code === "rate_limited" && waitMs <= LONGEST_WAIT_MS)) throw error;
+      await sleep(waitMs);
+    }
+  }
+}
+
+async function byFetch(method, path, { query, body, signal, key, as = "json" }) {
+  const options = { method, body, signal, headers: headers(key), cache: "no-store" };
+  try {
+    const response = await fetch(address(path, query), options);
+    if (!response.ok) throw failure(response.status, await response.text());
+    return await response[as]();
+  } catch (error) {
+    if (error instanceof ApiError || error.name === "AbortError") throw error;
+    throw new ApiError(0, { error: UNREACHABLE });
+  }
+}
+
+function byXhr(method, path, { query, body, signal, onProgress }) {
+  return new Promise((resolve, reject) => {
+    signal?.throwIfAborted();
+    const xhr = new XMLHttpRequest();
+    xhr.open(method, address(path, query));
+    for (const header of Object.entries(headers())) xhr.setRequestHeader(...header);
+    signal?.addEventListener("abort", () => xhr.abort());
+    xhr.upload.onprogress = (event) => onProgress(event.loaded / event.total);
+    xhr.onabort = () => reject(new DOMException("It was cancelled.", "AbortError"));
+    xhr.onerror = () => reject(new ApiError(0, { error: UNREACHABLE }));
+    xhr.onload = () => {
+      if (xhr.status >= 300) reject(failure(xhr.status, xhr.responseText));
+      else resolve(xhr.responseText);
+    };
+    xhr.send(body);
+  }).then(JSON.parse);
+}
+
+const headers = (key = recall("key")) => (key ? { authorization: `Bearer ${key}` } : {});
+
 function failure(status, text) {
-  if (status === 401) dispatchEvent(new Event("keyrefused"));
   let facts;
   try {
     facts = JSON.parse(text);

@@ -1,6 +1,7 @@
 // Buttons, choices, dialogs and drop zones.
 
 import { fill, h } from "./dom.js";
+import { noteFocus } from "./focus.js";
 import { notice } from "./panels.js";
 
 let groups = 0;
@@ -49,15 +50,21 @@ export function segmented(title, options, chosen, onChange) {
     const input = h("input.unseen", { type: "radio", name, checked: value === chosen, onchange });
     return h("label", input, label);
   };
-  return h("div.segmented", { role: "radiogroup", "aria-label": title }, options.map(choice));
+  const attributes = { role: "radiogroup", "aria-label": title, "data-key": title };
+  return h("div.segmented", attributes, options.map(choice));
 }
 
 export function dialog(selector, title, ...body) {
+  // The browser gives the focus back by itself, unless the opener has been drawn anew meanwhile.
+  const restoreFocus = noteFocus(document.querySelector("main"));
   const node = h(
     selector,
     {
       "aria-label": title,
-      onclose: () => node.remove(),
+      onclose() {
+        node.remove();
+        restoreFocus();
+      },
       onmousedown: (event) => event.target === node && node.close(), // the backdrop
     },
     h(

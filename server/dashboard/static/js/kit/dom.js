@@ -1,5 +1,7 @@
 // Builds elements. A string child is always a text node, so no name can become markup.
 
+import { noteFocus } from "./focus.js";
+
 const SVG = "http://www.w3.org/2000/svg";
 
 /** `h("a.button", { href, onclick }, "text", child)`. Null and false are left out. */
@@ -17,11 +19,11 @@ export function fill(node, ...children) {
   return node;
 }
 
-/** The same, and the control with the same `data-key` keeps the keyboard's focus. */
+/** The same, and the keyboard's focus stays where it was. */
 export function refill(node, ...children) {
-  const key = node.contains(document.activeElement) && document.activeElement.dataset.key;
+  const restoreFocus = noteFocus(node);
   fill(node, children);
-  if (key) node.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
+  restoreFocus();
 }
 
 /** As `fill`, for content without listeners. It changes only what differs, so less is redrawn. */

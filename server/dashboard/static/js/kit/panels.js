@@ -9,7 +9,7 @@ export const heading = (title, about, ...tools) =>
 export const card = (title, { about, tools }, ...body) =>
   h(
     "section.card",
-    { "aria-label": title },
+    { "aria-label": title, "data-key": title },
     h(
       "header",
       h("div", h("h2", title), about && h("p.muted", about)),
@@ -43,7 +43,7 @@ export function table(columns, rows) {
   const parts = columns.map((column) => column.split("."));
   const cells = (tag, values) => values.map((v, i) => h([tag, ...parts[i].slice(1)].join("."), v));
   const titles = parts.map(([title]) => title || h("span.unseen", "Actions"));
-  const body = rows.map((row) => h("tr", cells("td", row)));
+  const body = rows.map((row) => h("tr", { "data-key": row[0]?.textContent }, cells("td", row)));
   return h("div.scrolls", h("table", h("thead", h("tr", cells("th", titles))), h("tbody", body)));
 }
 
@@ -72,6 +72,7 @@ export async function load(node, make, text) {
     if (error.name === "AbortError") return;
     if (error.status === undefined) reportError(error); // a bug, not an answer
     const retry = h("button", { onclick: () => load(node, make, text) }, "Try again");
+    addEventListener("serverback", () => retry.isConnected && retry.click(), { once: true });
     fill(
       node,
       h("div", { role: "alert" }, empty("This could not be loaded", error.message, retry)),

@@ -6,7 +6,8 @@ export const BURST_ABOUT =
 
 /** Resolves when it is over, with a sentence on how it went. */
 export async function sendBurst(model) {
-  const { sent, on_time: onTime, late, errors } = await request("POST", ownPath(model, "burst"));
+  const result = await request("POST", ownPath(model, "burst"), { undone: "No burst was sent." });
+  const { sent, on_time: onTime, late, errors } = result;
   const parts = [
     `${onTime.latency ?? 0} on time in the latency lane`,
     `${onTime.throughput ?? 0} in the throughput lane`,

@@ -3,6 +3,7 @@
 import { get } from "../kit/api.js";
 
 const TIMEOUT_MS = 8000;
+const RETRY_MS = 1000;
 const KEPT_SECONDS = 900;
 const KEPT_SPANS = 3000;
 const KEPT_CASES = 1000; // of those on time, and as many of the others
@@ -27,10 +28,10 @@ export class Feed extends EventTarget {
     document.addEventListener("visibilitychange", () => this.#poll(), { signal });
   }
 
-  /** Rejects if the first report does not come. */
+  /** Resolves with the first report, however many tries that takes. */
   async start() {
-    await this.#ask();
-    this.#timer = setTimeout(() => this.#poll(), this.state.ask_again_ms);
+    this.#poll();
+    await new Promise((resolve) => this.addEventListener("change", resolve, { once: true }));
     return this;
   }
 
@@ -42,18 +43,25 @@ export class Feed extends EventTarget {
 
   setPaused(isPaused) {
     this.isPaused = isPaused;
+    this.announce();
     this.#poll();
+  }
+
+  /** Has the listeners draw again. */
+  announce() {
+    if (this.state) this.dispatchEvent(new Event("change"));
   }
 
   async #poll() {
     clearTimeout(this.#timer);
-    if (this.#signal.aborted || this.#isAsking || this.isPaused || document.hidden) return;
+    const isResting = this.state && (this.isPaused || document.hidden);
+    if (this.#signal.aborted || this.#isAsking || isResting) return;
     this.#isAsking = true;
     this.problem = await this.#ask().catch((error) => error);
     this.#isAsking = false;
     if (this.#signal.aborted) return;
-    this.#timer = setTimeout(() => this.#poll(), this.state.ask_again_ms);
-    this.dispatchEvent(new Event("change"));
+    this.#timer = setTimeout(() => this.#poll(), this.state?.ask_again_ms ?? RETRY_MS);
+    this.announce();
   }
 
   async #ask() {

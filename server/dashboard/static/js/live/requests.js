@@ -1,9 +1,10 @@
 // The latest requests. The list holds still while it is pointed at or has the keyboard's focus.
 
 import { segmented } from "../kit/controls.js";
-import { fill, h } from "../kit/dom.js";
+import { h, refill } from "../kit/dom.js";
 import { clock, ms, NONE } from "../kit/format.js";
 import { card, empty, laneTag, table } from "../kit/panels.js";
+import { noteChoices, place } from "../kit/place.js";
 import { outcomeOf } from "./feed.js";
 import { explain, outcomeBadge } from "./why.js";
 
@@ -19,14 +20,15 @@ const COLUMNS = [
   "Outcome",
 ];
 const FILTERS = [
-  [null, "All"],
+  ["", "All"],
   ["late", "Late"],
   ["failed", "Refused or failed"],
 ];
 
 export function requests(feed) {
   const list = h("div.requests");
-  let [wanted, drawn] = [null, null];
+  const { outcome } = place().choices;
+  let [wanted, drawn] = [FILTERS.some(([value]) => value === outcome) ? outcome : "", null];
 
   function draw() {
     const cases = feed.state.cases.filter((each) => !wanted || outcomeOf(each) === wanted);
@@ -35,12 +37,13 @@ export function requests(feed) {
     if (numbers === drawn) return;
     drawn = numbers;
     const none = empty("No such requests", "Requests appear here as they end.");
-    fill(list, shown.length ? table(COLUMNS, shown.map(row)) : none);
+    refill(list, shown.length ? table(COLUMNS, shown.map(row)) : none);
   }
 
   feed.watch(() => list.matches(":hover, :has(:focus-visible)") || draw());
   const filter = segmented("Outcome", FILTERS, wanted, (value) => {
     wanted = value;
+    noteChoices({ outcome: value });
     draw();
   });
   const about = "Choose one to see why it went where it did.";

@@ -1,7 +1,7 @@
 // The last seconds of each lane. It holds still under the pointer, so that a run can be clicked.
 
 import { segmented } from "../kit/controls.js";
-import { h, update } from "../kit/dom.js";
+import { fill, h, update } from "../kit/dom.js";
 import { clock, LANES } from "../kit/format.js";
 import { card } from "../kit/panels.js";
 import { layOut, paint, ROW } from "./timeline_marks.js";
@@ -14,6 +14,8 @@ export function timeline(feed, signal, ...tools) {
   const label = "Timeline of runs. Arrow keys choose one, and Enter explains it.";
   const canvas = h("canvas", { tabindex: 0, role: "application", "aria-label": label });
   const [names, axis, caption] = [h("div.names"), h("div.axis"), h("p.caption")];
+  const end = h("span");
+  let endLabel;
   let windowMs = matchMedia("(max-width: 700px)").matches ? 2000 : 5000;
   let [state, marks, chosen, isHeld] = [feed.state, [], null, false];
 
@@ -34,8 +36,16 @@ export function timeline(feed, signal, ...tools) {
     );
     const ago = (share) => h("span", `−${(windowMs * share) / 1000} s`);
     const shares = canvas.clientWidth < 400 ? [1, 0.5] : [1, 0.8, 0.6, 0.4, 0.2];
-    update(axis, shares.map(ago), h("span", isIdle ? clock(endMs) : "now"));
+    fill(axis, shares.map(ago), end);
+    endLabel = isIdle && clock(endMs);
+    markEnd();
     choose(null);
+  }
+
+  /** The right edge is "now" only while the timeline moves. */
+  function markEnd() {
+    const still = feed.problem ? "offline" : feed.isPaused ? "paused" : isHeld && "held";
+    update(end, still ? `${endLabel || clock(state.now_ms)}, ${still}` : endLabel || "now");
   }
 
   function choose(mark) {
@@ -57,7 +67,8 @@ export function timeline(feed, signal, ...tools) {
 
   const open = (mark) => mark && explain(mark.cases, mark.span);
   canvas.addEventListener("pointermove", (event) => {
-    isHeld = true;
+    // Scrolling brings the canvas under a pointer that lies still, and that is no wish to click.
+    isHeld ||= Boolean(event.movementX || event.movementY);
     const mark = markAt(event);
     if (mark !== chosen) choose(mark);
   });
@@ -74,7 +85,7 @@ export function timeline(feed, signal, ...tools) {
     canvas.addEventListener(type, () => (isHeld = false));
 
   feed.watch((next) => {
-    if (isHeld) return;
+    if (isHeld) return markEnd();
     state = next;
     draw();
   });

@@ -4,6 +4,7 @@ import { dialog, select } from "../kit/controls.js";
 import { fill, h } from "../kit/dom.js";
 import { backend, clock, count, LANES, ms, sum } from "../kit/format.js";
 import { badge, facts, laneTag, meter, notice } from "../kit/panels.js";
+import { versionOf } from "../store.js";
 
 const STAGES = [
   ["receive_ms", "Receiving", "faint"],
@@ -28,6 +29,8 @@ const FAILURES = {
   deadline_too_tight: ["Refused", "Refused at once: the deadline cannot be met"],
   overloaded: ["Refused", "Refused at once: there was no room"],
   rate_limited: ["Refused", "Refused at once: the key is over its rate"],
+  bad_input: ["Bad input", "The input could not be used"],
+  too_large: ["Too large", "The input is too large"],
   deadline_exceeded: ["Expired", "Accepted, but it could not start in time"],
 };
 
@@ -116,8 +119,10 @@ export function explanation(request) {
 
 function particulars({ id, model, version, ended_ms, served, costs, run, error }) {
   const cost = ([mode, time]) => h("div", laneTag(mode), ` ${ms(time)}`);
+  const named = version ? `${model}, version ${version}` : model;
+  const href = `#/models/${model}/${version}`;
   return facts(
-    ["Model", h("a", { href: `#/models/${model}/${version}` }, `${model}, version ${version}`)],
+    ["Model", versionOf(model, version) ? h("a", { href }, named) : named],
     ["Request", h("code", id)],
     ["Ended", clock(ended_ms)],
     ["Code", error && h("code", error.code)],

@@ -2,7 +2,8 @@
 //
 // A call has a `path`, a `query`, and one body: `json`, a `text`, or `files` with a `name` each.
 
-import { access, address, modelPath, request } from "../kit/api.js";
+import { address, modelPath, request } from "../kit/api.js";
+import { state } from "../store.js";
 
 export const predictCall = (model, body) => ({
   path: `${modelPath(model.name, model.version)}/predict`,
@@ -14,8 +15,9 @@ export const rerankCall = (model, query, documents) => ({
   json: { model: `${model.name}:${model.version}`, query, documents },
 });
 
-export function sendCall(call, signal) {
-  return request("POST", call.path, { query: call.query, body: bodyOf(call), signal });
+export function sendCall(call) {
+  const undone = "The request did not run.";
+  return request("POST", call.path, { query: call.query, body: bodyOf(call), undone });
 }
 
 function bodyOf({ json, text, files }) {
@@ -33,7 +35,7 @@ const quote = (text) =>
   /^[\w@%=:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
 
 export function curlLine(call) {
-  const key = access.keys ? ['-H "Authorization: Bearer $DUOLANE_API_KEY"'] : [];
+  const key = state.access.keys ? ['-H "Authorization: Bearer $DUOLANE_API_KEY"'] : [];
   return ["curl", ...key, ...curlBody(call), quote(urlOf(call))].join(" ");
 }
 
@@ -52,9 +54,9 @@ const literal = JSON.stringify;
 
 export function pythonLines(call) {
   const key = `headers={"Authorization": "Bearer " + os.environ["DUOLANE_API_KEY"]}`;
-  const parts = [literal(urlOf(call)), pythonBody(call), access.keys && key, "timeout=60"];
+  const parts = [literal(urlOf(call)), pythonBody(call), state.access.keys && key, "timeout=60"];
   return [
-    ...(access.keys ? ["import os"] : []),
+    ...(state.access.keys ? ["import os"] : []),
     "import httpx",
     "",
     "answer = httpx.post(",

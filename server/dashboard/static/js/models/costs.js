@@ -109,7 +109,10 @@ export function lanesCard({ lanes: { latency, throughput }, batching }) {
         engine(throughput),
         ["Why", throughput.reason],
         ["Batching", `${batching.enabled ? "On" : "Off"}. ${sentence(batching.reason)}`],
-        ["A shared batch", throughput.max_batch_tokens && `Up to ${throughput.max_batch_tokens} tokens`],
+        [
+          "A shared batch",
+          throughput.max_batch_tokens && `Up to ${throughput.max_batch_tokens} tokens`,
+        ],
       ),
     ),
   );

@@ -8,7 +8,11 @@ const MOST_VALUES_IN_A_LINE = 48;
 export const TEXTS = {
   plain: "A cat sleeps.",
   named: "Ada Lovelace wrote to Charles Babbage in London.",
-  compared: ["A cat sleeps on the sofa.", "A kitten is taking a nap.", "Interest rates rose again."],
+  compared: [
+    "A cat sleeps on the sofa.",
+    "A kitten is taking a nap.",
+    "Interest rates rose again.",
+  ],
   query: "How long do cats sleep?",
   passages: ["Dogs need a daily walk.", "A cat sleeps 15 hours a day.", "Cats hunt at dusk."],
 };

@@ -1,12 +1,13 @@
 // Making a version's INT8 variant, and the report on each variant that it has.
 
-import { access, get, modelPath, request, send, sleep } from "../kit/api.js";
-import { action, ask, dropZone } from "../kit/controls.js";
-import { fill, h } from "../kit/dom.js";
-import { bytes, count, LANES, ms, number, percent, sentence } from "../kit/format.js";
+import { get, modelPath } from "../kit/api.js";
+import { action, ask, dropZone, saveFile } from "../kit/controls.js";
+import { h } from "../kit/dom.js";
+import { bytes, count, LANES, ms, number, percent, sentence, sum } from "../kit/format.js";
 import { badge, card, figure, meter, notice, table } from "../kit/panels.js";
+import { change, follow, isAdmin, mayChange, redraw, state } from "../store.js";
+import { checkUpload } from "./limits.js";
 
-const POLL_MS = 700;
 const isUnderWay = (variant) => ["quantizing", "loading"].includes(variant.state);
 
 /** The values of `precision` that a version serves, each with a label. */
@@ -18,95 +19,115 @@ export function precisionsOf(model) {
   ];
 }
 
-export function quantizeCard(model, offer, signal) {
-  const path = modelPath(model.name, model.version);
-  const body = h("div.stack");
-  let latest = 0;
-
-  /** Shows the variants, and goes on doing so while one is being made. */
-  async function follow(problem, known) {
-    const turn = ++latest;
-    try {
-      const variants = Object.values((known ?? (await get(path, { signal }))).variants ?? {});
-      if (turn !== latest) return;
-      const isBusy = variants.some(isUnderWay);
-      const failure = problem && notice("bad", problem.message);
-      fill(body, variants.map(describe), failure, !isBusy && invitation(variants.length > 0));
-      if (isBusy) sleep(POLL_MS).then(() => turn === latest && follow(problem));
-    } catch (error) {
-      const retry = action("button", "Try again", () => follow());
-      fill(body, notice("bad", error.message), h("div", retry));
-    }
+export function quantizeCard() {
+  const model = state.shown;
+  const sending = { share: null, problem: null };
+  function note(share, problem) {
+    Object.assign(sending, { share, problem });
+    redraw();
   }
 
   async function start(files) {
-    const form = new FormData();
-    for (const file of files) form.append("samples", file);
-    const show = (share) => fill(body, progress("Sending the samples", share));
-    await send(`${path}/quantize`, { wait: "none" }, form, show).then(() => follow(), follow);
+    const body = new FormData();
+    for (const file of files) body.append("samples", file);
+    const options = { query: { wait: "none" }, body, undone: "The model was not quantized." };
+    try {
+      checkUpload(sum(files.map((file) => file.size)));
+      note(0);
+      await change("POST", quantizePath(model), { ...options, onProgress: (share) => note(share) });
+      note(null);
+    } catch (error) {
+      note(null, error.message);
+    }
   }
 
-  function invitation(hasVariant) {
-    if (!access.mayChange) return !hasVariant && h("p.muted", "This version has no variant.");
-    const kinds =
-      (offer.takes_pictures && "Photos, a zip of them, or a .npz") ||
-      (offer.takes_text && "A file with a text on each line, or a .npz") ||
-      "A .npz or .npy";
-    const title = `Drop samples here to quantize it${hasVariant ? " again" : " to INT8"}`;
-    const hint = `${kinds}: 8 or more real inputs. They need no labels.`;
-    return dropZone({ title, hint, multiple: true }, start);
-  }
-
-  function describe(variant) {
-    const { precision, state, report } = variant;
-    const name = precision.toUpperCase();
-    const remove = async () => {
-      await request("DELETE", `${path}/quantize`, { query: { precision } });
-      await follow();
-    };
-    const confirm = () =>
-      ask(
-        { title: `Delete the ${name} variant?`, verb: "Delete", isDestructive: true, work: remove },
-        h("p", `Requests that ask for precision=${precision} will fail.`),
-      );
-    const tools = isUnderWay(variant)
-      ? access.mayChange && action("button", "Cancel", remove)
-      : [
-          access.isAdmin &&
-            variant.serves &&
-            action("button", "Download", () => download(precision)),
-          access.mayChange && h("button.quiet", { onclick: confirm }, "Delete"),
-        ];
-    const auto = variant.used_by_auto ? ["used", "good"] : ["not used", "warning"];
-    return [
-      h(
-        "div.row.apart",
-        h(
-          "div.row",
-          h("h3", name),
-          variant.serves && badge(`${auto[0]} by precision=auto`, auto[1]),
-        ),
-        h("div.row", tools),
-      ),
-      isUnderWay(variant) &&
-        progress(variant.progress?.step ?? state, variant.progress?.share ?? 0),
-      state === "failed" && notice("bad", h("strong", "Quantizing failed"), h("p", variant.reason)),
-      variant.warnings?.length > 0 && notice("warning", variant.warnings.join(" ")),
-      report && reportOn(report),
-    ];
-  }
-
-  async function download(precision) {
-    const href = URL.createObjectURL(
-      await get(`${path}/file`, { query: { precision }, as: "blob" }),
-    );
-    h("a", { href, download: `${model.name}.${precision}.onnx` }).click();
-    URL.revokeObjectURL(href);
-  }
-
-  follow(null, model);
+  const variants = () => Object.values(state.shown.variants ?? {});
+  const body = h(
+    "div.stack",
+    follow(variants, (all) => all.map((variant) => describe(model, variant))),
+    follow(
+      () => [sending, variants().some(isUnderWay), precisionsOf(state.shown).length > 1],
+      ([{ share, problem }, isBusy, hasVariant]) => [
+        problem && notice("bad", problem),
+        !isBusy &&
+          (share === null
+            ? invitation(model.offer, hasVariant, start)
+            : progress("Sending the samples", share)),
+      ],
+    ),
+  );
   const about = "A cheaper variant of this version. The uploaded file stays as it is.";
   return card("Quantize", { about }, body);
+}
+
+const quantizePath = ({ name, version }) => `${modelPath(name, version)}/quantize`;
+
+function invitation(offer, hasVariant, start) {
+  if (!mayChange()) return !hasVariant && h("p.muted", "This version has no variant.");
+  const kinds =
+    (offer.takes_pictures && "Photos, a zip of them, or a .npz") ||
+    (offer.takes_text && "A file with a text on each line, or a .npz") ||
+    "A .npz or .npy";
+  const title = `Drop samples here to quantize it${hasVariant ? " again" : " to INT8"}`;
+  const hint = [
+    `${kinds}: 8 or more real inputs. They need no labels.`,
+    hasVariant && " If that succeeds, it replaces the INT8 variant.",
+  ];
+  return dropZone({ title, hint, multiple: true }, start);
+}
+
+function describe(model, variant) {
+  const { precision, state: status, report } = variant;
+  const auto = variant.used_by_auto ? ["used", "good"] : ["not used", "warning"];
+  return [
+    h(
+      "div.row.apart",
+      { "data-key": precision },
+      h(
+        "div.row",
+        h("h3", precision.toUpperCase()),
+        variant.serves && badge(`${auto[0]} by precision=auto`, auto[1]),
+      ),
+      h("div.row", buttons(model, variant)),
+    ),
+    isUnderWay(variant) && progress(variant.progress?.step ?? status, variant.progress?.share ?? 0),
+    status === "failed" &&
+      notice(
+        "bad",
+        h("strong", "Quantizing failed"),
+        h("p", variant.reason, variant.serves && " The earlier variant still serves."),
+      ),
+    variant.warnings?.length > 0 && notice("warning", variant.warnings.join(" ")),
+    report && reportOn(report),
+  ];
+}
+
+function buttons(model, { precision, state: status, progress: job, serves, report }) {
+  const query = { precision };
+  // A job has a route of its own, so that a late Cancel cannot reach the variant.
+  const endJob = () =>
+    change("DELETE", `${quantizePath(model)}/job`, { query, undone: "The job was not cancelled." });
+  const remove = () =>
+    change("DELETE", quantizePath(model), { query, undone: "The variant was not deleted." });
+  const title = `Delete the ${precision.toUpperCase()} variant?`;
+  const confirm = () =>
+    ask(
+      { title, verb: "Delete", isDestructive: true, work: remove },
+      h("p", `Requests that ask for precision=${precision} will fail.`),
+    );
+  async function download() {
+    const file = await get(`${modelPath(model.name, model.version)}/file`, { query, as: "blob" });
+    saveFile(`${model.name}.${precision}.onnx`, file);
+  }
+  if (job) return mayChange() && action("button", "Cancel", endJob);
+  return [
+    isAdmin() && serves && action("button", "Download", download),
+    mayChange() && [
+      // A stored variant that fails to load has no job to dismiss.
+      status === "failed" && (serves || !report) && action("button.quiet", "Dismiss", endJob),
+      report && h("button.quiet", { onclick: confirm }, "Delete"),
+    ],
+  ];
 }
 
 const progress = (step, share) =>
@@ -131,6 +152,8 @@ function reportOn(report) {
   ];
   const method = [
     `Judged on ${report.held_out} of ${count(report.samples, "sample")}.`,
+    report.skipped_count > 0 &&
+      `Passed over ${count(report.skipped_count, "other file")}: ${report.skipped_files.join(", ")}.`,
     report.method && `Ranges by ${report.method}.`,
     report.layers > 0 && `${report.float_layers.length} of ${report.layers} layers stay in float.`,
   ];

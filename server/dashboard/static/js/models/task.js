@@ -3,8 +3,9 @@
 import { sentence } from "../kit/format.js";
 import { badge } from "../kit/panels.js";
 
-export function taskBadge({ task, reranks, takes_pictures: takesPictures }) {
+export function taskBadge({ task, reranks, takes_pictures: takesPictures, takes_text: takesText }) {
   if (reranks) return badge("Reranking");
-  if (task === "embedding") return badge(takesPictures ? "Image embedding" : "Text embedding");
+  if (task === "embedding" && takesPictures) return badge("Image embedding");
+  if (task === "embedding" && takesText) return badge("Text embedding");
   return task && badge(sentence(task));
 }

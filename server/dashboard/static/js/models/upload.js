@@ -1,12 +1,14 @@
-// Dropping files, naming the model, and following it until it serves and is tuned.
+// Dropping files, naming the model, and sending them.
 
-import { get, modelPath, ownPath, request, send, sleep } from "../kit/api.js";
-import { action, checkbox, dropZone, field, select } from "../kit/controls.js";
-import { fill, h } from "../kit/dom.js";
-import { backend, bytes, ms, percent } from "../kit/format.js";
+import { modelPath, request } from "../kit/api.js";
+import { checkbox, dropZone, field, select } from "../kit/controls.js";
+import { fill, h, refill } from "../kit/dom.js";
+import { bytes, percent, sum } from "../kit/format.js";
 import { badge, card, notice } from "../kit/panels.js";
-
-export const NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._\\-]{0,127}";
+import { refresh } from "../store.js";
+import { NAME_PATTERN } from "./changes.js";
+import { checkUpload } from "./limits.js";
+import { dismissEnded, progressCard, startFollowing } from "./uploads.js";
 
 const ROLES = [
   [/\.(onnx|zip)$/i, "model"],
@@ -19,25 +21,19 @@ const PRESETS = [
   ["", "As the last version, or tensors only"],
   ['{"image": "imagenet"}', "Photos, prepared as for ImageNet"],
 ];
-const STEPS = ["Sending", "Checking", "Timing batches", "Compiling", "Tuning"];
-const STEP_OF = { "warming the throughput lane": 2, "preparing the latency lane": 3 };
-const POLL_MS = 250;
-const PATIENCE_MS = 10_000;
 
-// One for the whole visit, so that an upload goes on, and is still shown, after a look elsewhere.
-const node = h("div");
-let onChange;
+// One for the whole visit, so that sending goes on, and is still shown, after a look elsewhere.
+const node = h("div", { "data-key": "upload" });
 
-export function uploader(listener) {
-  onChange = listener;
+export function uploader() {
   if (!node.firstChild) offer();
   return node;
 }
 
-function offer(...outcome) {
+function offer(problem) {
   const title = "Drop an ONNX file or a zip here, or choose one";
   const hint = "With it may come a config, labels, a tokenizer.json, samples and external data.";
-  fill(node, h("div.stack", outcome, dropZone({ title, hint, multiple: true }, review)));
+  refill(node, h("div.stack", problem, dropZone({ title, hint, multiple: true }, review)));
 }
 
 function review(files) {
@@ -56,7 +52,7 @@ function review(files) {
     const form = new FormData();
     for (const [role, file] of parts) form.append(role, file);
     if (options.config) form.append("config", options.config);
-    upload(form, options);
+    upload(form, sum(files.map((file) => file.size)), options);
   }
 
   const listed = ([role, file]) => h("li", badge(role), file.name, h("small", bytes(file.size)));
@@ -82,82 +78,29 @@ function review(files) {
   name.focus();
 }
 
-async function upload(form, { name, activate, tune }) {
-  const [steps, status] = [h("ol.steps"), h("p.muted", { role: "status" })];
-  function reach(step, text) {
-    const stateOf = (i) => (i < step ? "done" : i === step ? "current" : null);
-    const shown = tune ? STEPS : STEPS.slice(0, -1);
-    fill(
-      steps,
-      shown.map((label, i) => h("li", { class: stateOf(i) }, label)),
-    );
-    fill(status, text);
-  }
-  fill(node, card(`Uploading ${name}`, {}, h("div.stack", steps, status)));
-  reach(0, "");
-  let trouble = "was not uploaded";
+async function upload(body, size, { name, activate, tune }) {
+  dismissEnded();
+  const sending = new AbortController();
+  const cancel = h("button", { onclick: () => sending.abort() }, "Cancel");
+  const panel = progressCard(name, Boolean(tune), 0, percent(0), cancel);
+  refill(node, panel);
   try {
-    const { models } = await get("models");
-    const known = models.find((each) => each.name === name)?.versions ?? [];
-    const query = { wait: "none", activate: Boolean(activate) };
-    const sent = await send(modelPath(name), query, form, (share) => reach(0, percent(share)));
-    trouble = "was sent, but its progress was lost";
-    const path = modelPath(name, sent.answer.version);
-    let model = sent.answer;
-    for (; model.state === "loading"; model = await patiently(path)) {
-      reach(STEP_OF[model.progress] ?? 1, `Version ${model.version}: ${model.progress}.`);
-      await sleep(POLL_MS);
-    }
-    if (model.state === "failed") {
-      // As with curl, a failed upload leaves nothing. But it may have matched an older version.
-      if (!known.includes(model.version)) await request("DELETE", path);
-      trouble = "was not uploaded";
-      throw new Error(model.reason);
-    }
-    onChange(name);
-    if (tune) {
-      reach(4, "It is ready for requests already. Tuning only makes it faster.");
-      model = await request("POST", ownPath(model, "tune"));
-    }
-    const serving = await get(modelPath(name));
-    const isHeldBack = activate && serving.version !== model.version;
-    offer(isHeldBack ? heldBack(model, serving) : success(model, sent.status === 200));
+    checkUpload(size);
+    const sent = await request("POST", `${modelPath(name)}/uploads`, {
+      query: { activate: Boolean(activate) },
+      body,
+      signal: sending.signal,
+      undone: "The model was not uploaded.",
+      onProgress(share) {
+        fill(panel.querySelector("[role=status]"), percent(share));
+        cancel.hidden = share === 1; // hanging up would no longer stop it
+      },
+    });
+    startFollowing(sent, Boolean(tune));
+    await refresh();
+    offer();
   } catch (error) {
-    offer(notice("bad", h("strong", `${name} ${trouble}`), h("p", error.message)));
+    const problem = notice("bad", h("strong", `${name} was not uploaded`), h("p", error.message));
+    offer(!sending.signal.aborted && problem);
   }
-  onChange(name);
-}
-
-/** Another replica may take a few seconds to learn of a new version. */
-async function patiently(path) {
-  for (const untilMs = performance.now() + PATIENCE_MS; ; await sleep(POLL_MS)) {
-    try {
-      return await get(path);
-    } catch (error) {
-      if (error.status !== 404 || performance.now() > untilMs) throw error;
-    }
-  }
-}
-
-function heldBack(model, serving) {
-  const { name, version } = model;
-  async function promote() {
-    const body = JSON.stringify({ version });
-    await request("PUT", `${modelPath(name)}/aliases/default`, { body });
-    offer(success(model));
-    onChange(name);
-  }
-  const text =
-    `Version ${version} of ${name} is ready, ` +
-    `but the alias default keeps the traffic on version ${serving.version}.`;
-  const button = action("button", `Promote version ${version}`, promote);
-  return notice("warning", h("div.row.apart", h("p", { role: "status" }, text), button));
-}
-
-function success({ name, version, staged, lanes }, isUnchanged) {
-  const link = h("a", { href: `#/models/${name}/${version}` }, `Version ${version} of ${name}`);
-  const state = isUnchanged ? "has these files already" : staged ? "is staged" : "is ready";
-  const lane = lanes?.latency;
-  const speed = lane?.ms && ` A run takes ${ms(lane.ms)} on ${backend(lane.backend)}.`;
-  return notice("good", h("p", { role: "status" }, link, ` ${state}.`, speed));
 }

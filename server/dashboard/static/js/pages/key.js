@@ -1,29 +1,36 @@
-import { checkAccess, setKey } from "../kit/api.js";
+import { get } from "../kit/api.js";
 import { field } from "../kit/controls.js";
 import { fill, h } from "../kit/dom.js";
 import { notice } from "../kit/panels.js";
+import { forget, recall, remember } from "../kit/tab.js";
+import { refresh } from "../store.js";
 
-export function keyPage(onAccepted) {
+export function keyPage() {
   const input = h("input", {
     type: "password",
     required: true,
     "data-focus": true,
     autocomplete: "off",
   });
-  const problem = h("div");
+  const undone = recall("refusal");
+  const problem = h(
+    "div",
+    undone &&
+      notice("bad", h("strong", "This key is no longer accepted"), h("p", undone.join(" "))),
+  );
 
   async function onsubmit(event) {
     event.preventDefault();
     try {
       const key = input.value.trim();
       if (!/^[!-~]+$/.test(key)) throw new Error("A key is one word of ASCII, without its scope.");
-      setKey(key);
-      const { scope } = await checkAccess();
+      const { scope } = await get("access", { key });
       if (!scope) throw new Error("The server does not know this key.");
       if (scope === "metrics") throw new Error("This key may only read /metrics.");
-      onAccepted();
+      forget("refusal");
+      remember("key", key);
+      await refresh();
     } catch (error) {
-      setKey(null);
       fill(problem, notice("bad", error.message));
       input.select();
     }

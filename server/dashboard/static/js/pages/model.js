@@ -1,73 +1,86 @@
-import { access, get, modelPath, ownPath } from "../kit/api.js";
 import { copyable, select } from "../kit/controls.js";
 import { h } from "../kit/dom.js";
 import { date, shape } from "../kit/format.js";
-import { badge, card, heading, load, loading, notice, stateBadge, table } from "../kit/panels.js";
+import { badge, card, heading, stateBadge, table } from "../kit/panels.js";
 import { graphCard } from "../graph/card.js";
-import { costsCard, headline, lanesCard } from "../models/costs.js";
 import { curlLine } from "../models/call.js";
+import { costsCard, headline, lanesCard } from "../models/costs.js";
 import { exampleCall } from "../models/example.js";
 import { quantizeCard } from "../models/quantize.js";
+import { whileReady, whileStored } from "../models/shown.js";
 import { taskBadge } from "../models/task.js";
+import { trafficNow } from "../models/traffic.js";
 import { versions } from "../models/versions.js";
+import { follow, isAdmin, modelNamed, state, versionOf } from "../store.js";
 
-export async function modelPage({ name, version, signal, reload }) {
-  let model = await get(modelPath(name, version), { signal });
-  const offer = model.state === "ready" && (await get(ownPath(model, "offer"), { signal }));
-  // A version that has not been loaded since the start is timed by that request.
-  if (offer && !model.lanes) model = await get(modelPath(name, version), { signal });
-
-  function onChange(shown) {
-    const now = shown.find((each) => each.version === model.version);
-    if (!shown.length) location.hash = "#/models";
-    else if (now && now.state !== model.state) reload();
-    else if (shown[0].versions.includes(model.version)) return;
-    else if (version) location.hash = `#/models/${name}`;
-    else reload();
-  }
-  const stored = h("div");
-  load(stored, () => versions(name, signal, onChange));
-
+export function modelPage({ name, version }) {
+  // It stays while one version takes another's place, since its buttons are what cause that.
+  const stored = follow(
+    () => Boolean(modelNamed(name)),
+    (exists) => exists && card("Versions and aliases", {}, versions(name)),
+  );
   return [
-    top(model, offer),
-    offer ? details(model, offer, signal) : notServing(model),
-    card("Versions and aliases", {}, stored),
+    top(name, version),
+    whileStored("models", { name, version }, () => whileReady(details)),
+    stored,
   ];
 }
 
-function top(model, offer) {
-  const { name, version } = model;
+function top(name, wanted) {
+  // Only what it shows, or the menu would be drawn anew, and so close, whenever a cost drifts.
+  function standing() {
+    const model = modelNamed(name);
+    if (!model || state.shown === null) return null;
+    const version = state.shown?.version ?? (wanted ? Number(wanted) : model.version);
+    const { sha256, offer } = state.shown ?? {};
+    return { version, rollout: model.rollout, sha256, offer: offer && { ...offer, costs: null } };
+  }
   const onchange = (event) => (location.hash = `#/models/${name}/${event.target.value}`);
-  const options = model.versions.toReversed().map((each) => [each, `Version ${each}`]);
-  return heading(
-    [
-      h("a.muted", { href: "#/models" }, "Models"),
-      h("span.muted", "/"),
-      name,
-      stateBadge(model),
-      offer && taskBadge(offer),
-    ],
-    `Uploaded ${date(model.created)} · SHA-256 ${model.sha256.slice(0, 12)}`,
-    select(options, version, { onchange, "aria-label": "Version" }),
-    access.isAdmin && h("a.button", { href: `#/overview/${name}` }, "Traffic"),
-    model.state === "ready" &&
-      h("a.button.primary", { href: `#/try/${name}/${version}` }, "Try it"),
-  );
+  function draw({ version, rollout, sha256, offer }) {
+    const own = versionOf(name, version);
+    const options = rollout.versions.map((each) => [each.version, `Version ${each.version}`]);
+    const about = [
+      own && `Uploaded ${date(own.created)}`,
+      sha256 && `SHA-256 ${sha256.slice(0, 12)}`,
+      trafficNow(rollout),
+    ];
+    return heading(
+      [
+        h("a.muted", { href: "#/models" }, "Models"),
+        h("span.muted", "/"),
+        name,
+        own && stateBadge(own),
+        offer && taskBadge(offer),
+      ],
+      about.filter(Boolean).join(" · "),
+      select(options.reverse(), version, { onchange, "aria-label": "Version" }),
+      isAdmin() && h("a.button", { href: `#/overview/${name}` }, "Traffic"),
+      own?.state === "ready" &&
+        h("a.button.primary", { href: `#/try/${name}/${version}` }, "Try it"),
+    );
+  }
+  return follow(standing, (found) => found && draw(found));
 }
 
-function notServing({ state, reason }) {
-  if (state === "loading") return h("div.card", loading("This version is loading…"));
-  if (state === "failed") return notice("bad", h("strong", "This version failed"), h("p", reason));
-  return notice("advice", "This version is unloaded. Load it to see more.");
-}
-
-function details(model, offer, signal) {
+function details() {
+  const lanes = () => [state.shown.lanes, state.shown.batching];
+  const times = ({ latency, throughput } = state.shown.lanes) => [
+    latency.ms,
+    throughput.ms_by_batch,
+  ];
   return [
-    headline(model, offer),
-    h("div.columns", costsCard(model), lanesCard(model)),
-    access.isAdmin && graphCard(model, signal),
-    h("div.columns", tensorsCard(model), curlCard(model, offer)),
-    quantizeCard(model, offer, signal),
+    follow(
+      () => [state.shown.offer, times()],
+      ([offer]) => headline(state.shown, offer),
+    ),
+    h(
+      "div.columns",
+      follow(times, () => costsCard(state.shown)),
+      follow(lanes, () => lanesCard(state.shown)),
+    ),
+    isAdmin() && graphCard(),
+    h("div.columns", tensorsCard(state.shown), curlCard()),
+    quantizeCard(),
   ];
 }
 
@@ -78,9 +91,12 @@ function tensorsCard({ inputs, outputs }) {
   return card("Inputs and outputs", {}, table(["Side", "Name", "Type", "Shape"], all));
 }
 
-function curlCard(model, offer) {
-  const deadline_ms = offer.costs && Math.ceil(offer.costs.tight_below_ms / 50 + 1) * 50;
-  const line = curlLine({ ...exampleCall(model, offer), query: { deadline_ms } });
+function curlCard() {
+  function line() {
+    const { offer } = state.shown;
+    const deadline_ms = offer.costs && Math.ceil(offer.costs.tight_below_ms / 50 + 1) * 50;
+    return curlLine({ ...exampleCall(state.shown, offer), query: { deadline_ms } });
+  }
   const about = "Leave the version out to follow the model's traffic rules.";
-  return card("Call it", { about }, copyable(line));
+  return card("Call it", { about }, follow(line, copyable));
 }

@@ -1,111 +1,100 @@
-import { access, get } from "../kit/api.js";
-import { fill, h, refill } from "../kit/dom.js";
-import { backend, count, LANES, ms, number } from "../kit/format.js";
-import { badge, empty, heading, load, stateBadge } from "../kit/panels.js";
+import { h, refill } from "../kit/dom.js";
+import { backend, count, LANES, ms, number, percent } from "../kit/format.js";
+import { badge, empty, heading, stateBadge } from "../kit/panels.js";
 import { precisionsOf } from "../models/quantize.js";
+import { taskBadge } from "../models/task.js";
 import { uploader } from "../models/upload.js";
+import { uploadReports } from "../models/uploads.js";
 import { versions } from "../models/versions.js";
+import { follow, mayChange, modelNamed, redraw, state, watch } from "../store.js";
 
 const FILTER_FROM = 8;
-const WHILE_LOADING_MS = 1000;
 
-export async function modelsPage({ signal }) {
-  const list = h("div.stack");
+export function modelsPage() {
   const label = "Filter by name";
-  const filter = h("input", { type: "search", placeholder: label, "aria-label": label });
-  const opened = new Map(); // the versions panel of each model that shows it
-  let [models, timer] = [[], null];
+  const attributes = { type: "search", placeholder: label, "aria-label": label, oninput: redraw };
+  const [filter, list] = [h("input", attributes), h("div.stack")];
+  let entries = new Map();
 
-  async function refresh() {
-    ({ models } = await get("models", { signal }));
-    for (const name of opened.keys()) {
-      if (!models.some((model) => model.name === name)) opened.delete(name);
-    }
-    draw();
-    clearTimeout(timer);
-    if (models.some((model) => model.state === "loading")) {
-      timer = setTimeout(quietly, WHILE_LOADING_MS);
-    }
-  }
-  const quietly = () => refresh().catch(() => {}); // the list stays as it was
-
-  function toggle(name) {
-    if (!opened.delete(name)) {
-      const panel = h("div.opened");
-      opened.set(name, panel);
-      load(panel, () => versions(name, signal, quietly));
-    }
-    draw();
-  }
-
-  function draw() {
-    filter.hidden = models.length < FILTER_FROM && !filter.value;
+  function select() {
     const wanted = filter.value.trim().toLowerCase();
-    const shown = models.filter((model) => model.name.toLowerCase().includes(wanted));
-    if (shown.length)
-      refill(
-        list,
-        shown.map((model) => entry(model, opened.get(model.name), toggle)),
-      );
-    else if (wanted) fill(list, h("div.card", empty("No model has such a name", "")));
-    else fill(list, h("div.card", empty("No models yet", "An uploaded model is listed here.")));
+    const names = state.models.map((model) => model.name);
+    const isHidden = names.length < FILTER_FROM && !filter.value;
+    return [names.filter((name) => name.toLowerCase().includes(wanted)), isHidden, Boolean(wanted)];
   }
+  watch(list, select, ([names, isHidden, isFiltered]) => {
+    filter.hidden = isHidden;
+    // An entry that stays is kept, and with it whether it is open.
+    entries = new Map(names.map((name) => [name, entries.get(name) ?? entry(name)]));
+    const none = isFiltered
+      ? empty("No model has such a name", "")
+      : empty("No models yet", "An uploaded model is listed here.");
+    refill(list, names.length ? [...entries.values()] : h("div.card", none));
+  });
 
-  filter.addEventListener("input", draw);
-  await refresh();
-  const limit = access.read_only ? "This server is read-only." : "Changes need an admin key.";
-  function onUploaded(name) {
-    opened.delete(name);
-    quietly();
-  }
+  const limit = state.access.read_only ? "This server is read-only." : "Changes need an admin key.";
   return [
-    heading("Models", !access.mayChange && limit, filter),
-    access.mayChange && uploader(onUploaded),
+    heading("Models", !mayChange() && limit, filter),
+    mayChange() && [uploadReports(), uploader()],
     list,
   ];
 }
 
-function entry(model, panel, toggle) {
-  const { name, lanes } = model;
+function entry(name) {
+  let isOpen = false;
+  function toggle() {
+    isOpen = !isOpen;
+    redraw();
+  }
+  // Its costs drift with every request, and the list does not show them.
+  const described = () => {
+    const model = modelNamed(name);
+    return [{ ...model, offer: model.offer && { ...model.offer, costs: null } }, isOpen];
+  };
+  return h(
+    "section.card.entry",
+    { "aria-label": name, "data-key": name },
+    follow(described, ([model]) => summary(model, isOpen, toggle)),
+    follow(
+      () => isOpen,
+      () => isOpen && h("div.opened", versions(name)),
+    ),
+  );
+}
+
+function summary(model, isOpen, toggle) {
+  const { name, lanes, traffic } = model;
   const lane = (mode, ...text) =>
     h("div.lane", h("span.tag", { class: mode }, LANES[mode]), h("span", text));
   const rates = Object.entries(lanes?.throughput.ms_by_batch ?? {}).map(([n, t]) => (1000 * n) / t);
   const variants = precisionsOf(model).slice(1);
-  const button = {
-    "aria-expanded": String(Boolean(panel)),
-    "data-key": `versions ${name}`,
-    onclick: () => toggle(name),
-  };
+  const share = traffic === 1 ? "" : ` takes ${traffic ? percent(traffic) : "none"} of the traffic`;
   return h(
-    "section.card.entry",
-    { "aria-label": name },
+    "div.summary",
     h(
-      "div.summary",
+      "div",
       h(
-        "div",
-        h(
-          "div.row",
-          h("h2", h("a", { href: `#/models/${name}`, "data-key": name }, name)),
-          stateBadge(model),
-          variants.map(([, label]) => badge(label)),
-        ),
-        h(
-          "p.muted",
-          `Version ${model.version} · ${count(model.versions.length, "version")} stored`,
-        ),
+        "div.row",
+        h("h2", h("a", { href: `#/models/${name}` }, name)),
+        stateBadge(model),
+        taskBadge(model.offer ?? model),
+        variants.map(([, label]) => badge(label)),
       ),
-      lanes
-        ? [
-            lane("latency", `${ms(lanes.latency.ms)} on ${backend(lanes.latency.backend)}`),
-            lane("throughput", rates.length ? `${number(Math.max(...rates))} rows/s` : "Not timed"),
-          ]
-        : h("p.muted.why", model.reason ?? model.progress),
       h(
-        "div.row.end",
-        model.state === "ready" && h("a.button", { href: `#/try/${name}` }, "Try it"),
-        h("button.disclosure", button, "Versions"),
+        "p.muted",
+        `Version ${model.version}${share} · ${count(model.versions.length, "version")} stored`,
       ),
     ),
-    panel,
+    lanes
+      ? [
+          lane("latency", `${ms(lanes.latency.ms)} on ${backend(lanes.latency.backend)}`),
+          lane("throughput", rates.length ? `${number(Math.max(...rates))} rows/s` : "Not timed"),
+        ]
+      : h("p.muted.why", model.reason ?? model.progress),
+    h(
+      "div.row.end",
+      model.state === "ready" && h("a.button", { href: `#/try/${name}` }, "Try it"),
+      h("button.disclosure", { "aria-expanded": String(isOpen), onclick: toggle }, "Versions"),
+    ),
   );
 }

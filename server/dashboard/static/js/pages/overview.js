@@ -1,117 +1,124 @@
-import { access, get, modelPath } from "../kit/api.js";
+import { address } from "../kit/api.js";
 import { action, segmented, select, toast } from "../kit/controls.js";
-import { fill, h, update } from "../kit/dom.js";
+import { h, update } from "../kit/dom.js";
 import { clock } from "../kit/format.js";
-import { empty, heading, notice } from "../kit/panels.js";
+import { empty, heading, load, notice } from "../kit/panels.js";
+import { noteChoices, place } from "../kit/place.js";
 import { BURST_ABOUT, sendBurst } from "../live/burst.js";
 import * as charts from "../live/charts.js";
 import { Feed } from "../live/feed.js";
 import { divide, lastSeconds } from "../live/period.js";
 import { requests } from "../live/requests.js";
 import { timeline } from "../live/timeline.js";
+import { follow, isAdmin, modelNamed, state } from "../store.js";
 
 const WINDOWS = [1, 5, 15].map((minutes) => [minutes * 60, `${minutes} min`]);
 const POINTS = 60;
 const MOST_OUTAGES = 10;
 
-let windowS = 60;
+function periodS() {
+  const wanted = Number(place().choices.period);
+  return (WINDOWS.find(([seconds]) => seconds === wanted) ?? WINDOWS[0])[0];
+}
 
-export async function overviewPage({ name, signal }) {
-  if (!access.isAdmin) {
+export function overviewPage({ name, choices, signal }) {
+  if (!isAdmin()) {
     const models = h("a.button", { href: "#/models" }, "See the models");
     return empty("The overview needs an admin key", "It shows other callers' requests.", models);
   }
-  const feed = await new Feed(name, signal).start();
+  const feed = new Feed(name, signal);
+  feed.isPaused = choices.paused === "true";
+  const period = segmented("Period", WINDOWS, periodS(), (seconds) => {
+    noteChoices({ period: seconds });
+    feed.announce();
+  });
+  const figures = h("div.page");
+  load(figures, async () => panels(await feed.start(), name, signal));
+  return [
+    heading("Overview", null, modelFilter(name), period, pauseButton(feed)),
+    outages(name),
+    figures,
+  ];
+}
+
+function panels(feed, name, signal) {
   const summary = charts.headline();
   const { rates, deadlines, times, queues, batchSizes, devices } = charts;
-  const panels = [rates(), deadlines(), times(), queues(), batchSizes(), devices()];
-
-  function draw() {
-    const { state } = feed;
-    const points = divide(state, windowS, POINTS);
+  const all = [rates(), deadlines(), times(), queues(), batchSizes(), devices()];
+  feed.watch((report) => {
+    const points = divide(report, periodS(), POINTS);
     const ticks = [points[0], points[POINTS / 2], points.at(-1)].map((each) => clock(each.endedMs));
-    const whole = lastSeconds(state, windowS);
-    for (const panel of [summary, ...panels]) panel.show({ state, points, ticks, whole });
-  }
-  feed.watch(draw);
-
-  const period = segmented("Period", WINDOWS, windowS, (value) => {
-    windowS = value;
-    draw();
+    const whole = lastSeconds(report, periodS());
+    for (const panel of [summary, ...all]) panel.show({ state: report, points, ticks, whole });
   });
   return [
-    heading("Overview", null, modelFilter(feed, name), period, pauseButton(feed)),
-    advice(feed, name),
-    outages(feed),
+    firstSteps(feed, name),
     summary.node,
     timeline(feed, signal, h("a.button.quiet", { href: `#/try/${name ?? ""}` }, "Send a burst…")),
     h(
       "div.columns.three",
-      panels.map((panel) => panel.node),
+      all.map((panel) => panel.node),
     ),
     requests(feed),
   ];
 }
 
-function modelFilter(feed, chosen = "") {
-  const holder = h("div");
-  const onchange = (event) => (location.hash = `#/overview/${event.target.value}`);
-  let listed;
-  feed.watch(({ models }) => {
-    if (models.join() === listed) return;
-    listed = models.join();
-    const names = [...new Set([...models, chosen])].filter(Boolean);
-    const options = [["", "All models"], ...names.map((name) => [name, name])];
-    fill(holder, select(options, chosen, { onchange, "aria-label": "Model" }));
+function modelFilter(chosen = "") {
+  function onchange(event) {
+    location.hash = address(`#/overview/${event.target.value}`, place().choices);
+  }
+  const names = () => [...new Set([...state.models.map((model) => model.name), chosen])];
+  return follow(names, (all) => {
+    const options = [["", "All models"], ...all.filter(Boolean).map((name) => [name, name])];
+    return select(options, chosen, { onchange, "aria-label": "Model" });
   });
-  return holder;
 }
 
 function pauseButton(feed) {
-  const button = h("button.pulse", { title: "Pause or resume" });
+  function onclick() {
+    feed.setPaused(!feed.isPaused);
+    noteChoices({ paused: feed.isPaused || null });
+    draw();
+  }
+  const button = h("button.pulse", { title: "Pause or resume", onclick });
   function draw() {
     const [text, tone] = feed.problem ? ["Offline", "bad"] : ["Live", "good"];
     button.ariaPressed = feed.isPaused;
     button.className = `pulse tag ${feed.isPaused ? "faint" : tone}`;
     update(button, feed.isPaused ? "Paused" : text);
   }
-  button.addEventListener("click", () => {
-    feed.setPaused(!feed.isPaused);
-    draw();
-  });
   feed.watch(draw);
   return button;
 }
 
-/** Requests to such a model end before they are counted, so no figure shows them. */
-function outages(feed) {
-  const holder = h("div");
-  const line = ([name, state]) =>
+function outages(chosen) {
+  const isDown = ({ name, traffic }) => !traffic && (!chosen || name === chosen);
+  const why = (model) => (model.state === "ready" ? "staged" : model.state);
+  const select = () =>
+    chosen && !modelNamed(chosen)
+      ? null
+      : state.models.filter(isDown).map((model) => [model.name, why(model)]);
+  const line = ([name, reason]) =>
     h(
       "p",
       h("a", { href: `#/models/${name}` }, h("strong", name)),
-      ` is not serving: ${state}. Its requests get a 503, which the figures below leave out.`,
+      ` is not serving: ${reason}. Requests that name no version get a 503.`,
     );
-  feed.watch(({ down }) => {
-    const models = Object.entries(down);
-    const tone = models.every(([, state]) => state === "loading") ? "warning" : "bad";
-    update(holder, models.length > 0 && notice(tone, models.slice(0, MOST_OUTAGES).map(line)));
+  return follow(select, (down) => {
+    if (!down) return notice("bad", `There is no model ${chosen}. It may have been deleted.`);
+    const isPassing = down.every(([, reason]) => ["loading", "staged"].includes(reason));
+    const lines = down.slice(0, MOST_OUTAGES).map(line);
+    return lines.length > 0 && notice(isPassing ? "warning" : "bad", lines);
   });
-  return holder;
 }
 
-/** What to do about a server that is out of reach, has no model, or has had no request. */
-function advice(feed, name) {
-  const holder = h("div");
-  async function burst() {
-    const { models, down } = feed.state;
-    const chosen = name || (models.find((each) => !Object.hasOwn(down, each)) ?? models[0]);
-    toast(await sendBurst(await get(modelPath(chosen))));
-  }
+/** What to do about a server that has no model, or has had no request. */
+function firstSteps(feed, name) {
+  const serving = () => state.models.find((each) => each.traffic && (!name || each.name === name));
+  const burst = async () => toast(await sendBurst(serving()));
   const say = (title, text, button) =>
     notice("advice", h("div", h("strong", title), h("p.muted", text)), button);
   const notices = {
-    offline: () => notice("bad", `${feed.problem.message} Showing what came last, and retrying.`),
     bare: () =>
       say(
         "No models yet",
@@ -121,11 +128,9 @@ function advice(feed, name) {
     quiet: () =>
       say("No requests yet", BURST_ABOUT, action("button.primary", "Send a burst", burst)),
   };
-  let shown;
-  feed.watch(({ models, cases }) => {
-    const kind = feed.problem ? "offline" : !cases.length && (models.length ? "quiet" : "bare");
-    if (kind !== shown) fill(holder, notices[kind]?.());
-    shown = kind;
-  });
-  return holder;
+  const kind = () => (state.models.length ? serving() && "quiet" : "bare");
+  return follow(
+    () => !feed.state.cases.length && kind(),
+    (chosen) => notices[chosen]?.(),
+  );
 }

@@ -1,120 +1,76 @@
-import { access, get, modelPath, ownPath } from "../kit/api.js";
-import { action, segmented, select } from "../kit/controls.js";
+import { action, select } from "../kit/controls.js";
 import { fill, h } from "../kit/dom.js";
-import { LANES } from "../kit/format.js";
-import { card, empty, heading, load, notice } from "../kit/panels.js";
+import { empty, heading, load, loading, notice } from "../kit/panels.js";
 import { BURST_ABOUT, sendBurst } from "../live/burst.js";
 import { Feed } from "../live/feed.js";
 import { timeline } from "../live/timeline.js";
-import { explanation } from "../live/why.js";
-import { sendCall } from "../models/call.js";
-import { precisionsOf } from "../models/quantize.js";
+import { whileReady, whileStored } from "../models/shown.js";
 import { taskBadge } from "../models/task.js";
-import { deadlineSlider } from "../try/deadline.js";
-import { inputPicker } from "../try/kinds.js";
+import { follow, isAdmin, modelNamed, state } from "../store.js";
+import { bench } from "../try/bench.js";
 
-export async function tryPage({ name, version, signal }) {
-  const { models } = await get("models", { signal });
-  const ready = models.filter((model) => model.state === "ready").map((model) => model.name);
-  if (!name && !ready.length) {
-    const link = h("a.button.primary", { href: "#/models" }, "Go to Models");
-    return [
-      heading("Try it"),
-      h("div.card", empty("No model is ready", "Upload one first.", link)),
-    ];
-  }
-  const model = await get(modelPath(name || ready[0], version), { signal });
-  const offer = await get(ownPath(model, "offer"), { signal });
+/** The name and version of the last visit, which an address without a model leads back to. */
+let last = {};
 
-  const names = [...new Set([...ready, model.name])].map((each) => [each, each]);
-  const onchange = (event) => (location.hash = `#/try/${event.target.value}`);
+export function tryPage({ name, version }) {
+  if (!name) return [heading("Try it"), firstModel()];
+  last = { name, version };
   return [
-    heading(
-      ["Try it", taskBadge(offer)],
-      null,
-      select(names, model.name, { onchange, "aria-label": "Model" }),
-      h(
-        "a.button",
-        { href: `#/models/${model.name}/${model.version}` },
-        `Version ${model.version}`,
-      ),
+    top(name),
+    whileStored("try", { name, version }, () =>
+      whileReady((signal) => [bench(signal), isAdmin() && burst(state.shown, signal)]),
     ),
-    bench(model, offer, signal),
-    access.isAdmin && burst(model, signal),
   ];
 }
 
-function bench(model, offer, signal) {
-  const answer = h("div.stack.answer", { "aria-live": "polite" });
-  fill(answer, empty("Nothing sent yet", "The answer, its lane and its times will show here."));
-  const terms = { mode: "auto", precision: "" };
-  let latest = 0;
-
-  async function predict() {
-    const attempt = input.attempt();
-    if (!attempt) return fill(answer, notice("warning", "There is nothing to send yet."));
-    const turn = ++latest;
-    const query = { ...terms, deadline_ms: deadline.value() };
-    answer.ariaBusy = "true";
-    let shown;
-    try {
-      const found = await sendCall({ ...attempt.call, query: { ...attempt.call.query, ...query } }, signal);
-      // The costs on offer are for one shape, in the model's own precision.
-      const isFixed = model.inputs.every((tensor) => tensor.shape.lastIndexOf(-1) < 1);
-      const isTimed = isFixed && !terms.precision && found.served.batch_size === 1;
-      const why = explanation({ served: found.served, costs: isTimed ? offer.costs : null });
-      shown = [attempt.show(found), h("hr"), why];
-    } catch (error) {
-      shown = explanation({ error: error.facts ?? { error: error.message } });
+/** Goes on to a model as soon as there is one to try. */
+function firstModel() {
+  function choice() {
+    const ready = state.models.filter((model) => model.state === "ready");
+    const model = ready.find((each) => each.name === last.name) ?? ready[0];
+    const isLoading = [...state.models, ...state.uploads].some((each) => each.state === "loading");
+    return { name: model?.name, isLoading, isBare: !state.models.length };
+  }
+  return follow(choice, ({ name, isLoading, isBare }) => {
+    if (name) {
+      const isKept = name === last.name && modelNamed(name).versions.includes(Number(last.version));
+      location.replace(isKept ? `#/try/${name}/${last.version}` : `#/try/${name}`);
+      return loading();
     }
-    if (turn !== latest) return;
-    answer.ariaBusy = null;
-    fill(answer, shown);
-  }
-
-  async function sendAndShow() {
-    await predict();
-    answer.scrollIntoView({ block: "nearest" }); // on a phone it is below the form
-  }
-  const again = () => latest > 0 && predict();
-  const input = inputPicker(model, offer, {}, sendAndShow);
-  const deadline = deadlineSlider(offer, again);
-  const choice = (title, key, options) => {
-    function onChange(value) {
-      terms[key] = value;
-      again();
-    }
-    return h("div.field", h("span", title), segmented(title, options, terms[key], onChange));
-  };
-  const precisions = precisionsOf(model);
-  function onsubmit(event) {
-    event.preventDefault();
-    sendAndShow();
-  }
-  const form = h(
-    "form.stack",
-    { onsubmit },
-    input.node,
-    deadline.node,
-    h(
-      "div.row.apart.last-line",
-      choice("Lane", "mode", [["auto", "Auto"], ...Object.entries(LANES)]),
-      precisions.length > 1 && choice("Precision", "precision", [...precisions, ["auto", "Auto"]]),
-      h("button.primary", "Send"),
-    ),
-  );
-  return h("div.columns", card("Request", {}, form), card("Answer", {}, answer));
+    if (isLoading) return h("div.card", loading("A model is loading, and will open here."));
+    const link = h("a.button.primary", { href: "#/models" }, "Go to Models");
+    const advice = isBare ? "Upload one first." : "Each is unloaded or has failed.";
+    return h("div.card", empty("No model is ready", advice, link));
+  });
 }
 
+function top(name) {
+  const onchange = (event) => (location.hash = `#/try/${event.target.value}`);
+  function standing() {
+    const ready = state.models.filter((model) => model.state === "ready");
+    const { version, offer } = state.shown ?? {};
+    const names = [...new Set([...ready.map((model) => model.name), name])];
+    return { names, version, offer: offer && { ...offer, costs: null } };
+  }
+  return follow(standing, ({ names, version, offer }) => {
+    const options = names.map((each) => [each, each]);
+    return heading(
+      ["Try it", offer && taskBadge(offer)],
+      null,
+      select(options, name, { onchange, "aria-label": "Model" }),
+      version && h("a.button", { href: `#/models/${name}/${version}` }, `Version ${version}`),
+    );
+  });
+}
+
+/** The button is below the timeline, so that is in view without scrolling it under the pointer. */
 function burst(model, signal) {
   const [lanes, outcome] = [h("div"), h("p.muted", { role: "status" }, BURST_ABOUT)];
   load(lanes, async () => timeline(await new Feed(model.name, signal).start(), signal));
-  const button = action("button.primary", "Send a burst", async () => {
-    lanes.scrollIntoView({ block: "nearest" });
-    fill(outcome, await sendBurst(model));
-  });
+  const send = async () => fill(outcome, await sendBurst(model));
+  const button = action("button.primary", "Send a burst", send);
   return [
-    notice("advice", h("div", h("strong", "See both lanes at work"), outcome), button),
     lanes,
+    notice("advice", h("div", h("strong", "See both lanes at work"), outcome), button),
   ];
 }

@@ -2,7 +2,8 @@
 
 import { action, dropZone, field, saveFile, select, toast } from "../kit/controls.js";
 import { fill, h, refill } from "../kit/dom.js";
-import { bytes } from "../kit/format.js";
+import { bytes, sum } from "../kit/format.js";
+import { checkBody } from "../models/limits.js";
 
 export function fieldsOn(draft, send) {
   function text(label, initial, { rows = 3, hint, isCode } = {}) {
@@ -55,6 +56,7 @@ export function fieldsOn(draft, send) {
     }
 
     async function take(chosen, isSample) {
+      checkBody(sum(chosen.slice(0, most).map((file) => file.size)));
       // Sent from the disk, it would come after its headers, and that wait counts as the request's.
       const read = async (file) => ({ name: file.name, bytes: await file.arrayBuffer(), isSample });
       const added = await Promise.all(chosen.slice(0, most).map(read));
@@ -63,7 +65,7 @@ export function fieldsOn(draft, send) {
     }
     const hint = most > 1 ? `Up to ${most}. They are sent at once.` : "It is sent at once.";
     const zone = dropZone({ title, hint, accept, multiple: most > 1 }, (chosen) =>
-      take(chosen).catch(() => toast("That could not be read. Is it a folder?", "bad")),
+      take(chosen).catch((error) => toast(error.message, "bad")),
     );
     const useSample = async () => take([new File([await sample.make()], sample.name)], true);
     fill(list, value().map(entry));

@@ -20,7 +20,8 @@ export function picture({ name, bytes }, detections = []) {
 
 function box({ label, box: corners }, { naturalWidth, naturalHeight }) {
   // Some detectors give boxes that reach past the picture.
-  const share = (pixels, i) => Math.max(0, Math.min(1, pixels / (i % 2 ? naturalHeight : naturalWidth)));
+  const share = (pixels, i) =>
+    Math.max(0, Math.min(1, pixels / (i % 2 ? naturalHeight : naturalWidth)));
   const [left, top, right, bottom] = corners.map(share);
   const style = {
     left: `${100 * left}%`,
