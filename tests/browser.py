@@ -39,8 +39,11 @@ def chromium():
 
 
 @contextmanager
-def visit(browser, server, path, refusals=(), has_outage=False, **options):
-    """`refusals` are the statuses that the test provokes, in order."""
+def visit(browser, server, path, refusals=(), has_outage=False, unanswered=None, **options):
+    """`refusals` are the statuses that the test provokes, in order.
+
+    Requests that match `unanswered` wait for ever.
+    """
     with browser.new_context(base_url=server.url, reduced_motion="reduce", **options) as context:
         page = context.new_page()
         page.set_default_timeout(PATIENCE_MS)
@@ -58,6 +61,8 @@ def visit(browser, server, path, refusals=(), has_outage=False, **options):
             lambda url: not url.removeprefix("blob:").startswith(f"{server.url}/"),
             lambda route: (elsewhere.append(route.request.url), route.abort()),
         )
+        if unanswered:
+            page.route(unanswered, lambda route: None)
         page.on("console", note)
         page.on("pageerror", lambda error: errors.append(error.stack))
         page.goto(path)
@@ -65,7 +70,7 @@ def visit(browser, server, path, refusals=(), has_outage=False, **options):
             yield page
         finally:
             assert (elsewhere, errors) == ([], [])
-        assert statuses == list(refusals)
+        assert statuses == list(refusals), statuses
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from duolane.server.admin.description import Describer
 from duolane.server.dashboard.offer import offer_of
 from duolane.server.deployments.versions.states import VersionEntry
 
-# Asking does not count against a key's rate, so this is what bounds its cost, for all pages at once.
+# Asking does not count against a key's rate, so this bounds its cost, for all pages together.
 SHARE_OF_A_CORE = 0.05
 
 

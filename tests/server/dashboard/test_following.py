@@ -10,6 +10,7 @@ from tests.live import NO_OPENCL, free_port, running
 from tests.onnx_models import scale
 
 ROW = {"x": [[1, 2, 3]]}
+GRAPH = "**/graph?*"  # it would fail if its version went while it was being timed
 
 
 def two_versions(server, name, **second):
@@ -23,7 +24,7 @@ def row(page, version):
 
 def test_a_promoted_version_keeps_the_traffic_when_the_alias_goes(server, browser):
     two_versions(server, "follow-staged", activate=False)
-    with visit(browser, server, "/#/models/follow-staged") as page:
+    with visit(browser, server, "/#/models/follow-staged", unanswered=GRAPH) as page:
         expect(row(page, 2)).to_contain_text("staged")
         press(row(page, 2), "Promote")
         assert server.answer("follow-staged", ROW)["version"] == 1
@@ -41,7 +42,7 @@ def test_a_promoted_version_keeps_the_traffic_when_the_alias_goes(server, browse
 def test_a_split_shows_the_share_that_a_version_really_takes(server, browser):
     two_versions(server, "follow-split")
     server.put("/models/follow-split/aliases/default", json={"weights": {"1": 90, "2": 10}})
-    with visit(browser, server, "/#/models/follow-split") as page:
+    with visit(browser, server, "/#/models/follow-split", unanswered=GRAPH) as page:
         title = page.get_by_role("heading", level=1)
         expect(row(page, 2)).to_contain_text("10%")
         press(page, "Unload model")
@@ -56,7 +57,7 @@ def test_a_split_shows_the_share_that_a_version_really_takes(server, browser):
 
 def test_a_model_page_follows_changes_made_beside_it_and_keeps_the_focus(server, browser):
     server.upload("follow-api", scale(2), NO_OPENCL)
-    with visit(browser, server, "/#/models/follow-api") as page:
+    with visit(browser, server, "/#/models/follow-api", unanswered=GRAPH) as page:
         menu, top = page.get_by_label("Version", exact=True), page.locator(".heading")
         (button := page.get_by_role("button", name="Add an alias")).focus()
         server.upload("follow-api", scale(3), NO_OPENCL)
@@ -101,7 +102,7 @@ def test_the_list_the_menus_and_try_it_follow_changes_made_beside_them(server, b
 
 def test_unloading_and_moving_an_alias_ask_first_and_weights_are_checked(server, browser):
     two_versions(server, "follow-ask")
-    with visit(browser, server, "/#/models/follow-ask") as page:
+    with visit(browser, server, "/#/models/follow-ask", unanswered=GRAPH) as page:
         dialog = page.get_by_role("dialog")
         expect(row(page, 2)).to_be_visible()
         server.put("/models/follow-ask/aliases/stable", json={"version": 1})

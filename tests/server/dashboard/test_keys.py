@@ -1,9 +1,9 @@
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser import drop, press, region, run_copied, visit
+from tests.browser import drop, held, press, region, run_copied, visit
 from tests.live import NO_OPENCL, assert_error, eventually, running
 from tests.onnx_models import scale
 
@@ -131,7 +131,7 @@ def test_a_revoked_key_clears_the_page_by_itself(keyed, keys, browser):
 
 
 def test_a_revoked_key_is_told_what_was_not_done_and_the_next_sees_none_of_it(keyed, keys, browser):
-    with visit(browser, keyed, "/#/models", refusals=[401]) as page:
+    with visit(browser, keyed, "/#/models", refusals=[401]) as page, ExitStack() as polls:
         with accepted(keyed, keys, LEAVER):
             enter(page, LEAVER)
             drop(page.locator(".drop"), {"secret-too.onnx": b"not a model"})
@@ -139,9 +139,12 @@ def test_a_revoked_key_is_told_what_was_not_done_and_the_next_sees_none_of_it(ke
             expect(page.get_by_role("alert")).to_contain_text("secret-too was not uploaded")
             press(entry := region(page, "secret"), "Versions")
             press(entry, "Delete model")
-            page.clock.install(time=0)
-            page.clock.pause_at(600)  # so that the click, and no poll, is the first to find out
-        press(page.get_by_role("dialog"), "Delete")
+            # So that the click, and no poll, is the first to find out.
+            polls.enter_context(held(page, "**/api/state"))
+            page.wait_for_event("request")
+        with page.expect_navigation(url=f"{keyed.url}/"):
+            press(page.get_by_role("dialog"), "Delete")
+        polls.close()
         told = "This key is no longer acceptedThe model was not deleted."
         expect(page.get_by_role("alert")).to_have_text(told)
         assert LEAVER not in all_in_the_tab(page)

@@ -29,7 +29,8 @@ def proxy_to(server):
     class Handler(BaseHTTPRequestHandler):
         def forward(self):
             if not self.path.startswith(f"{PREFIX}/"):
-                return self.send_error(404)
+                self.send_error(404)
+                return
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
             path, headers = self.path.removeprefix(PREFIX), dict(self.headers)
             answer = server.request(self.command, path, content=body, headers=headers)
@@ -40,7 +41,7 @@ def proxy_to(server):
                 self.end_headers()
                 self.wfile.write(answer.content)
 
-        do_GET = do_POST = forward  # noqa: N815
+        do_GET = do_POST = forward
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
         threading.Thread(target=proxy.serve_forever).start()

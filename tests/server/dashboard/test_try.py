@@ -110,13 +110,12 @@ def test_a_run_of_changes_sends_one_request_for_the_last_value(server, browser, 
 @pytest.mark.slow
 def test_the_timeline_moves_during_a_burst_and_the_page_does_not(server, browser):
     name = server.upload("try-burst", scale(2), NO_OPENCL)["name"]
-    with visit(browser, server, f"/#/try/{name}") as page:
+    with visit(browser, server, f"/#/try/{name}", unanswered="**/burst") as page:
         button, canvas = page.get_by_role("button", name="Send a burst"), page.locator("canvas")
         expect(canvas).to_be_visible()
         button.scroll_into_view_if_needed()
         before = canvas.bounding_box()
         assert before["y"] > 0
-        page.route("**/burst", lambda route: None)  # it lasts for as long as the test does
         button.click()
         for lane in ("latency", "throughput"):
             picture = canvas.evaluate("canvas => canvas.toDataURL()")

@@ -60,6 +60,18 @@ def test_an_upload_is_cancelled_after_a_reload(server, browser):
 
 
 @pytest.mark.slow
+def test_an_upload_that_the_server_has_forgotten_is_given_up(server, browser):
+    unknown = {"id": "0", "name": "up-lost", "state": "loading", "progress": "checking the model"}
+    a_minute_later = "now = performance.now(); performance.now = () => now + 60_000; null"
+    with visit(browser, server, "/#/models") as page:
+        page.route("**/uploads?*", lambda route: route.fulfill(status=202, json=unknown))
+        upload(page, "up-lost", scale(2))
+        expect(page.locator(".steps .current")).to_have_text("Checking")
+        page.evaluate(a_minute_later)
+        expect(page.get_by_role("alert")).to_contain_text("no longer knows of this upload")
+
+
+@pytest.mark.slow
 def test_the_tuning_step_is_shown_and_then_the_notice_follows_the_traffic(server, browser):
     with visit(browser, server, "/#/models") as page:
         with held(page, "**/tune") as tunings:
@@ -81,7 +93,7 @@ def test_the_tuning_step_is_shown_and_then_the_notice_follows_the_traffic(server
 def test_a_file_over_the_limit_and_a_bad_config_are_refused_in_words(server, browser, tmp_path):
     with (huge := tmp_path / "up-huge.onnx").open("wb") as file:
         file.truncate(65 << 20)
-    with visit(browser, server, "/#/models") as page:
+    with visit(browser, server, "/#/models", refusals=[400]) as page:
         alert = page.get_by_role("alert")
         page.locator(".drop input").set_input_files(huge)
         press(page, "Upload")
@@ -102,7 +114,7 @@ def test_cancelling_a_job_that_has_just_failed_keeps_the_variant(server, browser
                 each |= {"state": "quantizing", "progress": {"step": "reading", "share": 0}}
 
     server.upload("up-int8", tiny_resnet(), NO_OPENCL | PICTURES)
-    with visit(browser, server, "/#/models/up-int8") as page:
+    with visit(browser, server, "/#/models/up-int8", unanswered="**/graph?*") as page:
         card = region(page, "Quantize")
         drop(card.locator(".drop"), {"photos.zip": zipped(pictures(12) | {"README": b"Cats."})})
         expect(card).to_contain_text("Passed over 1 other file: ")

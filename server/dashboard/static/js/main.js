@@ -12,12 +12,12 @@ import { modelPage } from "./pages/model.js";
 import { modelsPage } from "./pages/models.js";
 import { overviewPage } from "./pages/overview.js";
 import { tryPage } from "./pages/try.js";
-import { follow, isAdmin, lookAt, refresh, state, watch } from "./store.js";
+import { follow, isAdmin, lookAt, redraw, refresh, state, watch } from "./store.js";
 
 const main = document.querySelector("main");
 const forget = h("button.quiet", { hidden: true, onclick: () => startOver() }, "Forget key");
 let leaving = new AbortController();
-let wasLetIn = false;
+let isLetIn = false;
 
 /** A page stops its work when `signal` says so. */
 function show() {
@@ -26,7 +26,7 @@ function show() {
   for (const dialog of document.querySelectorAll("dialog")) dialog.close();
   if (!state.access) return fill(main, loading());
 
-  const isLetIn = (wasLetIn = ["admin", "infer"].includes(state.access.scope));
+  isLetIn = ["admin", "infer"].includes(state.access.scope);
   const where = { ...place(), signal: leaving.signal };
   where.section ||= isAdmin() ? "overview" : "models";
   forget.hidden = !(state.access.keys && isLetIn);
@@ -37,6 +37,7 @@ function show() {
   const restoreFocus = document.activeElement.matches("select") && noteFocus(main);
   const page = h("div.page", { "data-key": where.section }, isLetIn ? content(where) : keyPage());
   fill(main, page);
+  redraw(); // which ends the old page's watchers
   if (restoreFocus) restoreFocus();
   else (page.querySelector("[data-focus]") ?? main).focus({ preventScroll: true });
 }
@@ -59,12 +60,14 @@ function mark(section, name) {
 
 function onAccess() {
   // What was shown under other rights may be more than these allow.
-  if (wasLetIn) startOver({ key: recall("key") });
+  if (isLetIn) startOver({ key: recall("key") });
   else show();
 }
 
-const outage = (problem) =>
-  problem && notice("bad", `${problem} This is what came last, and the page will catch up.`);
+function outage(problem) {
+  const stale = state.access && " What is shown may be out of date.";
+  return problem && notice("bad", problem, " Trying again.", stale);
+}
 
 document.getElementById("tools").append(forget, themeButton());
 document.getElementById("outage").append(follow(() => state.problem, outage));
@@ -74,7 +77,7 @@ addEventListener("hashchange", () => {
   scrollTo(0, 0);
   show();
 });
-// The browser keeps a page for its Back button, and the key may be forgotten by the time it returns.
+// The browser keeps a page for its Back button, and the key may be forgotten before it returns.
 addEventListener("pagehide", () => (document.body.hidden = true));
 addEventListener("pageshow", (event) => event.persisted && location.reload());
 // A file that misses a drop zone would replace the page.

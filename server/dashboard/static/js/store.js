@@ -8,7 +8,7 @@ const TIMEOUT_MS = 8000;
 
 /**
  * The last answer of `dashboard/api/state`, and the `problem` that keeps it from being renewed.
- * `shown` is the version that the page is about: undefined until it has come, null if there is none.
+ * `shown` is the version that the page is about: undefined until it comes, null if there is none.
  */
 export const state = { access: null, models: [], uploads: [], ask_again_ms: 1000, problem: null };
 
@@ -55,7 +55,7 @@ export function redraw() {
   }
 }
 
-/** Chooses the version that `state.shown` describes. Without a number, it is the one that serves. */
+/** Chooses the version that `state.shown` describes: without a number, the one that serves. */
 export function lookAt(model, version) {
   wanted = { model, version };
   state.shown = undefined;

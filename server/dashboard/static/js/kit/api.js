@@ -7,6 +7,10 @@ const RETRIES = 5;
 const LONGEST_WAIT_MS = 30_000;
 const LAST_ANSWERS_MS = 2000;
 
+/** The outcomes of requests that have an `undone`. Those that the key was refused for stay. */
+const underWay = new Set();
+let isRefused = false;
+
 export class ApiError extends Error {
   constructor(status, facts) {
     super(facts.error);
@@ -49,13 +53,10 @@ export function request(method, path, options = {}) {
 
 export const get = (path, options) => request("GET", path, options);
 
-/** The outcomes of requests that have an `undone`. Those that the key was refused for stay. */
-const underWay = new Set();
-
 /** Clears the tab, once it is known which of the requests under way were refused too. */
 export async function keyRefused() {
-  if (document.body.hidden) return;
-  document.body.hidden = true;
+  if (isRefused) return;
+  isRefused = document.body.hidden = true;
   const limit = sleep(LAST_ANSWERS_MS);
   const undone = await Promise.all([...underWay].map((each) => Promise.race([each, limit])));
   startOver(recall("key") ? { refusal: [...new Set(undone.filter(Boolean))] } : {});

@@ -15,6 +15,7 @@ export const forget = (name) => sessionStorage.removeItem(PREFIX + name);
 
 /** Loads the page anew at its start, so that nothing stays but the values in `kept`. */
 export function startOver(kept = {}) {
+  if (isClosed) return;
   for (const name of Object.keys(sessionStorage)) {
     if (name.startsWith(PREFIX)) sessionStorage.removeItem(name);
   }

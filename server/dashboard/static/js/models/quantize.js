@@ -141,6 +141,7 @@ const progress = (step, share) =>
 function reportOn(report) {
   const { top1_agreement: agreement, min_agreement: floor, max_error: ceiling } = report;
   const { cosine, min_cosine: leastCosine } = report;
+  const { skipped_count: skipped, skipped_files: skippedNames } = report;
   const byCosine = leastCosine != null;
   const speed = ([mode, { speedup, original_ms, ms: time }]) =>
     figure(`${LANES[mode]} lane`, `${number(speedup)}×`, `${ms(original_ms)} to ${ms(time)}`);
@@ -152,8 +153,7 @@ function reportOn(report) {
   ];
   const method = [
     `Judged on ${report.held_out} of ${count(report.samples, "sample")}.`,
-    report.skipped_count > 0 &&
-      `Passed over ${count(report.skipped_count, "other file")}: ${report.skipped_files.join(", ")}.`,
+    skipped > 0 && `Passed over ${count(skipped, "other file")}: ${skippedNames.join(", ")}.`,
     report.method && `Ranges by ${report.method}.`,
     report.layers > 0 && `${report.float_layers.length} of ${report.layers} layers stay in float.`,
   ];

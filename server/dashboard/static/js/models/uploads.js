@@ -42,24 +42,29 @@ export function dismissEnded() {
 
 /** Goes on for as long as `node` is there, whichever page is shown. */
 export function followUploads(node) {
-  const isLost = ({ id, state: status }) =>
-    status === "loading" &&
-    !state.problem &&
-    !state.uploads.some((upload) => upload.id === id) &&
-    performance.now() - (seenMs.get(id) ?? seenMs.set(id, performance.now()).get(id)) > PATIENCE_MS;
-  const select = () => [
-    state.uploads,
-    Object.values(followed).filter(isLost),
-    Object.keys(followed),
-  ];
-  watch(node, select, ([uploads, lost]) => {
+  const select = () => [state.uploads, Object.keys(followed), lost()];
+  watch(node, select, ([uploads, , lostIds]) => {
     for (const upload of uploads) {
-      seenMs.delete(upload.id);
       if (upload.state === "loading" || followed[upload.id]) note(upload.id, upload);
       if (upload.state === "ready" && followed[upload.id]?.tunes) tune(upload);
     }
-    for (const { id } of lost) note(id, { state: "failed", reason: LOST });
+    for (const id of lostIds) {
+      note(
+        id,
+        followed[id].state === "ready" ? { tunes: false } : { state: "failed", reason: LOST },
+      );
+    }
   });
+}
+
+/** The ids of the uploads under way that a server in reach has not listed for some time. */
+function lost() {
+  const [now, listed] = [performance.now(), new Set(state.uploads.map(({ id }) => id))];
+  const ids = Object.values(followed)
+    .filter((upload) => isUnderWay(upload) && !tuning.has(upload.id))
+    .map(({ id }) => id);
+  for (const id of ids) if (listed.has(id) || state.problem || !seenMs.has(id)) seenMs.set(id, now);
+  return ids.filter((id) => now - seenMs.get(id) > PATIENCE_MS);
 }
 
 async function tune(upload) {

@@ -14,7 +14,7 @@ import { sender } from "./sender.js";
 
 const WRITERS = { curl: curlLine, Python: pythonLines };
 
-/** By model: what was entered, and the `last` request with its outcome. They last until a reload. */
+/** By model: what was entered, and the `last` request with its outcome. Kept until a reload. */
 const drafts = new Map();
 
 export function bench(signal) {
