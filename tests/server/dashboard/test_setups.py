@@ -58,7 +58,8 @@ def test_every_page_works_under_a_path_prefix(server, browser):
     }
     with proxy_to(server) as proxy, visit(browser, proxy, f"{PREFIX}/") as page:
         expect(region(page, "Devices")).to_be_visible()
-        assert page.get_by_role("link", name="API").evaluate("a => a.pathname") == f"{PREFIX}/docs"
+        docs = page.get_by_role("link", name="API", exact=True)
+        assert docs.evaluate("link => link.pathname") == f"{PREFIX}/docs"
         page.get_by_role("navigation").get_by_role("link", name="Models").click()
         drop(page.locator(".drop"), files)
         press(page, "Upload")

@@ -11,7 +11,7 @@ const LAST_ANSWERS_MS = 2000;
 const underWay = new Set();
 let isRefused = false;
 
-export class ApiError extends Error {
+class ApiError extends Error {
   constructor(status, facts) {
     super(facts.error);
     this.status = status;

@@ -1,7 +1,7 @@
 // The form, the answer, and the lines that send the same request.
 
 import { copyable, segmented } from "../kit/controls.js";
-import { fill, h } from "../kit/dom.js";
+import { fill, h, refill } from "../kit/dom.js";
 import { LANES } from "../kit/format.js";
 import { card, empty, notice } from "../kit/panels.js";
 import { explanation } from "../live/why.js";
@@ -56,7 +56,7 @@ export function bench(signal) {
     }
     write(draft.language);
     const about = call.files && "Run it in the folder that has the file.";
-    fill(lines, card("The same request", { about, tools: language }, code));
+    refill(lines, card("The same request", { about, tools: language }, code));
   }
 
   const requests = sender(predict, signal);
