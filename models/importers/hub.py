@@ -1,4 +1,4 @@
-"""A Hugging Face repository that has an ONNX file, with the config that its other files imply."""
+"""A Hugging Face repository with an ONNX file or safetensors weights, and the config it implies."""
 
 import os
 from collections.abc import Iterator
@@ -8,6 +8,9 @@ from pathlib import Path, PurePosixPath
 from duolane.models import external_data
 from duolane.models.bundle import MODEL, choose_model
 from duolane.models.errors import BadModel, NotFound
+from duolane.models.importers import checkpoint
+from duolane.models.importers.local import from_checkpoint
+from duolane.models.importers.progress import ShowStep, silently
 from duolane.models.importers.source import Source
 from duolane.models.library import ModelFiles, read_settings
 from duolane.models.library.files import MODULES
@@ -45,11 +48,14 @@ class Repository:
             return Path(self._hub.hf_hub_download(self.name, file, revision=self._info.sha))
 
 
-def import_from_hub(address: str) -> Source:
+def import_from_hub(address: str, scratch: Path, show: ShowStep = silently) -> Source:
     """`address` is owner/name, then perhaps /path/of/model.onnx, then perhaps @revision."""
     path, _, revision = address.partition("@")
     parts = path.split("/", 2)
     repository = Repository("/".join(parts[:2]), revision or None)
+    if len(parts) < 3 and checkpoint.has_weights(repository.files):
+        files = ModelFiles(repository.files, repository.fetch, MODEL)
+        return from_checkpoint(repository.name, files, scratch, show)
     file = parts[2] if len(parts) > 2 else _choose(repository)
     source = Source(repository.fetch(file), notes=[f"Taking {file} of {repository.name}."])
     model = parse_model(source.model)
@@ -62,15 +68,13 @@ def import_from_hub(address: str) -> Source:
     lacks_modules = "text" in source.library.keys and not files.nearest(MODULES)
     if is_encoder and lacks_modules and repository.original:
         _consult_original(source, files, repository.original)
+    source.add_layers(files, scratch)
     return source
 
 
 def _choose(repository: Repository) -> str:
     if not any(file.endswith(".onnx") for file in repository.files):
-        raise BadModel(
-            f"{repository.name} has no ONNX file. Export one with `optimum-cli export onnx --model "
-            f"{repository.name} exported`, and push that folder."
-        )
+        raise BadModel(f"{repository.name} has no ONNX file and no safetensors weights.")
     try:
         return choose_model(repository.files)
     except BadModel as error:

@@ -6,11 +6,13 @@ from pathlib import Path
 from duolane.models import external_data, formats
 from duolane.models.bundle import MODEL, choose_model
 from duolane.models.errors import BadInput, BadModel
-from duolane.models.importers import tensorflow
+from duolane.models.importers import checkpoint, tensorflow
+from duolane.models.importers.progress import ShowStep, silently
 from duolane.models.importers.repository import version_folders
 from duolane.models.importers.source import Source
 from duolane.models.importers.triton import TRITON_CONFIG, read_config_file
 from duolane.models.library import ModelFiles, read_settings
+from duolane.models.library.files import CONFIG, MODULES
 from duolane.models.onnx_file import parse_model
 
 SAVED_MODEL = "saved_model.pb"
@@ -25,14 +27,16 @@ _PICKLED = {
 }
 
 
-def import_path(path: Path, name: str, scratch: Path) -> Source:
+def import_path(path: Path, name: str, scratch: Path, show: ShowStep = silently) -> Source:
     """`name` picks a model in a repository of several. Converted files are put in `scratch`."""
     if path.is_dir():
-        return _from_folder(path, name, scratch)
+        return _from_folder(path, name, scratch, show)
     if not path.is_file():
         raise BadInput(f"{path} is not a file or a folder. For a hub, write hf:owner/name.")
     if what := _PICKLED.get(path.suffix.lower()):
         raise BadModel(f"{path} looks like {what}.")
+    if path.suffix == ".safetensors":
+        raise BadModel(f"{path} holds only weights. Push its folder, which has the config.json.")
     if path.name == SAVED_MODEL:
         return tensorflow.from_saved_model(path.parent, scratch)
     with path.open("rb") as file:
@@ -60,6 +64,14 @@ def from_onnx(path: Path) -> Source:
     return source
 
 
+def from_checkpoint(name: str, files: ModelFiles, scratch: Path, show: ShowStep) -> Source:
+    """Export safetensors weights. `name` is for messages."""
+    exported, notes = checkpoint.export(name, files, scratch, show)
+    source = _from_folder(exported, name, scratch, show)
+    source.notes[:0] = notes
+    return source
+
+
 def _check_link(file: Path, folder: Path, model: Path) -> Path:
     # In a hub's cache the model is a link too, into the same folder as its other files.
     if not any(map(file.resolve().is_relative_to, (folder.resolve(), model.resolve().parent))):
@@ -67,7 +79,7 @@ def _check_link(file: Path, folder: Path, model: Path) -> Path:
     return file
 
 
-def _from_folder(folder: Path, name: str, scratch: Path) -> Source:
+def _from_folder(folder: Path, name: str, scratch: Path, show: ShowStep) -> Source:
     if (folder / SAVED_MODEL).is_file():
         return tensorflow.from_saved_model(folder, scratch)
     if version_folders(folder):
@@ -82,11 +94,20 @@ def _from_folder(folder: Path, name: str, scratch: Path) -> Source:
         return {path.relative_to(folder).as_posix() for path in paths if not path.is_dir()}
 
     names = matching("*", "onnx/*")
+    # Each module of sentence-transformers has a folder.
+    everything = names | (matching("*/*") if MODULES in names else matching("*/*.json"))
+
+    def files_beside(anchor: str, model: str) -> ModelFiles:
+        return ModelFiles(
+            everything, lambda file: _check_link(folder / file, folder, folder / anchor), model
+        )
+
+    if checkpoint.has_weights(names if MODULES not in names else everything):
+        files = files_beside(MODULES if MODULES in names else CONFIG, MODEL)
+        return from_checkpoint(str(folder), files, scratch, show)
     source = from_onnx(folder / (model := choose_model(names)))
-    names |= matching("*/*.json")  # each module of sentence-transformers has a folder
-    source.add_companions(
-        ModelFiles(names, lambda file: _check_link(folder / file, folder, source.model), model)
-    )
+    source.add_companions(files := files_beside(model, model))
+    source.add_layers(files, scratch)
     return source
 
 

@@ -4,7 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from duolane.models.bundle import LABELS, TOKENIZER, own_config
-from duolane.models.library import Document, LibrarySettings, ModelFiles, read_settings
+from duolane.models.errors import BadConfig, BadModel
+from duolane.models.importers import dense
+from duolane.models.library import MALFORMED, Document, LibrarySettings, ModelFiles, read_settings
+from duolane.models.library.text import POOLED
+from duolane.models.onnx_file import parse_model
+from duolane.models.signature import read_signature
 
 
 @dataclass(slots=True)
@@ -24,3 +29,24 @@ class Source:
         self.labels = files.fetch(labels) if labels else None
         _, self.config = own_config(files)
         self.library = read_settings(files)
+
+    def add_layers(self, files: ModelFiles, scratch: Path) -> None:
+        """Add the dense layers of sentence-transformers to a copy of a bare encoder's graph."""
+        text, modules = self.library.keys.get("text"), files.original or files
+        # A graph cannot know where a prompt ends, so `library` has reported that already.
+        if not (text and text.get("pool_prompt") and (signature := read_signature(self.model))):
+            return
+        if not dense.needs_layers(modules, signature):
+            return
+        model = parse_model(self.model)
+        try:
+            dense.append_layers(model, dense.read_layers(modules), modules)
+        except BadModel as error:
+            self.library.add_unsupported(str(error), "text", "text.output", "text.pooling")
+            return
+        except MALFORMED as error:
+            raise BadConfig(f"A setting of a Dense is malformed: {error!r:.200}.") from error
+        self.model = scratch / "with_layers.onnx"
+        self.model.write_bytes(model.SerializeToString())
+        self.library = read_settings(files.with_model(self.model))
+        self.notes.append(f"Added its pooling and the layers after it to the graph, as {POOLED}.")

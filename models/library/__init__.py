@@ -14,6 +14,7 @@ from duolane.models.library.ultralytics import read_ultralytics
 from duolane.models.signature import read_signature
 
 __all__ = [
+    "MALFORMED",
     "SETTINGS_FILES",
     "Document",
     "LibrarySettings",
@@ -22,7 +23,8 @@ __all__ = [
     "read_settings",
 ]
 
-_MALFORMED = (
+# What reading a JSON document of the wrong form raises.
+MALFORMED = (
     ArithmeticError,
     AttributeError,
     LookupError,
@@ -53,7 +55,7 @@ def read_settings(files: ModelFiles) -> LibrarySettings:
             read_classes(files, model, settings)
         if "image" in settings.keys and "labels" not in settings.keys:
             read_image_embedding(files, model, settings)
-    except _MALFORMED as error:
+    except MALFORMED as error:
         read = files.opened or [files.model]
         raise BadConfig(
             f"A setting is malformed in one of {read!r:.300}: {error!r:.200}."

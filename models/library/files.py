@@ -52,6 +52,14 @@ class ModelFiles:
         # A hub's repository keeps the model in onnx/, and the rest above it.
         self._places = (folder, *folder.parents)
 
+    def with_model(self, model: Path) -> "ModelFiles":
+        """The same files, around a changed copy of the model."""
+        files = ModelFiles(
+            self.names, lambda name: model if name == self.model else self.fetch(name), self.model
+        )
+        files.original = self.original
+        return files
+
     def nearby(self, *names: str) -> list[str]:
         """The files of these names beside the model or above it, nearest first."""
         paths = (str(place / name) for place in self._places for name in names)

@@ -115,8 +115,11 @@ class _Unsupported(Exception):
 
 
 def read_image(files: ModelFiles, model: OnnxSignature, settings: LibrarySettings) -> None:
-    if picture_input(model.inputs) is None:
-        return
+    if picture_input(model.inputs) is not None:
+        read_processor(files, settings)
+
+
+def read_processor(files: ModelFiles, settings: LibrarySettings) -> None:
     config = files.config()
     processor = files.document(PROCESSOR).get("image_processor") or files.document(PREPROCESSOR)
     # Both libraries are given pictures that Pillow has converted to RGB.

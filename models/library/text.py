@@ -26,7 +26,8 @@ _LARGEST_TOKENIZER = 64 << 20
 _LATE_POSITIONS = {"roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer"}
 # These take tokenizer.json as it is. The others rebuild parts of it from tokenizer_config.json.
 _PLAIN_TOKENIZERS = {"PreTrainedTokenizer", "PreTrainedTokenizerFast", "TokenizersBackend"}
-_POOLINGS = {
+# In the order in which the library joins them, if a config turns on several.
+POOLINGS = {
     "cls": "cls",
     "cls_token": "cls",
     "max": "max",
@@ -51,12 +52,7 @@ def read_text_settings(files: ModelFiles, model: OnnxSignature, settings: Librar
     if (ids := token_input(model.inputs)) is None:
         return
     sentence = files.original or files
-    modules = [
-        (module["type"].rpartition(".")[2], module["path"])
-        if module["type"].startswith("sentence_transformers.")
-        else (module["type"], module["path"])
-        for module in sentence.document(MODULES)
-    ]
+    modules = read_modules(sentence)
     folder = dict(modules).get("Transformer") or "."
     encoder = sentence.document(*(f"{folder}/{name}" for name in ENCODER_CONFIGS))
     tokenizer = files.document(f"{folder}/{TOKENIZER_CONFIG}", TOKENIZER_CONFIG)
@@ -66,7 +62,7 @@ def read_text_settings(files: ModelFiles, model: OnnxSignature, settings: Librar
 
     passed = encoder.get("processor_kwargs") or encoder.get("tokenizer_args") or {}
     limit = passed.get("model_max_length") or encoder.get("max_seq_length")
-    limit = limit or _limit(tokenizer, config)
+    limit = limit or token_limit(tokenizer, config)
     tokenizer |= passed
     length = ids.shape[1] if ids.shape else VARIABLE
     # The limit in tokenizer.json is whatever its last call asked for, so the libraries ignore it.
@@ -94,7 +90,17 @@ def read_text_settings(files: ModelFiles, model: OnnxSignature, settings: Librar
         _read_embedding(sentence, after, model, settings)
 
 
-def _limit(tokenizer: Document, config: Document) -> int | None:
+def read_modules(files: ModelFiles) -> list[tuple[str, str]]:
+    """Each step's kind and folder. Only a kind from outside the library keeps its dotted name."""
+    return [
+        (module["type"].rpartition(".")[2], module["path"])
+        if module["type"].startswith("sentence_transformers.")
+        else (module["type"], module["path"])
+        for module in files.document(MODULES)
+    ]
+
+
+def token_limit(tokenizer: Document, config: Document) -> int | None:
     positions = config.get("max_position_embeddings") or config.get("n_positions")
     if positions and config.get("model_type") in _LATE_POSITIONS:
         positions -= config.get("pad_token_id", 1) + 1
@@ -119,15 +125,15 @@ def _read_embedding(
         keys["output"] = POOLED
         return
 
-    modes = _modes(pooling)
+    modes = pooling_modes(pooling)
     if kinds not in (["Pooling"], ["Pooling", "Normalize"]):
         what = f"{MODULES} has the steps {kinds}, and the graph does not give their result."
     elif not pooling:
         what = f"The config.json of the Pooling in {MODULES} is missing."
-    elif len(modes) > 1 or modes[0] not in _POOLINGS:
+    elif len(modes) > 1 or modes[0] not in POOLINGS:
         what = f"The pooling is {modes}, which Duolane lacks."
     else:
-        keys["pooling"] = _POOLINGS[modes[0]]
+        keys["pooling"] = POOLINGS[modes[0]]
         tokens = model.output("token_embeddings") or model.output("last_hidden_state")
         if tokens and tokens is not model.outputs[0]:
             keys["output"] = tokens.name
@@ -135,11 +141,12 @@ def _read_embedding(
     settings.add_unsupported(what, "text", "text.output", "text.pooling")
 
 
-def _modes(pooling: Document) -> list[str]:
+def pooling_modes(pooling: Document) -> list[str]:
     if named := pooling.get("pooling_mode"):
         return named if isinstance(named, list) else [named]
-    flags = (key.partition("pooling_mode_")[2] for key, is_set in pooling.items() if is_set)
-    return list(filter(None, flags)) or ["mean"]
+    flags = [key.partition("pooling_mode_")[2] for key, is_set in pooling.items() if is_set]
+    known = [mode for mode in POOLINGS if mode in flags]
+    return [*known, *(flag for flag in flags if flag and flag not in known)] or ["mean"]
 
 
 def _check_tokenizer(files: ModelFiles, config: Document, settings: LibrarySettings) -> None:

@@ -15,8 +15,8 @@ def push(
     source: Annotated[
         str,
         Argument(
-            help="An ONNX file, a zip or a folder; a SavedModel, Keras or TFLite model; "
-            "a Triton repository; or hf:owner/name."
+            help="An ONNX file, a zip or a folder, also one of safetensors weights; a SavedModel, "
+            "Keras or TFLite model; a Triton repository; or hf:owner/name."
         ),
     ],
     url: Url = LOCAL,
@@ -34,7 +34,7 @@ def push(
     from duolane.models.importers import hub, local
     from duolane.models.json_text import parse_json_file
     from duolane.models.names import check_name
-    from duolane.server.cli.uploader import upload
+    from duolane.server.cli.uploader import show_step, upload
 
     check_name(name)
     try:
@@ -48,9 +48,10 @@ def push(
         with Remote(url, key, ca_file) as remote, tempfile.TemporaryDirectory() as scratch:
             remote.check_upload(name)
             if source.startswith(hub.PREFIX):
-                found = hub.import_from_hub(source.removeprefix(hub.PREFIX))
+                address = source.removeprefix(hub.PREFIX)
+                found = hub.import_from_hub(address, Path(scratch), show_step)
             else:
-                found = local.import_path(Path(source).expanduser(), name, Path(scratch))
+                found = local.import_path(Path(source).expanduser(), name, Path(scratch), show_step)
             if labels:
                 found.config.pop("labels", None)
             found.config |= keys

@@ -1,18 +1,32 @@
-"""The upload that `duolane push` makes, with its progress bar and its summary."""
+"""The upload that `duolane push` makes, with its progress display and its summary."""
 
 import json
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
 from rich.console import Console
-from rich.progress import DownloadColumn, Progress
+from rich.progress import DownloadColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
 from duolane.models.errors import BadInput
 from duolane.models.importers.source import Source
 from duolane.models.library import Document
 from duolane.server.cli.remote import Remote
+
+
+@contextmanager
+def show_step(step: str) -> Iterator[None]:
+    """A spinner and a clock while it lasts. In a log, a line as it starts and one as it ends."""
+    console, start = _console(), time.monotonic()
+    if not console.is_terminal:
+        console.print(f"{step}...")
+    columns = (SpinnerColumn(), step, TimeElapsedColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        bar.add_task(step, total=None)
+        yield
+    console.print(f"{step} took {time.monotonic() - start:.0f} s.")
 
 
 def upload(
@@ -28,7 +42,7 @@ def upload(
         if path and not path.stat().st_size:
             raise BadInput(f"The {field} file, {path}, is empty.")
     keys = _config(remote, name, source, has_config)
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    console = _console()
     for note in source.notes:
         console.print(note)
     parts = [
@@ -42,6 +56,10 @@ def upload(
         form = httpx.Request("POST", "", data=config, files=files)
         response = _post(remote, console, f"/models/{name}", form, activate)
     _print_summary(remote, response)
+
+
+def _console() -> Console:
+    return Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
 def _config(remote: Remote, name: str, source: Source, has_config: bool) -> Document | None:
