@@ -3,6 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 FRAMEWORKS := tests/.frameworks
 PEERS := benchmarks/.peers
+LIBRARIES := build/libraries
 LIGHT := $(addprefix tests/backends/opencl/test_,light_kernels.py odd_shapes.py indices.py) \
 	tests/backends/graph/test_fusion.py
 ENGINE := $(addprefix tests/backends/,graph opencl overlay inspection test_hybrid.py)
@@ -13,7 +14,7 @@ SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: fuzz frameworks sentence-transformers openvino run test test-slow test-kernels test-intel test-pocl test-fpga fpga-emulator conformance lint format setup gpu kserve peers infinity text-models pins
+.PHONY: fuzz frameworks openvino run test test-slow test-export test-hub test-kernels test-intel test-pocl test-fpga fpga-emulator conformance lint format setup gpu kserve peers infinity text-models pins
 
 run: $(READY)  ## Serve the demo model. Flags go in ARGS, as in ARGS="--port 9000".
 	$(BIN)/duolane serve --demo $(ARGS)
@@ -110,12 +111,23 @@ kserve: $(READY)  ## Install kserve's clients and test them. From then on `make 
 	build/kserve/bin/pip install kserve==0.21.0
 	$(BIN)/pytest tests/server/protocols/oip/test_kserve.py
 
-# Apart from .venv, because it brings PyTorch and needs an older tokenizers than Duolane does.
-sentence-transformers: $(READY)  ## Compare embeddings, scores and pixels with those of the models' libraries.
-	$(BIN)/python -m venv build/$@
-	build/$@/bin/pip install torch==2.13.0 sentence-transformers==6.3.0 transformers==5.27.1 onnx pillow
+# PyTorch takes three times as long to import if Python may not keep its bytecode.
+LIBRARY_TESTS := PYTHONDONTWRITEBYTECODE= $(LIBRARIES)/bin/pytest -m ''
+
+test-export: $(LIBRARIES)/.ready  ## Export a tiny model of each family, and compare it with its library.
+	$(LIBRARY_TESTS) tests/models/importers/test_exports.py $(ARGS)
+
+test-hub: $(READY) $(LIBRARIES)/.ready  ## Compare well-known models, and more settings. PHOTOS names a folder of your own.
+	$(LIBRARY_TESTS) -s $(addprefix tests/models/importers/test_,libraries.py hub_models.py) $(ARGS)
 	$(BIN)/pytest -s tests/server/protocols/native/test_text.py -k minilm
-	$(BIN)/pytest -s -m slow tests/server/cli/test_libraries.py
+
+# Apart from .venv, because it brings PyTorch, and holds the older tokenizers that Transformers needs.
+$(LIBRARIES)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --no-compile --editable '.[export]' hypothesis pytest \
+		torch==2.13.0 torchvision==0.28.0 timm==1.0.32 onnxscript==0.7.2 \
+		transformers==5.27.1 sentence-transformers==6.3.0
+	@touch $@
 
 # Only the tritonserver binary is used from NVIDIA's wheel, so its dependencies are left out.
 peers: $(READY)  ## Install the servers and the harness that the benchmarks compare with.

@@ -1,6 +1,6 @@
 """Saves models with their own libraries, beside what those libraries answer for them.
 
-Run by the Python of `make sentence-transformers`, with a folder that holds texts.json and photos/.
+Run by `make test-hub`, with a folder that holds texts.json and photos/.
 Each model gets a folder there, with model.onnx and expected.json.
 """
 
@@ -10,12 +10,16 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import torch
-import transformers
 from huggingface_hub import snapshot_download
-from sentence_transformers import CrossEncoder, SentenceTransformer
-from sentence_transformers.sentence_transformer import modules
-from transformers.image_utils import load_image
+
+from tests.libraries import (
+    load_image,
+    modules,
+    pillow_processor,
+    sentence_transformers,
+    torch,
+    transformers,
+)
 
 ROOT = Path(sys.argv[1])
 TEXTS = json.loads((ROOT / "texts.json").read_text())
@@ -60,7 +64,7 @@ def tokens():
 
 
 def embedder(folder, outputs=("token_embeddings",)):
-    model = SentenceTransformer(str(folder), device="cpu")
+    model = sentence_transformers.SentenceTransformer(str(folder), device="cpu")
 
     def run(ids, mask):
         features = model({"input_ids": ids, "attention_mask": mask})
@@ -70,7 +74,8 @@ def embedder(folder, outputs=("token_embeddings",)):
 
 
 def classifier(folder, task="text-classification", inputs=TEXTS, **options):
-    pipe = transformers.pipeline(task, str(folder), device="cpu")
+    given = {} if inputs is TEXTS else {"image_processor": pillow_processor(folder)}
+    pipe = transformers.pipeline(task, str(folder), device="cpu", **given)
     answers = [{c["label"]: c["score"] for c in each} for each in pipe(inputs, top_k=5, **options)]
     example = tokens() if inputs is TEXTS else {"pixel_values": torch.zeros(2, 3, 224, 224)}
 
@@ -101,7 +106,9 @@ def tiny_bert(name, kind=transformers.BertModel, side="right", **config):
 
 def tiny_embedder(name, *steps, outputs=("token_embeddings",), lowers=False, **options):
     folder = tiny_bert(name, side="left" if lowers else "right")
-    model = SentenceTransformer(modules=[modules.Transformer(str(folder)), *steps], **options)
+    model = sentence_transformers.SentenceTransformer(
+        modules=[modules.Transformer(str(folder)), *steps], **options
+    )
     model.save(str(folder), create_model_card=False)
     older = {"max_seq_length": 12, "do_lower_case": True}
     if lowers:
@@ -128,9 +135,11 @@ def tiny():
         classifier(folder, truncation=True)
 
     folder = tiny_bert("cross-encoder", transformers.BertForSequenceClassification, num_labels=1)
-    CrossEncoder(str(folder), activation_fn=torch.nn.Identity()).save(str(folder))
+    sentence_transformers.CrossEncoder(str(folder), activation_fn=torch.nn.Identity()).save(
+        str(folder)
+    )
     classifier(folder, truncation=True)
-    ranker = CrossEncoder(str(folder))
+    ranker = sentence_transformers.CrossEncoder(str(folder))
     logits = [
         ranker.model(**ranker.tokenizer(t, truncation=True, return_tensors="pt")) for t in TEXTS
     ]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 
-PEER = Path(__file__).parents[1] / "build/sentence-transformers/bin/python"
+PEER = Path(__file__).parents[1] / "build/libraries/bin/python"
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "the", "cat", "dog", "sat", "żółw"]
 

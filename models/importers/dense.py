@@ -14,14 +14,19 @@ import onnx
 from duolane.models.errors import BadModel
 from duolane.models.library import Document, ModelFiles
 from duolane.models.library.files import CONFIG, MODULES
-from duolane.models.library.text import POOLED, POOLINGS, pooling_modes, read_modules
+from duolane.models.library.text import (
+    POOLED,
+    POOLINGS,
+    WEIGHTED_MODULES,
+    pooling_modes,
+    read_modules,
+)
 from duolane.models.onnx_file import declared_shape
 from duolane.models.processing.synthetic import is_mask
 from duolane.models.signature import OnnxSignature
 from duolane.models.spec import VARIABLE, Tensor, Tensors
 
 _WEIGHTS = "model.safetensors"
-_WEIGHTED = ("Dense", "LayerNorm")
 _OLDEST_OPSET = 11
 _AXES_ARE_INPUTS_FROM = {"ReduceSum": 13, "Unsqueeze": 13, "ReduceMax": 18, "ReduceMean": 18}
 _FLOATS = {
@@ -87,14 +92,14 @@ def needs_layers(files: ModelFiles, model: OnnxSignature) -> bool:
     if model.output(POOLED) or "Pooling" not in modules:
         return False
     pooling = files.document(str(PurePosixPath(modules["Pooling"], CONFIG)))
-    return len(pooling_modes(pooling)) > 1 or not modules.keys().isdisjoint(_WEIGHTED)
+    return len(pooling_modes(pooling)) > 1 or not modules.keys().isdisjoint(WEIGHTED_MODULES)
 
 
 def read_layers(files: ModelFiles) -> Layers:
     """The steps after the encoder, without their weights. Raises BadModel if one is unknown."""
     steps = [step for step in read_modules(files) if step[0] not in ("Transformer", "Dropout")]
     kinds = [kind for kind, _ in steps]
-    if kinds[:1] != ["Pooling"] or not {*kinds[1:]} <= {*_WEIGHTED, "Normalize"}:
+    if kinds[:1] != ["Pooling"] or not {*kinds[1:]} <= {*WEIGHTED_MODULES, "Normalize"}:
         raise BadModel(
             f"{MODULES} has the steps {kinds!r:.200}. Duolane follows a Pooling, and then any of "
             "Dense, LayerNorm and Normalize."
@@ -104,12 +109,12 @@ def read_layers(files: ModelFiles) -> Layers:
         config, weights = (str(PurePosixPath(folder, name)) for name in (CONFIG, _WEIGHTS))
         if kind in ("Pooling", "Dense") and config not in files.names:
             raise BadModel(f"The {CONFIG} of the {kind} in {MODULES} is missing.")
-        if kind in _WEIGHTED and weights not in files.names:
+        if kind in WEIGHTED_MODULES and weights not in files.names:
             raise BadModel(
                 f"The {kind} in {MODULES} has no {weights:.100}, and Duolane never opens pickled "
                 "weights. Saving the model again with sentence-transformers writes that file."
             )
-        layer = Layer(kind, files.document(config), weights if kind in _WEIGHTED else None)
+        layer = Layer(kind, files.document(config), weights if kind in WEIGHTED_MODULES else None)
         _check(layer)
         layers.append(layer)
         needed += [file for file in (config, layer.weights) if file and file in files.names]

@@ -7,7 +7,7 @@ from duolane.models.bundle import LABELS, TOKENIZER, own_config
 from duolane.models.errors import BadConfig, BadModel
 from duolane.models.importers import dense
 from duolane.models.library import MALFORMED, Document, LibrarySettings, ModelFiles, read_settings
-from duolane.models.library.text import POOLED
+from duolane.models.library.text import POOLED, PUSH_ADDS
 from duolane.models.onnx_file import parse_model
 from duolane.models.signature import read_signature
 
@@ -42,6 +42,8 @@ class Source:
         try:
             dense.append_layers(model, dense.read_layers(modules), modules)
         except BadModel as error:
+            others = (each for each in self.library.unfollowed if PUSH_ADDS not in each.what)
+            self.library.unfollowed = list(others)
             self.library.add_unsupported(str(error), "text", "text.output", "text.pooling")
             return
         except MALFORMED as error:

@@ -19,6 +19,9 @@ from duolane.models.signature import OnnxSignature
 from duolane.models.spec import VARIABLE
 
 POOLED = "sentence_embedding"  # an export with this output has all the modules in its graph
+OWN_MODULES = "sentence_transformers."  # any other type of module is a repository's code
+WEIGHTED_MODULES = ("Dense", "LayerNorm")
+PUSH_ADDS = " `duolane push` of its folder adds that to the graph."
 
 _NO_LIMIT = 1 << 20  # a tokenizer without one says 1e30
 _LARGEST_TOKENIZER = 64 << 20
@@ -91,10 +94,10 @@ def read_text_settings(files: ModelFiles, model: OnnxSignature, settings: Librar
 
 
 def read_modules(files: ModelFiles) -> list[tuple[str, str]]:
-    """Each step's kind and folder. Only a kind from outside the library keeps its dotted name."""
+    """Each step's kind and folder. A kind from outside the library keeps its whole name."""
     return [
         (module["type"].rpartition(".")[2], module["path"])
-        if module["type"].startswith("sentence_transformers.")
+        if module["type"].startswith(OWN_MODULES)
         else (module["type"], module["path"])
         for module in files.document(MODULES)
     ]
@@ -138,6 +141,8 @@ def _read_embedding(
         if tokens and tokens is not model.outputs[0]:
             keys["output"] = tokens.name
         return
+    if len(modes) > 1 or not set(WEIGHTED_MODULES).isdisjoint(kinds):
+        what += PUSH_ADDS if keys["pool_prompt"] else " A graph cannot leave a prompt out."
     settings.add_unsupported(what, "text", "text.output", "text.pooling")
 
 

@@ -23,7 +23,9 @@ def show_step(step: str) -> Iterator[None]:
     if not console.is_terminal:
         console.print(f"{step}...")
     columns = (SpinnerColumn(), step, TimeElapsedColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
         bar.add_task(step, total=None)
         yield
     console.print(f"{step} took {time.monotonic() - start:.0f} s.")

@@ -113,7 +113,9 @@ def read(repositories, unzipped, caplog):
         folder = repositories / f"m{len(list(repositories.iterdir()))}"
         write_files(folder, as_files(files))
         found = outcome(lambda: pushed(import_path(folder, "m", folder), given))
-        assert found == outcome(lambda: pushed(hub.import_from_hub(f"a/{folder.name}"), given))
+        assert found == outcome(
+            lambda: pushed(hub.import_from_hub(f"a/{folder.name}", folder), given)
+        )
         assert found == outcome(
             lambda: unzipped(files | ({"duolane.json": given} if given else {}))
         )
@@ -296,9 +298,9 @@ def test_a_processor_becomes_an_image_section(read, files, expected):
 
 SIZED = {"image": {"resize": [8, 8]}}
 UNFOLLOWABLE = {
-    "Dense": (encoder() | modules("Pooling", "Dense"), {"text": {"pooling": "mean"}}),
-    "['mean', 'max']": (
-        encoder() | modules("Pooling", pooling_mode=["mean", "max"]),
+    "CNN": (encoder() | modules("CNN", "Pooling"), {"text": {"pooling": "mean"}}),
+    "['median']": (
+        encoder() | modules("Pooling", pooling_mode="median"),
         {"text": {"pooling": "max"}},
     ),
     "Pooling in modules.json is missing": (
@@ -406,6 +408,15 @@ def test_the_files_replace_only_what_they_speak_of_in_an_inherited_config(unzipp
     assert unzipped(encoder() | modules("Pooling"), old) == ModelConfig(max_batch=2, text=text)
 
 
+@pytest.mark.parametrize(
+    "steps", [modules("Pooling", "Dense"), modules("Pooling", pooling_mode=["mean", "max"])]
+)
+def test_a_zip_whose_graph_lacks_steps_is_told_that_push_adds_them(unzipped, steps):
+    with pytest.raises(BadConfig, match="`duolane push` of its folder adds"):
+        unzipped(encoder() | steps)
+    assert unzipped(encoder() | steps, given={"text": {"pooling": "max"}}).text.pooling == "max"
+
+
 def test_a_model_in_tritons_layout_gains_no_section_that_it_did_not_ask_for(unzipped):
     files = encoder() | modules("Pooling", "Dense") | {"tokenizer_config.json": {"max_len": 64}}
     files["1/model.onnx"] = files.pop("onnx/model.onnx")
@@ -418,9 +429,9 @@ def test_a_conversion_gets_its_pooling_from_its_original_or_fails(repositories):
     files = encoder() | {"config.json": {"model_type": "bert"}, "original": b"a/trained"}
     write_files(repositories / "converted", as_files(files))
     with pytest.raises(BadConfig, match="pooling is unknown, since a/trained"):
-        pushed(hub.import_from_hub("a/converted"))
+        pushed(hub.import_from_hub("a/converted", repositories))
     write_files(repositories / "trained", as_files(modules("Pooling") | PROMPTED))
-    text = pushed(hub.import_from_hub("a/converted")).text
+    text = pushed(hub.import_from_hub("a/converted", repositories)).text
     assert (text.pooling, text.prompt) == ("mean", "query: ")
 
 

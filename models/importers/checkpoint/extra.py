@@ -2,10 +2,13 @@
 
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 
 from duolane.models.errors import BadModel, DuolaneError, SetupError
 from duolane.models.importers.progress import ShowStep
@@ -39,8 +42,29 @@ def libraries(name: str, show: ShowStep) -> Iterator[None]:
             raise BadModel(f"{name} cannot be exported: {_cause(error)}") from error
 
 
+def import_torchvision() -> None:
+    """Also beside a build of PyTorch that it was not compiled for, such as the one for CPUs.
+
+    Transformers and timm import it, but an export uses none of its compiled operators. Without
+    them, all that fails is the module that declares their shapes.
+    """
+    if not find_spec("torchvision"):
+        return
+    try:
+        import_module("torchvision")
+    except RuntimeError as error:
+        if "torchvision::" not in str(error):
+            raise
+        for name in [name for name in sys.modules if name.startswith("torchvision.")]:
+            del sys.modules[name]
+        shapes = "torchvision._meta_registrations"
+        sys.modules[shapes] = ModuleType(shapes)
+        import_module("torchvision")
+
+
 def _import() -> None:
     try:
+        import_torchvision()
         import transformers
         import transformers.modeling_utils
     except Exception as error:

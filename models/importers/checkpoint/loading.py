@@ -198,7 +198,9 @@ def _timm(original: Path, exported: Path) -> Network:
     return Network(model, call, (PIXELS,), (output,), trials, notes)
 
 
-def _picture_trials(folder: Path, channels: int, size: list[int] | None) -> tuple[Trials, list[str]]:
+def _picture_trials(
+    folder: Path, channels: int, size: list[int] | None
+) -> tuple[Trials, list[str]]:
     """At the size that the processor gives, or else at the model's own `size`."""
     settings = LibrarySettings()
     read_processor(ModelFiles([f.name for f in folder.iterdir()], folder.joinpath, ""), settings)

@@ -21,7 +21,7 @@ from duolane.models.library.files import (
     TOKENIZER,
     TOKENIZER_CONFIG,
 )
-from duolane.models.library.text import read_modules
+from duolane.models.library.text import OWN_MODULES, read_modules
 
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
@@ -85,7 +85,8 @@ def survey(name: str, files: ModelFiles) -> Checkpoint:
 
 def _survey(name: str, files: ModelFiles) -> Checkpoint:
     modules = read_modules(files)
-    if foreign := [kind for kind, _ in modules if "." in kind]:
+    types = (module["type"] for module in files.document(MODULES))
+    if foreign := [name for name in types if not name.startswith(OWN_MODULES)]:
         raise _needs_code(name, f"{MODULES} names {foreign[0]!r:.100}")
     if modules and modules[0][0] != "Transformer":
         raise BadModel(f"{name} starts with a {modules[0][0]:.100} module, not a Transformer.")
@@ -108,9 +109,9 @@ def _survey(name: str, files: ModelFiles) -> Checkpoint:
         )
 
     layers = read_layers(files) if len(modules) > 1 else None
-    has_processor = PREPROCESSOR in described or PROCESSOR in described
+    processor = files.document(str(folder / PREPROCESSOR), str(folder / PROCESSOR))
     architecture = str((config.get("architectures") or [""])[0])
-    head = Head.TEXT_FEATURES if layers else _head(name, architecture, config, has_processor)
+    head = Head.TEXT_FEATURES if layers else _head(name, architecture, config, processor)
     settings = {path: path for path in present(*ENCODER_CONFIGS).values()}
     settings |= {path: path for path in (layers.files if layers else ())}
     settings |= present(CONFIG, PREPROCESSOR, PROCESSOR)
@@ -142,7 +143,7 @@ def _weights(name: str, files: ModelFiles, folder: PurePosixPath) -> dict[str, s
     )
 
 
-def _head(name: str, architecture: str, config: Document, has_processor: bool) -> Head:
+def _head(name: str, architecture: str, config: Document, processor: Document) -> Head:
     if "pretrained_cfg" in config:
         return Head.TIMM
     if not config.get("model_type"):
@@ -154,9 +155,10 @@ def _head(name: str, architecture: str, config: Document, has_processor: bool) -
     is_encoder = architecture.endswith("EncoderModel") or not (
         architecture.endswith(_GENERATING) or config.get("is_encoder_decoder")
     )
-    if is_encoder and is_bare and (has_processor or "image_size" in config):
+    hears = "sampling_rate" in processor
+    if is_encoder and is_bare and not hears and (processor or "image_size" in config):
         return Head.IMAGE_FEATURES
-    if is_encoder and not has_processor and (is_bare or architecture.endswith(_PRETRAINED)):
+    if is_encoder and not processor and (is_bare or architecture.endswith(_PRETRAINED)):
         return Head.TEXT_FEATURES
     raise BadModel(
         f"{name} is a {architecture or config['model_type']:.100}, which Duolane does not export. "

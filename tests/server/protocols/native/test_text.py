@@ -16,6 +16,8 @@ IDS = [[2, 4, 5, 3], [2, 4, 6, 7, 4, 3], [2, 3], [2, 8, 1, 7, 4, 3]]  # at most 
 
 EMBED = """
 import json, sys
+from duolane.models.importers.checkpoint.extra import import_torchvision
+import_torchvision()
 from sentence_transformers import SentenceTransformer
 model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
 print(json.dumps(model.encode(json.load(sys.stdin)).tolist()))
@@ -114,7 +116,7 @@ def test_a_tokenizer_that_does_not_suit_fails_the_upload(server):
     assert_error(server.send_model("unfit", attention(), text), 400, "bad_config", "tokenizer")
 
 
-@pytest.mark.skipif(not PEER.exists(), reason="run `make sentence-transformers`")
+@pytest.mark.skipif(not PEER.exists(), reason="run `make test-hub`")
 def test_minilm_matches_sentence_transformers(tmp_path):
     texts = [
         "A cat sits on the mat.",

@@ -2,6 +2,8 @@
 
 import json
 import subprocess
+import sys
+from importlib.util import find_spec
 
 import numpy as np
 import onnx
@@ -16,12 +18,11 @@ from duolane.server.demo import PHOTO
 from tests.live import NO_OPENCL, running
 from tests.onnx_models import model
 from tests.pictures import EXAMPLES, oriented, saved
-from tests.texts import PEER
 from tests.uploads import push, write_files
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not PEER.exists(), reason="run `make sentence-transformers`"),
+    pytest.mark.skipif(not find_spec("sentence_transformers"), reason="run `make test-hub`"),
 ]
 
 SENTENCE = "The quick brown fox jumps over the lazy dog and then it rests "
@@ -48,7 +49,8 @@ def made(tmp_path, photos):
     def made(which):
         files = {f"photos/{number}": photo for number, photo in enumerate(photos)}
         write_files(root := tmp_path / which, files | {"texts.json": json.dumps(TEXTS).encode()})
-        subprocess.run([PEER, EXAMPLES.parent / "tests/library_peer.py", root, which], check=True)
+        command = [sys.executable, "-m", "tests.library_peer", root, which]
+        subprocess.run(command, cwd=EXAMPLES.parent, check=True)
         return sorted(file.parent for file in root.glob("*/expected.*"))
 
     return made
