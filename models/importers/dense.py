@@ -185,7 +185,7 @@ def _read_weights(layer: Layer, files: ModelFiles, width: int) -> Tensors:
     from safetensors import SafetensorError, deserialize
 
     try:
-        stored = deserialize(files.fetch(layer.weights).read_bytes())
+        stored = deserialize(files.fetch(layer.weights).read_bytes())  # type: ignore[no-untyped-call]
     except SafetensorError as error:
         raise BadModel(f"{layer.weights} is damaged: {error}") from error
     weights = {}

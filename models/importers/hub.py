@@ -9,6 +9,7 @@ from duolane.models import external_data
 from duolane.models.bundle import MODEL, choose_model
 from duolane.models.errors import BadModel, NotFound
 from duolane.models.importers import checkpoint
+from duolane.models.importers.checkpoint.survey import WEIGHTS
 from duolane.models.importers.local import from_checkpoint
 from duolane.models.importers.progress import ShowStep, silently
 from duolane.models.importers.source import Source
@@ -49,11 +50,14 @@ class Repository:
 
 
 def import_from_hub(address: str, scratch: Path, show: ShowStep = silently) -> Source:
-    """`address` is owner/name, then perhaps /path/of/model.onnx, then perhaps @revision."""
+    """`address` is owner/name, then perhaps /path/of/model.onnx, then perhaps @revision.
+
+    With /model.safetensors, the weights are exported even if there is an ONNX file.
+    """
     path, _, revision = address.partition("@")
     parts = path.split("/", 2)
     repository = Repository("/".join(parts[:2]), revision or None)
-    if len(parts) < 3 and checkpoint.has_weights(repository.files):
+    if parts[2:] == [WEIGHTS] or (len(parts) < 3 and checkpoint.has_weights(repository.files)):
         files = ModelFiles(repository.files, repository.fetch, MODEL)
         return from_checkpoint(repository.name, files, scratch, show)
     file = parts[2] if len(parts) > 2 else _choose(repository)

@@ -19,9 +19,7 @@ _INSTALL = "pip install 'duolane[export]' (in a clone, pip install '.[export]')"
 
 def check_installed(name: str) -> None:
     if not all(map(find_spec, _PACKAGES)):
-        raise SetupError(
-            f"{name} has no ONNX file. Exporting its weights needs the `export` extra: {_INSTALL}."
-        )
+        raise SetupError(f"Exporting {name} to ONNX needs the `export` extra: {_INSTALL}.")
 
 
 @contextmanager

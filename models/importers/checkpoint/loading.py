@@ -78,6 +78,7 @@ def load(checkpoint: Checkpoint, original: Path, exported: Path) -> Network:
 def _pretrained(checkpoint: Checkpoint, folder: Path) -> tuple[Any, bool]:
     """The model, and whether its pooler, if it has one, was among the weights."""
     safely = {"trust_remote_code": False, "local_files_only": True}
+    _spell_out_backbone(folder / CONFIG)
     config = transformers.AutoConfig.from_pretrained(folder, **safely)
     kind, architecture = _AUTO_CLASSES[checkpoint.head], checkpoint.architecture
     if checkpoint.head is Head.TEXT_FEATURES:
@@ -104,6 +105,16 @@ def _pretrained(checkpoint: Checkpoint, folder: Path) -> tuple[Any, bool]:
             f"{needed[0]}. Check `architectures` in its {CONFIG}."
         )
     return model.eval(), not missing
+
+
+def _spell_out_backbone(file: Path) -> None:
+    """Or Transformers would ask the hub whether an older config's backbone is a repository."""
+    config = json.loads(file.read_bytes())
+    options, is_timm = config.get("backbone_kwargs"), config.get("use_timm_backbone", True)
+    if options and is_timm and config.get("backbone") and not config.get("backbone_config"):
+        backbone = {"model_type": "timm_backbone", "backbone": config["backbone"], **options}
+        file.unlink()  # a link to the user's own
+        file.write_text(json.dumps(config | {"backbone_config": backbone}))
 
 
 def _for_texts(checkpoint: Checkpoint, model: Any, original: Path, exported: Path) -> Network:
@@ -149,7 +160,7 @@ def _ignores_padding(network: Network) -> bool:
     Its graph then needs no mask. One that is merged with the causal mask could not be packed.
     """
     padded = network.trials.inputs[0]
-    unmasked = padded | {MASK: np.ones_like(padded[MASK])}
+    unmasked = {**padded, MASK: np.ones_like(padded[MASK])}
     masked, plain = (without_padding(network.run(each), padded) for each in (padded, unmasked))
     return difference(masked, plain, dict.fromkeys(masked, 0)) is None
 

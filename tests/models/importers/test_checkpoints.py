@@ -56,6 +56,13 @@ def test_without_the_extra_the_error_gives_the_line_that_installs_it(refusal):
     assert "pip install 'duolane[export]'" in refusal(BERT, SetupError)
 
 
+def test_naming_the_weights_passes_over_a_repositorys_onnx_file(refusal, tmp_path):
+    refusal(BERT, SetupError)
+    write_files(tmp_path / "model", {"model.onnx": b""})
+    with pytest.raises(SetupError, match="needs the `export` extra"):
+        hub.import_from_hub("a/model/model.safetensors", tmp_path)
+
+
 def shards(*names):
     index = {"weight_map": dict(enumerate(names))}
     return config("BertModel") | {"model.safetensors.index.json": index, "a.safetensors": b""}

@@ -179,14 +179,22 @@ def shake(model, folder):
     model.save_pretrained(folder)
 
 
-def test_detr_detects_at_any_shape(server, folder):
-    backbone = transformers.ResNetConfig(
-        embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic"
-    )
+def test_detr_detects_at_any_shape_with_a_config_from_transformers_4(server, folder):
+    backbone = transformers.TimmBackboneConfig(backbone="test_resnet", out_indices=[1])
     size = {"size": {"shortest_edge": 64, "longest_edge": 100}}
     kind = "DetrForObjectDetection"
     shake(image_model(folder, kind, "Detr", size, backbone_config=backbone, **DETECTOR), folder)
-    agrees(server, folder, originals.boxes, PHOTOS, NO_OPENCL, threshold=0.1)
+    older = shutil.copytree(folder, folder.with_name("older"))
+    config = json.loads((folder / "config.json").read_text()) | {
+        "backbone_config": None,
+        "backbone": "test_resnet",
+        "backbone_kwargs": {"in_chans": 3, "out_indices": [1]},
+        "use_pretrained_backbone": True,
+    }
+    (older / "config.json").write_text(json.dumps(config))
+    (older / "duolane.json").write_text(json.dumps(NO_OPENCL))
+    push("detr", str(older), server.url)
+    assert originals.boxes(server, "detr", str(folder), PHOTOS, threshold=0.1) < 1e-4
 
 
 def test_rt_detr_detects(server, folder):
