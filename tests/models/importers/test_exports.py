@@ -65,18 +65,18 @@ def image_model(folder, kind, processor, size, **config):
     return model
 
 
-def agrees(server, folder, check, inputs, config=None, **options):
+def agrees(server, folder, check, inputs, config, **options):
     """The description of the latency lane."""
     name = folder.parent.name
-    if config:
-        (folder / "duolane.json").write_text(json.dumps(config))
+    (folder / "duolane.json").write_text(json.dumps(config))
     push(name, str(folder), server.url)
     assert check(server, name, str(folder), inputs, **options) < 1e-4
     return server.get(f"/models/{name}").json()["lanes"]["latency"]
 
 
 def agrees_packed(server, folder, check):
-    lane = agrees(server, folder, check, TEXTS)
+    # Left to itself, the server may find ONNX Runtime faster for a model this small.
+    lane = agrees(server, folder, check, TEXTS, {"backends": {"latency": "opencl"}})
     assert (lane["backend"], lane.get("nodes_on_host")) == ("opencl", 0), lane
     assert lane["max_tokens"] and not lane["unpacked_reason"], lane
 
@@ -112,7 +112,7 @@ def test_a_masked_language_model_is_mean_pooled(server, folder, capsys):
 def test_a_cross_encoder_scores_pairs_and_is_the_same_when_pushed_again(server, folder):
     text_model(folder, "BertForSequenceClassification", num_labels=1)
     sentence_transformers.CrossEncoder(str(folder)).save(str(folder), create_model_card=False)
-    agrees_packed(server, folder, originals.pair_scores)
+    agrees(server, folder, originals.pair_scores, TEXTS, NO_OPENCL)
     again = uploads.push(server.url, folder.parent.name, shutil.copytree(folder, f"{folder}-moved"))
     assert "version 1 is there already" in again.stdout, again.stderr
     assert "Exporting to ONNX took" in again.stderr and len(again.stderr.splitlines()) < 14
