@@ -115,7 +115,7 @@ kserve: $(READY)  ## Install kserve's clients and test them. From then on `make 
 LIBRARY_TESTS := PYTHONDONTWRITEBYTECODE= $(LIBRARIES)/bin/pytest -m ''
 
 test-export: $(LIBRARIES)/.ready  ## Export a tiny model of each family, and compare it with its library.
-	$(LIBRARY_TESTS) tests/models/importers/test_exports.py $(ARGS)
+	$(LIBRARY_TESTS) tests/models/importers/test_exports.py --numprocesses 2 --dist worksteal $(ARGS)
 
 test-hub: $(READY) $(LIBRARIES)/.ready  ## Compare well-known models, and more settings. PHOTOS names a folder of your own.
 	$(LIBRARY_TESTS) -s $(addprefix tests/models/importers/test_,libraries.py hub_models.py) $(ARGS)
@@ -124,7 +124,7 @@ test-hub: $(READY) $(LIBRARIES)/.ready  ## Compare well-known models, and more s
 # Apart from .venv, because it brings PyTorch, and holds the older tokenizers that Transformers needs.
 $(LIBRARIES)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --no-compile --editable '.[export]' hypothesis pytest \
+	$(@D)/bin/pip install --no-compile --editable '.[export]' hypothesis pytest pytest-xdist \
 		torch==2.13.0 torchvision==0.28.0 timm==1.0.32 onnxscript==0.7.2 \
 		transformers==5.27.1 sentence-transformers==6.3.0
 	@touch $@

@@ -50,9 +50,8 @@ def _embedding_gap(results, expected):
 
 
 def _score_gap(found, wanted, *keys):
-    assert [[each[k] for k in keys] for each in found] == [
-        [each[k] for k in keys] for each in wanted
-    ]
+    actual, expected = ([[each[k] for k in keys] for each in side] for side in (found, wanted))
+    assert actual == expected, (actual, expected)
     gaps = (abs(a["score"] - float(b["score"])) for a, b in zip(found, wanted, strict=True))
     return max(gaps, default=0)
 
@@ -80,9 +79,19 @@ def text_classes(server, name, source, texts):
     return _class_gap(_results(server, name, "text", texts), pipe(texts, top_k=5, truncation=True))
 
 
+def _without_spaces(text, entities):
+    """RoBERTa has tokens for spaces. The server starts and ends an entity at a visible one."""
+    for entity in entities:
+        whole = text[entity["start"] : entity["end"]]
+        if words := whole.strip():
+            start = entity["start"] + whole.index(words)
+            place = {"start": start, "end": start + len(words)}
+            yield entity | place | {"label": entity["entity_group"]}
+
+
 def entities(server, name, source, texts):
     pipe = transformers.pipeline("ner", source, device="cpu", aggregation_strategy="simple")
-    expected = [[e | {"label": e["entity_group"]} for e in each] for each in pipe(texts)]
+    expected = [list(_without_spaces(*each)) for each in zip(texts, pipe(texts), strict=True)]
     assert sum(map(len, expected)) >= len(texts) / 2
     pairs = zip(_results(server, name, "text", texts), expected, strict=True)
     return max(_score_gap(got["entities"], want, "label", "start", "end") for got, want in pairs)
