@@ -15,6 +15,7 @@ sentence_transformers, timm, torch, transformers = map(
     import_module, ("sentence_transformers", "timm", "torch", "transformers")
 )
 modules = import_module("sentence_transformers.sentence_transformer.modules")
+tracing = import_module("duolane.models.importers.checkpoint.tracing")
 load_image = import_module("transformers.image_utils").load_image
 
 

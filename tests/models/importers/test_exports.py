@@ -9,11 +9,10 @@ import shutil
 import pytest
 
 from duolane.models.errors import BadModel
-from duolane.models.importers.checkpoint import tracing
 from duolane.models.importers.local import import_path
 from duolane.server.cli.push import push
 from tests import originals, uploads, varied
-from tests.libraries import modules, sentence_transformers, timm, torch, transformers
+from tests.libraries import modules, sentence_transformers, timm, torch, tracing, transformers
 from tests.live import NO_OPENCL, running
 
 pytestmark = pytest.mark.slow
