@@ -137,7 +137,15 @@ def _for_texts(checkpoint: Checkpoint, model: Any, original: Path, exported: Pat
             "embedding is the mean of a text's tokens."
         )
 
-    has_types = has_types and TYPES in inspect.signature(model.forward).parameters
+    takes_types = TYPES in inspect.signature(model.forward).parameters
+    has_types = has_types and takes_types
+
+    def call(**tensors: Any) -> Any:
+        # RoBERTa would look its zeros up by position, which cannot be packed.
+        if takes_types and getattr(config, "type_vocab_size", 0) and TYPES not in tensors:
+            tensors[TYPES] = torch.zeros_like(tensors[IDS])
+        return model(**tensors)
+
     trials = text_trials(
         vocabulary=model.get_input_embeddings().weight.shape[0],
         special=tokenizer.all_special_ids if tokenizer else [],
@@ -148,10 +156,10 @@ def _for_texts(checkpoint: Checkpoint, model: Any, original: Path, exported: Pat
     )
     inputs = tuple(trials.inputs[0])
     output = _HIDDEN if checkpoint.head is Head.TEXT_FEATURES else "logits"
-    network = Network(model, model, inputs, (output,), trials, notes)
+    network = Network(model, call, inputs, (output,), trials, notes)
     if output == _HIDDEN and _ignores_padding(network):
         inputs = tuple(name for name in inputs if name != MASK)
-    return Network(model, model, inputs, (output,), trials, notes)
+    return Network(model, call, inputs, (output,), trials, notes)
 
 
 def _ignores_padding(network: Network) -> bool:
