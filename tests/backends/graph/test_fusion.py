@@ -68,6 +68,32 @@ def test_an_exported_encoder_layer_is_products_attention_and_two_norms(engine: E
     engine.check(net)
 
 
+@pytest.mark.parametrize(
+    ("rows", "mask_shape", "is_fused"),
+    [
+        (1, (1, 1, 7, 19), True),
+        (2, (19,), True),
+        (2, (2, 3, 1, 19), True),
+        (2, (2, 1, 7, 19), False),  # it would have to be repeated for each head
+    ],
+)
+@pytest.mark.parametrize("given", ["fed", "constant", "zeros"])
+def test_attention_that_parts_its_heads_only_for_the_mask_is_one_step(
+    engine: Engine, rows: int, mask_shape: tuple[int, ...], is_fused: bool, given: str
+) -> None:
+    net = Net()
+    q, k, v = (net.input(3 * rows, *sides) for sides in ((7, 8), (8, 19), (19, 8)))
+    hidden = np.random.default_rng(0).random(mask_shape) < (0 if given == "zeros" else 0.4)
+    values = np.where(hidden, np.finfo(np.float32).min, np.float32(0))
+    mask = net.feed(values) if given == "fed" else net.constant(values)
+    parted = net.add("Reshape", net.add("MatMul", q, k), net.constant([rows, 3, 7, 19]))
+    scores = net.add("Reshape", net.add("Add", parted, mask), net.constant([3 * rows, 7, 19]))
+    net.add("MatMul", net.add("Softmax", scores, axis=-1), v)
+
+    assert (steps(net) == ["FusedAttention"]) == is_fused
+    engine.check(net)
+
+
 @pytest.mark.parametrize("activation", [erf_gelu, tanh_gelu, swish, hard_swish])
 def test_an_activation_in_pieces_joins_the_layer_before(
     engine: Engine, activation: Callable[[Net, str], str]
@@ -75,6 +101,47 @@ def test_an_activation_in_pieces_joins_the_layer_before(
     net = Net()
     activation(net, net.add("Conv", net.input(1, 17, 5, 5), net.weights(19, 17, 1, 1)))
     assert steps(net) == ["Conv"]
+    engine.check(net)
+
+
+def classifier(net: Net, index: int | list[int], axis: int = 1) -> tuple[str, str]:
+    """An encoder's last steps, and one token of their result. Also returns the first of them."""
+    x = layer_norm(
+        net, net.add("Add", dense(net, net.input(2, 11, 24), 24, 24), net.input(11, 1)), 24
+    )
+    fed = dense(net, erf_gelu(net, dense(net, x, 24, 50)), 50, 24)
+    hidden = layer_norm(net, net.add("Add", fed, x), 24)
+    return net.add("Gather", hidden, net.constant(index), axis=axis), x
+
+
+def product_shapes(net: Net, *outputs: str) -> list[tuple[int, ...]]:
+    graph = optimize(net.graph(*outputs))
+    return [graph.shape(node.output)[:-1] for node in graph.nodes if node.op == "MatMul"]
+
+
+@pytest.mark.parametrize("index", [0, -1, 4, [0]])
+def test_only_the_token_that_is_kept_is_computed(engine: Engine, index: int | list[int]) -> None:
+    net = Net()
+    classifier(net, index)
+    assert product_shapes(net) == [(2, 1)] * 3
+    engine.check(net)
+
+
+def test_tokens_that_something_else_reads_are_all_computed(engine: Engine) -> None:
+    net = Net()
+    _, x = classifier(net, 0)
+    net.add("ReduceMax", x, axes=[1])
+    assert product_shapes(net) == [(2, 11), (2, 1), (2, 1)]
+    engine.check(net)
+
+
+@pytest.mark.parametrize(("index", "axis"), [([0, 1], 1), (0, 2)])
+def test_taking_several_tokens_or_one_feature_spares_nothing(
+    engine: Engine, index: int | list[int], axis: int
+) -> None:
+    net = Net()
+    classifier(net, index, axis)
+    assert product_shapes(net) == [(2, 11)] * 3
     engine.check(net)
 
 
