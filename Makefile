@@ -14,7 +14,7 @@ SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: fuzz frameworks openvino run test test-slow test-export test-hub test-kernels test-intel test-pocl test-fpga fpga-emulator conformance lint format setup gpu kserve peers infinity text-models pins
+.PHONY: openapi-client fuzz frameworks openvino run test test-slow test-export test-hub test-kernels test-intel test-pocl test-fpga fpga-emulator conformance lint format setup gpu kserve peers infinity text-models pins
 
 run: $(READY)  ## Serve the demo model. Flags go in ARGS, as in ARGS="--port 9000".
 	$(BIN)/duolane serve --demo $(ARGS)
@@ -111,11 +111,18 @@ kserve: $(READY)  ## Install kserve's clients and test them. From then on `make 
 	build/kserve/bin/pip install kserve==0.21.0
 	$(BIN)/pytest tests/server/protocols/oip/test_kserve.py
 
+# Apart from .venv, because the generator needs an older httpx.
+openapi-client: $(READY)  ## Install a client generator and test its client. From then on `make test` does too.
+	$(BIN)/python -m venv build/$@
+	build/$@/bin/pip install openapi-python-client==0.29.1
+	$(BIN)/pytest tests/server/protocols/openapi/test_generated_client.py
+
 # PyTorch takes three times as long to import if Python may not keep its bytecode.
 LIBRARY_TESTS := PYTHONDONTWRITEBYTECODE= $(LIBRARIES)/bin/pytest -m ''
 
 test-export: $(LIBRARIES)/.ready  ## Export a tiny model of each family, and compare it with its library.
-	$(LIBRARY_TESTS) tests/models/importers/test_exports.py --numprocesses 2 --dist worksteal $(ARGS)
+	$(LIBRARY_TESTS) tests/models/importers/test_exports.py tests/models/processing/test_tokenizer.py \
+		--numprocesses 2 --dist worksteal $(ARGS)
 
 test-hub: $(READY) $(LIBRARIES)/.ready  ## Compare well-known models, and more settings. PHOTOS names a folder of your own.
 	$(LIBRARY_TESTS) -s $(addprefix tests/models/importers/test_,libraries.py hub_models.py) $(ARGS)

@@ -19,7 +19,8 @@ def read_ultralytics(model: OnnxSignature, settings: LibrarySettings) -> None:
     labels = [ast.literal_eval(name) for name in _NAME.findall(metadata.get("names", ""))]
     is_packed = len(shape) == 3 and (shape[1] in (4 + len(labels), VARIABLE) or shape[2] == 6)
     # Its RT-DETR has another output, and pictures that are stretched.
-    if not (labels and is_packed) or "detr" in metadata.get("description", "").lower():
+    architecture = metadata.get("description", "").partition("trained on")[0]
+    if not (labels and is_packed) or "detr" in architecture.lower():
         return
     for section, presets in PRESETS.items():
         settings.keys[section] = presets["yolo"].model_dump(mode="json", exclude_unset=True)

@@ -157,6 +157,8 @@ def _print_report(report: "Report") -> None:
     quantized = report.layers - len(report.float_layers)
     rows = {"Layers": f"{quantized} of {report.layers} in {report.precision}"}
     rows["Samples"] = f"{report.samples}, of which {report.held_out} were held out to judge by"
+    if report.skipped_count:
+        rows["Passed over"] = f"{report.skipped_count} of the files: {report.skipped_files!r:.200}"
     # These are what the floor's own measure ranked, and a cosine moves by far less than an error.
     measure, form = ("error", "6.2%") if report.min_cosine is None else ("1 - cosine", ".6f")
     if report.method:

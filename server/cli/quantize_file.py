@@ -42,10 +42,12 @@ def quantize_file(
     file = adapt(model, file, config, order.folder)
     spec, threads = describe_model(model), available_cores()
     interpreter = Interpreter(config, spec, MAX_PIXELS, Tokenizer(tokenizer) if tokenizer else None)
-    samples = SampleFinder(spec, interpreter, order.folder, MAX_BYTES).find(order.samples)
+    finder = SampleFinder(spec, interpreter, order.folder, MAX_BYTES)
+    samples = finder.find(order.samples)
     made = quantize(
         model, config, samples, order.precision, order.floor, order.folder, threads, tell
     )
+    made.report.note_skipped(finder.skipped)
     output.write_bytes(made.model.SerializeToString())
     if order.precision == "int8":  # FP16 is for devices that this command does not use
         made.report.speed = {"ONNX Runtime": _speed(file, output, made.sample, threads)}

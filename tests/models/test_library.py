@@ -490,6 +490,7 @@ def test_a_yolo_export_is_configured_by_its_own_metadata(read, tmp_path):
     files = graph("float[N, 3, H, W] images", "float[N, 6, B] output0")
     names = str({0: "traffic light", 1: "pilot's cap, 2: 'x'"})
     metadata = {"author": "Ultralytics", "task": "detect", "names": names, "imgsz": "[320, 416]"}
+    metadata["description"] = "Ultralytics YOLOv8n model trained on UA-DETRAC/data.yaml"
     onnx.helper.set_model_props(files["onnx/model.onnx"], metadata)
     config = read(files)
     assert config["labels"] == ["traffic light", "pilot's cap, 2: 'x'"]

@@ -87,6 +87,11 @@ def parse_rerank(body: bytes, limits: BodyLimits) -> tuple[RerankRequest, Pairs]
         )
     fields = list(dict.fromkeys(request.rank_fields or ["text"]))
     pairs = [(query, _text_of(document, i, fields)) for i, document in enumerate(documents)]
+    try:  # a long document's end is never tokenized, but may be returned
+        for _, text in pairs if request.return_documents else ():
+            text.encode()
+    except UnicodeError as error:
+        raise BadInput("A document has half of a surrogate pair, so it is not Unicode.") from error
     return structs.replace(request, query="", documents=[], rank_fields=None), Pairs(pairs)
 
 

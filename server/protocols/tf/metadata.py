@@ -12,6 +12,7 @@ from duolane.server.protocols.dependencies import (
     TheReconciler,
 )
 from duolane.server.protocols.openai.models import ModelCard
+from duolane.server.protocols.permissions import Caller
 from duolane.server.protocols.tf.body import SIGNATURE
 
 router = APIRouter(prefix="/v1/models/{name}")
@@ -93,15 +94,22 @@ class TfMetadata(BaseModel):
 @router.get("")
 @router.get("/versions/{version}", include_in_schema=False)
 @router.get("/labels/{version}", include_in_schema=False)
-async def model_status(name: str, index: TheIndex, version: str | None = None) -> TfModelStatus:
+async def model_status(
+    name: str, index: TheIndex, caller: Caller, version: str | None = None
+) -> TfModelStatus:
     """Every version, newest first. Add /versions/{version} or /labels/{alias} for one.
 
-    OpenAI's clients ask here too, so the answer also has their keys.
+    OpenAI's clients ask here too, so the answer also has their keys, and the name may be
+    `name:version`.
     """
+    id = name
+    if version is None and ":" in id:
+        name, _, version = id.partition(":")
+        caller.require("infer", name)
     found = index.find(name, version)
     listed = [found] if version else reversed(index.models[name].values())
     return TfModelStatus(
-        **dict(ModelCard.of(name, found)),
+        **dict(ModelCard.of(id, found)),
         name=name,
         ready=found.status == "ready",
         model_version_status=[_status(entry) for entry in listed],

@@ -32,7 +32,14 @@ texts = st.lists(st.sampled_from([*WORDS[4:], "zebra"]), min_size=1, max_size=14
 def both(request, tmp_path_factory):
     file = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
     file.write_bytes(tokenizer(post_processor=PROCESSORS[request.param]))
-    return Tokenizer(file), tokenizers.Tokenizer.from_file(str(file)).compile()
+    return Tokenizer(file), tokenizers.Tokenizer.from_file(str(file))
+
+
+def encoded(theirs, item, most, side):
+    if hasattr(theirs, "compile"):
+        return theirs.compile().encode(item, truncation=tokenizers.Truncation(most, direction=side))
+    theirs.enable_truncation(most, direction=side)
+    return theirs.encode_batch([item])[0]
 
 
 @hypothesis.given(texts, texts, st.integers(6, 24), st.sampled_from(["left", "right"]))
@@ -40,11 +47,11 @@ def test_a_text_or_a_pair_gets_the_tokens_that_the_package_gives(both, first, se
     ours, theirs = both
     reader = TextReader(TextConfig(max_tokens=most, truncation_side=side), SPEC, ours)
     for item, read in ((first, reader.read), ((first, second), PairReader(reader).read)):
-        expected = theirs.encode(item, truncation=tokenizers.Truncation(most, direction=side))
+        expected = encoded(theirs, item, most, side)
         prepared = read(item)
         assert prepared.inputs["input_ids"].tolist() == [expected.ids]
         assert prepared.inputs["token_type_ids"].tolist() == [expected.type_ids]
-        assert prepared.truncated == (len(theirs.encode(item)) > most)
+        assert prepared.truncated == (len(encoded(theirs, item, 99, side)) > most)
 
 
 @pytest.mark.parametrize(

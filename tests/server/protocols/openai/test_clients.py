@@ -149,6 +149,7 @@ def test_models_are_listed_and_one_answer_serves_tf_serving_too(client, server):
     card = client.models.retrieve("oa-embedder")
     assert (card.id, card.object) == ("oa-embedder", "model") and card.created > 1e9
     assert card.model_version_status[0]["state"] == "AVAILABLE"
+    assert client.models.retrieve("oa-embedder:stable").id == "oa-embedder:stable"
     with pytest.raises(openai.NotFoundError) as raised:
         client.models.retrieve("nobody")
     assert raised.value.code == "not_found"
@@ -175,6 +176,8 @@ def test_documents_may_be_objects_be_returned_and_be_cut(server):
     titled = [{"title": "dog dog", "text": "cat"}, {"title": "the", "text": "sat"}]
     assert ranked(titled)[0]["index"] == 0
     assert ranked(titled, rank_fields=["title", "text"])[0]["index"] == 1
+    broken = {"model": "oa-ranker", "query": "a", "documents": ["\ud800"], "return_documents": True}
+    assert "A document" in server.post("/v1/rerank", content=json.dumps(broken)).json()["message"]
     cut = ranked(["dog cat cat cat", "cat"], max_tokens_per_doc=1)
     assert [(each["index"], each.get("truncated")) for each in cut] == [(1, None), (0, True)]
 
