@@ -142,7 +142,7 @@ def _for_texts(checkpoint: Checkpoint, model: Any, original: Path, exported: Pat
 
     def call(**tensors: Any) -> Any:
         # RoBERTa would look its zeros up by position, which cannot be packed.
-        if takes_types and getattr(config, "type_vocab_size", 0) and TYPES not in tensors:
+        if takes_types and getattr(config, "type_vocab_size", 0) > 0 and TYPES not in tensors:
             tensors[TYPES] = torch.zeros_like(tensors[IDS])
         return model(**tensors)
 
