@@ -74,6 +74,7 @@ async def upload_in_the_background(
     If it fails or is cancelled, nothing is stored and no version number is used.
     """
     check_name(name)
+    control.uploads.check_room()
     async with AsyncExitStack() as files:
         receiving = receive_upload(request, data.staging, settings.max_upload_mib << 20)
         bundle = await files.enter_async_context(receiving)

@@ -34,6 +34,7 @@ class Listing:
         self._index = describer.index
         self._turn = asyncio.Lock()
         self._models: dict[str, Raw] = {}
+        self._described: dict[tuple[str, int], Raw] = {}  # by version, since the listing began
         self._begun_ns = 0
         self._rests_until_ns = 0
 
@@ -44,6 +45,7 @@ class Listing:
             if self._begun_ns <= asked_ns:
                 await asyncio.sleep((self._rests_until_ns - monotonic_ns()) / 1e9)
                 begun_ns, models = monotonic_ns(), {}
+                self._described.clear()
                 for name in sorted(self._index.models):
                     if described := self.version(name):
                         models[name] = described
@@ -52,14 +54,17 @@ class Listing:
             return self._models
 
     def version(self, name: str, version: str | None = None) -> Raw | None:
-        started_ns = thread_time_ns()
+        """No older than the last listing."""
         try:
-            return self._describe(self._index.find(name, version))
+            entry = self._index.find(name, version)
         except (NotFound, BadInput):
             return None
-        finally:
+        if (key := (name, entry.version.number)) not in self._described:
+            started_ns = thread_time_ns()
+            self._described[key] = self._describe(entry)
             rest_ns = round((thread_time_ns() - started_ns) / SHARE_OF_A_CORE)
             self._rests_until_ns = max(self._rests_until_ns, monotonic_ns()) + rest_ns
+        return self._described[key]
 
     def _describe(self, entry: VersionEntry) -> Raw:
         description, deployment = self._describer.describe(entry), entry.deployment

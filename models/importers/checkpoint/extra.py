@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
+from typing import NoReturn
+from unittest import mock
 
 from duolane.models.errors import BadModel, DuolaneError, SetupError
 from duolane.models.importers.progress import ShowStep
@@ -31,13 +33,18 @@ def libraries(name: str, show: ShowStep) -> Iterator[None]:
         with show("Importing PyTorch"):
             _import()
         try:
-            yield
+            with mock.patch("torch.load", _refuse_pickle):
+                yield
         except (DuolaneError, MemoryError):
             raise
         except ImportError as error:
             raise SetupError(f"{name} needs a package: {_cause(error)} Try {_INSTALL}.") from error
         except Exception as error:  # these libraries' exceptions share no narrower base
             raise BadModel(f"{name} cannot be exported: {_cause(error)}") from error
+
+
+def _refuse_pickle(*_: object, **__: object) -> NoReturn:
+    raise BadModel("The model's settings ask for a pickle, which Duolane never opens.")
 
 
 def import_torchvision() -> None:

@@ -3,6 +3,7 @@
 All that can be refused without the weights is refused here, before they are downloaded.
 """
 
+import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
@@ -35,7 +36,12 @@ VOCABULARIES = (
     "spm.model",
     "tokenizer.model",
 )
-_TOKENIZER_PARTS = (TOKENIZER_CONFIG, "merges.txt", "added_tokens.json", "special_tokens_map.json")
+_SPECIAL_TOKENS = "special_tokens_map.json"
+_TOKENIZER_PARTS = (TOKENIZER_CONFIG, "merges.txt", "added_tokens.json", _SPECIAL_TOKENS)
+# The libraries pass settings on to constructors, which open the files that these name.
+_PATH_KEYS = ("checkpoint_path", "fast_tokenizer_files", "merges", "vocab")
+# These are words, or the paths that a model was once saved from, which the libraries replace.
+_NEVER_OPENED = ("_file", "name_or_path", "_token", "content", "id2label", "label_names")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
@@ -102,6 +108,8 @@ def _survey(name: str, files: ModelFiles) -> Checkpoint:
     for file in described.values():
         if files.document(file).get("auto_map"):
             raise _needs_code(name, f"{file} has an `auto_map`")
+    for file in present(CONFIG, TOKENIZER_CONFIG, _SPECIAL_TOKENS).values():
+        _check_paths(name, file, "", files.document(file))
     config = files.document(described[CONFIG])
     if config.get("quantization_config"):
         raise BadModel(
@@ -118,6 +126,23 @@ def _survey(name: str, files: ModelFiles) -> Checkpoint:
     loaded = present(CONFIG, *VOCABULARIES, *_TOKENIZER_PARTS) | weights
     lacks_pooling = head is Head.TEXT_FEATURES and not layers
     return Checkpoint(name, head, architecture, loaded, settings, lacks_pooling)
+
+
+def _check_paths(name: str, file: str, key: str, value: object) -> None:
+    """Refuse a setting that would have a library read some other file on this machine."""
+    # Unlike `Path.is_file`, this takes a text of any length.
+    if isinstance(value, str) and value and (key in _PATH_KEYS or os.path.isfile(value)):  # noqa: PTH113
+        raise BadModel(
+            f"In the {file} of {name}, {key!r:.50} names the file {value!r:.200}. Duolane reads "
+            "only a model's usual files: remove that key."
+        )
+    if isinstance(value, dict):
+        for inner, each in value.items():
+            if not (inner.endswith(_NEVER_OPENED) and (isinstance(each, str) or "label" in inner)):
+                _check_paths(name, file, inner, each)
+    elif isinstance(value, list) and key not in ("merges", "vocab"):  # which then hold tokens
+        for each in value:
+            _check_paths(name, file, key, each)
 
 
 def _weights(name: str, files: ModelFiles, folder: PurePosixPath) -> dict[str, str]:

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from time import monotonic
 from typing import Any, Literal, TypeAlias
 
-from duolane.models.errors import Conflict, DuolaneError, NotFound
+from duolane.models.errors import Conflict, DuolaneError, NotFound, Overloaded
 from duolane.server.background import Background
 from duolane.server.deployments.loader import OnProgress
 from duolane.server.deployments.versions.states import QUEUED, STORING, VersionEntry
@@ -19,6 +19,8 @@ UploadState: TypeAlias = Literal["loading", "ready", "failed", "cancelled"]
 # Loads and stores a version. Gives it, and whether it is new.
 AddVersion: TypeAlias = Callable[[OnProgress], Coroutine[Any, Any, tuple[VersionEntry, bool]]]
 
+MOST_LOADING = 16  # each holds its files on disk, and needs no open connection
+RETRY_MS = 5000
 KEPT_ENDED = 50
 KEPT_S = 600
 
@@ -46,9 +48,18 @@ class Uploads:
         self._background = background
         self._jobs: dict[str, UploadJob] = {}
 
+    def check_room(self) -> None:
+        if sum(job.state == "loading" for job in self._jobs.values()) >= MOST_LOADING:
+            raise Overloaded(
+                f"{MOST_LOADING} uploads are loading already. Retry when one has ended.",
+                predicted_ms=RETRY_MS,
+                retry_after_ms=RETRY_MS,
+            )
+
     def start(self, name: str, activate: bool, add: AddVersion, files: AsyncExitStack) -> UploadJob:
         """Takes over `files`, and closes them when the job ends."""
         self._forget_old()
+        self.check_room()
         job = UploadJob(name, activate)
 
         def report(step: str) -> None:

@@ -87,6 +87,11 @@ REFUSED = {
     "(modules.json names 'own.Step')": BERT | {"modules.json": [{"type": "own.Step", "path": ""}]},
     "(modules.json names 'Step')": BERT | {"modules.json": [{"type": "Step", "path": ""}]},
     "the steps ['SpladePooling']": BERT | modules("SpladePooling"),
+    "'vocab' names the file": BERT | {"tokenizer_config.json": {"vocab": "/elsewhere.txt"}},
+    "'anything' names the file": BERT | {"special_tokens_map.json": {"anything": __file__}},
+    "'fast_tokenizer_files' names": BERT
+    | {"tokenizer_config.json": {"fast_tokenizer_files": ["../t"]}},
+    "'checkpoint_path' names": BERT | config("BertModel", model_args={"checkpoint_path": "w.pth"}),
     "has no config.json": WEIGHTS,
     "neither Transformers' nor timm's": WEIGHTS | {"config.json": {"layers": 2}},
     "is quantized": BERT | config("BertModel", quantization_config={"bits": 4}),

@@ -64,3 +64,15 @@ def test_an_upload_shows_its_step_and_a_cancelled_one_leaves_nothing(server):
     assert server.stored_files() == before
     assert_error(server.get("/models/regretted"), 404, "not_found")
     assert server.upload("regretted", scale(32), NO_OPENCL)["version"] == 1
+
+
+def test_only_so_many_uploads_load_at_once(server):
+    with server.throughput_lane_held():
+        paths = [start(server, "crowd", scale(100 + number)) for number in range(16)]
+        refusal = server.post("/models/crowd/uploads", content=scale(99).SerializeToString())
+        for path in reversed(paths[1:]):
+            server.post(f"{path}/cancel").raise_for_status()
+    assert_error(refusal, 429, "overloaded", "16 uploads")
+    assert ended(server, paths[0])["state"] == "ready"
+    for path in paths:
+        server.delete(path)

@@ -317,3 +317,17 @@ def test_all_of_densenet_is_in_view_and_no_box_covers_another(server, browser):
         assert all(frame[low] <= box[low] < box[high] <= frame[high] for box in boxes)
     for a, b in combinations(boxes, 2):
         assert abs(a["x"] - b["x"]) >= a["width"] or abs(a["y"] - b["y"]) >= a["height"]
+
+
+def test_saving_a_split_asks_again_if_the_traffic_moved_meanwhile(server, browser):
+    for factor in (2, 3):
+        server.upload("page-stale", scale(factor), NO_OPENCL)
+    with visit(browser, server, "/#/models") as page:
+        entry = region(page, "page-stale")
+        press(entry, "Versions")
+        press(entry, "Split traffic")
+        server.put("/models/page-stale/aliases/default", json={"version": 1}).raise_for_status()
+        expect(entry).to_contain_text("100% to version 1")
+        press(page.get_by_role("dialog"), "Save")
+        expect(page.get_by_text("It would send 100% to version 2.")).to_be_visible()
+    assert server.answer("page-stale", ROW)["version"] == 1

@@ -5,7 +5,7 @@ import { ask, field, toast } from "../kit/controls.js";
 import { h } from "../kit/dom.js";
 import { count, percent, sum } from "../kit/format.js";
 import { place } from "../kit/place.js";
-import { change, follow, modelNamed, versionOf } from "../store.js";
+import { change, follow, modelNamed, state, versionOf } from "../store.js";
 import { DEFAULT, inWords, trafficAfter, trafficNow } from "./traffic.js";
 
 export const NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._\\-]{0,127}";
@@ -114,12 +114,14 @@ export function deleteVersion(name, version) {
 }
 
 export function deleteModel(name) {
+  const loading = () => state.uploads.filter((u) => u.name === name && u.state === "loading").length;
   confirm(name, {
     title: `Delete ${name}?`,
     verb: "Delete",
     isDestructive: true,
     explain: ({ versions }) => [
       `Its ${count(versions.length, "version")} will go, and requests to it will fail.`,
+      loading() > 0 && `So will ${count(loading(), "upload")} still loading.`,
       FOR_GOOD,
     ],
     send: ["DELETE", modelPath(name), { undone: "The model was not deleted." }],
@@ -161,7 +163,9 @@ export function editAlias(name, alias) {
     const chosen = alias ?? form.get("alias");
     const isTaken =
       chosen === DEFAULT || Object.hasOwn(modelNamed(name)?.rollout.aliases ?? {}, chosen);
-    if (!alias && isTaken) return moveAlias(name, chosen, weights);
+    const hasMoved = alias && routing(modelNamed(name)?.rollout, alias) !== routing(rollout, alias);
+    if ((!alias && isTaken) || hasMoved || unstagedBy(name, chosen, weights))
+      return moveAlias(name, chosen, weights);
     // Someone else may add it at this moment, and then it is not moved either.
     await change(...settingAlias(name, chosen, weights, Boolean(alias)));
     toast(`The alias ${chosen} is set.`);
@@ -179,6 +183,16 @@ export function editAlias(name, alias) {
   );
 }
 
+/** Changes whenever the alias comes to send its requests elsewhere. */
+const routing = (rollout, alias) =>
+  rollout && JSON.stringify([rollout.aliases[alias], alias === DEFAULT && trafficNow(rollout)]);
+
+/** The staged version, if any, that these weights would promote. */
+function unstagedBy(name, alias, weights) {
+  const [only, ...others] = Object.keys(weights).map(Number);
+  return alias === DEFAULT && !others.length && versionOf(name, only)?.staged && only;
+}
+
 function moveAlias(name, alias, weights) {
   const total = sum(Object.values(weights));
   const shares = Object.fromEntries(Object.entries(weights).map(([v, n]) => [v, n / total]));
@@ -190,6 +204,8 @@ function moveAlias(name, alias, weights) {
     explain: (rollout) => [
       alias === DEFAULT ? trafficNow(rollout) : now(rollout.aliases[alias]),
       `It would send ${inWords(shares)}.`,
+      unstagedBy(name, alias, weights) &&
+        `Version ${unstagedBy(name, alias, weights)} will no longer be staged.`,
     ],
     send: settingAlias(name, alias, weights, true),
     done: `The alias ${alias} is set.`,
