@@ -98,7 +98,7 @@ def parse_rerank(body: bytes, limits: BodyLimits) -> tuple[RerankRequest, Pairs]
 def _parse(body: bytes, limits: BodyLimits, kind: type[Request]) -> Request:
     limits.check_json(body)
     try:
-        return msgspec.convert(parse_json(body), kind)
+        return msgspec.convert(parse_json(body), kind, strict=False)  # so 4.0 may be a count
     except (msgspec.ValidationError, UnicodeError) as error:
         known = f" Known: {', '.join(kind.__struct_fields__)}." if "unknown" in str(error) else ""
         raise BadInput(f"The body is not valid: {error!s:.200}.{known}") from error
