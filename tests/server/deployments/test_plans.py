@@ -86,7 +86,7 @@ def test_a_model_that_fails_on_every_made_up_input_gets_a_plain_reason(server):
     picky = model(
         "(float[N, M] x) => (float[N, 7] y) { y = Reshape(x, to) }", to=np.array([0, 7], np.int64)
     )
-    assert server.upload("picky", picky)["lanes"]["latency"]["reason"] == (
+    assert server.upload("unguessable", picky)["lanes"]["latency"]["reason"] == (
         "No input could be made up to check a plan with, so upload `samples`. "
         "The model failed on every guess, such as x [1, 16], which its Reshape node refused."
     )
