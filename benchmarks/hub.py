@@ -27,6 +27,7 @@ from duolane.models.config import ModelConfig
 from duolane.models.onnx_file import describe_model, read_model
 from duolane.models.processing.interpreter import Interpreter
 from duolane.models.processing.media import Size
+from duolane.models.processing.text import PairReader
 from duolane.models.processing.tokenizer import Tokenizer
 from duolane.models.spec import Tensor, Tensors
 from duolane.server.demo import PHOTO
@@ -86,7 +87,8 @@ class Pushed:
         if not self.interpreter.ranker:
             return [self._sample({"text": text}, reader.read(text).inputs) for text in texts]
         pairs = zip(short_queries(count), texts, strict=True)
-        return [self._sample({"pairs": [pair]}, reader.read_pair(pair).inputs) for pair in pairs]
+        read = PairReader(reader).read
+        return [self._sample({"pairs": [pair]}, read(pair).inputs) for pair in pairs]
 
     def photo(self, size: Size, margin: int = 0) -> Sample:
         assert self.interpreter.images
