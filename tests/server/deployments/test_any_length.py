@@ -236,7 +236,7 @@ def test_minilm_from_the_hub_runs_mixed_texts_on_the_engine(tmp_path, file, leas
     assert (answer["served"]["backend"], answer["served"]["batch_size"]) == ("opencl", len(texts))
     onnx_model, encoding = onnx.load(paths["model"]), Tokenizer(paths["tokenizer"])
     for text, result in zip(texts, answer["results"], strict=True):
-        ids = np.array([encoding.encode(text, 512).ids])
+        ids = np.array([encoding.template(1).fill(encoding.encode(text, 510))[0]])
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
         want, got = (
             reference(onnx_model, inputs)["last_hidden_state"][0].mean(0),
