@@ -78,7 +78,7 @@ def test_asking_for_all_at_once_serves_all_within_the_budget(server):
 @pytest.mark.slow
 def test_a_plan_that_was_damaged_while_out_of_memory_is_compiled_again(server):
     server.upload("planned", NETWORKS["a"], {"backends": {"latency": "opencl"}})
-    for name in "bc":
+    for name in NAMES:  # its lanes share one copy of the weights, so it fits beside two of these
         check(server, name)
     assert not server.get("/models/planned").json()["in_memory"]
     for plan in server.data_dir.glob("cache/models/*/*/plan"):
