@@ -19,7 +19,7 @@ import orjson
 from PIL import Image, ImageOps
 
 from benchmarks.figures import Figures, flags, in_turn
-from benchmarks.reference import assert_close, on_first_core, pinned_session
+from benchmarks.reference import on_first_core, pinned_session
 from benchmarks.servers import Server, duolane
 from benchmarks.text.bare import times_ms
 from benchmarks.text.corpus import mixed_texts, short_queries
@@ -50,6 +50,7 @@ OTHER_PHOTOS = {"portrait": (480, 640), "3:2": (720, 480)}
 
 _PATIENCE_S = 300
 _POLL_S = 0.5
+_TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +103,9 @@ class Pushed:
         answer = self._client.post(f"{self._path}/predict", params=params, content=sample.body)
         found = orjson.loads(_require_ok(answer).content)
         for name, expected in sample.expected.items() if check else ():
-            assert_close(np.array(found["outputs"][name], expected.dtype), expected)
+            # The logits of an undecided classifier are near 0, yet round as larger ones do.
+            allowed = _TOLERANCE * max(1, np.abs(expected).max())
+            np.testing.assert_allclose(found["outputs"][name], expected, rtol=0, atol=allowed)
         return found["served"]
 
     def has_plan(self, sample: Sample) -> bool:
