@@ -150,7 +150,7 @@ class _Release0:
         return ids[:most] if side == "right" else ids[-most:]
 
     def encode_whole(self, texts: str | tuple[str, ...]) -> Any:
-        return self.native.encode_batch_fast([texts])[0]
+        return self.native.encode_batch([texts])[0]  # the fast form leaves out token types
 
     def _all_ids(self, text: str) -> list[int]:
         # Unlike `encode`, this leaves the GIL to the event loop.
