@@ -10,7 +10,8 @@ COST_S = 0.005
 class CostlyDescriber:
     def __init__(self, *names):
         self.described = 0
-        models = dict.fromkeys(names, SimpleNamespace(deployment=None))
+        entry = SimpleNamespace(deployment=None, version=SimpleNamespace(number=1))
+        models = dict.fromkeys(names, entry)
         self.index = SimpleNamespace(models=models, find=lambda name, version: models[name])
 
     def describe(self, entry):
@@ -27,6 +28,7 @@ def test_pages_share_a_listing_that_is_fresh_and_takes_little_of_the_servers_tim
         await listing.models()
         describer.index.models["a"] = describer.index.models.pop("b")
         answers = await asyncio.gather(*(listing.models() for _ in range(50)))
+        assert all(listing.version("a") for _ in range(50))
         return answers, monotonic() - started_s
 
     describer = CostlyDescriber("b")
