@@ -136,7 +136,8 @@ def test_a_revoked_key_is_told_what_was_not_done_and_the_next_sees_none_of_it(ke
             enter(page, LEAVER)
             drop(page.locator(".drop"), {"secret-too.onnx": b"not a model"})
             press(page, "Upload")
-            expect(page.get_by_role("alert")).to_contain_text("secret-too was not uploaded")
+            notice = page.get_by_role("alert").filter(has_text="secret-too")
+            expect(notice).to_contain_text("secret-too was not uploaded")
             press(entry := region(page, "secret"), "Versions")
             press(entry, "Delete model")
             # So that the click, and no poll, is the first to find out.
