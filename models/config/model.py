@@ -13,6 +13,7 @@ from pydantic import (
     field_validator,
 )
 
+from duolane.models.config.generation import GenerateConfig
 from duolane.models.config.problems import explain
 from duolane.models.config.processing import (
     PRESETS,
@@ -62,6 +63,9 @@ class ModelConfig(Section):
     image_embedding: ImageEmbeddingConfig | None = Field(
         default=None,
         description="Makes each picture's result an `embedding`. `{}` takes the first output.",
+    )
+    generate: GenerateConfig | None = Field(
+        default=None, description="Makes the model a language model, for chats and completions."
     )
     labels: tuple[str, ...] | None = Field(
         default=None,
@@ -157,12 +161,13 @@ class ModelConfig(Section):
         return [dict(zip(self.shapes, run, strict=True)) for run in runs]
 
 
-MERGED_SECTIONS = ("image", "text", "detect", "image_embedding")  # changed key by key
+MERGED_SECTIONS = ("image", "text", "detect", "image_embedding", "generate")  # changed key by key
 _SECTIONS: dict[str, type[Section]] = {
     "image": ImageConfig,
     "text": TextConfig,
     "detect": DetectConfig,
     "image_embedding": ImageEmbeddingConfig,
+    "generate": GenerateConfig,
     "backends": Backends,
     "reshape": Reshape,
 }
