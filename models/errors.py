@@ -65,6 +65,13 @@ class Overloaded(DuolaneError):
     code = "overloaded"
 
 
+class DeviceFull(Overloaded):
+    """A GPU had no memory left for a load or a run. Evicting other models may make room."""
+
+    def __init__(self, message: str, retry_after_ms: float = 1000) -> None:
+        super().__init__(message, retry_after_ms=retry_after_ms)
+
+
 class RateLimited(DuolaneError):
     code = "rate_limited"
 
@@ -79,6 +86,10 @@ class Damaged(NotReady):
 
 class WorkerFailed(DuolaneError):
     code = "worker_failed"
+
+
+class DeviceLost(WorkerFailed):
+    """A GPU's context is dead for this process, so its worker has to be replaced."""
 
 
 class DeadlineExceeded(DuolaneError):
