@@ -6,13 +6,15 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from duolane.models.config.section import Section
 
+LONGEST_CONTEXT = 1 << 20
+
 _Milliseconds = Annotated[float, Field(ge=0, le=1e9)]
 
 
 class GenerateConfig(Section):
     """How a decoder-only model generates text. It needs a tokenizer."""
 
-    context: Annotated[int, Field(gt=1, le=1 << 20)] = Field(
+    context: Annotated[int, Field(gt=1, le=LONGEST_CONTEXT)] = Field(
         description="The most tokens in a prompt and its answer together."
     )
     end_tokens: tuple[NonNegativeInt, ...] = Field(

@@ -6,7 +6,7 @@ from pathlib import Path
 from duolane.models import external_data, formats
 from duolane.models.bundle import MODEL, choose_model
 from duolane.models.errors import BadInput, BadModel
-from duolane.models.importers import checkpoint, tensorflow
+from duolane.models.importers import checkpoint, decoder, tensorflow
 from duolane.models.importers.progress import ShowStep, silently
 from duolane.models.importers.repository import version_folders
 from duolane.models.importers.source import Source
@@ -66,6 +66,14 @@ def from_onnx(path: Path) -> Source:
 
 def from_checkpoint(name: str, files: ModelFiles, scratch: Path, show: ShowStep) -> Source:
     """Export safetensors weights. `name` is for messages."""
+    if decoder.is_language_model(files):
+        source = Source(
+            scratch / MODEL, notes=[f"Wrote the ONNX graph of {name} from its weights."]
+        )
+        with show("Writing the ONNX graph"):
+            source.data = decoder.write_decoder(name, files, source.model)
+        source.add_companions(files.with_model(source.model))
+        return source
     exported, notes = checkpoint.export(name, files, scratch, show)
     source = _from_folder(exported, name, scratch, show)
     source.notes[:0] = notes

@@ -7,6 +7,7 @@ from duolane.models.errors import BadConfig, TooLarge
 from duolane.models.library.classes import read_classes
 from duolane.models.library.detections import read_detections
 from duolane.models.library.files import SETTINGS_FILES, ModelFiles, is_library_config
+from duolane.models.library.generation import read_generation
 from duolane.models.library.images import read_image, read_image_embedding
 from duolane.models.library.settings import Document, LibrarySettings
 from duolane.models.library.text import read_text_settings
@@ -50,6 +51,7 @@ def read_settings(files: ModelFiles) -> LibrarySettings:
         read_ultralytics(model, settings)
         read_image(files, model, settings)
         read_text_settings(files, model, settings)
+        read_generation(files, model, settings)
         read_detections(files, model, settings)
         if not (settings.embeds or "detect" in settings.keys):
             read_classes(files, model, settings)

@@ -15,6 +15,11 @@ PROCESSOR = "processor_config.json"
 PREPROCESSOR = "preprocessor_config.json"
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+GENERATION_CONFIG = "generation_config.json"
+GENAI_CONFIG = "genai_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+CHAT_TEMPLATE_JSON = "chat_template.json"
 SENTENCE_CONFIG = "config_sentence_transformers.json"
 # The library's first releases named this file after the architecture.
 ENCODER_CONFIGS = tuple(
@@ -28,6 +33,11 @@ SETTINGS_FILES = (
     PROCESSOR,
     PREPROCESSOR,
     TOKENIZER_CONFIG,
+    SPECIAL_TOKENS,
+    GENERATION_CONFIG,
+    GENAI_CONFIG,
+    CHAT_TEMPLATE,
+    CHAT_TEMPLATE_JSON,
     SENTENCE_CONFIG,
     *ENCODER_CONFIGS,
 )

@@ -69,8 +69,8 @@ class LibrarySettings:
         )
 
     def for_files(self, has_tokenizer: bool, has_labels: bool) -> "LibrarySettings":
-        """Without `text` if there is no tokenizer, and without `labels` if a file gives them."""
-        settings = self if has_tokenizer else self.without("text")
+        """Without what needs a tokenizer if there is none, and `labels` if a file gives them."""
+        settings = self if has_tokenizer else self.without("text", "generate")
         return settings.without("labels") if has_labels else settings
 
     def only_sections(self, given: Document) -> "LibrarySettings":

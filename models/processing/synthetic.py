@@ -1,6 +1,6 @@
 """Made-up inputs, for checking and timing a model that came without samples."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -18,6 +18,18 @@ def is_past(tensor: TensorSpec) -> bool:
     """Whether it is a decoder's cache, or the flag that says that the cache holds something."""
     is_cache = tensor.name.startswith("past_key_values") and VARIABLE in (tensor.shape or ())[1:]
     return is_cache or tensor.name == "use_cache_branch"
+
+
+def why_no_decoder(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> str | None:
+    """What keeps a graph from generating, or None if it takes and gives what a decoder does."""
+    names = [tensor.name for tensor in inputs if not is_past(tensor)]
+    if "input_ids" not in names or all(tensor.name != "logits" for tensor in outputs):
+        return "it has no input `input_ids`, or no output `logits`"
+    if len(names) == len(inputs):
+        return "it has no KV cache among its inputs (`past_key_values.0.key`, of any length)"
+    if others := set(names) - {"input_ids", "attention_mask", "position_ids"}:
+        return f"it needs the inputs {sorted(others)!r:.200}"
+    return None
 
 
 def empty_past(tensor: TensorSpec) -> Shape:

@@ -19,6 +19,7 @@ from duolane.models.library.files import (
     MODULES,
     PREPROCESSOR,
     PROCESSOR,
+    SPECIAL_TOKENS,
     TOKENIZER,
     TOKENIZER_CONFIG,
 )
@@ -36,13 +37,13 @@ VOCABULARIES = (
     "spm.model",
     "tokenizer.model",
 )
-_SPECIAL_TOKENS = "special_tokens_map.json"
-_TOKENIZER_PARTS = (TOKENIZER_CONFIG, "merges.txt", "added_tokens.json", _SPECIAL_TOKENS)
+_TOKENIZER_PARTS = (TOKENIZER_CONFIG, "merges.txt", "added_tokens.json", SPECIAL_TOKENS)
 # The libraries pass settings on to constructors, which open the files that these name.
 _PATH_KEYS = ("checkpoint_path", "fast_tokenizer_files", "merges", "vocab")
 # These are words, or the paths that a model was once saved from, which the libraries replace.
 _NEVER_OPENED = ("_file", "name_or_path", "_token", "content", "id2label", "label_names")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_TOP = PurePosixPath()
 
 
 class Head(Enum):
@@ -101,14 +102,14 @@ def _survey(name: str, files: ModelFiles) -> Checkpoint:
     def present(*names: str) -> dict[str, str]:
         return {each: path for each in names if (path := str(folder / each)) in files.names}
 
-    weights = _weights(name, files, folder)
+    weights = weight_files(name, files, folder)
     described = present(CONFIG, TOKENIZER_CONFIG, PREPROCESSOR, PROCESSOR)
     if CONFIG not in described:
         raise BadModel(f"{name} has no {CONFIG}, which says what model the weights are for.")
     for file in described.values():
         if files.document(file).get("auto_map"):
             raise _needs_code(name, f"{file} has an `auto_map`")
-    for file in present(CONFIG, TOKENIZER_CONFIG, _SPECIAL_TOKENS).values():
+    for file in present(CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS).values():
         _check_paths(name, file, "", files.document(file))
     config = files.document(described[CONFIG])
     if config.get("quantization_config"):
@@ -145,7 +146,8 @@ def _check_paths(name: str, file: str, key: str, value: object) -> None:
             _check_paths(name, file, key, each)
 
 
-def _weights(name: str, files: ModelFiles, folder: PurePosixPath) -> dict[str, str]:
+def weight_files(name: str, files: ModelFiles, folder: PurePosixPath = _TOP) -> dict[str, str]:
+    """The safetensors files in `folder`, with their index: each one's name, and its path."""
     if (whole := str(folder / WEIGHTS)) in files.names:
         return {WEIGHTS: whole}
     if (index := str(folder / INDEX)) in files.names:
