@@ -10,6 +10,7 @@ from duolane.backends.opencl.cache import forget_unchecked as forget_unchecked
 from duolane.backends.opencl.shared_tuning import SharedTuning as SharedTuning
 from duolane.backends.overlay.design import OverlaySetup as OverlaySetup
 from duolane.backends.overlay.survey import BACKEND, choose_overlay
+from duolane.backends.steps import GeneratorBackend, GeneratorReport, GeneratorRequest
 from duolane.models.errors import BadInput
 
 ONNX_RUNTIME = "onnxruntime"
@@ -93,6 +94,20 @@ class Catalog:
 
             return Hybrid(OverlayBackend(device, self.overlay, self.cache_dir), self.threads)
         return HybridBackend(device, threads=self.threads, cache_dir=self.cache_dir)
+
+    def build_generator(self, request: GeneratorRequest, folder: Path) -> GeneratorReport:
+        """Fill the empty `folder` for `generator`. Raises UnsupportedModel with the reason."""
+        return self.generator(request.device).build(request, folder)
+
+    def generator(self, device: Device) -> GeneratorBackend:
+        if device.backend == OPENCL:
+            devices.configure(self.threads, self.cache_dir)
+            from duolane.backends.opencl.decoder.backend import DecoderBackend
+
+            return DecoderBackend(device, threads=self.threads, cache_dir=self.cache_dir)
+        from duolane.backends.ort.generator import SessionGeneratorBackend
+
+        return SessionGeneratorBackend(device, self.threads)
 
     def survey(self, backend: str, wanted: str | None = None) -> Survey:
         """`wanted` is part of an OpenCL device's name or driver, or NO_DEVICE."""

@@ -8,12 +8,13 @@ a full block, and no step writes to one that is shared.
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from duolane.backends.base import Device
+from duolane.backends.base import Backend, Device
+from duolane.models.errors import UnsupportedModel
 
 BLOCK_TOKENS = 16
 MOST_STEP_TOKENS = 512
@@ -49,11 +50,20 @@ class Picks(NamedTuple):
 class GeneratorRequest:
     """What to build a generator from."""
 
-    model: Path
+    model: Path  # ONNX Runtime's generator opens it again at every load
     device: Device  # OpenCL's for our kernels, or ONNX Runtime's
     context: int  # the most positions in a sequence
     cache_tokens: int | None  # the cache's size, or None for as much as suits `most_cache_bytes`
     most_cache_bytes: int
+
+    def blocks(self, token_bytes: int) -> int:
+        """How many blocks the cache has, if a position takes `token_bytes` of it."""
+        if self.cache_tokens is not None:
+            return -(-self.cache_tokens // BLOCK_TOKENS)
+        useful = MOST_SEQUENCES * -(-self.context // BLOCK_TOKENS)
+        if not (fitting := self.most_cache_bytes // (token_bytes * BLOCK_TOKENS)):
+            raise UnsupportedModel("Not one block of the model's KV cache fits in its memory.")
+        return min(useful, fitting)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,3 +73,10 @@ class GeneratorReport:
     cache_bytes: int  # of all blocks
     weight_bytes: int  # as the engine keeps them
     weight_type: str  # of its matrices: fp32, fp16, bf16 or int8
+
+
+class GeneratorBackend(Backend, Protocol):
+    """An engine's generators on one device. `load` takes a folder that `build` filled."""
+
+    def build(self, request: GeneratorRequest, folder: Path) -> GeneratorReport:
+        """Fill the empty `folder`, which may be renamed afterwards. Raises UnsupportedModel."""

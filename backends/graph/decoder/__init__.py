@@ -1,0 +1,1 @@
+"""Reads a decoder-only language model out of an ONNX graph, as layers and their weights."""
