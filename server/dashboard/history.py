@@ -18,6 +18,7 @@ from duolane.server.dashboard.seconds import Seconds
 from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.execution.dispatcher import Dispatcher, EndedRun
 from duolane.server.execution.refusals import as_ms
+from duolane.server.telemetry.generated import GenerationServed
 from duolane.server.telemetry.record import Record, Served
 from duolane.server.telemetry.recorder import Recorder
 
@@ -56,14 +57,14 @@ class CaseRun(Struct, frozen=True):
 
 
 class Case(Struct, frozen=True, omit_defaults=True):
-    """One request's details. It has `served`, `costs` and `run`, or else `error`."""
+    """One request's details. It has `served`, `costs` and `run` unless it generated, or `error`."""
 
     number: int
     id: str
     model: str
     version: int | None  # None if it failed before one was chosen
     ended_ms: float
-    served: Served | None = None
+    served: Served | GenerationServed | None = None
     costs: Costs | None = None
     run: CaseRun | None = None
     error: dict[str, Any] | None = None
@@ -90,7 +91,7 @@ class Cases:
         self._numbers = count()
 
     def add(self, record: Record) -> None:
-        error, served, run = record.error, record.served, record.run
+        error, served, run = record.error, record.served or record.generated, record.run
         sample = (
             self._failed if error else self._late if served and served.miss_cause else self.on_time
         )
@@ -100,6 +101,8 @@ class Cases:
         if error:
             message = str(error)[:LONGEST_MESSAGE].encode(errors="replace").decode()
             facts["error"] = {"error": message, "code": error.code, **error.details}
+        elif record.generated:
+            facts["served"] = served
         elif run:
             started_ms, wait_ms = epoch_ms(run.started_ns), as_ms(run.admitted.wait_ns)
             facts["run"] = CaseRun(run.target.worker.id, started_ms, wait_ms)
@@ -200,8 +203,8 @@ class History:
         for record in records:
             if record.error:
                 self.seconds.count_error(record.model, record.error.code)
-            elif record.served:
-                self.seconds.count_answer(record.model, record.served)
+            elif served := record.served or record.generated:
+                self.seconds.count_answer(record.model, served)
             self.cases.add(record)
 
     def _add_run(self, run: EndedRun) -> None:

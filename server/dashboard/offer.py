@@ -18,6 +18,15 @@ class Costs(Struct, frozen=True):
     tight_below_ms: float | None  # a shorter one asks for the latency lane
 
 
+class GenerationOffer(Struct, frozen=True):
+    """The defaults of a model that generates text."""
+
+    chats: bool
+    max_tokens: int
+    first_token_ms: float
+    per_token_ms: float
+
+
 class Offer(Struct, frozen=True):
     takes_pictures: bool
     takes_text: bool
@@ -26,6 +35,7 @@ class Offer(Struct, frozen=True):
     prompt_names: list[str]
     shapes: dict[str, tuple[int, ...]]  # those that `costs` are for
     costs: Costs | None  # None if no input could be made up to time it with
+    generates: GenerationOffer | None
 
 
 def costs_of(routes: Sequence[Route], rows: int = 1) -> Costs:
@@ -46,7 +56,13 @@ def offer_of(deployment: Deployment) -> Offer:
         next(iter(deployment.model.facts.samples), None),
     )
     names = [tensor.name for tensor in deployment.spec.inputs]
+    generates = None
+    if g := deployment.config.generate:
+        generates = GenerationOffer(
+            bool(g.chat_template), g.max_tokens, g.first_token_ms, g.per_token_ms
+        )
     return Offer(
+        generates=generates,
         takes_pictures=interpreter.images is not None,
         takes_text=interpreter.texts is not None,
         task=interpreter.task.name if interpreter.task else None,

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct, field, msgpack
 
+from duolane.server.telemetry.generated import GenerationServed
 from duolane.server.telemetry.record import Served
 
 KEPT_SECONDS = 900
@@ -79,7 +80,7 @@ class Seconds:
         self._models: dict[str, Traffic] = defaultdict(Traffic)
         self._busy_ms: dict[int, float] = defaultdict(float)
 
-    def count_answer(self, model: str, served: Served) -> None:
+    def count_answer(self, model: str, served: Served | GenerationServed) -> None:
         lane = self._models[model].lanes[served.mode]
         total_ms = served.total_ms or 0.001
         lane.total_ms[ceil(log2(total_ms) * STEPS_PER_OCTAVE)] += 1
@@ -87,7 +88,8 @@ class Seconds:
         lane.queued_ms += served.queue_ms
         if deadline_ms := served.deadline_ms:
             lane.deadline_used[ceil(log2(total_ms / deadline_ms) * STEPS_PER_OCTAVE)] += 1
-            lane.late += not served.deadline_met
+        if served.miss_cause:
+            lane.late += 1
 
     def count_error(self, model: str, code: str) -> None:
         self._models[model].errors[code] += 1

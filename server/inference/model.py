@@ -72,7 +72,7 @@ class ModelServable:
     async def _run_tensors(self, call: Call, inputs: Tensors) -> None:
         record, decode_ns = call.record, 0
         if call.waking:  # the wait for its version is no cost of decoding
-            await _until_awake(call)
+            await until_awake(call, allowed_ns(call))
         else:
             decode_ns = call.deployment.handling.usual_parse_ns(
                 record.ready_ns - record.received_ns
@@ -84,7 +84,7 @@ class ModelServable:
 
     async def _run_media(self, call: Call, media: Media) -> None:
         if call.waking:
-            await _until_awake(call)
+            await until_awake(call, allowed_ns(call))
         candidates(call)  # raises for a precision that it lacks, before any decoding
         runs, decode_ns = await self._preprocess(call, media)
         call.record.ready_ns, call.record.rows = monotonic_ns(), len(media.items)
@@ -143,10 +143,10 @@ class ModelServable:
                     task.exception()  # or asyncio would log all but the first
 
 
-async def _until_awake(call: Call) -> None:
-    """Wait, up to the deadline, for a dormant version to load. Its load time is unknown."""
+async def until_awake(call: Call, within_ns: int) -> None:
+    """Wait, up to this deadline, for a dormant version to load. Its load time is unknown."""
     assert call.waking
-    whole_ns = 0 if call.sla.run_late else allowed_ns(call)
+    whole_ns = 0 if call.sla.run_late else within_ns
     left_s = (call.record.arrived_ns + whole_ns - monotonic_ns()) / 1e9 if whole_ns else None
     await asyncio.wait([call.waking], timeout=left_s)
     if not call.waking.done():

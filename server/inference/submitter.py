@@ -102,7 +102,7 @@ class Submitter:
             model.doubt_costs()
 
 
-def candidates(call: Call) -> list[Deployment]:
+def candidates(call: Call, has_promise: bool = False) -> list[Deployment]:
     """What the call may run on, the most accurate first."""
     full, precision = call.deployment, call.sla.precision
     if precision is None or precision == full.precision:
@@ -110,7 +110,7 @@ def candidates(call: Call) -> list[Deployment]:
     if precision == "auto":
         variants = [full.variants.get(each) for each in MOST_ACCURATE_FIRST]
         cheaper = [v for v in variants if v and v.suits_auto and not v.model.why_closed]
-        return [full, *cheaper] if allowed_ns(call) else [full]
+        return [full, *cheaper] if has_promise or allowed_ns(call) else [full]
     if variant := full.variants.get(precision):
         return [variant]
     advice = ""

@@ -26,6 +26,7 @@ from duolane.models.errors import (
 from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.execution.dispatcher import Completion, Dispatcher, EndedRun
 from duolane.server.scheduling.messages import Worker
+from duolane.server.telemetry.generated import GenerationServed
 from duolane.server.telemetry.pressure import Pressure, Totals
 from duolane.server.telemetry.record import Record
 
@@ -190,6 +191,18 @@ class Metrics:
                 self._late_causes[model, served.miss_cause] += 1
                 own_ms = served.total_ms - served.queue_ms - served.preempted_ms
                 self._crowded_out += own_ms <= served.deadline_ms  # only others made it late
+
+    def count_generation(self, model: str, served: GenerationServed) -> None:
+        """Count it among the answers. Its tokens and its pace have metrics of their own."""
+        if model not in self._models:
+            return
+        lane = self._lanes[model, served.mode, served.backend]
+        lane.precisions[served.precision] += 1
+        lane.total.buckets[bisect_left(_TOTAL_NS, total_ns := served.total_ms * 1e6)] += 1
+        lane.total.sum += total_ns
+        if served.miss_cause:
+            lane.late += 1
+            self._late_causes[model, served.miss_cause] += 1
 
     def count_error(self, model: str, code: str) -> None:
         if model in self._models:

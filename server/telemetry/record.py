@@ -10,8 +10,9 @@ from duolane.models.errors import DuolaneError
 from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.execution.dispatcher import Completion
 from duolane.server.scheduling.messages import Reason
+from duolane.server.telemetry.generated import GenerationServed
 
-_REPLICA = socket.gethostname()
+REPLICA = socket.gethostname()
 
 
 class Served(Struct, omit_defaults=True, gc=False):
@@ -82,7 +83,7 @@ class Served(Struct, omit_defaults=True, gc=False):
 
 
 class Record(Struct, eq=False):
-    """One request's times and outcome. It ends with `run` and `served`, or with `error`."""
+    """One request's times and outcome. It ends with `run` and `served`, `generated` or `error`."""
 
     id: str
     model: str
@@ -97,6 +98,7 @@ class Record(Struct, eq=False):
     rows: int = 0
     run: Completion | None = None
     served: Served | None = None
+    generated: GenerationServed | None = None
     error: DuolaneError | None = None
 
 
@@ -124,7 +126,7 @@ def note_answers(records: Sequence[Record], run: Completion, now_ns: int) -> lis
             deadline_ms,
             (finish_ns - arrived_ns) // 1000 / 1000,
             arrived_ns >= earliest_ns,
-            _REPLICA,
+            REPLICA,
             (received_ns - arrived_ns) // 1000 / 1000,
             (ready_ns - received_ns) // 1000 / 1000,
             (started_ns - ready_ns) // 1000 / 1000,
@@ -162,4 +164,5 @@ def fields_of(record: Record) -> dict[str, Any]:
     fields: dict[str, Any] = {"request_id": record.id, "model": record.model}
     if record.version is not None:
         fields["version"] = record.version
-    return fields | (record.error.details if record.error else to_builtins(record.served))
+    served = record.served or record.generated
+    return fields | (record.error.details if record.error else to_builtins(served))

@@ -46,6 +46,14 @@ class Recorder:
         self._metrics.count_answers(run, records)
         self.ended.emit(records)
 
+    def generated(self, record: Record) -> None:
+        """Record a generation that has ended without an error."""
+        assert record.generated
+        if self._logs_all or record.generated.miss_cause:
+            _log(record)
+        self._metrics.count_generation(record.model, record.generated)
+        self.ended.emit([record])
+
     def failed(self, record: Record) -> None:
         assert record.error
         if record.deployment:
@@ -66,7 +74,8 @@ def _log(record: Record) -> None:
     if error := record.error:
         outcome, text = error.code, str(error)
     else:
-        keys = ("mode", "reason", "batch_size", *(key for key in fields if key.endswith("_ms")))
+        why = "ended_by" if record.generated else "reason"
+        keys = ("mode", why, "batch_size", *(k for k in fields if k.endswith(("_tokens", "_ms"))))
         outcome, text = "on_time", " ".join(f"{key}={fields[key]}" for key in keys)
         if cause := fields.get("miss_cause"):
             outcome, text = "late", f"{cause}: {text}"

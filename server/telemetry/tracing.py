@@ -89,4 +89,9 @@ class Tracing:
             ):
                 stage = self._tracer.start_span(name, inside, start_time=epoch_ns + at_ns)
                 stage.end(epoch_ns + (at_ns := end_ns))
+        elif record.generated:
+            inside, at_ns = trace.set_span_in_context(span), started_ns
+            for name, ms in record.generated.stages_ms.items():
+                stage = self._tracer.start_span(name, inside, start_time=at_ns)
+                stage.end(at_ns := at_ns + round(ms * 1e6))
         span.end(epoch_ns + record.ended_ns)
