@@ -24,6 +24,7 @@ from duolane.server.demo import serve_demo
 from duolane.server.deployments.faults.quarantine import Quarantine
 from duolane.server.deployments.faults.recovery import Recovery
 from duolane.server.deployments.faults.supervisor import Supervisor
+from duolane.server.deployments.generators import Generators
 from duolane.server.deployments.loader import Loader
 from duolane.server.deployments.maintenance import Maintenance
 from duolane.server.deployments.planner import Planner
@@ -88,8 +89,9 @@ async def serve(settings: Settings) -> None:
         sessions = SessionLoader(pool, dispatcher)
         planner = Planner(pool, dispatcher, builder, cache, sessions, settings)
         residency = Residency(pool, dispatcher, settings.memory_budget_mib << 20)
+        generators = Generators(pool, dispatcher, builder, cache, residency)
         loader = Loader(
-            registry, dispatcher, builder, cache, sessions, planner, residency, settings
+            registry, dispatcher, builder, cache, sessions, planner, generators, residency, settings
         )
         stack.push_async_callback(loader.close)
         index, warmer = VersionIndex(), Warmer(registry.blobs, loader, pool.inventory)
@@ -101,7 +103,16 @@ async def serve(settings: Settings) -> None:
         quarantine = Quarantine(pool, dispatcher, residency, limits, settings)
         recovery = Recovery(dispatcher, residency, quarantine, limits)
         maintenance = Maintenance(
-            index, dispatcher, builder, cache, sessions, planner, residency, quarantine, settings
+            index,
+            dispatcher,
+            builder,
+            cache,
+            sessions,
+            planner,
+            generators,
+            residency,
+            quarantine,
+            settings,
         )
 
         # Telemetry

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from duolane.backends.base import Reach
 from duolane.backends.catalog import Inventory
 from duolane.models.quantize.report import Report
+from duolane.server.admin.generation import GenerationDescription
 from duolane.server.admin.rollout import Rollout, VersionSummary, summarize
 from duolane.server.deployments.instance import Instance, Signature, powers_of_two_to
 from duolane.server.deployments.loaded_model import Deployment, LoadedModel
@@ -97,6 +98,7 @@ class VariantDescription(BaseModel):
     sha256: str | None = Field(default=None, description="Of its ONNX file.")
     report: Report | None = Field(default=None, description="Its accuracy, size and speed.")
     lanes: Lanes | None = Field(default=None, description="Once it is loaded.")
+    generation: GenerationDescription | None = Field(default=None, description="If it generates.")
 
 
 class Description(VersionSummary):
@@ -121,6 +123,9 @@ class Description(VersionSummary):
     batching: BatchingDescription | None = Field(default=None, description="Once it has loaded.")
     lanes: Lanes | None = Field(
         default=None, description="Left out for a version not yet loaded since the server started."
+    )
+    generation: GenerationDescription | None = Field(
+        default=None, description="Of a language model that is loaded. `lanes` are for tensors."
     )
     variants: dict[str, VariantDescription] = Field(
         default={}, description="Its quantized copies, by precision."
@@ -173,6 +178,7 @@ def _describe(entry: VersionEntry, index: VersionIndex, inventory: Inventory) ->
         )
         if not deployment.model.is_cold:
             description.lanes = _lanes(deployment, inventory)
+            description.generation = GenerationDescription.of(deployment.model.generators)
     return description
 
 
@@ -250,6 +256,7 @@ def _describe_variant(
         serves=warm is not None or (entry.state is DORMANT and precision in entry.variants),
         used_by_auto=warm is not None and warm.suits_auto,
         lanes=_lanes(warm, inventory) if warm else None,
+        generation=GenerationDescription.of(warm.model.generators) if warm else None,
     )
     if stored := entry.variants.get(precision):
         described.sha256, described.report = stored.file, Report.model_validate(stored.report)

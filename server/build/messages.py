@@ -8,6 +8,7 @@ from msgspec import Struct
 from duolane.backends.base import BuildReport, Device, Reach
 from duolane.backends.graph.tiling.sizes import PictureSizes
 from duolane.backends.sequences import Packing
+from duolane.backends.steps import GeneratorReport
 from duolane.models.quantize.report import Precision
 from duolane.models.spec import ModelSpec, Shape
 from duolane.server.execution.batching import Batching
@@ -18,6 +19,7 @@ FAILURE_FILE = "failure.json"
 PROGRESS_FILE = "progress.json"
 SAMPLE_FILE = "sample.npz"
 VARIANT_FILE = "variant.onnx"
+GENERATOR_FOLDER = "generator"
 
 MOST_TOKENS = 8192  # that one plan for any length is built for
 
@@ -95,6 +97,22 @@ class Compiled(Struct, frozen=True):
     pictures: PictureSizes | None = None
 
 
+class BuildGenerator(_BuildJob, frozen=True):
+    """Leaves GENERATOR_FOLDER. See GeneratorRequest."""
+
+    model: str
+    device: Device
+    compiler: str
+    context: int
+    cache_tokens: int | None
+    most_cache_bytes: int
+    revision: int = 1  # raise it when old folders are no longer good enough
+
+
+class BuiltGenerator(Struct, frozen=True):
+    report: GeneratorReport
+
+
 class Outline(_BuildJob, frozen=True):
     """Reports the model's graph as it runs on `device`, or without one on ONNX Runtime."""
 
@@ -140,4 +158,4 @@ class Demo(Struct, frozen=True):
     labels: tuple[str, ...]
 
 
-Job: TypeAlias = Link | Examine | Compile | Outline | Quantize | BuildDemo
+Job: TypeAlias = Link | Examine | Compile | BuildGenerator | Outline | Quantize | BuildDemo

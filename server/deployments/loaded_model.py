@@ -11,6 +11,7 @@ from duolane.models.spec import Tensors
 from duolane.server.background import Background
 from duolane.server.build.cache import BuildCache
 from duolane.server.deployments.faults.suspects import Suspects
+from duolane.server.deployments.generator import Generator
 from duolane.server.deployments.instance import DEFAULT_MAX_BATCH, Instance
 from duolane.server.deployments.leases import Leases
 from duolane.server.deployments.plans import ModelFacts, Plans
@@ -80,6 +81,7 @@ class LoadedModel:
         # for shapes that have no plan.
         self.throughput: list[Instance] = []
         self.fallbacks: list[Instance] = []
+        self.generators: list[Generator] = []  # of a language model, which has no plans
         self.plans = Plans(facts, cache, self.background)
         self.routes = RouteTable(facts, self.throughput, self.fallbacks, self.plans)
         self.suspects = Suspects()
@@ -96,10 +98,12 @@ class LoadedModel:
     def instances(self) -> list[Instance]:
         """Those that are in memory whenever the model is."""
         sessions = (each for each in (*self.throughput, *self.fallbacks) if not each.is_standby)
-        return [*sessions, *self.plans.instances]
+        return [*sessions, *self.plans.instances, *(each.instance for each in self.generators)]
 
     def can_spare(self, handle: WorkerHandle) -> bool:
-        """Whether a plan in this worker takes all usual requests."""
+        """Whether a plan in this worker, or a generator, takes all usual requests."""
+        if self.generators:
+            return True
         facts, plans = self.facts, self.plans
         takes_any = plans.reach.longest and facts.findings.batching.enabled
         if facts.spec.optional_inputs or (facts.has_variable_shapes and not takes_any):
@@ -149,7 +153,8 @@ class LoadedModel:
     async def close(self) -> None:
         self.refuse_runs("It has been unloaded.")
         await self.background.stop()
-        for instance in (*self.throughput, *self.fallbacks, *self.plans.instances):
+        generators = (each.instance for each in self.generators)
+        for instance in (*self.throughput, *self.fallbacks, *self.plans.instances, *generators):
             instance.unload()
         self.plans.release_folders()
 

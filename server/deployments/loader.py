@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 from duolane.backends.catalog import SESSIONS
 from duolane.models.bundle import TOKENIZER
 from duolane.models.config import ModelConfig
+from duolane.models.config.generation import GenerateConfig
 from duolane.models.errors import NotReady, UnsupportedModel
 from duolane.models.processing.interpreter import Interpreter
 from duolane.models.processing.tensor_files import load_tensors
@@ -23,6 +24,7 @@ from duolane.server.build.cache import BuildCache, Folders
 from duolane.server.build.messages import MOST_TOKENS, Examine, Findings, Link, Linked
 from duolane.server.config import Settings
 from duolane.server.deployments.config_checks import check_declared, check_observed, observed_spec
+from duolane.server.deployments.generators import Generators
 from duolane.server.deployments.instance import Signature
 from duolane.server.deployments.loaded_model import Deployment, LoadedModel
 from duolane.server.deployments.planner import Planner
@@ -34,6 +36,7 @@ from duolane.server.execution.dispatcher import Dispatcher
 # The parts of a config that change what examining finds, and those that change what is loaded.
 _EXAMINED = {"batching", "shapes", "image", "text", "host_nodes", "reshape", "outputs"}
 _LOADED = _EXAMINED - {"image", "text"} | {"backends"}
+_GENERATOR_SIZES = {"context", "cache_tokens"}
 
 LANES = 2  # each may need its own copy of the weights
 
@@ -61,6 +64,7 @@ class Loader:
         cache: BuildCache,
         sessions: SessionLoader,
         planner: Planner,
+        generators: Generators,
         residency: Residency,
         settings: Settings,
     ) -> None:
@@ -70,6 +74,7 @@ class Loader:
         self._cache = cache
         self._sessions = sessions
         self._planner = planner
+        self._generators = generators
         self._residency = residency
         self._settings = settings
         self._shared: dict[LoadedModel, _Shared] = {}
@@ -86,7 +91,10 @@ class Loader:
         if is_upload:
             file = await asyncio.to_thread(self._registry.blobs.fetch, contents.file)
             await asyncio.to_thread(check_declared, config, file, TOKENIZER in contents.companions)
-        key = (name, contents.digest, contents.samples, config.model_dump_json(include=_LOADED))
+        generate = config.generate
+        sizes = generate.model_dump_json(include=_GENERATOR_SIZES) if generate else None
+        loaded = config.model_dump_json(include=_LOADED)
+        key = (name, contents.digest, contents.samples, loaded, sizes)
         tokenizer = self._tokenizers.get(contents.companions.get(TOKENIZER, ""))
         shared = self._find_shared(key, config, tokenizer)
         if shared is None or not self._is_text_tried(shared, config, tokenizer):
@@ -118,7 +126,10 @@ class Loader:
         model.note_use()
         model.allow_batches_of(deployment.config.max_batch)
         if model.is_cold:
-            shared.filling = shared.filling or model.background.start(self._fill(model, report))
+            generate = deployment.config.generate
+            shared.filling = shared.filling or model.background.start(
+                self._fill(model, generate, report)
+            )
             await asyncio.wait([shared.filling])  # other versions may wait for it too
             if not shared.filling.cancelled():
                 shared.filling.result()
@@ -227,26 +238,37 @@ class Loader:
         await self._builder.run(job, folder, Linked)
         return folder / job.digest
 
-    async def _fill(self, model: LoadedModel, report: OnProgress) -> None:
+    async def _fill(
+        self, model: LoadedModel, generate: GenerateConfig | None, report: OnProgress
+    ) -> None:
         try:
-            await self._residency.make_room(LANES * model.facts.file.stat().st_size)
-            report("warming the throughput lane")
-            await self._sessions.fill_throughput_lane(model)
-            report("preparing the latency lane")
-            problem = await self._planner.prepare_samples(model)
-            if problem and model.facts.latency_backend not in ("auto", SESSIONS):
-                if is_temporary(problem):
-                    raise problem
-                raise UnsupportedModel(f"{problem} Set backends.latency to auto or onnxruntime.")
-            await self._planner.prepare_batches(model)
-            if problem or model.facts.has_variable_shapes or model.facts.spec.optional_inputs:
-                await self._sessions.fill_latency_lane(model)
-            model.rest_sessions()
+            if generate:
+                report("preparing the generator")
+                await self._generators.prepare(model, generate)
+                model.plans.why_none = "A language model's tensors are run by ONNX Runtime."
+                self._sessions.stand_by(model)
+            else:
+                await self._fill_lanes(model, report)
             await self._residency.admit(model)
         except Exception as error:
             model.refuse_runs(str(error))  # so that no later version shares it
             raise
         model.note_loaded()
+
+    async def _fill_lanes(self, model: LoadedModel, report: OnProgress) -> None:
+        await self._residency.make_room(LANES * model.facts.file.stat().st_size)
+        report("warming the throughput lane")
+        await self._sessions.fill_throughput_lane(model)
+        report("preparing the latency lane")
+        problem = await self._planner.prepare_samples(model)
+        if problem and model.facts.latency_backend not in ("auto", SESSIONS):
+            if is_temporary(problem):
+                raise problem
+            raise UnsupportedModel(f"{problem} Set backends.latency to auto or onnxruntime.")
+        await self._planner.prepare_batches(model)
+        if problem or model.facts.has_variable_shapes or model.facts.spec.optional_inputs:
+            await self._sessions.fill_latency_lane(model)
+        model.rest_sessions()
 
 
 def _tokens(config: ModelConfig, interpreter: Interpreter) -> int:

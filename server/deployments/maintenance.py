@@ -15,6 +15,7 @@ from duolane.server.build.builder import Builder, Urgency
 from duolane.server.build.cache import BuildCache
 from duolane.server.config import Settings
 from duolane.server.deployments.faults.quarantine import Quarantine
+from duolane.server.deployments.generators import Generators
 from duolane.server.deployments.loaded_model import LoadedModel
 from duolane.server.deployments.planner import Planner
 from duolane.server.deployments.residency import Residency
@@ -60,6 +61,7 @@ class Maintenance:
         cache: BuildCache,
         sessions: SessionLoader,
         planner: Planner,
+        generators: Generators,
         residency: Residency,
         quarantine: Quarantine,
         settings: Settings,
@@ -70,6 +72,7 @@ class Maintenance:
         self._cache = cache
         self._sessions = sessions
         self._planner = planner
+        self._generators = generators
         self._residency = residency
         self._quarantine = quarantine
         self._settings = settings
@@ -140,7 +143,10 @@ class Maintenance:
         try:
             with model.pins.take():
                 await self._sessions.time_again(model)
-                await self._planner.review(model, builds_too=is_second_timing)
+                if model.generators:
+                    await self._generators.time_again(model)
+                else:
+                    await self._planner.review(model, builds_too=is_second_timing)
         except asyncio.CancelledError:
             model.doubt_costs()
             raise

@@ -3,11 +3,13 @@
 import asyncio
 
 from duolane.models.processing.tensor_files import load_tensors
-from duolane.server.deployments.instance import Instance, powers_of_two_to
+from duolane.server.deployments.instance import Instance, Profile, count_elements, powers_of_two_to
 from duolane.server.deployments.loaded_model import LoadedModel
 from duolane.server.deployments.profiling import Profiler, TokenProfiler
 from duolane.server.execution.dispatcher import Dispatcher
 from duolane.server.execution.pool import WorkerHandle, WorkerPool
+
+UNTIMED_DOUBT = 4  # of a session whose only run was in the builder
 
 
 class SessionLoader:
@@ -24,6 +26,21 @@ class SessionLoader:
         for handle in self._pool.latency:
             if all(instance.handle is not handle for instance in model.fallbacks):
                 await self._add(model, model.fallbacks, handle)
+
+    def stand_by(self, model: LoadedModel) -> None:
+        """Give a language model sessions that are loaded only if a caller sends it tensors."""
+        pool, facts = self._pool, model.facts
+        for lane, handles in ((model.throughput, pool.throughput), (model.fallbacks, pool.latency)):
+            for handle in handles:
+                if device := handle.session_device:
+                    runner = handle.process.register(device, facts.file)
+                    lane.append(session := Instance(handle, device, runner, is_standby=True))
+                    for shapes, ns in zip(
+                        facts.samples, facts.findings.sample_run_ns, strict=False
+                    ):
+                        session.set_profile(
+                            count_elements(shapes), Profile({1: ns}, 0, UNTIMED_DOUBT)
+                        )
 
     async def time_again(self, model: LoadedModel) -> None:
         for instance in (*model.throughput, *model.fallbacks):

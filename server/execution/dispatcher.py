@@ -42,6 +42,7 @@ from duolane.server.scheduling.messages import (
 )
 from duolane.server.scheduling.occupancy import QueueLimits
 from duolane.server.scheduling.scheduler import Scheduler
+from duolane.server.scheduling.sequences import StartStep, StepRoute, TokenSequence, Unpromised
 from duolane.server.scheduling.timeline import NEVER, Batch
 
 request_ids = itertools.count()
@@ -86,6 +87,7 @@ class Completion(Struct, frozen=True):
 
 _Ran: TypeAlias = tuple[int, int, int, int | None]  # Completion's times; run_ns 0 if failed
 OnEnd: TypeAlias = Callable[[Completion | DuolaneError], None]
+OnStep: TypeAlias = Callable[[Tensors | DuolaneError], list[int]]  # gives the step's tokens
 
 
 class EndedRun(Struct, frozen=True):
@@ -161,6 +163,7 @@ class Dispatcher:
         self.last_run_ns = 0
         self.run_started: Signal[[]] = Signal()
         self.run_ended: Signal[[EndedRun]] = Signal()
+        self.step_due: Signal[[StartStep]] = Signal()  # its listener calls `run_step`
 
     @property
     def waiting(self) -> int:
@@ -236,8 +239,22 @@ class Dispatcher:
         finally:
             cancel(True)
 
+    def admit(self, sequence: TokenSequence, routes: Sequence[StepRoute]) -> Unpromised | None:
+        """Admit a generation. Its steps begin at the next `start_due_runs`."""
+        return self._scheduler.admit(sequence, routes, monotonic_ns())
+
+    def release(self, sequence: TokenSequence) -> None:
+        self._scheduler.end(sequence, monotonic_ns())
+        self._loop.call_soon(self.start_due_runs)
+
+    def run_step(self, step: StartStep, inputs: Tensors, on_step: OnStep) -> None:
+        now_ns = monotonic_ns()
+        on_ran = partial(self._finish_step, step, on_step, now_ns)
+        self._start(cast(RunTarget, step.route), [inputs], 0, 0, False, on_ran, now_ns)
+
     def queued_runners(self) -> set[int]:
-        return {job.admitted.route.runner for job in self._waiting.values()}
+        waiting = {job.admitted.route.runner for job in self._waiting.values()}
+        return waiting | self._scheduler.generating_runners()
 
     def withdraw(self, is_closed: Callable[[Route], bool], why: str) -> None:
         """Fail the requests queued on these routes with Withdrawn, so that they are retried."""
@@ -283,6 +300,8 @@ class Dispatcher:
                     self._start_batch(target, [self._waiting.pop(id) for id in requests], now_ns)
                 case Start(RunTarget() as target, [id], rows):
                     self._start_piece(target, self._waiting[id], rows, now_ns)
+                case StartStep():
+                    self.step_due.emit(action)
                 case Pause(worker) | Resume(worker):
                     self._processes[worker.id].set_paused(isinstance(action, Pause))
                 case Expire(id):
@@ -388,7 +407,7 @@ class Dispatcher:
             self._loop.call_soon(on_ran, as_run_error(error), 0, None)
 
     def _finish(
-        self, target: RunTarget, jobs: Sequence[_Job], size: int, started_ns: int, ran: _Ran
+        self, target: RunTarget, requests: Sequence[Request], size: int, started_ns: int, ran: _Ran
     ) -> None:
         """Tell the scheduler that a run has ended, and start the next."""
         ended_ns, paused_ns, run_ns, delay_ns = ran
@@ -404,8 +423,23 @@ class Dispatcher:
                 target.costs.confirm(size, run_ns)
         if not self._scheduler.is_idle:
             self._poll(ended_ns)
-        requests = [job.request for job in jobs]
         self.run_ended.emit(EndedRun(target, requests, started_ns, ended_ns, paused_ns, not run_ns))
+
+    def _finish_step(
+        self,
+        step: StartStep,
+        on_step: OnStep,
+        started_ns: int,
+        result: Tensors | DuolaneError,
+        run_ns: int,
+        delay_ns: int | None,
+    ) -> None:
+        batch, now_ns = self._scheduler.started(step.route.worker), monotonic_ns()
+        assert batch
+        self._scheduler.advance(step, on_step(result), now_ns)
+        ran = now_ns, batch.paused_ns, run_ns, delay_ns
+        requests = [batch.tickets[0].request]
+        self._finish(cast(RunTarget, step.route), requests, batch.size, started_ns, ran)
 
     def _finish_batch(
         self,
@@ -424,12 +458,13 @@ class Dispatcher:
             batch.size,
             (monotonic_ns(), batch.paused_ns, run_ns, delay_ns),
         )
+        requests = [job.request for job in jobs]
         try:
             if isinstance(result, DuolaneError):
                 raise result
             answers = split(result, members, target.packing)
         except DuolaneError as error:
-            self._finish(target, jobs, size, started_ns, ran)
+            self._finish(target, requests, size, started_ns, ran)
             if len(jobs) == 1 or isinstance(error, Interrupted):
                 for job in jobs:
                     job.fail(error)
@@ -438,7 +473,7 @@ class Dispatcher:
             return
         # If other work waits, start it before answering. Otherwise answer first.
         if is_awaited := bool(self._waiting or self.running > 1):
-            self._finish(target, jobs, size, started_ns, ran)
+            self._finish(target, requests, size, started_ns, ran)
         try:
             for job in jobs:
                 outputs, answers = answers[: len(job.members)], answers[len(job.members) :]
@@ -458,7 +493,7 @@ class Dispatcher:
                     )
         finally:
             if not is_awaited:
-                self._finish(target, jobs, size, started_ns, ran)
+                self._finish(target, requests, size, started_ns, ran)
 
     def _finish_piece(
         self,
@@ -486,7 +521,8 @@ class Dispatcher:
         batch = self._scheduler.started(target.worker)
         assert batch
         now_ns, paused_ns = monotonic_ns(), batch.paused_ns
-        self._finish(target, [job], batch.size, started_ns, (now_ns, paused_ns, run_ns, delay_ns))
+        times = now_ns, paused_ns, run_ns, delay_ns
+        self._finish(target, [job.request], batch.size, started_ns, times)
         pieces.ended_rows += rows
         pieces.ran_ns += now_ns - started_ns - paused_ns
         if pieces.ended_rows < job.request.rows or not job.on_end:

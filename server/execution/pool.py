@@ -35,6 +35,9 @@ class WorkerHandle:
 class WorkerPool:
     latency: tuple[WorkerHandle, ...]
     throughput: tuple[WorkerHandle, ...]
+    # Language models have workers of their own, so that a step can pause a long batch, and no other
+    # model's crash ends their streams. Each starts when it is needed.
+    generation: tuple[WorkerHandle, ...]
     boards: tuple[WorkerHandle, ...]  # latency workers too, for the models that are sent there
     # For the requests that may kill a worker, and for those of them that have run far too long.
     # Each starts when it is needed.
@@ -44,7 +47,8 @@ class WorkerPool:
 
     @property
     def handles(self) -> tuple[WorkerHandle, ...]:
-        return *self.latency, *self.throughput, *self.boards, self.quarantine, self.long_quarantine
+        lanes = *self.latency, *self.throughput, *self.generation
+        return *lanes, *self.boards, self.quarantine, self.long_quarantine
 
     @property
     def workers(self) -> list[Worker]:
@@ -84,14 +88,17 @@ async def open_pool(catalog: Catalog, settings: Settings) -> AsyncIterator[Worke
             )
             for hardware in compilers | sessions
         )
-        throughput = tuple(
-            WorkerHandle(
-                Worker(next(ids), "throughput", hardware, pausable=hardware == HOST),
-                take("throughput"),
-                sessions.get(hardware),
-                *compilers.get(hardware, (None, "")),
+        throughput, generation = (
+            tuple(
+                WorkerHandle(
+                    Worker(next(ids), "throughput", hardware, pausable=hardware == HOST),
+                    take(role),
+                    sessions.get(hardware),
+                    *compilers.get(hardware, (None, "")),
+                )
+                for hardware in sessions | compilers
             )
-            for hardware in sessions | compilers
+            for role in ("throughput", "generation")
         )
         # A board has a timeline of its own even where it is emulated on the lanes' hardware.
         boards = tuple(
@@ -116,6 +123,7 @@ async def open_pool(catalog: Catalog, settings: Settings) -> AsyncIterator[Worke
         yield WorkerPool(
             latency,
             throughput,
+            generation,
             boards,
             quarantine,
             long_quarantine,

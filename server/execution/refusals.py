@@ -2,6 +2,7 @@
 
 from duolane.models.errors import DeadlineExceeded, DeadlineTooTight, DuolaneError, Overloaded
 from duolane.server.scheduling.messages import Admitted, OverloadCause, Refused, Request, TooTight
+from duolane.server.scheduling.sequences import Shortage, TokenSequence, Unpromised
 
 
 class QueueTimeout(DeadlineExceeded):
@@ -54,6 +55,33 @@ def failed_trial(request: Request, admitted: Admitted, arrived_ns: int) -> Overl
         retry_after_ms=as_ms(admitted.route.costs.usual_ns(request.size)),
     )
 
+
+def broken_promise(refused: Unpromised, sequence: TokenSequence) -> DuolaneError:
+    is_first = refused.shortage == "first_token"
+    asked_ms = as_ms(sequence.first_token_ns if is_first else sequence.per_token_ns)
+    if fastest_ms := as_ms(refused.fastest_ns):
+        what = "the first token within" if is_first else "a token every"
+        return DeadlineTooTight(
+            f"Even an idle server cannot promise {what} {asked_ms:g} ms for a prompt and an answer "
+            f"of this length: the best on offer is {fastest_ms} ms. Allow more time, or set "
+            "on_miss=run.",
+            fastest_ms=fastest_ms,
+        )
+    predicted = {"predicted_ms": as_ms(refused.predicted_ns)} if is_first else {}
+    message = _SHORTAGES[refused.shortage].format(asked_ms)
+    return Overloaded(message, retry_after_ms=as_ms(refused.retry_after_ns), **predicted)
+
+
+_SHORTAGES: dict[Shortage, str] = {
+    "first_token": "The work already promised leaves no room for a first token within {:g} ms. "
+    "Retry later.",
+    "per_token": "The work already promised leaves no room for a token every {:g} ms. Retry later.",
+    "others": "This generation would break promises that have been made to others. Retry later.",
+    "cache": "The model's KV cache has no room for the prompt and max_tokens just now, or this "
+    "caller holds its share of it. Retry later, or lower max_tokens.",
+    "streams": "The model has as many generations under way as it takes, or this caller has its "
+    "share of them. Retry later.",
+}
 
 # {0} is the deadline and {1} the run time, in ms.
 _OVERLOAD_CAUSES: dict[OverloadCause, str] = {

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from duolane.server.scheduling.demand import DeviceDemand, ModelDemand
 from duolane.server.scheduling.messages import Mode, Reason, Request, Route
-from duolane.server.scheduling.timeline import LONG_QUEUE, NEVER, Batch, Slot, Timeline
+from duolane.server.scheduling.timeline import LONG_QUEUE, NEVER, Batch, Slot, Timeline, span_of
 
 # A deadline under this many runs is "tight": too short for the preemptible throughput lane.
 TIGHT_RUNS = 4
@@ -77,6 +77,18 @@ def may_reserve(request: Request, slot: Slot, now_ns: int) -> bool:
     return slot.added_ns <= max(PATIENCE_NS, LARGEST_RESERVATION * (request.deadline_ns - now_ns))
 
 
+def fits_between_steps(request: Request, route: Route, timeline: Timeline) -> bool:
+    """Whether the request's run would leave the device's generations their pace."""
+    if timeline.cadence is None:
+        return True
+    own = span_of(route, route.costs.predict_ns(request.size), NEVER, _pieces(request, route))
+    return own.blocking_ns <= timeline.cadence.slack_ns
+
+
+def _pieces(request: Request, route: Route) -> int:
+    return piece_size(request, route) if request.rows > 1 else 0
+
+
 class Policy:
     def __init__(self) -> None:
         self.devices: defaultdict[str, DeviceDemand] = defaultdict(DeviceDemand)
@@ -140,7 +152,7 @@ class Policy:
     def choose_for_piece(self, piece: Request, timelines: Timelines, now_ns: int) -> Slot:
         """A slot for the next piece of a request with no reservation, queued as if new."""
         [route] = piece.routes
-        slot = self._fit(piece, route, timelines[route.worker.device], now_ns, overtakes=False)
+        slot = self._best(piece, route.worker.mode, timelines, now_ns)
         return slot or self.choose_late(piece, timelines, now_ns)
 
     def choose_trial(self, request: Request, timelines: Timelines, now_ns: int) -> Choice | None:
@@ -148,11 +160,11 @@ class Policy:
         if (deadline_ns := request.deadline_ns) is None:
             return None
         for route in sorted(allowed_routes(request), key=lambda r: r.costs.least_ns(request.size)):
-            costs, disturbed_ns = route.costs, route.costs.disturbed_ns
+            costs, disturbed_ns, device = route.costs, route.costs.disturbed_ns, route.worker.device
             if (
                 costs.doubt > 1
                 and now_ns + costs.least_ns(request.size) <= deadline_ns
-                and not timelines[route.worker.device].batches
+                and not (timelines[device].batches or timelines[device].cadence)
                 and (disturbed_ns is None or now_ns - disturbed_ns > TRIAL_GAP_NS)
             ):
                 cost_ns = costs.usual_ns(request.size)
@@ -207,7 +219,12 @@ class Policy:
         best = None
         for route in request.routes:
             if route.worker.mode == mode:
-                slot = self._fit(request, route, timelines[route.worker.device], now_ns, overtakes)
+                timeline = timelines[route.worker.device]
+                slot = self._fit(request, route, timeline, now_ns, overtakes)
+                if slot and timeline.cadence:
+                    is_promised, pieces = request.deadline_ns is not None, _pieces(request, route)
+                    usable = 1 if is_tight(request) else 1 - MARGIN
+                    slot = timeline.between_steps(slot, pieces, is_promised, now_ns, usable)
                 if slot and (best is None or slot.finish_ns < best.finish_ns):
                     best = slot
         return best
@@ -229,6 +246,8 @@ class Policy:
 
         demand = self.devices[route.worker.device]
         longest_ns = NEVER if route.worker.pausable else demand.longest_batch_ns(now_ns)
+        if timeline.cadence and not route.worker.pausable:
+            longest_ns = min(longest_ns, timeline.cadence.slack_ns)
         if request.rows > 1 and piece_size(request, route):
             request = replace(request, alone=True)
 

@@ -26,14 +26,17 @@ from duolane.server.scheduling.messages import (
     Worker,
 )
 from duolane.server.scheduling.occupancy import Occupancy, QueueLimits
+from duolane.server.scheduling.pacer import Pacer
 from duolane.server.scheduling.policy import (
     Choice,
     Policy,
     allowed_routes,
+    fits_between_steps,
     is_tight,
     may_reserve,
     piece_size,
 )
+from duolane.server.scheduling.sequences import StartStep, StepRoute, TokenSequence, Unpromised
 from duolane.server.scheduling.timeline import NEVER, Batch, Slot, Ticket, Timeline
 
 _Decision = tuple[Choice, Sequence[Request], bool]  # with those it displaces, and if it is a trial
@@ -47,7 +50,8 @@ class Scheduler:
         self._occupancy = Occupancy(limits or QueueLimits())
         self._waiting: dict[int, tuple[Ticket, Batch]] = {}
         self._started: dict[int, Batch] = {}  # by worker
-        self._actions: list[Action] = []
+        self._pacers: dict[str, Pacer] = {}  # of the devices that have generations
+        self._actions: list[Action | StartStep] = []
         self._idle_since_ns = dict.fromkeys(self._timelines, 0)
         self._expiry_ns = NEVER  # no waiting request expires before this
         self.wake_ns = NEVER
@@ -58,7 +62,7 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._started or self._waiting or self._actions)
+        return not (self._started or self._waiting or self._actions or self._pacers)
 
     def backlog_ns(self, worker: Worker, now_ns: int) -> int:
         """How long the work that is planned on the worker's device should take."""
@@ -88,6 +92,35 @@ class Scheduler:
         if is_trial:  # a cost that may be far too high must not keep others out while it runs
             batch.cost_ns = route.costs.least_ns(request.size)
         return Admitted(route, reason, slot.wait_ns, finish_ns, is_trial)
+
+    def admit(
+        self, sequence: TokenSequence, routes: Sequence[StepRoute], now_ns: int
+    ) -> Unpromised | None:
+        """Admit a generation on the least busy route that can keep its promises, or refuse it.
+
+        It ends at an end token or its `max_tokens`, or with `end`.
+        """
+        refusals = []
+        for route in sorted(routes, key=lambda route: len(route.sequences)):
+            device = route.decoding.worker.device
+            timeline, demand = self._timelines[device], self._policy.devices[device]
+            pacer = self._pacers.get(device) or Pacer(timeline, demand)
+            if (refusal := pacer.admit(sequence, route, now_ns)) is None:
+                self._pacers[device] = pacer
+                return None
+            refusals.append(refusal)
+        return min(refusals, key=lambda refusal: (refusal.fastest_ns, refusal.retry_after_ns))
+
+    def end(self, sequence: TokenSequence, now_ns: int) -> None:
+        if sequence.route:
+            self._pacers[sequence.route.decoding.worker.device].end(sequence, now_ns)
+
+    def advance(self, step: StartStep, picked: list[int], now_ns: int) -> None:
+        """Give a step's sequences their tokens, or none if it failed. Then call `finish`."""
+        self._pacers[step.route.worker.device].advance(step, picked, now_ns)
+
+    def generating_runners(self) -> set[int]:
+        return {route.decoding.runner for pacer in self._pacers.values() for route in pacer.routes}
 
     def start_if_idle(self, request: Request, now_ns: int) -> Admitted | None:
         """A short cut for `submit` and `poll` on an idle server, for a request of one row.
@@ -132,8 +165,10 @@ class Scheduler:
     def sideline(self, worker: Worker, now_ns: int) -> None:
         """Free the device of a stuck run. Submit nothing to its worker until the run ends."""
         timeline = self._timelines[worker.device]
-        if timeline.running is self._started[worker.id]:
-            self._vacate(self._started[worker.id], now_ns)
+        if timeline.running is (run := self._started[worker.id]):
+            self._vacate(run, now_ns)
+            if run.kind:
+                self._pacers[worker.device].sideline()
 
     def cancel(self, request: int) -> bool:
         """Remove a request from the queue. False if it was not queued."""
@@ -168,11 +203,13 @@ class Scheduler:
         self._policy.models.forget(model)
         self._congestion.forget(model)
 
-    def poll(self, now_ns: int) -> list[Action]:
+    def poll(self, now_ns: int) -> list[Action | StartStep]:
         if now_ns > self._expiry_ns:
             self._expire_waiting(now_ns)
         self.wake_ns = NEVER
         for device, timeline in self._timelines.items():
+            if device in self._pacers:
+                self._pace(device, timeline, now_ns)
             while timeline.batches and timeline.batches[0] is not timeline.running:
                 if not self._advance(timeline, self._idle_since_ns[device], now_ns):
                     break
@@ -180,6 +217,29 @@ class Scheduler:
             self.wake_ns = min(self.wake_ns, self._expiry_ns + 1)
         actions, self._actions = self._actions, []
         return actions
+
+    def _pace(self, device: str, timeline: Timeline, now_ns: int) -> None:
+        """Give a device that has generations to a step, or else to its first batch."""
+        pacer = self._pacers[device]
+        while not (due := pacer.next_step(now_ns)):
+            if not timeline.batches or timeline.batches[0] is timeline.running or pacer.is_idle:
+                break
+            self._advance(timeline, 0, now_ns)
+        if due:
+            batch, step = due
+            timeline.batches.insert(0, batch)
+            self._take_device(timeline, batch, now_ns)
+            batch.started_ns, self._started[step.route.worker.id] = now_ns, batch
+            self._actions.append(step)
+        self.wake_ns = min(self.wake_ns, pacer.wake_ns)
+        if pacer.is_idle:
+            del self._pacers[device]
+
+    def _take_device(self, timeline: Timeline, batch: Batch, now_ns: int) -> None:
+        if timeline.running is not None:
+            timeline.running.paused_since_ns = now_ns
+            self._actions.append(Pause(timeline.running.route.worker))
+        timeline.running = batch
 
     def _vacate(self, running: Batch, now_ns: int) -> None:
         device = running.route.worker.device
@@ -205,8 +265,8 @@ class Scheduler:
         is_possible = request.deadline_ns is None or fastest_ns <= run_allowed_ns
         if is_possible and request.priority and (found := self._displace(request, now_ns)):
             return *found, False
-        if request.run_late and has_room:
-            return (self._policy.choose_late(request, self._timelines, now_ns), "late"), (), False
+        if request.run_late and has_room and (late := self._without_blocking(request)).routes:
+            return (self._policy.choose_late(late, self._timelines, now_ns), "late"), (), False
         if has_room and (choice := self._policy.choose_trial(request, self._timelines, now_ns)):
             return choice, (), True
         if not is_possible and not request.run_late:
@@ -217,6 +277,15 @@ class Scheduler:
         self._policy.models.note_refusal(request.model, now_ns)
         cause = self._cause(request, now_ns) if has_room else "queue_full"
         return self._overloaded(request, cause, now_ns)
+
+    def _without_blocking(self, request: Request) -> Request:
+        """With only the routes on which its run would break no generation's promise."""
+        routes = [
+            route
+            for route in allowed_routes(request)
+            if fits_between_steps(request, route, self._timelines[route.worker.device])
+        ]
+        return replace(request, routes=routes)
 
     def _cause(self, request: Request, now_ns: int) -> OverloadCause:
         """Why a request does not fit. Other work is blamed only if it would fit without that."""
@@ -282,15 +351,12 @@ class Scheduler:
                 if late:
                     self._expire([min(late, key=lambda ticket: ticket.due_ns)])
                     return True
-            if len(timeline.batches) == 1:
+            if len(timeline.batches) == 1 and worker.device not in self._pacers:
                 hold_until_ns = self._policy.hold_until_ns(batch, idle_since_ns)
                 if now_ns < hold_until_ns:
                     self.wake_ns = min(self.wake_ns, hold_until_ns)
                     return False
-        if timeline.running is not None:
-            timeline.running.paused_since_ns = now_ns
-            self._actions.append(Pause(timeline.running.route.worker))
-        timeline.running = batch
+        self._take_device(timeline, batch, now_ns)
         if batch.paused_since_ns is not None:
             batch.paused_ns += now_ns - batch.paused_since_ns
             batch.paused_since_ns = None

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count
 from typing import Literal
 
 from duolane.server.scheduling.messages import (
@@ -21,6 +22,7 @@ from duolane.server.scheduling.messages import (
 )
 from duolane.server.scheduling.occupancy import QueueLimits
 from duolane.server.scheduling.scheduler import Scheduler
+from duolane.server.scheduling.sequences import StartStep, StepRoute, TokenSequence, Unpromised
 from duolane.server.scheduling.timeline import NEVER
 
 Ending = Literal["answered", "too_tight", "overloaded", "evicted", "expired"]
@@ -45,12 +47,23 @@ class Outcome:
 
 
 @dataclass(slots=True)
+class Generated:
+    """A generation to be simulated, and then what became of it."""
+
+    sequence: TokenSequence
+    routes: Sequence[StepRoute]
+    refusal: Unpromised | None = None
+    tokens_ns: list[int] = field(default_factory=list)  # when each was made
+
+
+@dataclass(slots=True)
 class _Run:
     requests: Sequence[int]
     rows: int
     started_ns: int
     ends_ns: int  # NEVER while paused
     left_ns: int = 0
+    step: StartStep | None = None
 
 
 def as_profiled(route: Route, rows: int, now_ns: int) -> int:
@@ -59,15 +72,21 @@ def as_profiled(route: Route, rows: int, now_ns: int) -> int:
 
 def simulate(
     workers: Sequence[Worker],
-    arrivals: Iterable[tuple[int, Request]],
+    arrivals: Iterable[tuple[int, Request | Generated]],
     run_time: RunTime = as_profiled,
     limits: QueueLimits | None = None,
 ) -> list[Outcome]:
-    """Play `arrivals`, given in order of time, to the end. Outcomes are in order of ending."""
+    """Play `arrivals`, given in order of time, to the end.
+
+    Returns the requests' outcomes, in order of ending. Generations are filled in.
+    """
     world = _World(Scheduler(workers, limits), run_time)
     for arrived_ns, request in arrivals:
         world.run_until(arrived_ns)
-        world.arrive(request, arrived_ns)
+        if isinstance(request, Generated):
+            world.generate(request, arrived_ns)
+        else:
+            world.arrive(request, arrived_ns)
     world.run_until(NEVER - 1)
     return world.outcomes
 
@@ -79,6 +98,8 @@ class _World:
         self._runs: dict[Worker, _Run] = {}
         self._admitted: dict[int, tuple[Request, int, Reason]] = {}
         self._started_rows: Counter[int] = Counter()  # of the requests that run in pieces
+        self._generations: dict[TokenSequence, Generated] = {}
+        self._token_ids = count(-1, -1)  # which no prompt has
         self.outcomes: list[Outcome] = []
 
     def arrive(self, request: Request, now_ns: int) -> None:
@@ -88,6 +109,11 @@ class _World:
         else:
             ending: Ending = "too_tight" if isinstance(verdict, TooTight) else "overloaded"
             self.outcomes.append(Outcome(request, now_ns, now_ns, ending))
+        self._poll(now_ns)
+
+    def generate(self, generated: Generated, now_ns: int) -> None:
+        generated.refusal = self._scheduler.admit(generated.sequence, generated.routes, now_ns)
+        self._generations[generated.sequence] = generated
         self._poll(now_ns)
 
     def run_until(self, until_ns: int) -> None:
@@ -101,6 +127,11 @@ class _World:
 
     def _finish(self, worker: Worker, now_ns: int) -> None:
         run = self._runs.pop(worker)
+        if step := run.step:
+            self._scheduler.advance(step, [next(self._token_ids) for _ in step.counts], now_ns)
+            for sequence in step.sequences:
+                if sequence.made_tokens:
+                    self._generations[sequence].tokens_ns.append(now_ns)
         paused_ns = self._scheduler.finish(worker, now_ns - run.started_ns, now_ns)
         for id in run.requests:
             request, arrived_ns, reason = self._admitted.pop(id)
@@ -114,7 +145,7 @@ class _World:
         for action in self._scheduler.poll(now_ns):
             self._apply(action, now_ns)
 
-    def _apply(self, action: Action, now_ns: int) -> None:
+    def _apply(self, action: Action | StartStep, now_ns: int) -> None:
         match action:
             case Start(route, requests, piece_rows):
                 rows = piece_rows or sum(self._admitted[id][0].rows for id in requests)
@@ -127,6 +158,11 @@ class _World:
                 assert batch
                 ends_ns = now_ns + self._run_time(route, batch.size, now_ns)
                 self._runs[route.worker] = _Run(requests, rows, now_ns, ends_ns)
+            case StartStep(route):
+                batch = self._scheduler.started(route.worker)
+                assert batch
+                ends_ns = now_ns + self._run_time(route, batch.size, now_ns)
+                self._runs[route.worker] = _Run((), batch.rows, now_ns, ends_ns, step=action)
             case Pause(worker):
                 run = self._runs[worker]
                 run.left_ns, run.ends_ns = run.ends_ns - now_ns, NEVER

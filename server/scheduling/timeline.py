@@ -4,10 +4,13 @@ Batches are formed when a request is admitted, not when the device falls idle. S
 admission checks is the plan that runs, and with exact costs no promise is broken.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from itertools import accumulate
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from duolane.server.scheduling.cadence import Cadence, Kind, Span, makes_late
 from duolane.server.scheduling.messages import Request, Route
 
 NEVER = 1 << 62
@@ -30,8 +33,11 @@ class Ticket(Struct, frozen=True):
 
 
 class Batch:
-    def __init__(self, route: Route, first: Ticket, queued_behind: bool) -> None:
+    def __init__(
+        self, route: Route, first: Ticket, queued_behind: bool, kind: Kind | None = None
+    ) -> None:
         self.route = route
+        self.kind = kind  # of a generation's prompt or step
         self.queued_behind = queued_behind  # the device was busy when it formed
         self.started_ns: int | None = None
         self.paused_ns = 0
@@ -76,6 +82,16 @@ class Batch:
         # The further a run has overshot, the longer it is likely to go on.
         return left_ns if left_ns >= 0 else -left_ns // 2
 
+    def span(self, now_ns: int) -> Span:
+        if self.kind:
+            return Span(self.kind, self.left_ns(now_ns), self.due_ns)
+        return span_of(self.route, self.left_ns(now_ns), self.due_ns, self.tickets[0].piece_size)
+
+
+def span_of(route: Route, left_ns: int, due_ns: int, piece_size: int) -> Span:
+    piece_ns = min(left_ns, route.costs.predict_ns(piece_size)) if piece_size else 0
+    return Span(Kind.PAUSABLE if route.worker.pausable else Kind.WHOLE, left_ns, due_ns, piece_ns)
+
 
 class Slot(Struct, frozen=True):
     """A place in a timeline where a request fits without making another late."""
@@ -93,6 +109,7 @@ class Timeline:
     def __init__(self) -> None:
         self.batches: list[Batch] = []
         self.running: Batch | None = None
+        self.cadence: Cadence | None = None  # while there are generations on the device
 
     def backlog_ns(self, now_ns: int, model: int | None = None, due_by_ns: int = NEVER) -> int:
         total_ns = 0
@@ -118,8 +135,8 @@ class Timeline:
         beyond `longest_ns`. A request that `overtakes` goes ahead of the other lane if it can.
         """
         alone_ns = route.costs.predict_ns(request.size)
-        index = self._position(route, due_ns, own_lane_only=False)
-        if overtakes and (ahead := self._position(route, due_ns, own_lane_only=True)) < index:
+        index = self.position(route, due_ns)
+        if overtakes and (ahead := self.position(route, due_ns, own_lane_only=True)) < index:
             slot = self._check(route, ahead, False, alone_ns, due_ns, now_ns, usable)
             if slot:
                 return slot
@@ -150,6 +167,32 @@ class Timeline:
             room_ns = time_ns / 4 if index >= LONG_QUEUE else 0
         return slot if slot.wait_ns + room_ns <= time_ns else None
 
+    def spans(self, now_ns: int) -> list[Span]:
+        return [batch.span(now_ns) for batch in self.batches]
+
+    def finishes_ns(self, spans: Sequence[Span], now_ns: int) -> list[int]:
+        if self.cadence:
+            return list(self.cadence.finishes_ns(spans, now_ns))
+        return list(accumulate((span.left_ns for span in spans), initial=now_ns))[1:]
+
+    def between_steps(
+        self, slot: Slot, piece_size: int, is_promised: bool, now_ns: int, usable: float
+    ) -> Slot | None:
+        """The slot as generations' steps delay it, or None if a promise would then be broken."""
+        assert self.cadence
+        spans, index = self.spans(now_ns), slot.index
+        left_ns = slot.added_ns + (spans[index].left_ns if slot.joins else 0)
+        own = span_of(slot.route, left_ns, slot.due_ns, piece_size)
+        if own.blocking_ns > self.cadence.slack_ns:
+            return None
+        after_ns = self.finishes_ns([*spans[:index], own, *spans[index + slot.joins :]], now_ns)
+        finish_ns = after_ns[index] if slot.joins else after_ns.pop(index)
+        if is_promised and finish_ns - now_ns > (slot.due_ns - now_ns) * usable:
+            return None
+        if makes_late(spans, self.finishes_ns(spans, now_ns), after_ns, now_ns, usable):
+            return None
+        return replace(slot, finish_ns=finish_ns)
+
     def _last_waiting(self, route: Route, index: int) -> int | None:
         """The route's last shared batch that has not started, up to `index`."""
         for i in range(min(index, len(self.batches) - 1), -1, -1):
@@ -168,7 +211,7 @@ class Timeline:
             return True
         return 4 * self.backlog_ns(now_ns) < self.batches[-1].due_ns - now_ns
 
-    def _position(self, route: Route, due_ns: int, own_lane_only: bool) -> int:
+    def position(self, route: Route, due_ns: int, own_lane_only: bool = False) -> int:
         """Earliest deadline first, but never ahead of a run that cannot give way."""
         worker = route.worker
         for index in range(len(self.batches), 0, -1):
@@ -229,6 +272,7 @@ class Timeline:
     def without(self, requests: Collection[int], holders: Collection[Batch]) -> "Timeline":
         """A view, to try what would fit if these requests were gone from these batches."""
         trial = Timeline()
+        trial.cadence = self.cadence
         for batch in self.batches:
             if batch in holders:
                 kept = [ticket for ticket in batch.tickets if ticket.request.id not in requests]
@@ -241,5 +285,5 @@ class Timeline:
 
     def reprice(self) -> None:
         for batch in self.batches:
-            if batch.started_ns is None:
+            if batch.started_ns is None and batch.size:
                 batch.cost_ns = batch.route.costs.predict_ns(batch.size)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from itertools import product
+from operator import attrgetter
 from typing import get_args
 
 from prometheus_client import ProcessCollector
@@ -67,4 +68,27 @@ class ServerMetrics:
             yield Count(f"duolane_{name}", about, count)
         yield Gauge("duolane_model_memory_bytes", "Held by loaded versions.", residency.held_bytes)
         yield Gauge("duolane_model_memory_budget_bytes", "Its limit.", residency.budget_bytes)
+        yield from self._generators()
         yield from self.process.collect()
+
+    def _generators(self) -> Iterator[Metric]:
+        by_name = {
+            name: {
+                generator
+                for entry in versions.values()
+                if entry.deployment
+                for deployment in entry.deployment.with_variants
+                for generator in deployment.model.generators
+            }
+            for name, versions in self.index.models.items()
+        }
+        for name, about, count in (
+            ("generations", "Generations under way.", attrgetter("streams")),
+            ("kv_cache_tokens", "The size of the KV caches.", attrgetter("cache_tokens")),
+            ("kv_cache_held_tokens", "Held by generations.", attrgetter("held_tokens")),
+        ):
+            family = Gauge(f"duolane_{name}", about, labels=("model",))
+            for model, generators in by_name.items():
+                if generators:
+                    family.add_metric((model,), sum(map(count, generators)))
+            yield family

@@ -9,13 +9,17 @@ import msgspec
 from duolane.backends.base import BuildRequest
 from duolane.backends.catalog import SESSIONS, Catalog
 from duolane.backends.inspection.layers import Outlined
+from duolane.backends.steps import GeneratorRequest
 from duolane.models.processing.tensor_files import load_tensors
 from duolane.models.registry.store.disk import reporting_a_full_disk
 from duolane.server.build.messages import (
     FAILURE_FILE,
+    GENERATOR_FOLDER,
     JOB_FILE,
     RESULT_FILE,
     BuildDemo,
+    BuildGenerator,
+    BuiltGenerator,
     Compile,
     Examine,
     Job,
@@ -44,6 +48,8 @@ def do(job: Job, folder: Path, catalog: Catalog) -> msgspec.Struct:
             from duolane.server.build.jobs.compile import compile_plan
 
             return compile_plan(job, folder, catalog)
+        case BuildGenerator():
+            return _build_generator(job, folder / GENERATOR_FOLDER, catalog)
         case Outline():
             return _outline(job, folder, catalog)
         case Quantize():
@@ -54,6 +60,14 @@ def do(job: Job, folder: Path, catalog: Catalog) -> msgspec.Struct:
             from duolane.server.build.jobs.demo import build_demo
 
             return build_demo(job, folder)
+
+
+def _build_generator(job: BuildGenerator, folder: Path, catalog: Catalog) -> BuiltGenerator:
+    request = GeneratorRequest(
+        Path(job.model), job.device, job.context, job.cache_tokens, job.most_cache_bytes
+    )
+    folder.mkdir()
+    return BuiltGenerator(catalog.build_generator(request, folder))
 
 
 def _outline(job: Outline, folder: Path, catalog: Catalog) -> Outlined:

@@ -46,7 +46,7 @@ class Supervisor:
         self.background.start(self._refill(handle.process, self._residency.held_by(handle.process)))
         run = self._dispatcher.current_run(worker)
         model = None if death.running is None else self._residency.owner(death.running)
-        if not (run and model) or death.cause == "killed":
+        if not (run and model) or death.cause == "killed" or run.kind:  # a step has only token ids
             return
         requests = [ticket.request for ticket in run.tickets if not ticket.request.is_probe]
         if callers := [caller for request in requests for caller in request.callers]:
@@ -63,7 +63,7 @@ class Supervisor:
         plans = [*model.plans.compiled.items(), (model.facts.home or (), model.plans.batched)]
         own = {key: plan.inputs for key, plan in plans if plan and instance in plan.instances}
         known = own if instance.report else model.facts.samples
-        if not known:
+        if not known or any(each.instance is instance for each in model.generators):
             return
         signature, path = next(iter(known.items()))
         sample = await asyncio.to_thread(load_tensors, path)

@@ -27,6 +27,7 @@ class Load(_Message, frozen=True):
     device: Device
     source: str
     is_shared: bool = False  # another worker maps the same weights, and is charged for them
+    generator_bytes: int = 0  # if it is a generator: its weights and its whole cache
 
 
 class Unload(_Message, frozen=True):

@@ -59,6 +59,7 @@ class _RunnerInfo:
     load: Load
     load_ns: int = 0
     size_bytes: int = 0
+    loads: int = 0
 
 
 class Work(Struct):
@@ -123,6 +124,9 @@ class WorkerProcess:
     def holds(self, runner: int) -> bool:
         return runner in self._held
 
+    def loads(self, runner: int) -> int:
+        return self._runners[runner].loads
+
     def size_bytes(self, runners: Collection[int]) -> int:
         return sum(self._runners[runner].size_bytes for runner in runners)
 
@@ -143,10 +147,14 @@ class WorkerProcess:
             raise answer
         return answer.survey or Survey()
 
-    def register(self, device: Device, source: Path, is_shared: bool = False) -> int:
+    def register(
+        self, device: Device, source: Path, is_shared: bool = False, generator_bytes: int = 0
+    ) -> int:
         """A runner that is not in memory until `warm`."""
         runner = next(_command_ids)
-        self._runners[runner] = _RunnerInfo(Load(runner, device, str(source), is_shared))
+        self._runners[runner] = _RunnerInfo(
+            Load(runner, device, str(source), is_shared, generator_bytes)
+        )
         return runner
 
     def expect_as(self, runner: int, other: "WorkerProcess", twin: int) -> None:
@@ -157,8 +165,10 @@ class WorkerProcess:
             known.size_bytes,
         )
 
-    async def load(self, device: Device, source: Path, is_shared: bool = False) -> int:
-        runner = self.register(device, source, is_shared)
+    async def load(
+        self, device: Device, source: Path, is_shared: bool = False, generator_bytes: int = 0
+    ) -> int:
+        runner = self.register(device, source, is_shared, generator_bytes)
         try:
             with suppress(Interrupted):  # another model may have been the cause
                 await self.until_ready(runner)
@@ -298,6 +308,7 @@ class WorkerProcess:
         if reply.call in self._held:
             info = self._runners[reply.call]
             info.load_ns, info.size_bytes = reply.load_ns or info.load_ns, reply.size_bytes
+            info.loads += 1
             if reply.call in self._answers:
                 self._ready.add(reply.call)
         self._settle(reply.call, reply)
@@ -324,7 +335,8 @@ class WorkerProcess:
         if (work := self._running) is None:
             return
         if ran.grown_bytes and (info := self._runners.get(work.runner)):
-            info.size_bytes += ran.grown_bytes
+            # A generator is charged for its whole cache from the start.
+            info.size_bytes += 0 if info.load.generator_bytes else ran.grown_bytes
         if ran.failure:
             self._fail_run(ran.failure.as_error())
             return

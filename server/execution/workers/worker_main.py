@@ -179,16 +179,18 @@ class WorkerLoop:
             footprint.run_memory_mib = None  # a driver may reserve any amount of address space
         if load.device not in self._backends:
             footprint.uncap()  # or PoCL would take the cap for the size of its device's memory
-            self._backends[load.device] = self._catalog.open(load.device)
+            open_backend = self._catalog.generator if load.generator_bytes else self._catalog.open
+            self._backends[load.device] = open_backend(load.device)
         started_ns = time.monotonic_ns()
         yield from verify(source)
         stored_bytes = _stored_bytes(source)
-        footprint.cap(COPIES_WHILE_LOADING * stored_bytes)
+        footprint.cap(COPIES_WHILE_LOADING * stored_bytes + 2 * load.generator_bytes)
         footprint.grown_bytes()
         self._runners[load.call] = (yield from self._backends[load.device].load(source)), load
         return_freed_memory()
         # Weights that are mapped from their file, or kept on a device, do not show as growth.
         size_bytes = max(0 if load.is_shared else stored_bytes, footprint.grown_bytes())
+        size_bytes = max(size_bytes, load.generator_bytes)
         return Done(load.call, load_ns=time.monotonic_ns() - started_ns, size_bytes=size_bytes)
 
     def _step(self, runner: int) -> None:

@@ -1,0 +1,342 @@
+"""Generations on one device: which are admitted, when a step runs, and what is in it.
+
+A step gives a token to each of a generator's sequences that is past its prompt. A prompt is a
+batch on the timeline, due with its first token, and while it is first each step takes a chunk.
+"""
+
+from bisect import bisect_right
+
+from duolane.server.scheduling.cadence import Cadence, Kind, Span, makes_late
+from duolane.server.scheduling.demand import DeviceDemand
+from duolane.server.scheduling.messages import Request, Route
+from duolane.server.scheduling.occupancy import HELD_PER_FREE
+from duolane.server.scheduling.policy import MARGIN, PATIENCE_NS, PIECE_NS, STRETCH
+from duolane.server.scheduling.sequences import (
+    UNIT_NS,
+    Shortage,
+    StartStep,
+    StepRoute,
+    TokenSequence,
+    Unpromised,
+)
+from duolane.server.scheduling.timeline import NEVER, Batch, Ticket, Timeline
+
+# Only this part of `per_token_ms` is planned: the promise is for every one of hundreds of gaps.
+PLANNED_GAP = 0.75
+# Steps may take this part of the planned gap, so that other work always gets on.
+STEPS_SHARE = 0.9
+
+# Beyond what is promised, steps and other work take turns of this length.
+TURN_NS = 50_000_000
+
+
+class Pacer:
+    def __init__(self, timeline: Timeline, demand: DeviceDemand) -> None:
+        self._timeline = timeline
+        self._demand = demand
+        self.routes: list[StepRoute] = []  # those with sequences
+        self._prompts: dict[Batch, TokenSequence] = {}
+        self._stepping: Batch | None = None
+        self._turn_used_ns = 0  # by steps, while other work waited
+        self._stepped_ns = 0
+        self.wake_ns = NEVER
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.routes or self._stepping)
+
+    def admit(self, sequence: TokenSequence, route: StepRoute, now_ns: int) -> Unpromised | None:
+        """Give the sequence its blocks and its prompt a place, or say why not."""
+        cache = route.cache
+        route.decoding.costs.age(now_ns)
+        route.prefilling.costs.age(now_ns)
+        found = _find_prefix(sequence, route)
+        sequence.computed = sequence.cached_tokens = len(found) * cache.block_tokens
+        if refusal := _too_tight(sequence, route):
+            return refusal
+        total = cache.blocks_for(sequence.longest)
+        if shortage := _lack_of_room(sequence, route, cache.free_after(found, total)):
+            return self._refuse(shortage, route)
+        prompt = _prompt_batch(sequence, route, now_ns)
+        cadence = self._cadence(now_ns, (sequence, route))
+        if refusal := self._place(prompt, sequence, route, cadence, now_ns):
+            return refusal
+        sequence.blocks, sequence.route = cache.take(found, total), route
+        self._prompts[prompt] = sequence
+        route.sequences.append(sequence)
+        if route not in self.routes:
+            self.routes.append(route)
+        self._timeline.cadence = cadence
+        return None
+
+    def end(self, sequence: TokenSequence, now_ns: int) -> None:
+        """Free its blocks at once. A step that is writing to them ends before the next begins."""
+        if (route := sequence.route) is None:
+            return
+        route.cache.release(sequence.blocks)
+        route.sequences.remove(sequence)
+        sequence.route = None
+        if not route.sequences:
+            self.routes.remove(route)
+        if not sequence.made_tokens:
+            self._drop_prompt(sequence)
+        self._timeline.cadence = self._cadence(now_ns) if self.routes else None
+
+    def next_step(self, now_ns: int) -> tuple[Batch, StartStep] | None:
+        """The step that should go ahead of all on the timeline just now, if any."""
+        timeline, cadence = self._timeline, self._timeline.cadence
+        self.wake_ns = NEVER
+        if self._stepping or cadence is None:
+            return None
+        if timeline.running and not timeline.running.route.worker.pausable:
+            return None
+        first = timeline.batches[0] if timeline.batches else None
+        if first in self._prompts:
+            return self._step(first, cadence, now_ns)
+        if not any(sequence.made_tokens for route in self.routes for sequence in route.sequences):
+            return None
+        if first is None:
+            self._turn_used_ns = TURN_NS  # what comes next has the first turn
+            return self._step(None, cadence, now_ns)
+        if now_ns + first.span(now_ns).blocking_ns >= cadence.start_by_ns:
+            return self._step(None, cadence, now_ns)
+        if self._has_turn(first, now_ns) and self._has_time(cadence, now_ns):
+            return self._step(None, cadence, now_ns)
+        turn_ns = max(self._stepped_ns + TURN_NS, now_ns + TURN_NS // 10)
+        self.wake_ns = min(cadence.start_by_ns, turn_ns)
+        return None
+
+    def advance(self, step: StartStep, picked: list[int], now_ns: int) -> None:
+        """Record a step's tokens, or none if it failed. A sequence ends here if it is done."""
+        assert self._stepping
+        self._turn_used_ns += self._stepping.ran_ns(now_ns)
+        self._stepping, self._stepped_ns = None, now_ns
+        timeline = self._timeline
+        timeline.batches += [prompt for prompt in self._prompts if prompt not in timeline.batches]
+        for sequence, count, token in zip(step.sequences, step.counts, picked, strict=False):
+            if (route := sequence.route) is None:
+                continue
+            route.stepped_ns = now_ns
+            _note_computed(sequence, route, count)
+            if sequence.computed < len(sequence.tokens):
+                continue
+            if not sequence.made_tokens:
+                self._drop_prompt(sequence)
+            sequence.tokens.append(token)
+            sequence.made_ns = now_ns
+            if sequence.made_tokens == sequence.max_tokens or token in sequence.end_tokens:
+                self.end(sequence, now_ns)
+        timeline.cadence = self._cadence(now_ns) if self.routes else None
+
+    def sideline(self) -> None:
+        """Keep the prompts out of other work's way until the stuck step ends."""
+        batches = self._timeline.batches
+        batches[:] = [batch for batch in batches if batch not in self._prompts]
+        self._timeline.cadence = None
+
+    def _drop_prompt(self, sequence: TokenSequence) -> None:
+        [prompt] = [batch for batch, each in self._prompts.items() if each is sequence]
+        del self._prompts[prompt]
+        if prompt in self._timeline.batches:
+            self._timeline.batches.remove(prompt)
+
+    def _cadence(self, now_ns: int, new: tuple[TokenSequence, StepRoute] | None = None) -> Cadence:
+        members = {route: route.sequences for route in self.routes}
+        if new:
+            members[new[1]] = [*new[1].sequences, new[0]]
+        step_ns, gap_ns, due_ns = 0, NEVER, NEVER
+        chunk_ns = PIECE_NS
+        for route, sequences in members.items():
+            size = route.profile.rows_size(len(sequences), sum([s.longest for s in sequences]))
+            step_ns += route.decoding.costs.predict_ns(size)
+            largest = route.profile.chunk_size(0, route.most_chunk_tokens)
+            chunk_ns = min(chunk_ns, route.prefilling.costs.predict_ns(max(1, largest)))
+            if not route.decoding.worker.pausable:
+                chunk_ns = min(chunk_ns, max(step_ns, self._demand.longest_batch_ns(now_ns)))
+            for sequence in sequences:
+                if planned_ns := int(PLANNED_GAP * sequence.per_token_ns):
+                    gap_ns = min(gap_ns, planned_ns)
+                    if sequence.made_tokens:
+                        due_ns = min(due_ns, sequence.made_ns + planned_ns)
+        # If the machine has slowed down since they were admitted, there is still a little slack.
+        slack_ns = max(gap_ns - step_ns, int(min(gap_ns, step_ns) * (1 - STEPS_SHARE)), 1)
+        start_by_ns = max(due_ns - step_ns, self._stepped_ns + slack_ns * (gap_ns < step_ns))
+        return Cadence(step_ns, slack_ns, start_by_ns, chunk_ns, gap_ns)
+
+    def _place(
+        self, prompt: Batch, sequence: TokenSequence, route: StepRoute, new: Cadence, now_ns: int
+    ) -> Unpromised | None:
+        """Put the prompt on the timeline, if all promises hold with it and its later steps."""
+        timeline = self._timeline
+        spans = timeline.spans(now_ns)
+        if new.step_ns > STEPS_SHARE * new.gap_ns:
+            is_own = int(PLANNED_GAP * sequence.per_token_ns) == new.gap_ns
+            return self._refuse("per_token" if is_own else "others", route, new.step_ns)
+        if any(span.blocking_ns > new.slack_ns for span in spans if span.due_ns > now_ns):
+            return self._refuse("per_token", route, max(span.blocking_ns for span in spans))
+        before_ns = timeline.finishes_ns(spans, now_ns)
+        allowed_ns = sequence.first_token_ns or PATIENCE_NS
+        usable = 1 - max(MARGIN, self._demand.reserve(allowed_ns, now_ns))
+        places = [timeline.position(prompt.route, prompt.due_ns)]
+        if not sequence.first_token_ns:
+            places.append(len(spans))
+        for index in places:
+            planned = [*spans[:index], prompt.span(now_ns), *spans[index:]]
+            after_ns = list(new.finishes_ns(planned, now_ns))
+            finish_ns = after_ns.pop(index)
+            shortage: Shortage = "others"
+            if sequence.first_token_ns and finish_ns - now_ns > (prompt.due_ns - now_ns) * usable:
+                shortage = "first_token"
+            elif not makes_late(spans, before_ns, after_ns, now_ns, usable):
+                if not sequence.first_token_ns and index:
+                    prompt.due_ns = max(prompt.due_ns, now_ns + STRETCH * (finish_ns - now_ns))
+                timeline.batches.insert(index, prompt)
+                return None
+        return self._refuse(shortage, route, finish_ns - sequence.arrived_ns)
+
+    def _refuse(self, shortage: Shortage, route: StepRoute, predicted_ns: int = 0) -> Unpromised:
+        """Its time to retry is when the first of the sequences under way is sure to have ended."""
+        cadence = self._timeline.cadence
+        left = [s.max_tokens - s.made_tokens for each in self.routes for s in each.sequences]
+        wait_ns = min(left) * cadence.step_ns if cadence else predicted_ns
+        if shortage == "first_token":
+            wait_ns = min(wait_ns, predicted_ns // 2)
+        return Unpromised(shortage, 0, predicted_ns, max(wait_ns, route.profile.ns_by_rows[1]))
+
+    def _has_turn(self, first: Batch, now_ns: int) -> bool:
+        waited_ns = now_ns - self._stepped_ns
+        if first.route.worker.mode == "latency":
+            return waited_ns > PATIENCE_NS
+        if waited_ns >= TURN_NS:
+            self._turn_used_ns = 0
+        return self._turn_used_ns < TURN_NS
+
+    def _has_time(self, cadence: Cadence, now_ns: int) -> bool:
+        """Whether a step that is not due would make nothing late."""
+        spans = self._timeline.spans(now_ns)
+        step = Span(Kind.STEP, cadence.step_ns, NEVER)
+        before_ns = list(cadence.finishes_ns(spans, now_ns))
+        _, *after_ns = cadence.finishes_ns([step, *spans], now_ns)
+        return not makes_late(spans, before_ns, after_ns, now_ns, 1 - MARGIN / 2)
+
+    def _step(self, prompt: Batch | None, cadence: Cadence, now_ns: int) -> tuple[Batch, StartStep]:
+        route = min(self.routes, key=_urgency)
+        sequence = self._prompts[prompt] if prompt else None
+        if sequence and sequence.route and now_ns < cadence.start_by_ns:
+            route = sequence.route
+        rows = [each for each in route.sequences if each.made_tokens]
+        counts = [1] * len(rows)
+        size = route.profile.rows_size(len(rows), sum([each.computed for each in rows]))
+        due_ns = min(map(_token_due_ns, self.routes))
+        if prompt and sequence and sequence.route is route:
+            room_ns = min(cadence.chunk_ns, cadence.start_by_ns - now_ns)
+            rows.append(sequence)
+            counts.append(_cut_chunk(prompt, sequence, route, room_ns))
+            size += route.profile.chunk_size(sequence.computed, counts[-1])
+            # Whatever delays this chunk delays the rest of the prompt.
+            way, due_ns = route.prefilling, min(due_ns, prompt.due_ns)
+        else:
+            way = route.decoding
+        request = _request(rows, way, route, size)
+        due_ns = min(due_ns, now_ns + PATIENCE_NS + STRETCH * size * UNIT_NS)
+        self._stepping = Batch(way, Ticket(request, due_ns, False), False, Kind.STEP)
+        return self._stepping, StartStep(way, rows, counts)
+
+
+def _token_due_ns(route: StepRoute) -> int:
+    promised = (s for s in route.sequences if s.per_token_ns and s.made_tokens)
+    return min([s.made_ns + s.per_token_ns for s in promised], default=NEVER)
+
+
+def _urgency(route: StepRoute) -> tuple[bool, int]:
+    """Generators take turns, so each has a step in every gap."""
+    return not any(sequence.made_tokens for sequence in route.sequences), route.stepped_ns
+
+
+def _request(rows: list[TokenSequence], way: Route, route: StepRoute, size: int) -> Request:
+    return Request(
+        id=rows[0].id,
+        model=rows[0].model,
+        routes=(way, route.prefilling if way is route.decoding else route.decoding),
+        rows=len(rows),
+        alone=True,
+        callers=[sequence.caller for sequence in rows],
+        tokens=max(1, size),
+    )
+
+
+def _prompt_size(sequence: TokenSequence, route: StepRoute, computed: int) -> int:
+    return route.profile.chunk_size(computed, sequence.prompt_tokens - computed)
+
+
+def _prompt_batch(sequence: TokenSequence, route: StepRoute, now_ns: int) -> Batch:
+    size = _prompt_size(sequence, route, sequence.computed)
+    due_ns = sequence.arrived_ns + sequence.first_token_ns
+    if not sequence.first_token_ns:
+        due_ns = now_ns + PATIENCE_NS + STRETCH * route.prefilling.costs.predict_ns(size or 1)
+    request = _request([sequence], route.prefilling, route, size)
+    return Batch(route.prefilling, Ticket(request, due_ns, False), False, Kind.PROMPT)
+
+
+def _find_prefix(sequence: TokenSequence, route: StepRoute) -> list[int]:
+    """The last token of a prompt is always computed, since the first of the answer comes of it."""
+    cache = route.cache
+    cache.name_blocks(sequence.names, sequence.owner, sequence.tokens)
+    return cache.find(sequence.names[: (sequence.prompt_tokens - 1) // cache.block_tokens])
+
+
+def _cut_chunk(prompt: Batch, sequence: TokenSequence, route: StepRoute, room_ns: int) -> int:
+    """How many tokens of the prompt go in this step. Its batch is left with the rest."""
+    cache, profile, costs = route.cache, route.profile, route.prefilling.costs
+    found = _find_prefix(sequence, route)  # another may have computed more of it meanwhile
+    if (known := len(found) * cache.block_tokens) > sequence.computed:
+        own = sequence.blocks[: len(found)]
+        sequence.blocks[: len(found)] = cache.take(found, len(found))
+        cache.release(own)
+        sequence.cached_tokens += known - sequence.computed
+        sequence.computed = known
+    start = sequence.computed
+    choices = range(1, 1 + min(sequence.prompt_tokens - start, route.most_chunk_tokens))
+    fitting = bisect_right(
+        choices,
+        room_ns,
+        key=lambda tokens: costs.predict_ns(profile.chunk_size(start, tokens) or 1),
+    )
+    tokens = max(1, fitting)
+    prompt.size = _prompt_size(sequence, route, start + tokens)
+    prompt.cost_ns = costs.predict_ns(prompt.size) if prompt.size else 0
+    return tokens
+
+
+def _note_computed(sequence: TokenSequence, route: StepRoute, count: int) -> None:
+    cache = route.cache
+    full = sequence.computed // cache.block_tokens
+    sequence.computed += count
+    for index in range(full, sequence.computed // cache.block_tokens):
+        cache.name_blocks(sequence.names, sequence.owner, sequence.tokens)
+        cache.publish(sequence.blocks[index], sequence.names[index])
+
+
+def _too_tight(sequence: TokenSequence, route: StepRoute) -> Unpromised | None:
+    """The refusal of a promise that an idle server at its best pace could not make."""
+    profile = route.profile
+    step_ns = route.decoding.costs.fastest_ns(profile.rows_size(1, sequence.longest))
+    gap_ns = int(step_ns / (PLANNED_GAP * STEPS_SHARE)) + 1000
+    if 0 < sequence.per_token_ns < gap_ns:
+        return Unpromised("per_token", gap_ns)
+    prompt_ns = route.prefilling.costs.fastest_ns(
+        _prompt_size(sequence, route, sequence.computed) or 1
+    )
+    first_ns = int((prompt_ns + step_ns * (1 + prompt_ns // PIECE_NS)) / (1 - MARGIN))
+    if 0 < sequence.first_token_ns < first_ns:
+        return Unpromised("first_token", first_ns)
+    return None
+
+
+def _lack_of_room(sequence: TokenSequence, route: StepRoute, free_blocks: int) -> Shortage | None:
+    """No caller's further sequences may fill a generator, so that another's first gets in."""
+    own = [each for each in route.sequences if each.caller == sequence.caller]
+    if free_blocks < 0 or sum(len(each.blocks) for each in own) > HELD_PER_FREE * free_blocks:
+        return "cache"
+    free_rows = route.most_sequences - len(route.sequences) - 1
+    return "streams" if free_rows < 0 or len(own) > HELD_PER_FREE * free_rows else None
