@@ -38,6 +38,7 @@ class Machine:
 
     def __init__(self, pool: WorkerPool) -> None:
         self._handles = pool.handles
+        self._on_demand = {*pool.generation, pool.quarantine, pool.long_quarantine}
         self._measuring: asyncio.Task[list[Hardware]] | None = None
         self._measured_s = 0.0
 
@@ -50,7 +51,7 @@ class Machine:
     def _measure(self) -> list[Hardware]:
         places: dict[str, list[WorkerHandle]] = {}
         for handle in self._handles:
-            if handle.worker.device not in QUARANTINES or handle.process.pid:
+            if handle not in self._on_demand or handle.process.pid:
                 places.setdefault(handle.worker.device, []).append(handle)
         has_gpu = any(place.startswith("pci:") for place in places)
         memory = {k: Memory(*sizes) for k, sizes in (gpu_memory() if has_gpu else {}).items()}

@@ -1,7 +1,7 @@
 """Runs the scheduler's steps on the workers, and hands each generation its tokens."""
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from math import ceil
 from random import Random

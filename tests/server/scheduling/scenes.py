@@ -4,7 +4,10 @@ import random
 from itertools import count
 
 from duolane.server.scheduling.estimator import Estimator
+from duolane.server.scheduling.kv_cache import KvCache
 from duolane.server.scheduling.messages import Request, Route, Worker
+from duolane.server.scheduling.sequences import StepProfile, StepRoute, TokenSequence, unit_costs
+from duolane.server.scheduling.simulator import Generated
 
 MS = 1_000_000
 
@@ -41,6 +44,26 @@ class Model:
         while (ms := ms + draw.expovariate(1 / gap)) < until:
             arrivals.append(self.at(ms, deadline, **options))
         return arrivals
+
+
+class LanguageModel:
+    """A step takes 10 ms alone and 24 ms for eight, and a prompt 1 ms for each token."""
+
+    def __init__(self, worker, blocks=1024):
+        self.id = next(_ids)
+        profile = StepProfile({1: 10 * MS, 8: 24 * MS}, read_ns=1000, token_ns=MS, pair_ns=100)
+        ways = (Route(worker, self.id, unit_costs()) for _ in range(2))
+        self.route = StepRoute(*ways, profile, KvCache(blocks, 16), 64, 448)
+
+    def at(self, ms, prompt=40, tokens=20, first=0, gap=0, **options):
+        """`prompt` is its tokens, or how many there are of ones that no other has."""
+        id, now_ns = next(_ids), int(ms * MS)
+        prompt = [id] * prompt if isinstance(prompt, int) else list(prompt)
+        options.setdefault("caller", str(id))
+        sequence = TokenSequence(
+            id, self.id, prompt, tokens, now_ns, first * MS, gap * MS, **options
+        )
+        return now_ns, Generated(sequence, [self.route])
 
 
 def merged(*streams):
