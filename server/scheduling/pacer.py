@@ -6,6 +6,8 @@ batch on the timeline, due with its first token, and while it is first each step
 
 from bisect import bisect_right
 
+from msgspec.structs import replace
+
 from duolane.server.scheduling.cadence import Cadence, Kind, Span, makes_late
 from duolane.server.scheduling.demand import DeviceDemand
 from duolane.server.scheduling.messages import Request, Route
@@ -184,10 +186,15 @@ class Pacer:
             planned = [*spans[:index], prompt.span(now_ns), *spans[index:]]
             after_ns = list(new.finishes_ns(planned, now_ns))
             finish_ns = after_ns.pop(index)
+            # Work without a deadline is kept from being passed for ever, not from being slowed.
+            protected = [
+                span if i >= index or batch.is_promised else replace(span, due_ns=NEVER)
+                for i, (span, batch) in enumerate(zip(spans, timeline.batches, strict=True))
+            ]
             shortage: Shortage = "others"
             if sequence.first_token_ns and finish_ns - now_ns > (prompt.due_ns - now_ns) * usable:
                 shortage = "first_token"
-            elif not makes_late(spans, before_ns, after_ns, now_ns, usable):
+            elif not makes_late(protected, before_ns, after_ns, now_ns, usable):
                 if not sequence.first_token_ns and index:
                     prompt.due_ns = max(prompt.due_ns, now_ns + STRETCH * (finish_ns - now_ns))
                 timeline.batches.insert(index, prompt)
@@ -275,6 +282,7 @@ def _prompt_batch(sequence: TokenSequence, route: StepRoute, now_ns: int) -> Bat
     if not sequence.first_token_ns:
         due_ns = now_ns + PATIENCE_NS + STRETCH * route.prefilling.costs.predict_ns(size or 1)
     request = _request([sequence], route.prefilling, route, size)
+    request = replace(request, deadline_ns=due_ns if sequence.first_token_ns else None)
     return Batch(route.prefilling, Ticket(request, due_ns, False), False, Kind.PROMPT)
 
 

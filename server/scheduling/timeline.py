@@ -61,6 +61,10 @@ class Batch:
         self.due_ns = min(self.due_ns, ticket.due_ns)
         self.cost_ns += added_ns
 
+    @property
+    def is_promised(self) -> bool:
+        return any(ticket.request.deadline_ns is not None for ticket in self.tickets)
+
     def has_room(self, rows: int, tokens: int = 0) -> bool:
         return (
             self.started_ns is None
