@@ -5,6 +5,7 @@ import numpy as np
 from duolane.models.config import ModelConfig, TextConfig
 from duolane.models.errors import BadConfig, BadInput, TooLarge
 from duolane.models.processing.images import ImageReader
+from duolane.models.processing.language import Language
 from duolane.models.processing.media import (
     NO_OPTIONS,
     Images,
@@ -14,6 +15,7 @@ from duolane.models.processing.media import (
     Reader,
     TokenIds,
 )
+from duolane.models.processing.synthetic import why_no_decoder
 from duolane.models.processing.tasks import choose_task
 from duolane.models.processing.tasks.base import Task
 from duolane.models.processing.tasks.ranking import Ranker
@@ -53,6 +55,8 @@ class Interpreter:
                     raise
                 self._no_texts = str(error)  # it came along in a folder, and tensors still work
         self.ranker = Ranker.of(config, spec, task) if self.texts else None
+        generate = config.generate
+        self.language = Language(generate, tokenizer) if generate and tokenizer else None
 
     def reader(self, media: Media) -> Reader:
         reader = self._reader(media)
@@ -112,3 +116,10 @@ def _check_text(config: ModelConfig, spec: ModelSpec, has_tokenizer: bool) -> No
         raise BadConfig(f"`text` needs a tokenizer. {_NO_TOKENIZER}")
     if config.text:
         declared_length(config.text, spec)
+    if config.generate and not has_tokenizer:
+        raise BadConfig(f"`generate` needs a tokenizer. {_NO_TOKENIZER}")
+    if config.generate and (reason := why_no_decoder(spec.inputs, spec.outputs)):
+        raise BadConfig(
+            f"The config has `generate`, but the model cannot: {reason}. Export it with "
+            "`optimum-cli export onnx --task text-generation-with-past`, or set `generate` to null."
+        )

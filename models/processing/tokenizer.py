@@ -17,7 +17,7 @@ from duolane.models.json_text import decode_text
 
 Side: TypeAlias = Literal["left", "right"]  # the end at which tokens are cut off
 
-_CHARACTERS_PER_TOKEN = 32  # far more than in any real text
+CHARACTERS_PER_TOKEN = 32  # far more than in any real text
 
 
 class Template(Struct, frozen=True):
@@ -68,7 +68,9 @@ class Tokenizer:
         self.max_tokens, self.truncation_side = release.truncation
         self._native = native = release.native
         self.vocabulary_size: int = native.get_vocab_size()
-        self.verbatim = [token.content for token in release.added if not token.normalized]
+        self.added: dict[int, str] = {id: token.content for id, token in release.added.items()}
+        self.special = frozenset(id for id, token in release.added.items() if token.special)
+        self.verbatim = [token.content for token in release.added.values() if not token.normalized]
         named = (native.token_to_id(token) for token in ("[PAD]", "<pad>"))
         self.pad_id = next(filter(None, named), 0) if release.pad_id is None else release.pad_id
         self._probe = f"a {native.id_to_token(self.vocabulary_size - 1)}"  # which has some tokens
@@ -83,6 +85,11 @@ class Tokenizer:
             ) from error
         except Exception as error:
             raise BadInput(f"The tokenizer failed on the text: {error}.") from error
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """With special tokens, and without ids that the vocabulary lacks."""
+        known = [id for id in ids if 0 <= id < 1 << 32 and self._native.id_to_token(id) is not None]
+        return str(self._native.decode(known, skip_special_tokens=False))
 
     def template(self, texts: Literal[1, 2]) -> Template:
         """Found by looking for a text's own tokens among those that it gets with special ones."""
@@ -112,7 +119,7 @@ class _Release1:
         package.set_max_threads(1)
         self._truncation = package.Truncation
         self.native = described.compile()
-        self.added: list[Any] = list(self.native.added_tokens.values())
+        self.added: dict[int, Any] = dict(self.native.added_tokens)
         cut, padding = described.truncation, described.padding
         self.truncation: tuple[int | None, Side] = (
             (cut.max_length, cut.direction) if cut else (None, "right")
@@ -132,7 +139,7 @@ class _Release1:
 class _Release0:
     def __init__(self, package: Any, described: Any) -> None:
         self.native = described
-        self.added: list[Any] = list(described.get_added_tokens_decoder().values())
+        self.added: dict[int, Any] = described.get_added_tokens_decoder()
         cut, padding = described.truncation, described.padding
         self.truncation: tuple[int | None, Side] = (
             (cut["max_length"], cut["direction"]) if cut else (None, "right")
@@ -143,7 +150,7 @@ class _Release0:
 
     def encode(self, text: str, most: int, side: Side) -> list[int]:
         # It takes seconds for megabytes, so it first gets only the end that is kept.
-        reach = 2 * most * _CHARACTERS_PER_TOKEN
+        reach = 2 * most * CHARACTERS_PER_TOKEN
         ids = self._all_ids(text[:reach] if side == "right" else text[-reach:])
         if len(text) > reach and len(ids) < 2 * most:
             ids = self._all_ids(text)
