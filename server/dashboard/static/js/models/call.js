@@ -15,6 +15,14 @@ export const rerankCall = (model, query, documents) => ({
   json: { model: `${model.name}:${model.version}`, query, documents },
 });
 
+/** `prompt` is a text to go on with, or a chat's messages. */
+export function generationCall(model, prompt, terms) {
+  const json = { model: `${model.name}:${model.version}`, ...terms };
+  return Array.isArray(prompt)
+    ? { path: "v1/chat/completions", json: { ...json, messages: prompt } }
+    : { path: "v1/completions", json: { ...json, prompt } };
+}
+
 export function sendCall(call) {
   const undone = "The request did not run.";
   return request("POST", call.path, { query: call.query, body: bodyOf(call), undone });

@@ -1,12 +1,13 @@
 // Made-up inputs: texts for each task, and tensors in the shapes that a version was timed with.
 
 import { sum } from "../kit/format.js";
-import { predictCall, rerankCall } from "./call.js";
+import { generationCall, predictCall, rerankCall } from "./call.js";
 
 const MOST_VALUES_IN_A_LINE = 48;
 
 export const TEXTS = {
   plain: "A cat sleeps.",
+  begun: "Cats sleep so much because",
   named: "Ada Lovelace wrote to Charles Babbage in London.",
   compared: [
     "A cat sleeps on the sofa.",
@@ -39,6 +40,10 @@ const nest = ([size, ...rest], value) =>
 
 /** A request that shows what the version is for. */
 export function exampleCall(model, offer) {
+  if (offer.generates) {
+    const prompt = offer.generates.chats ? [{ role: "user", content: TEXTS.query }] : TEXTS.begun;
+    return generationCall(model, prompt, { max_tokens: 64 });
+  }
   if (offer.reranks) return rerankCall(model, TEXTS.query, TEXTS.passages);
   if (offer.takes_pictures) return predictCall(model, { files: [{ name: "photo.jpg" }] });
   if (offer.takes_text) return predictCall(model, { json: { text: exampleText(offer) } });

@@ -3,7 +3,9 @@
 import { sentence } from "../kit/format.js";
 import { badge } from "../kit/panels.js";
 
-export function taskBadge({ task, reranks, takes_pictures: takesPictures, takes_text: takesText }) {
+export function taskBadge(offer) {
+  const { task, reranks, takes_pictures: takesPictures, takes_text: takesText } = offer;
+  if (offer.generates) return badge("Text generation");
   if (reranks) return badge("Reranking");
   if (task === "embedding" && takesPictures) return badge("Image embedding");
   if (task === "embedding" && takesText) return badge("Text embedding");

@@ -94,7 +94,8 @@ function tensorsCard({ inputs, outputs }) {
 function curlCard() {
   function line() {
     const { offer } = state.shown;
-    const deadline_ms = offer.costs && Math.ceil(offer.costs.tight_below_ms / 50 + 1) * 50;
+    const costs = offer.generates ? null : offer.costs; // which are not those of a generation
+    const deadline_ms = costs && Math.ceil(costs.tight_below_ms / 50 + 1) * 50;
     return curlLine({ ...exampleCall(state.shown, offer), query: { deadline_ms } });
   }
   const about = "Leave the version out to follow the model's traffic rules.";
