@@ -36,6 +36,7 @@ class Cadence(Struct, frozen=True):
     start_by_ns: int  # the next step
     chunk_ns: int  # the most of a prompt in one step
     gap_ns: int  # from one token to the next, as planned for the tightest promise
+    others_ns: int  # of `step_ns`: what further generators may add after one's own step
 
     def finishes_ns(self, spans: Sequence[Span], now_ns: int) -> Iterator[int]:
         """When each of these would end, with the steps that must come in between."""
@@ -59,8 +60,10 @@ class Cadence(Struct, frozen=True):
                 steps = _times(span.left_ns, between_ns)
                 since_step_ns = min(span.left_ns, between_ns)
             now_ns += span.left_ns + steps * step_ns
-            start_by_ns = now_ns + slack_ns - since_step_ns
             yield now_ns
+            if span.kind in (Kind.STEP, Kind.PROMPT):
+                now_ns += self.others_ns
+            start_by_ns = now_ns + slack_ns - since_step_ns
 
 
 def makes_late(

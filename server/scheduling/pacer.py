@@ -5,6 +5,7 @@ batch on the timeline, due with its first token, and while it is first each step
 """
 
 from bisect import bisect_right
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -31,6 +32,8 @@ STEPS_SHARE = 0.9
 # Beyond what is promised, steps and other work take turns of this length.
 TURN_NS = 50_000_000
 
+_TURN = attrgetter("stepped_ns")  # generators take turns too, so each has a step in every gap
+
 
 class Pacer:
     def __init__(self, timeline: Timeline, demand: DeviceDemand) -> None:
@@ -41,6 +44,7 @@ class Pacer:
         self._stepping: Batch | None = None
         self._turn_used_ns = 0  # by steps, while other work waited
         self._stepped_ns = 0
+        self._chunk_ns = PIECE_NS
         self.wake_ns = NEVER
 
     @property
@@ -68,7 +72,7 @@ class Pacer:
         route.sequences.append(sequence)
         if route not in self.routes:
             self.routes.append(route)
-        self._timeline.cadence = cadence
+        self._timeline.cadence, self._chunk_ns = cadence, cadence.chunk_ns
         return None
 
     def end(self, sequence: TokenSequence, now_ns: int) -> None:
@@ -95,7 +99,7 @@ class Pacer:
         first = timeline.batches[0] if timeline.batches else None
         if first in self._prompts:
             return self._step(first, cadence, now_ns)
-        if not any(sequence.made_tokens for route in self.routes for sequence in route.sequences):
+        if not any(map(_is_decoding, self.routes)):
             return None
         if first is None:
             self._turn_used_ns = TURN_NS  # what comes next has the first turn
@@ -146,24 +150,33 @@ class Pacer:
         members = {route: route.sequences for route in self.routes}
         if new:
             members[new[1]] = [*new[1].sequences, new[0]]
-        step_ns, gap_ns, due_ns = 0, NEVER, NEVER
-        chunk_ns = PIECE_NS
-        for route, sequences in members.items():
+        step_ns, gap_ns, start_by_ns = 0, NEVER, NEVER
+        shortest_ns = NEVER
+        for route in sorted(members, key=_TURN):
+            sequences = members[route]
             size = route.profile.rows_size(len(sequences), sum([s.longest for s in sequences]))
-            step_ns += route.decoding.costs.predict_ns(size)
-            largest = route.profile.chunk_size(0, route.most_chunk_tokens)
-            chunk_ns = min(chunk_ns, route.prefilling.costs.predict_ns(max(1, largest)))
-            if not route.decoding.worker.pausable:
-                chunk_ns = min(chunk_ns, max(step_ns, self._demand.longest_batch_ns(now_ns)))
+            own_ns = route.decoding.costs.predict_ns(size)
+            step_ns, shortest_ns = step_ns + own_ns, min(shortest_ns, own_ns)
             for sequence in sequences:
                 if planned_ns := int(PLANNED_GAP * sequence.per_token_ns):
                     gap_ns = min(gap_ns, planned_ns)
                     if sequence.made_tokens:
-                        due_ns = min(due_ns, sequence.made_ns + planned_ns)
+                        start_by_ns = min(start_by_ns, sequence.made_ns + planned_ns - step_ns)
         # If the machine has slowed down since they were admitted, there is still a little slack.
         slack_ns = max(gap_ns - step_ns, int(min(gap_ns, step_ns) * (1 - STEPS_SHARE)), 1)
-        start_by_ns = max(due_ns - step_ns, self._stepped_ns + slack_ns * (gap_ns < step_ns))
-        return Cadence(step_ns, slack_ns, start_by_ns, chunk_ns, gap_ns)
+        if gap_ns < step_ns:
+            start_by_ns = max(start_by_ns, self._stepped_ns + slack_ns)
+        chunk_ns = self._chunk_ns
+        if new:  # only now may it change, since the promises made rest on it
+            chunk_ns = min(self._longest_chunk_ns(route, step_ns, now_ns) for route in members)
+        return Cadence(step_ns, slack_ns, start_by_ns, chunk_ns, gap_ns, step_ns - shortest_ns)
+
+    def _longest_chunk_ns(self, route: StepRoute, step_ns: int, now_ns: int) -> int:
+        largest = route.profile.chunk_size(0, route.most_chunk_tokens)
+        chunk_ns = min(PIECE_NS, route.prefilling.costs.predict_ns(largest or 1))
+        if route.decoding.worker.pausable:
+            return chunk_ns
+        return min(chunk_ns, max(step_ns, self._demand.longest_batch_ns(now_ns)))
 
     def _place(
         self, prompt: Batch, sequence: TokenSequence, route: StepRoute, new: Cadence, now_ns: int
@@ -227,10 +240,9 @@ class Pacer:
         return not makes_late(spans, before_ns, after_ns, now_ns, 1 - MARGIN / 2)
 
     def _step(self, prompt: Batch | None, cadence: Cadence, now_ns: int) -> tuple[Batch, StartStep]:
-        route = min(self.routes, key=_urgency)
         sequence = self._prompts[prompt] if prompt else None
-        if sequence and sequence.route and now_ns < cadence.start_by_ns:
-            route = sequence.route
+        ready = (r for r in self.routes if _is_decoding(r) or (sequence and sequence.route is r))
+        route = min(ready, key=_TURN)
         rows = [each for each in route.sequences if each.made_tokens]
         counts = [1] * len(rows)
         size = route.profile.rows_size(len(rows), sum([each.computed for each in rows]))
@@ -255,9 +267,8 @@ def _token_due_ns(route: StepRoute) -> int:
     return min([s.made_ns + s.per_token_ns for s in promised], default=NEVER)
 
 
-def _urgency(route: StepRoute) -> tuple[bool, int]:
-    """Generators take turns, so each has a step in every gap."""
-    return not any(sequence.made_tokens for sequence in route.sequences), route.stepped_ns
+def _is_decoding(route: StepRoute) -> bool:
+    return any(sequence.made_tokens for sequence in route.sequences)
 
 
 def _request(rows: list[TokenSequence], way: Route, route: StepRoute, size: int) -> Request:
