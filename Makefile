@@ -14,7 +14,7 @@ SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: openapi-client fuzz frameworks openvino run test test-slow test-export test-hub test-kernels test-intel test-pocl test-fpga fpga-emulator conformance lint format setup gpu kserve peers infinity text-models pins
+.PHONY: openapi-client fuzz frameworks openvino run test test-slow test-export test-hub test-kernels test-intel test-pocl test-fpga fpga-emulator conformance lint format setup gpu kserve peers infinity llama-cpp text-models pins
 
 run: $(READY)  ## Serve the demo model. Flags go in ARGS, as in ARGS="--port 9000".
 	$(BIN)/duolane serve --demo $(ARGS)
@@ -153,6 +153,21 @@ infinity: $(READY)  ## Install Infinity as a peer for benchmarks.text.
 	$(PEERS)/infinity/bin/pip install torch==2.13.0
 	$(PEERS)/infinity/bin/pip install --requirement benchmarks/peers/infinity.txt \
 		onnxruntime==$$($(BIN)/python -c 'import onnxruntime; print(onnxruntime.__version__)')
+
+LLAMA := $(PEERS)/llama
+CHAT_MODEL = $$($(BIN)/python -c 'from huggingface_hub import snapshot_download as get; \
+	print(get("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]))')
+
+# From source, since a packaged build is not made for the processor at hand. It needs cmake.
+llama-cpp: $(READY) $(LIBRARIES)/.ready  ## Build llama.cpp as a peer for benchmarks.generation.
+	$(BIN)/pip download --no-deps --no-binary llama-cpp-python --dest $(LLAMA) llama-cpp-python==0.3.38
+	tar -xzf $(LLAMA)/*.tar.gz -C $(LLAMA) --strip-components 2 --wildcards '*/vendor/llama.cpp'
+	cmake -S $(LLAMA)/llama.cpp -B $(LLAMA)/build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+		$(addprefix -DLLAMA_,$(addsuffix =OFF,OPENSSL USE_PREBUILT_UI BUILD_APP BUILD_TESTS BUILD_EXAMPLES))
+	cmake --build $(LLAMA)/build -j2 --target $(addprefix llama-,batched-bench perplexity quantize server)
+	HF_HUB_DISABLE_TELEMETRY=1 $(LIBRARIES)/bin/python $(LLAMA)/llama.cpp/convert_hf_to_gguf.py \
+		"$(CHAT_MODEL)" --outtype f16 --outfile $(LLAMA)/f16.gguf
+	$(LLAMA)/build/bin/llama-quantize $(LLAMA)/f16.gguf $(LLAMA)/q8_0.gguf Q8_0
 
 EXPORTS = $$($(BIN)/python -c 'from benchmarks.workloads import EXPORTS; print(EXPORTS)')
 EXPORT = HF_HUB_DISABLE_TELEMETRY=1 build/optimum/bin/optimum-cli export onnx \

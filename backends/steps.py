@@ -19,6 +19,7 @@ from duolane.models.errors import UnsupportedModel
 BLOCK_TOKENS = 16
 MOST_STEP_TOKENS = 512
 MOST_SEQUENCES = 64  # in a step
+MOST_CHUNK_TOKENS = MOST_STEP_TOKENS - MOST_SEQUENCES  # of a prompt, beside a token of each other
 
 # Values of `Step.wanted`. From 0 up it is a token, its log-probability, and so many alternatives.
 NOTHING = -2  # the sequence's prompt goes on in a later step

@@ -17,6 +17,7 @@ class GenerationDescription(BaseModel):
     reason: str | None = Field(description="Why it is not on OpenCL, if it is not.")
     weights: str = Field(description="The type in which its matrices are kept.")
     weights_mib: float = Field(description="Their size.")
+    vocabulary: int = Field(description="How many tokens it knows.")
     context: int = Field(description="The most tokens in a prompt and its answer.")
     cache_tokens: int = Field(description="The size of each worker's KV cache.")
     cache_mib: float = Field(description="The same, in memory.")
@@ -40,6 +41,7 @@ class GenerationDescription(BaseModel):
             reason=first.fallback,
             weights=report.weight_type,
             weights_mib=round(report.weight_bytes / 2**20, 1),
+            vocabulary=report.vocabulary,
             context=first.context,
             cache_tokens=first.cache_tokens,
             cache_mib=round(report.cache_bytes / 2**20, 1),

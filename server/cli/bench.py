@@ -1,5 +1,6 @@
 """`duolane bench` and `duolane simulate`: open-loop load, on a server or on a virtual clock."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -7,6 +8,7 @@ from typer import Argument, Option
 
 from duolane.models.errors import BadInput
 from duolane.server.cli.remote import LOCAL, CaFile, Key, Remote, Url
+from duolane.server.loadgen.arrivals import Lengths
 
 STANDARD_OUTPUT = Path("-")
 NOTICE = "Simulated: the real scheduler on a virtual clock, with the profile's costs."
@@ -35,6 +37,19 @@ TargetPercent = Annotated[
 ]
 Seed = Annotated[int, Option(help="For the arrivals and their classes.")]
 JsonFile = Annotated[Path | None, Option(help="Writes the report here; - is stdout.")]
+FirstTokenMs = Annotated[
+    float | None,
+    Option(min=0, max=1e9, help="For a language model. Default: 5 times the longest prompt's."),
+]
+PerTokenMs = Annotated[
+    float | None,
+    Option(min=0, max=1e9, help="For a language model. Default: 8 times a step's time."),
+]
+PromptTokens = Annotated[str, Option(help="For a language model: a count, or a range.")]
+AnswerTokens = Annotated[str, Option(help="Likewise. A trace's own lengths replace both.")]
+LengthScale = Annotated[float, Option(min=0, max=1000, help="Multiplies a trace's lengths.")]
+
+_PROMPTS, _ANSWERS = "32-256", "16-64"
 
 
 def bench(
@@ -50,6 +65,11 @@ def bench(
         Literal["reject", "run"], Option(help="For requests that would be late.")
     ] = "reject",
     trace: Trace = None,
+    first_token_ms: FirstTokenMs = None,
+    per_token_ms: PerTokenMs = None,
+    prompt_tokens: PromptTokens = _PROMPTS,
+    answer_tokens: AnswerTokens = _ANSWERS,
+    length_scale: LengthScale = 1,
     shape: Annotated[
         list[str] | None,
         Option(help="For variable inputs: 1x128, mixed as in 1x8-64, or NAME=1x128."),
@@ -69,8 +89,9 @@ def bench(
     from duolane.server.loadgen import report as reports
     from duolane.server.loadgen import wire
     from duolane.server.loadgen.arrivals import RequestClass, parse_mix, tight_and_relaxed
-    from duolane.server.loadgen.bench import LoadTest
-    from duolane.server.loadgen.client import input_specs, solo_ms
+    from duolane.server.loadgen.bench import Encode, LoadTest
+    from duolane.server.loadgen.client import draw_requests, input_specs, solo_ms
+    from duolane.server.loadgen.generations import completions, generation_costs
     from duolane.server.loadgen.inputs import make_inputs, read_inputs
     from duolane.server.loadgen.trace import read_trace
 
@@ -87,22 +108,36 @@ def bench(
     mix = parse_mix(deadline or ())
     times = read_trace(trace) if trace else None
 
-    specs = input_specs(address, model)
-    samples = [read_inputs(specs, path) for path in input_file or ()]
-    samples = samples or make_inputs(specs, shape or ())
+    specs, fields = input_specs(address, model), {"mode": mode, "on_miss": on_miss}
+    lengths: list[Lengths] = []
+    encode: Encode
+    if not (shape or input_file) and (costs := generation_costs(address, model)):
+        lengths = costs.fit(_lengths(trace, length_scale, prompt_tokens, answer_tokens, seed))
+        mix, unit_ms = (
+            costs.promise(mix, lengths, first_token_ms, per_token_ms),
+            costs.alone_ms(lengths),
+        )
+        name = model.replace("/versions/", ":")
+        encode = partial(completions, address, name, costs.vocabulary, fields)
+    else:
+        _refuse_promises(first_token_ms, per_token_ms)
+        samples = [read_inputs(specs, path) for path in input_file or ()]
+        samples = samples or make_inputs(specs, shape or ())
 
-    def encode(request_class: RequestClass) -> list[wire.EncodedRequest]:
-        parameters = {**wire.sla(request_class), "mode": mode, "on_miss": on_miss}
-        return [wire.infer(address, model, sample, parameters) for sample in samples]
+        def requests(request_class: RequestClass) -> list[wire.EncodedRequest]:
+            parameters = {**wire.sla(request_class), **fields}
+            return [wire.infer(address, model, sample, parameters) for sample in samples]
+
+        unit_ms = solo_ms(address, requests(RequestClass("solo", deadline_ms=None)))
+        mix = mix or tight_and_relaxed(max(unit_ms, _SHORTEST_UNIT_MS))
+        encode = partial(draw_requests, {each: requests(each) for each in mix})
 
     progress = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     console = Console(stderr=json == STANDARD_OUTPUT, markup=False, highlight=False)
-    unit_ms = solo_ms(address, encode(RequestClass("solo", deadline_ms=None)))
-    mix = mix or tight_and_relaxed(max(unit_ms, _SHORTEST_UNIT_MS))
     progress.print(
         f"Alone, {model} answers in {unit_ms:.1f} ms. Sending {reports.describe_mix(mix)}."
     )
-    test = LoadTest(address, {c: encode(c) for c in mix}, times, seconds, seed, progress)
+    test = LoadTest(address, mix, encode, times, seconds, seed, progress, lengths)
 
     if rate is None:
         capacity = reports.find_capacity(test.report, guess=500 / unit_ms, target=target / 100)
@@ -131,6 +166,11 @@ def simulate(
     deadline: Deadlines = None,
     mode: PinnedMode = "auto",
     trace: Trace = None,
+    first_token_ms: FirstTokenMs = None,
+    per_token_ms: PerTokenMs = None,
+    prompt_tokens: PromptTokens = _PROMPTS,
+    answer_tokens: AnswerTokens = _ANSWERS,
+    length_scale: LengthScale = 1,
     target: TargetPercent = 95,
     jitter: Annotated[float, Option(min=0, max=2, help="The spread of run times.")] = 0.1,
     overhead_ms: Annotated[
@@ -144,25 +184,36 @@ def simulate(
 
     from duolane.server.loadgen import report as reports
     from duolane.server.loadgen.arrivals import parse_mix, tight_and_relaxed
+    from duolane.server.loadgen.generations import GenerationCosts
     from duolane.server.loadgen.simulation import MOST_DEVICES, Simulation, parse_profile
     from duolane.server.loadgen.trace import read_trace
 
     _check_writable(json)
     try:
-        lanes = parse_profile(profile.read_bytes())
+        costs = parse_profile(profile.read_bytes())
     except OSError as error:
         raise BadInput(f"Cannot read {profile}: {error.strerror}.") from error
-    mix = parse_mix(deadline or ()) or tight_and_relaxed(lanes.unit_ms)
+    mix = parse_mix(deadline or ())
+    lengths: list[Lengths] = []
+    if isinstance(costs, GenerationCosts):
+        lengths = costs.fit(_lengths(trace, length_scale, prompt_tokens, answer_tokens, seed))
+        mix, unit_ms = (
+            costs.promise(mix, lengths, first_token_ms, per_token_ms),
+            costs.alone_ms(lengths),
+        )
+    else:
+        _refuse_promises(first_token_ms, per_token_ms)
+        mix, unit_ms = mix or tight_and_relaxed(costs.unit_ms), costs.unit_ms
     times = read_trace(trace) if trace else None
     pinned = None if mode == "auto" else mode
-    simulation = Simulation(lanes, mix, times, seconds, seed, pinned, jitter, overhead_ms)
+    simulation = Simulation(costs, mix, times, seconds, seed, pinned, jitter, overhead_ms, lengths)
 
     console = Console(stderr=json == STANDARD_OUTPUT, markup=False, highlight=False)
     console.print(NOTICE, f"Sending {reports.describe_mix(mix)}.", sep="\n")
     result: dict[str, object]
     if rate is None:
         copies = devices or 1
-        guess = 500 * copies / lanes.unit_ms
+        guess = 500 * copies / unit_ms
         capacity = reports.find_capacity(
             lambda rate: simulation.report(rate, copies), guess, target / 100
         )
@@ -181,6 +232,20 @@ def simulate(
             console.print(f"Simulated: even {MOST_DEVICES} devices do not keep {goal}.")
         result = {"devices": needed, "report": best}
     _write_json({"simulated": True, **result}, json)
+
+
+def _lengths(
+    trace: Path | None, scale: float, prompts: str, answers: str, seed: int
+) -> list[Lengths]:
+    from duolane.server.loadgen.generations import draw_lengths
+    from duolane.server.loadgen.trace import read_lengths
+
+    return (read_lengths(trace, scale) if trace else []) or draw_lengths(prompts, answers, seed)
+
+
+def _refuse_promises(*promises_ms: float | None) -> None:
+    if any(promises_ms):
+        raise BadInput("--first-token-ms and --per-token-ms are for a model that generates text.")
 
 
 def _check_writable(path: Path | None) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 
 from duolane.backends.steps import (
     BLOCK_TOKENS,
+    MOST_CHUNK_TOKENS,
     MOST_SEQUENCES,
-    MOST_STEP_TOKENS,
     TOKEN,
     GeneratorReport,
     Step,
@@ -66,9 +66,8 @@ class Generator:
     def set_profile(self, profile: StepProfile, trip_ns: int) -> None:
         """Only while it has no sequences."""
         decoding, prefilling = (self.target(unit_costs(trip_ns)) for _ in range(2))
-        most_chunk_tokens = MOST_STEP_TOKENS - MOST_SEQUENCES
         self.route = StepRoute(
-            decoding, prefilling, profile, self.cache, MOST_SEQUENCES, most_chunk_tokens
+            decoding, prefilling, profile, self.cache, MOST_SEQUENCES, MOST_CHUNK_TOKENS
         )
 
     def target(self, costs: Estimator) -> RunTarget:

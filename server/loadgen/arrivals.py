@@ -5,9 +5,10 @@ Times are ascending seconds from the start of the run.
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, cycle, islice, pairwise
 from random import Random
+from typing import NamedTuple
 
 from duolane.models.errors import BadInput
 
@@ -25,12 +26,22 @@ class RequestClass:
     deadline_ms: float | None
     share: float = 1  # a weight against the other classes of the mix
     priority: int = 0
+    first_token_ms: float | None = None  # of generations, as is the next
+    per_token_ms: float | None = None
+
+
+class Lengths(NamedTuple):
+    """Of a generation, in tokens."""
+
+    prompt: int
+    answer: int
 
 
 @dataclass(frozen=True, slots=True)
 class PlannedRequest:
     at_s: float
     request_class: RequestClass
+    lengths: Lengths | None = None
 
 
 Mix = Sequence[RequestClass]
@@ -80,11 +91,22 @@ def assign(times: Sequence[float], mix: Mix, seed: int = 0) -> list[PlannedReque
 
 
 def plan_requests(
-    mix: Mix, trace: Sequence[float] | None, rate: float, seconds: float, seed: int
+    mix: Mix,
+    trace: Sequence[float] | None,
+    rate: float,
+    seconds: float,
+    seed: int,
+    lengths: Sequence[Lengths] = (),
 ) -> list[PlannedRequest]:
-    """A run's requests, at the times of `trace` or, without one, at Poisson times."""
+    """A run's requests, at the times of `trace` or, without one, at Poisson times.
+
+    Generations take their `lengths` in order.
+    """
     times = replay(trace, rate, seconds) if trace else poisson(rate, seconds, seed)
-    return assign(times, mix, seed)
+    planned = assign(times, mix, seed)
+    if not lengths:
+        return planned
+    return [replace(each, lengths=own) for each, own in zip(planned, cycle(lengths))]
 
 
 def poisson(rate: float, seconds: float, seed: int = 0) -> list[float]:

@@ -1,15 +1,17 @@
 """Runs an open-loop load test against a server, and shows its progress."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from duolane.server.loadgen.arrivals import plan_requests
-from duolane.server.loadgen.client import RequestsByClass, open_loop
-from duolane.server.loadgen.report import LoadReport, RequestResult, summarize
-from duolane.server.loadgen.wire import Address
+from duolane.server.loadgen.arrivals import Lengths, Mix, PlannedRequest, plan_requests
+from duolane.server.loadgen.client import send_as_planned
+from duolane.server.loadgen.report import LoadReport, RequestResult, rate_text, summarize
+from duolane.server.loadgen.wire import Address, EncodedRequest
+
+Encode = Callable[[Sequence[PlannedRequest]], Sequence[EncodedRequest]]
 
 _TOLERABLE_LAG = 0.25  # of the tightest deadline
 
@@ -17,21 +19,23 @@ _TOLERABLE_LAG = 0.25  # of the tightest deadline
 @dataclass(frozen=True, slots=True)
 class LoadTest:
     address: Address
-    requests: RequestsByClass
+    mix: Mix
+    encode: Encode
     trace: Sequence[float] | None  # None for Poisson arrivals
     seconds: float
     seed: int
     console: Console
+    lengths: Sequence[Lengths] = ()  # of generations
 
     def report(self, rate: float) -> LoadReport:
         return self.run(rate)[0]
 
     def run(self, rate: float) -> tuple[LoadReport, list[RequestResult]]:
-        mix = list(self.requests)
-        planned = plan_requests(mix, self.trace, rate, self.seconds, self.seed)
-        label = f"{len(planned) / self.seconds:,.1f} requests/s"
+        mix = self.mix
+        planned = plan_requests(mix, self.trace, rate, self.seconds, self.seed, self.lengths)
+        label = f"{rate_text(len(planned) / self.seconds)} requests/s"
         with _ProgressBar(label, len(planned), self.console) as bar:
-            results = open_loop(self.address, planned, self.requests, bar.show)
+            results = send_as_planned(self.address, planned, self.encode(planned), bar.show)
         report = summarize(results, mix, self.seconds)
         shares = (f"{name} {summary.on_time_share:.1%}" for name, summary in report.classes.items())
         self.console.print(f"{label}, on time: {', '.join(shares)}. {_lag_note(report)}")

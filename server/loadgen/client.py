@@ -10,9 +10,9 @@ import resource
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import cycle
+from itertools import cycle, pairwise
 from random import Random
 from time import perf_counter
 from typing import Self, cast
@@ -51,6 +51,7 @@ class TimedResponse:
     status: int = NO_ANSWER
     headers: dict[bytes, bytes] = field(default_factory=dict)  # names in lower case
     body: bytes = b""
+    pieces_s: list[float] = field(default_factory=list)  # when each piece of the body came
 
     @property
     def latency_ms(self) -> float:
@@ -104,6 +105,7 @@ class _Connection(asyncio.Protocol):
 
     def on_body(self, body: bytes) -> None:
         self._answer.body += body
+        self._answer.pieces_s.append(perf_counter())
 
     def on_message_complete(self) -> None:
         self._answer.status = self._parser.get_status_code()
@@ -224,6 +226,22 @@ def open_loop(
     requests: RequestsByClass,
     watch: Watcher | None = None,
 ) -> list[RequestResult]:
+    return send_as_planned(address, arrivals, draw_requests(requests, arrivals), watch)
+
+
+def draw_requests(
+    requests: RequestsByClass, arrivals: Sequence[PlannedRequest]
+) -> list[EncodedRequest]:
+    random = Random(0)
+    return [random.choice(requests[arrival.request_class]) for arrival in arrivals]
+
+
+def send_as_planned(
+    address: Address,
+    arrivals: Sequence[PlannedRequest],
+    requests: Sequence[EncodedRequest],
+    watch: Watcher | None = None,
+) -> list[RequestResult]:
     """Sends each request at its time, whatever became of the earlier ones.
 
     `watch` is shown the results so far, twice a second.
@@ -232,13 +250,22 @@ def open_loop(
         return run_loop(_OpenLoop(arrivals, requests).run(address, watch))
 
 
+def _patience_s(arrival: PlannedRequest) -> float:
+    asked = arrival.request_class
+    if asked.deadline_ms:
+        return asked.deadline_ms / 1000 + _GRACE_S
+    if not arrival.lengths:
+        return _TIMEOUT_S
+    first_s = asked.first_token_ms / 1000 + _GRACE_S if asked.first_token_ms else _TIMEOUT_S
+    return first_s + arrival.lengths.answer * (asked.per_token_ms or 1000) / 1000
+
+
 class _OpenLoop:
-    def __init__(self, arrivals: Sequence[PlannedRequest], requests: RequestsByClass) -> None:
-        random = Random(0)
-        self._plan = [(a, random.choice(requests[a.request_class])) for a in arrivals]
-        self._timeout_s = max(
-            c.deadline_ms / 1000 + _GRACE_S if c.deadline_ms else _TIMEOUT_S for c in requests
-        )
+    def __init__(
+        self, arrivals: Sequence[PlannedRequest], requests: Sequence[EncodedRequest]
+    ) -> None:
+        self._plan = list(zip(arrivals, requests, strict=True))
+        self._timeout_s = max(map(_patience_s, arrivals), default=0)
         self._results: list[RequestResult] = []
         self._all_answered = asyncio.Event()
         self._start_s = 0.0
@@ -273,6 +300,8 @@ class _OpenLoop:
             send_lag_ms=(answer.sent_s - planned_s) * 1000,
             precision=answer.headers.get(b"x-duolane-precision", b"").decode() or None,
         )
+        if arrival.lengths and answer.status == OK:
+            result = _as_stream(result, answer, planned_s)
         self._results.append(result)
         if len(self._results) == len(self._plan):
             self._all_answered.set()
@@ -281,6 +310,15 @@ class _OpenLoop:
         while watch:
             await asyncio.sleep(_WATCH_EVERY_S)
             watch(self._results)
+
+
+def _as_stream(result: RequestResult, answer: TimedResponse, planned_s: float) -> RequestResult:
+    """One that does not reach its last event was cut short by an error, and is no answer."""
+    if b'\ndata: {"error"' in b"\n" + answer.body or not answer.body.endswith(b"[DONE]\n\n"):
+        return replace(result, status=NO_ANSWER)
+    gaps_s = [later - earlier for earlier, later in pairwise(answer.pieces_s)]
+    first_ms = (answer.pieces_s[0] - planned_s) * 1000
+    return replace(result, first_token_ms=first_ms, longest_gap_ms=1000 * max(gaps_s, default=0))
 
 
 @contextmanager

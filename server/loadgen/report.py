@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rich import box
 from rich.table import Table
 
-from duolane.server.loadgen.arrivals import Mix, PlannedRequest
+from duolane.server.loadgen.arrivals import Mix, PlannedRequest, RequestClass
 
 OK = 200
 NO_ANSWER = 0  # the connection failed, or the run ended first
@@ -27,11 +27,18 @@ class RequestResult:
     lane: str | None = None
     send_lag_ms: float = 0
     precision: str | None = None
+    first_token_ms: float | None = None  # of a generation, as is the next
+    longest_gap_ms: float = 0
 
     @property
     def on_time(self) -> bool:
-        deadline_ms = self.arrival.request_class.deadline_ms
-        return self.status == OK and (deadline_ms is None or self.latency_ms <= deadline_ms)
+        asked = self.arrival.request_class
+        return (
+            self.status == OK
+            and self.latency_ms <= (asked.deadline_ms or math.inf)
+            and (self.first_token_ms or 0) <= (asked.first_token_ms or math.inf)
+            and self.longest_gap_ms <= (asked.per_token_ms or math.inf)
+        )
 
     @property
     def refused(self) -> bool:
@@ -59,6 +66,8 @@ class ResultSummary:
     latency_ms: Percentiles | None  # of the 200s
     refusal_ms: Percentiles | None
     lanes: Mapping[str, int]
+    first_token_ms: Percentiles | None  # of the generations among the 200s, as is the next
+    longest_gap_ms: Percentiles | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +108,7 @@ def summarize(results: Sequence[RequestResult], mix: Mix, seconds: float) -> Loa
 def _summary(results: Sequence[RequestResult]) -> ResultSummary:
     served = [result for result in results if result.status == OK]
     refused = [result for result in results if result.refused]
+    generated = [result for result in served if result.first_token_ms is not None]
     on_time = sum(result.on_time for result in served)
     return ResultSummary(
         sent=len(results),
@@ -110,6 +120,8 @@ def _summary(results: Sequence[RequestResult]) -> ResultSummary:
         latency_ms=percentiles(result.latency_ms for result in served),
         refusal_ms=percentiles(result.latency_ms for result in refused),
         lanes=dict(Counter(sorted(result.lane for result in served if result.lane))),
+        first_token_ms=percentiles(result.first_token_ms or 0 for result in generated),
+        longest_gap_ms=percentiles(result.longest_gap_ms for result in generated),
     )
 
 
@@ -164,8 +176,8 @@ def run_table(report: LoadReport) -> Table:
     if len(columns) > 1:
         columns.append(("all", _cells(report.total)))
     table = _table("", *(name for name, _ in columns))
-    table.title = f"{report.rate:,.1f} requests/s for {report.seconds:g} s"
-    table.caption = f"Goodput {report.goodput:,.1f} answers/s"
+    table.title = f"{rate_text(report.rate)} requests/s for {report.seconds:g} s"
+    table.caption = f"Goodput {rate_text(report.goodput)} answers/s"
     table.columns[0].justify = "left"
     for label in columns[0][1]:
         table.add_row(label, *(cells.get(label, "") for _, cells in columns))
@@ -178,30 +190,39 @@ def sweep_table(reports: Sequence[LoadReport]) -> Table:
     table = _table("Requests/s", *(f"{n} on time" for n in names), "Late", "Refused", "Goodput/s")
     for report in reports:
         table.add_row(
-            f"{report.rate:,.1f}",
+            rate_text(report.rate),
             *(f"{t.on_time_share:.1%}" if (t := report.classes.get(n)) else "-" for n in names),
             f"{report.total.late:,}",
             f"{sum(report.total.refused.values()):,}",
-            f"{report.goodput:,.1f}",
+            rate_text(report.goodput),
         )
     return table
 
 
 def describe_mix(mix: Mix) -> str:
     total = sum(request_class.share for request_class in mix)
-    return " and ".join(
-        f"{c.share / total:.0%} with "
-        + (f"a deadline of {_ms(c.deadline_ms)} ms" if c.deadline_ms else "no deadline")
-        for c in mix
-    )
+    return " and ".join(f"{c.share / total:.0%} with {_describe_sla(c)}" for c in mix)
+
+
+def _describe_sla(asked: RequestClass) -> str:
+    parts = {
+        "a deadline of": asked.deadline_ms,
+        "the first token within": asked.first_token_ms,
+        "a token every": asked.per_token_ms,
+    }
+    return ", ".join(f"{what} {_ms(ms)} ms" for what, ms in parts.items() if ms) or "no deadline"
 
 
 def verdict(capacity: Capacity) -> str:
     goal = f"{capacity.target * 100:g}% of each class on time"
     if capacity.held is None:
-        return f"No rate kept {goal}, down to {capacity.runs[0].rate:,.1f} requests/s."
+        return f"No rate kept {goal}, down to {rate_text(capacity.runs[0].rate)} requests/s."
     bound = "" if capacity.failed else "at least "
-    return f"SLA capacity: {bound}{capacity.held.rate:,.1f} requests/s with {goal}."
+    return f"SLA capacity: {bound}{rate_text(capacity.held.rate)} requests/s with {goal}."
+
+
+def rate_text(rate: float) -> str:
+    return f"{rate:,.{2 if 0 < rate < 2 else 1}f}"
 
 
 def _table(*headers: str) -> Table:
@@ -213,6 +234,7 @@ def _table(*headers: str) -> Table:
 
 def _cells(summary: ResultSummary) -> dict[str, str]:
     latency, refusal = summary.latency_ms, summary.refusal_ms
+    paces = {"First token": summary.first_token_ms, "Longest gap": summary.longest_gap_ms}
     return {
         "Sent": f"{summary.sent:,}",
         "On time": f"{summary.on_time_share:.1%}",
@@ -223,6 +245,7 @@ def _cells(summary: ResultSummary) -> dict[str, str]:
         "Latency p50, ms": _ms(latency.p50 if latency else None),
         "Latency p95, ms": _ms(latency.p95 if latency else None),
         "Latency p99, ms": _ms(latency.p99 if latency else None),
+        **{f"{name} p50, p95, ms": f"{_ms(p.p50)}, {_ms(p.p95)}" for name, p in paces.items() if p},
         "Lanes": _counts(summary.lanes),
     }
 

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from duolane.models.errors import BadInput
 from duolane.models.json_text import text_decoder
+from duolane.server.loadgen.arrivals import Lengths
 
 COLUMN = "TIMESTAMP"
+LENGTH_COLUMNS = "CONTEXTTOKENS", "GENERATEDTOKENS"
 _DELIMITERS = ",;\t|"
 
 Line = tuple[int, str]  # its number in the file, and its text
@@ -21,37 +23,59 @@ def read_trace(path: Path) -> list[float]:
     The file is a CSV with a TIMESTAMP column, or has one time on each line. Times are ISO 8601
     dates, which become seconds, or plain numbers, which keep their unit.
     """
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise BadInput(f"Cannot read the trace {path}: {error.strerror}.") from error
-    # Times are ASCII, so another code page can only spoil columns that are not read.
-    text = text_decoder(data, errors="replace").decode(data, final=True)
-    lines = [
-        (number, line)
-        for number, line in enumerate(text.splitlines(), start=1)
-        if line.strip(_DELIMITERS + ' "') and not line.startswith("#")
-    ]
+    lines = _read_lines(path)
     try:
         return _offsets(list(_time_cells(lines)))
     except (ValueError, csv.Error) as error:
         raise BadInput(f"Cannot use the trace {path}: {error}.") from error
 
 
+def read_lengths(path: Path, scale: float = 1) -> list[Lengths]:
+    """Its LENGTH_COLUMNS times `scale`, in the file's order. Empty if it has no such columns."""
+    lines = _read_lines(path)
+    try:
+        prompts, answers = (
+            [max(1, round(scale * _count(*cell))) for cell in _named_column(lines, name) or ()]
+            for name in LENGTH_COLUMNS
+        )
+    except (ValueError, csv.Error) as error:
+        raise BadInput(f"Cannot use the trace {path}: {error}.") from error
+    return list(map(Lengths, prompts, answers))
+
+
+def _read_lines(path: Path) -> list[Line]:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"Cannot read the trace {path}: {error.strerror}.") from error
+    # Times are ASCII, so another code page can only spoil columns that are not read.
+    text = text_decoder(data, errors="replace").decode(data, final=True)
+    return [
+        (number, line)
+        for number, line in enumerate(text.splitlines(), start=1)
+        if line.strip(_DELIMITERS + ' "') and not line.startswith("#")
+    ]
+
+
 def _time_cells(lines: Sequence[Line]) -> Iterator[Line]:
+    whole = ((number, line.strip().strip('"')) for number, line in lines)
+    return _named_column(lines, COLUMN) or whole
+
+
+def _named_column(lines: Sequence[Line], wanted: str) -> Iterator[Line] | None:
     for position, (_, header) in enumerate(lines):
-        if COLUMN not in header.upper():
+        if wanted not in header.upper():
             continue
         delimiter = max(_DELIMITERS, key=header.count)
         names = [name.upper() for name in _cells(header, delimiter)]
-        if COLUMN in names:
-            yield from _column(lines[position + 1 :], delimiter, names)
-            return
-    yield from ((number, line.strip().strip('"')) for number, line in lines)
+        if wanted in names:
+            return _column(lines[position + 1 :], delimiter, names, names.index(wanted))
+    return None
 
 
-def _column(rows: Sequence[Line], delimiter: str, names: Sequence[str]) -> Iterator[Line]:
-    index = names.index(COLUMN)
+def _column(
+    rows: Sequence[Line], delimiter: str, names: Sequence[str], index: int
+) -> Iterator[Line]:
     for number, row in rows:
         cells = _cells(row, delimiter)
         if any(cells[len(names) :]):
@@ -87,6 +111,12 @@ def _time(number: int, cell: str, are_numbers: bool) -> float:
             f"2025-01-31 18:17:03.98 or 12.5, one to a line or in a column named {COLUMN}"
         ) from None
     return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
+
+
+def _count(number: int, cell: str) -> float:
+    if not _is_number(cell) or not 0 <= float(cell) < 1e9:
+        raise ValueError(f"line {number} has {cell[:60]!r}, which is not a number of tokens")
+    return float(cell)
 
 
 def _is_number(cell: str) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.live import DUOLANE, NO_OPENCL, Server
+from tests.models.decoders import decoder_form
 from tests.onnx_models import attention
 
 
@@ -63,3 +64,17 @@ def test_a_plot_without_matplotlib_names_the_extra(server: Server, tmp_path: Pat
     (tmp_path / "matplotlib.py").write_text("raise ImportError")
     run = bench(server, "any", "--plot", tmp_path / "plot.png", PYTHONPATH=tmp_path)
     assert run.stderr == "duolane: A plot needs matplotlib: in a clone, pip install '.[plot]'\n"
+
+
+def test_a_language_model_is_sent_generations_with_a_traces_lengths(server, tmp_path):
+    server.put("/models/benched-chat", files=decoder_form(tmp_path)).raise_for_status()
+    (trace := tmp_path / "trace.csv").write_text(
+        "TIMESTAMP,ContextTokens,GeneratedTokens\n0,40,10\n1,9000,10\n"
+    )
+    flags = "benched-chat", "--rate", "8", "--trace", trace, "--length-scale", "0.5", "--json", "-"
+    kept, hopeless = (
+        json.loads(bench(server, *flags, "--first-token-ms", "60000", "--per-token-ms", ms).stdout)
+        for ms in ("60000", "0.001")
+    )
+    assert kept["total"]["on_time"] == 4 and kept["total"]["first_token_ms"]["p50"] > 0
+    assert hopeless["total"]["refused"] == {"422": 4}

@@ -45,3 +45,13 @@ def test_a_servers_description_is_a_profile(simulate, classifier):
 def test_a_bad_profile_is_explained(simulate):
     failed = simulate({"lanes": CPU | {"latency": {"ms": -1}}})
     assert failed.returncode == 1 and "$.lanes.latency.ms" in failed.stderr
+
+
+def test_a_language_model_needs_more_devices_for_a_tighter_promise(simulate):
+    profile = {"generation": {"ms_by_streams": {"1": 10, "8": 40}, "ms_per_prompt_token": 0.2}}
+    loose, tight = (
+        json.loads(simulate(profile, "--rate", "6", "--per-token-ms", ms).stdout)
+        for ms in ("200", "22")
+    )
+    assert loose["devices"] < tight["devices"]
+    assert tight["report"]["total"]["longest_gap_ms"]["p95"] <= 22

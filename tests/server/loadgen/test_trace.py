@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from duolane.models.errors import BadInput
-from duolane.server.loadgen.trace import read_trace
+from duolane.server.loadgen.trace import read_lengths, read_trace
 
 CSV = """TIMESTAMP,Tokens
 2025-01-31 23:59:59.5000000,7
@@ -53,3 +53,15 @@ def test_a_trace_that_could_be_misread_is_refused(text: str, cause: str, tmp_pat
 def test_a_missing_trace_is_named(tmp_path: Path) -> None:
     with pytest.raises(BadInput, match=r"absent\.csv: No such file"):
         read_trace(tmp_path / "absent.csv")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_traces_lengths_are_scaled_but_never_to_nothing(encoding, tmp_path):
+    text = "TIMESTAMP;Generatedtokens;ContextTokens\r\n1;40;400\r\n2;0;2\r\n"
+    (path := tmp_path / "trace.csv").write_bytes(text.encode(encoding))
+    assert read_lengths(path, 0.25) == [(100, 10), (1, 1)]
+    path.write_text(CSV)
+    assert read_lengths(path) == []
+    path.write_text("ContextTokens,GeneratedTokens\n3,many\n")
+    with pytest.raises(BadInput, match="line 2 has 'many'"):
+        read_lengths(path)
