@@ -43,6 +43,7 @@ from duolane.server.execution.watchdog import keep_watch
 from duolane.server.inference.body_reader import BodyReader
 from duolane.server.inference.call import Responder
 from duolane.server.inference.door import Door
+from duolane.server.inference.generation import GenerationServable
 from duolane.server.inference.model import ModelServable
 from duolane.server.inference.preprocessing import Preprocessors
 from duolane.server.inference.submitter import Submitter
@@ -52,6 +53,7 @@ from duolane.server.protocols.oip.grpc.control import GrpcControl
 from duolane.server.protocols.oip.grpc.service import GrpcService
 from duolane.server.protocols.oip.repository import RepositoryLoads
 from duolane.server.scheduling.occupancy import QueueLimits
+from duolane.server.telemetry.generation_metrics import GenerationMetrics
 from duolane.server.telemetry.logs import open_tracing
 from duolane.server.telemetry.metrics import Metrics
 from duolane.server.telemetry.readiness import Readiness
@@ -120,7 +122,10 @@ async def serve(settings: Settings) -> None:
         health = ServerMetrics(
             readiness, index, registry, supervisor, recovery, quarantine, maintenance, residency
         )
-        metrics = Metrics(index, dispatcher, pool.workers, health.collect)
+        paces = GenerationMetrics(index)
+        metrics = Metrics(
+            index, dispatcher, pool.workers, lambda: (*health.collect(), *paces.collect())
+        )
         recorder = Recorder(index, metrics, settings.log_requests)
         if tracing := open_tracing(settings):
             recorder.ended.connect(stack.enter_context(closing(tracing)).trace)
@@ -132,7 +137,8 @@ async def serve(settings: Settings) -> None:
         responder = Responder(recorder, metrics.api_errors)
         submitter = Submitter(dispatcher, planner, recovery)
         servable = ModelServable(dispatcher, submitter, preprocessors, responder)
-        door = Door(gate, budget, index, reconciler, reader, servable, responder)
+        generating = GenerationServable(generators, preprocessors, responder, recorder, paces)
+        door = Door(gate, budget, index, reconciler, reader, servable, generating, responder)
 
         # Protocols
         loads = RepositoryLoads(control, folder.staging, settings.max_upload_mib)

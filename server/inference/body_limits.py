@@ -10,6 +10,7 @@ from duolane.models.json_text import decode_text
 from duolane.models.processing.media import Media
 from duolane.models.processing.tensors import check_count
 from duolane.models.spec import Tensors
+from duolane.server.inference.prompt import Prompt
 
 _AS_LISTS = bytes.maketrans(b"{}", b"[]")
 _NOT_MARKS = bytes(set(range(256)) - set(b'[]{}"'))
@@ -35,7 +36,7 @@ class BodyLimits:
                 f"The JSON is nested too deeply: over {self.json_depth} levels (--max-json-depth)."
             )
 
-    def check_inputs(self, inputs: Tensors | Media | bytes) -> None:
+    def check_inputs(self, inputs: Tensors | Media | Prompt | bytes) -> None:
         if not isinstance(inputs, dict):
             count = len(inputs.items) if isinstance(inputs, Media) else 1
             return check_count(count, "The request has", "items")

@@ -20,8 +20,10 @@ from duolane.models.spec import ModelSpec, Tensors
 from duolane.server.execution.workers.child import Child, as_argument, enter_child, from_argument
 from duolane.server.execution.workers.faults import describe_ending
 from duolane.server.inference.body_limits import BodyLimits
+from duolane.server.inference.prompt import Prompt
 
-Inputs: TypeAlias = Tensors | Media | bytes  # bytes are a body within the body, to be read next
+# Bytes are a body within the body, to be read next.
+Inputs: TypeAlias = Tensors | Media | Prompt | bytes
 # Parses a body into (its other fields, its inputs).
 Parse: TypeAlias = Callable[[bytes, BodyLimits], tuple[Any, Inputs]]
 Read: TypeAlias = Callable[[ModelSpec, bytes, BodyLimits], tuple[Any, Inputs]]  # for one model

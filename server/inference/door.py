@@ -18,6 +18,8 @@ from duolane.server.deployments.versions.states import DORMANT, VersionEntry
 from duolane.server.inference.body_process import Inputs, Read
 from duolane.server.inference.body_reader import BodyReader
 from duolane.server.inference.call import Call, Codec, Place, Responder, RoutingCodec, Servable
+from duolane.server.inference.generation import GenerationServable
+from duolane.server.inference.prompt import Prompt
 from duolane.server.telemetry.record import Record
 from duolane.server.transport.budget import Budget, Hold
 from duolane.server.transport.status import Reply
@@ -37,6 +39,7 @@ class Door:
         reconciler: Reconciler,
         reader: BodyReader,
         servable: Servable,
+        generating: GenerationServable,
         responder: Responder,
     ) -> None:
         self._gate = gate
@@ -45,6 +48,7 @@ class Door:
         self._reconciler = reconciler
         self._reader = reader
         self._servable = servable
+        self._generating = generating
         self._responder = responder
 
     def serve(self, call: Call, body: Body) -> None:
@@ -144,7 +148,10 @@ class Door:
         sla = call.codec.sla(call, rest)
         call.sla = call.grant.capped(sla) if sla.priority else sla
         call.record.deployment = call.deployment
-        self._servable.submit(call, inputs)
+        if isinstance(inputs, Prompt):
+            self._generating.submit(call, inputs)
+        else:
+            self._servable.submit(call, inputs)
 
 
 def _settle(ended: asyncio.Future[Reply | DuolaneError], result: Reply | DuolaneError) -> None:
