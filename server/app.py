@@ -21,6 +21,7 @@ from duolane.server.dashboard.graphs import Graphs
 from duolane.server.dashboard.history import History
 from duolane.server.dashboard.machine import Machine
 from duolane.server.demo import serve_demo
+from duolane.server.deployments.faults.gpu_health import GpuHealth
 from duolane.server.deployments.faults.quarantine import Quarantine
 from duolane.server.deployments.faults.recovery import Recovery
 from duolane.server.deployments.faults.supervisor import Supervisor
@@ -119,6 +120,8 @@ async def serve(settings: Settings) -> None:
 
         # Telemetry
         readiness = Readiness()
+        gpu_health = GpuHealth(pool, readiness.set_problem)
+        stack.push_async_callback(gpu_health.background.stop)
         health = ServerMetrics(
             readiness, index, registry, supervisor, recovery, quarantine, maintenance, residency
         )
@@ -170,7 +173,6 @@ async def serve(settings: Settings) -> None:
             if not settings.ready_despite_failures:
                 await until_warm(index)
             readiness.set_ready()
-            log.info("Ready.")
 
         for device in pool.inventory.in_use:
             log.info("Using %s on %s (%s).", device.backend, device.name, device.driver)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from duolane.backends.catalog import KERNELS
-from duolane.models.errors import DuolaneError, UnsupportedModel, WorkerFailed
+from duolane.models.errors import DeviceFull, DuolaneError, UnsupportedModel, WorkerFailed
 from duolane.server.build.builder import Builder, Urgency, read_result
 from duolane.server.build.cache import BuildCache
 from duolane.server.build.messages import Compile, Compiled
@@ -71,7 +71,7 @@ class PlanLoader:
         try:
             with model.pins.take():
                 instance = await self._bind(model, handle, job, compiled)
-        except WorkerFailed:
+        except (WorkerFailed, DeviceFull):
             raise  # keep the cached plan: it is sound, and may be in use
         except DuolaneError as error:
             self._cache.discard(folder)
