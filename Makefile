@@ -122,6 +122,7 @@ LIBRARY_TESTS := PYTHONDONTWRITEBYTECODE= $(LIBRARIES)/bin/pytest -m ''
 
 test-export: $(LIBRARIES)/.ready  ## Export a tiny model of each family, and compare it with its library.
 	$(LIBRARY_TESTS) tests/models/importers/test_exports.py tests/models/processing/test_tokenizer.py \
+		tests/models/importers/test_language_models.py tests/models/processing/test_language.py \
 		--numprocesses 2 --dist worksteal $(ARGS)
 
 test-hub: $(READY) $(LIBRARIES)/.ready  ## Compare well-known models, and more settings. PHOTOS names a folder of your own.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from duolane.models.config import ModelConfig
 from duolane.models.errors import BadConfig, TooLarge
+from duolane.models.processing.chat_template import check_template
 from duolane.models.processing.interpreter import Interpreter, check_config
 from duolane.models.processing.text import token_input
 from duolane.models.signature import read_signature
@@ -17,6 +18,8 @@ from duolane.server.deployments.plans import ModelFacts
 
 def check_declared(config: ModelConfig, file: Path, has_tokenizer: bool) -> None:
     """By the inputs and outputs that the file declares, without waiting for the builder."""
+    if config.generate:
+        check_template(config.generate)
     signature = None
     if not (config.reshape or config.outputs):  # which the builder changes
         with suppress(TooLarge):

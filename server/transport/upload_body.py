@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from duolane.models.archive import unzip
 from duolane.models.bundle import (
     LARGEST_CONFIG,
+    MODEL,
     TOKENIZER,
     Bundle,
     check_file_name,
@@ -19,6 +20,7 @@ from duolane.models.bundle import (
 )
 from duolane.models.errors import BadInput, BadModel, TooLarge
 from duolane.models.formats import ZIP_MAGIC
+from duolane.models.library import SETTINGS_FILES
 from duolane.models.processing.labels import parse_labels
 from duolane.models.registry.store.staging import StagedFile
 from duolane.server.transport.multipart import MultipartReader, Write, boundary_of
@@ -91,7 +93,12 @@ class _Form:
         model = self._fields["model"]
         with model.path.open("rb") as start:
             is_zip = start.read(len(ZIP_MAGIC)) == ZIP_MAGIC
-        bundle = gather(unzip(model.path, self._stage, max_bytes)) if is_zip else Bundle(model)
+        if is_zip:
+            bundle = gather(unzip(model.path, self._stage, max_bytes))
+        elif self._data.keys().isdisjoint(SETTINGS_FILES):
+            bundle = Bundle(model)
+        else:  # the files of a library's folder, one by one
+            bundle = gather(self._data | {MODEL: model}, MODEL)
 
         # A form sends the fields that were left blank, too, but with no file name.
         for name, filename in self._filenames.items():

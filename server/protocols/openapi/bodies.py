@@ -25,7 +25,10 @@ UPLOAD = request_body(
             "description": 'JSON, as in `{"image": "imagenet", "labels": ["cat", "dog"]}`. '
             "Without it, the newest version's is kept.",
         },
-        data=file_field("External data, under the file name that the model uses. Repeatable."),
+        data=file_field(
+            "External data, under the file name that the model uses, or a file of its library's "
+            "settings, such as tokenizer_config.json. Repeatable."
+        ),
         tokenizer=file_field("A tokenizer.json, for a model that is to take texts."),
         labels=file_field("The classes' names, one to a line or as JSON."),
         samples=file_field("A .npy or .npz of real inputs, to check and time the model with."),

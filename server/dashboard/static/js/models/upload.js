@@ -17,6 +17,9 @@ const ROLES = [
   [/\.json$/i, "config"],
   [/\.np[yz]$/i, "samples"],
 ];
+// These show that the files are a library's folder, whose settings the server reads as `data`.
+const LIBRARY = /^((tokenizer|generation|genai)_config\.json|chat_template\.jinja)$/;
+const LIBRARY_DATA = /^((?!(tokenizer|labels|duolane)\.json$).*\.json|(merges|vocab)\.txt)$/;
 const PRESETS = [
   ["", "As the last version, or tensors only"],
   ['{"image": "imagenet"}', "Photos, prepared as for ImageNet"],
@@ -37,7 +40,9 @@ function offer(problem) {
 }
 
 function review(files) {
-  const roleOf = (file) => ROLES.find(([pattern]) => pattern.test(file.name))?.[1] ?? "data";
+  const isLibrary = files.some((file) => LIBRARY.test(file.name));
+  const roles = isLibrary ? [[LIBRARY_DATA, "data"], ...ROLES] : ROLES;
+  const roleOf = (file) => roles.find(([pattern]) => pattern.test(file.name))?.[1] ?? "data";
   const parts = files.map((file) => [roleOf(file), file]);
   const find = (wanted) => parts.find(([role]) => role === wanted);
   const model = find("model") ?? find("data") ?? parts[0];
