@@ -7,9 +7,9 @@ from pathlib import Path, PurePosixPath
 
 from duolane.models import external_data
 from duolane.models.bundle import MODEL, choose_model
-from duolane.models.errors import BadModel, NotFound
-from duolane.models.importers import checkpoint
-from duolane.models.importers.checkpoint.survey import WEIGHTS
+from duolane.models.errors import BadConfig, BadModel, NotFound
+from duolane.models.importers import checkpoint, decoder
+from duolane.models.importers.checkpoint.survey import INDEX, WEIGHTS
 from duolane.models.importers.local import from_checkpoint
 from duolane.models.importers.progress import ShowStep, silently
 from duolane.models.importers.source import Source
@@ -52,13 +52,14 @@ class Repository:
 def import_from_hub(address: str, scratch: Path, show: ShowStep = silently) -> Source:
     """`address` is owner/name, then perhaps /path/of/model.onnx, then perhaps @revision.
 
-    With /model.safetensors, the weights are exported even if there is an ONNX file.
+    With /model.safetensors, the weights are exported even if there is an ONNX file. So are those
+    of a language model, whose ONNX files may lack a KV cache, and are seldom in 16 bits.
     """
     path, _, revision = address.partition("@")
     parts = path.split("/", 2)
     repository = Repository("/".join(parts[:2]), revision or None)
-    if parts[2:] == [WEIGHTS] or (len(parts) < 3 and checkpoint.has_weights(repository.files)):
-        files = ModelFiles(repository.files, repository.fetch, MODEL)
+    files = ModelFiles(repository.files, repository.fetch, MODEL)
+    if parts[2:] == [WEIGHTS] or (len(parts) < 3 and _prefers_weights(files)):
         return from_checkpoint(repository.name, files, scratch, show)
     file = parts[2] if len(parts) > 2 else _choose(repository)
     source = Source(repository.fetch(file), notes=[f"Taking {file} of {repository.name}."])
@@ -74,6 +75,18 @@ def import_from_hub(address: str, scratch: Path, show: ShowStep = silently) -> S
         _consult_original(source, files, repository.original)
     source.add_layers(files, scratch)
     return source
+
+
+def _prefers_weights(files: ModelFiles) -> bool:
+    if checkpoint.has_weights(files.names):
+        return True
+    if {WEIGHTS, INDEX}.isdisjoint(files.names) or not decoder.is_language_model(files):
+        return False
+    try:
+        decoder.read_family("", files)
+    except (BadModel, BadConfig):  # its ONNX file may still do
+        return False
+    return True
 
 
 def _choose(repository: Repository) -> str:

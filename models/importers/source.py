@@ -7,6 +7,7 @@ from duolane.models.bundle import LABELS, TOKENIZER, own_config
 from duolane.models.errors import BadConfig, BadModel
 from duolane.models.importers import dense
 from duolane.models.library import MALFORMED, Document, LibrarySettings, ModelFiles, read_settings
+from duolane.models.library.generation import generation_notes
 from duolane.models.library.text import POOLED, PUSH_ADDS
 from duolane.models.onnx_file import parse_model
 from duolane.models.signature import read_signature
@@ -29,6 +30,7 @@ class Source:
         self.labels = files.fetch(labels) if labels else None
         _, self.config = own_config(files)
         self.library = read_settings(files)
+        self.notes += generation_notes(files, self.library)
 
     def add_layers(self, files: ModelFiles, scratch: Path) -> None:
         """Add the dense layers of sentence-transformers to a copy of a bare encoder's graph."""

@@ -3,6 +3,9 @@
 A folder, a zip and a hub's repository are all read here, so they give the same config.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from duolane.models.errors import BadConfig, TooLarge
 from duolane.models.library.classes import read_classes
 from duolane.models.library.detections import read_detections
@@ -22,6 +25,7 @@ __all__ = [
     "ModelFiles",
     "is_library_config",
     "read_settings",
+    "reading",
 ]
 
 # What reading a JSON document of the wrong form raises.
@@ -47,7 +51,7 @@ def read_settings(files: ModelFiles) -> LibrarySettings:
         return settings
     if not model:
         return settings
-    try:
+    with reading(files):
         read_ultralytics(model, settings)
         read_image(files, model, settings)
         read_text_settings(files, model, settings)
@@ -57,9 +61,16 @@ def read_settings(files: ModelFiles) -> LibrarySettings:
             read_classes(files, model, settings)
         if "image" in settings.keys and "labels" not in settings.keys:
             read_image_embedding(files, model, settings)
+    return settings
+
+
+@contextmanager
+def reading(files: ModelFiles) -> Iterator[None]:
+    """Turns what a malformed setting raises into BadConfig."""
+    try:
+        yield
     except MALFORMED as error:
         read = files.opened or [files.model]
         raise BadConfig(
             f"A setting is malformed in one of {read!r:.300}: {error!r:.200}."
         ) from error
-    return settings

@@ -15,8 +15,8 @@ from duolane.models.library.files import (
 )
 from duolane.models.library.settings import Document, LibrarySettings
 from duolane.models.library.text import token_limit
-from duolane.models.processing.synthetic import why_no_decoder
-from duolane.models.signature import OnnxSignature
+from duolane.models.processing.synthetic import HOW_TO_EXPORT, why_no_decoder
+from duolane.models.signature import OnnxSignature, read_signature
 
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
 _NAMED_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -65,10 +65,18 @@ def read_generation(files: ModelFiles, model: OnnxSignature, settings: LibrarySe
     }
 
 
-def steering_settings(files: ModelFiles) -> list[str]:
-    """The keys of generation_config.json that Transformers would apply, and a server does not."""
-    given = files.document(GENERATION_CONFIG)
-    return [key for key, neutral in _STEERING.items() if given.get(key) not in (None, neutral)]
+def generation_notes(files: ModelFiles, settings: LibrarySettings) -> list[str]:
+    """What whoever pushes a language model would not expect."""
+    if "generate" in settings.keys:
+        given = files.document(GENERATION_CONFIG)
+        if keys := [key for key, plain in _STEERING.items() if given.get(key) not in (None, plain)]:
+            how = "Each request gives its own temperature and top_p."
+            return [f"Not applied from the model's own settings: {', '.join(keys)}. {how}"]
+    elif is_causal(files.config()) and not files.nearest(MODULES):
+        model = read_signature(files.fetch(files.model))
+        if model and (reason := why_no_decoder(model.inputs, model.outputs)):
+            return [f"It will answer tensors, but not generate text: {reason}. {HOW_TO_EXPORT}"]
+    return []
 
 
 def _chat_template(files: ModelFiles, tokenizer: Document) -> str | None:

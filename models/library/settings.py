@@ -56,11 +56,11 @@ class LibrarySettings:
     def with_overrides(self, given: Document) -> "LibrarySettings":
         """These settings, with the user's `given` keys taking priority."""
         left = [each for each in self.unfollowed if not each.is_overridden(given)]
-        return LibrarySettings(_merged(self.keys, given), left)
+        return LibrarySettings(_merged(self._beside(given), given), left)
 
     def with_defaults(self, inherited: Document) -> "LibrarySettings":
         """These settings, with the `inherited` config filling in what they leave out."""
-        return LibrarySettings(_merged(inherited, self.keys), self.unfollowed)
+        return LibrarySettings(_merged(inherited, self._beside(inherited)), self.unfollowed)
 
     def without(self, *sections: str) -> "LibrarySettings":
         return LibrarySettings(
@@ -76,9 +76,11 @@ class LibrarySettings:
     def only_sections(self, given: Document) -> "LibrarySettings":
         """Without labels, and with sections such as `image` only if `given` has them.
 
-        This is for a model in Triton's layout, whose clients send and expect tensors.
+        This is for a model in Triton's layout, whose clients send and expect tensors. `generate`
+        stays, since it changes no answer to those.
         """
-        return self.without("labels", "labels_output", *(set(MERGED_SECTIONS) - given.keys()))
+        unasked = set(MERGED_SECTIONS) - given.keys() - {"generate"}
+        return self.without("labels", "labels_output", *unasked)
 
     def config(self) -> Document:
         """The keys for Duolane's config. Raises BadConfig if an unsupported setting remains."""
@@ -89,6 +91,11 @@ class LibrarySettings:
                 "folder is served with no such settings."
             )
         return self.keys
+
+    def _beside(self, own: Document) -> Document:
+        """The keys that suit the user's own. One who picks or reshapes tensors wants no chat."""
+        is_by_hand = (own.get("outputs") or own.get("reshape")) and "generate" not in own
+        return self.without("generate").keys if is_by_hand else self.keys
 
 
 def _merged(lower: Document, upper: Document) -> Document:

@@ -15,7 +15,7 @@ from duolane.models.processing.media import (
     Reader,
     TokenIds,
 )
-from duolane.models.processing.synthetic import why_no_decoder
+from duolane.models.processing.synthetic import HOW_TO_EXPORT, why_no_decoder
 from duolane.models.processing.tasks import choose_task
 from duolane.models.processing.tasks.base import Task
 from duolane.models.processing.tasks.ranking import Ranker
@@ -126,6 +126,6 @@ def _check_text(config: ModelConfig, spec: ModelSpec, has_tokenizer: bool) -> No
         raise BadConfig(f"`generate` needs a tokenizer. {_NO_TOKENIZER}")
     if config.generate and (reason := why_no_decoder(spec.inputs, spec.outputs)):
         raise BadConfig(
-            f"The config has `generate`, but the model cannot: {reason}. Export it with "
-            "`optimum-cli export onnx --task text-generation-with-past`, or set `generate` to null."
+            f"The config has `generate`, but the model cannot: {reason}. {HOW_TO_EXPORT} Or "
+            "set `generate` to null."
         )

@@ -9,6 +9,11 @@ from duolane.models.spec import VARIABLE, ModelSpec, Shape, Shapes, Tensor, Tens
 # Integers are often indices, and nothing says into what. These ranges are tried in turn.
 INTEGER_RANGES = ((1, 100), (0, 2), (1, 2), (0, 1))
 
+HOW_TO_EXPORT = (
+    "Export it with `optimum-cli export onnx --task text-generation-with-past`, and push that "
+    "folder."
+)
+
 
 def is_mask(name: str) -> bool:
     return "mask" in name.lower()
@@ -25,10 +30,15 @@ def why_no_decoder(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) 
     names = [tensor.name for tensor in inputs if not is_past(tensor)]
     if "input_ids" not in names or all(tensor.name != "logits" for tensor in outputs):
         return "it has no input `input_ids`, or no output `logits`"
-    if len(names) == len(inputs):
+    if all(tensor.name != "past_key_values.0.key" or not is_past(tensor) for tensor in inputs):
         return "it has no KV cache among its inputs (`past_key_values.0.key`, of any length)"
+    if all(tensor.name != "present.0.key" for tensor in outputs):
+        return "it has no KV cache among its outputs (`present.0.key`)"
     if others := set(names) - {"input_ids", "attention_mask", "position_ids"}:
         return f"it needs the inputs {sorted(others)!r:.200}"
+    [shape, *_] = (tensor.shape for tensor in inputs if tensor.name == "input_ids")
+    if shape and shape[1:] != (VARIABLE,):
+        return "it takes a fixed number of tokens"
     return None
 
 

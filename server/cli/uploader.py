@@ -104,7 +104,12 @@ def _print_summary(remote: Remote, response: httpx.Response) -> None:
     described, is_new = response.json(), response.status_code == httpx.codes.CREATED
     name, version = described["name"], described["version"]
     print(f"{name} version {version} is {'ready' if is_new else 'there already, and ready'}.")
-    for mode, lane in described["lanes"].items():
+    if generation := described.get("generation"):
+        ms = generation["ms_by_streams"]["1"]
+        print(f"  generates on {generation['backend']}, {ms:.3g} ms a token")
+        if generation["reason"]:
+            print(f"  {generation['reason']}")
+    for mode, lane in () if generation else described["lanes"].items():
         ms = lane.get("ms") or lane.get("ms_by_batch", {}).get("1")
         print(f"  {mode} lane: {lane['backend']}" + (f", {ms:.3g} ms" if ms else ""))
     path = f"/models/{name}"
@@ -112,4 +117,8 @@ def _print_summary(remote: Remote, response: httpx.Response) -> None:
     if "default" not in described["aliases"] and (steering or described["staged"]):
         print(f"It gets only the requests that name it, until {path}/aliases/default does.")
         path += f"/versions/{version}"
-    print(f"  {remote.url}{path}/predict")
+    if generation:
+        chats = "chat/" if described["config"]["generate"].get("chat_template") else ""
+        print(f"  {remote.url}/v1/{chats}completions")
+    else:
+        print(f"  {remote.url}{path}/predict")

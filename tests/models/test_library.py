@@ -17,6 +17,7 @@ from duolane.models.importers.local import import_path
 from duolane.models.importers.repository import list_repository
 from duolane.models.processing.labels import parse_labels
 from duolane.models.registry.store.staging import StagedFile
+from tests.models.decoders import tiny_decoder
 from tests.onnx_models import model
 from tests.texts import LEFTOVERS, as_files, modules, tokenizer
 from tests.uploads import write_files
@@ -498,3 +499,91 @@ def test_a_yolo_export_is_configured_by_its_own_metadata(read, tmp_path):
     assert config["detect"]["packed"]
     onnx.save(files["onnx/model.onnx"], alone := tmp_path / "yolo.onnx")
     assert pushed(import_path(alone, "m", tmp_path)).as_json() == config
+
+
+def decoder(inputs="float[N, 2, P, 4] past", **config):
+    files = graph(f"{TOKENS}, {inputs}", "float[N, L, 9] logits, float[N, 2, T, 4] present")
+    ends = files["onnx/model.onnx"].graph
+    ends.input[2].name, ends.output[1].name = "past_key_values.0.key", "present.0.key"
+    config = {"architectures": ["AnyForCausalLM"], "max_position_embeddings": 64} | config
+    return files | {"tokenizer.json": tokenizer(), "config.json": config}
+
+
+NAMED_TEMPLATES = [{"name": "tools", "template": "a"}, {"name": "default", "template": "b"}]
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (decoder(eos_token_id=0), {"end_tokens": [0]}),
+        (
+            decoder(eos_token_id=0) | {"generation_config.json": {"eos_token_id": [3, 4]}},
+            {"end_tokens": [3, 4]},
+        ),
+        (
+            decoder(architectures=None)
+            | {"genai_config.json": {"model": {"context_length": 32, "eos_token_id": 5}}},
+            {"context": 32, "end_tokens": [5]},
+        ),
+        (
+            decoder()
+            | {"tokenizer_config.json": {"chat_template": NAMED_TEMPLATES, "bos_token": "<s>"}}
+            | {"special_tokens_map.json": {"eos_token": {"content": "</s>"}}},
+            {"chat_template": "b", "template_tokens": {"bos_token": "<s>", "eos_token": "</s>"}},
+        ),
+        (
+            decoder()
+            | {"tokenizer_config.json": {"chat_template": "older"}}
+            | {"chat_template.jinja": "é\r\nb".encode("utf-16")},
+            {"chat_template": "é\nb"},
+        ),
+    ],
+)
+def test_a_language_models_files_say_how_it_generates(read, files, expected):
+    assert read(files)["generate"] == {"context": 64} | expected
+    assert read(files, {"generate": {"context": 9}})["generate"] == expected | {"context": 9}
+
+
+@pytest.mark.parametrize(
+    ("files", "given"),
+    [
+        (decoder(architectures=["AnyForSequenceClassification"]), None),
+        (decoder(is_encoder_decoder=True), None),
+        (decoder("float[N, 2, 8, 4] past"), None),
+        (decoder("float[N, 2, P, 4] past, float[N, 4] pixels"), None),
+        (decoder() | {"modules.json": modules()["modules.json"]}, None),
+        (decoder(), {"generate": None}),
+        (decoder(), {"outputs": ["logits"]}),
+    ],
+)
+def test_other_uses_of_a_decoder_do_not_generate(read, files, given):
+    assert "generate" not in read(files, given)
+
+
+def test_a_new_version_loses_the_last_ones_template_and_keeps_its_promises(unzipped):
+    last = {"generate": {"context": 9, "chat_template": "a", "per_token_ms": 50}}
+    config = unzipped(decoder(), inherited=ModelConfig.model_validate(last))
+    assert config.as_json()["generate"] == {"context": 64, "per_token_ms": 50}
+
+
+def test_a_language_model_in_tritons_layout_generates(unzipped):
+    files = decoder()
+    files["1/model.onnx"] = files.pop("onnx/model.onnx")
+    assert unzipped(files).as_json() == {"generate": {"context": 64}}
+
+
+def test_a_hub_with_weights_and_an_onnx_file_gives_one_that_generates(repositories):
+    without_cache = as_files(graph(TOKENS, "float[N, L, 320] logits"))
+    write_files(tiny_decoder(repositories / "both"), without_cache)
+    assert pushed(hub.import_from_hub("a/both", repositories)).generate
+    named = hub.import_from_hub("a/both/onnx/model.onnx", repositories)
+    assert not pushed(named).generate and "not generate text: it has no KV cache" in named.notes[-1]
+
+    write_files(tiny_decoder(repositories / "other", model_type="gemma"), as_files(decoder()))
+    assert hub.import_from_hub("a/other", repositories).model.parent.name == "onnx"
+
+
+def test_a_push_names_the_sampling_settings_that_are_not_applied(tmp_path):
+    steering = {"repetition_penalty": 1.1, "top_k": 20, "top_p": 1.0}
+    write_files(tiny_decoder(tmp_path), as_files({"generation_config.json": steering}))
+    assert ": top_k, repetition_penalty." in import_path(tmp_path, "", tmp_path).notes[-1]

@@ -11,6 +11,7 @@ from duolane.models.importers.decoder.weights import Weights
 from duolane.models.library import MALFORMED, ModelFiles
 from duolane.models.library.files import CONFIG, MODULES, TOKENIZER
 from duolane.models.library.generation import is_causal
+from duolane.models.processing.synthetic import HOW_TO_EXPORT
 
 FAMILIES: dict[str, type[Llama | Gpt2]] = {
     "llama": Llama,
@@ -32,8 +33,7 @@ def read_family(name: str, files: ModelFiles) -> Llama | Gpt2:
     if (kind := str(config.get("model_type"))) not in FAMILIES:
         raise BadModel(
             f"{name} is a language model of the type {kind!r:.60}, and Duolane reads the weights "
-            f"only of {', '.join(FAMILIES)}. Export it with `optimum-cli export onnx --task "
-            "text-generation-with-past`, and push that folder."
+            f"only of {', '.join(FAMILIES)}. {HOW_TO_EXPORT}"
         )
     if "AutoModelForCausalLM" in str(config.get("auto_map")):
         raise BadModel(

@@ -7,6 +7,7 @@ import msgspec
 
 from duolane.models.errors import BadConfig, BadModel
 from duolane.models.library import Document
+from duolane.models.processing.synthetic import HOW_TO_EXPORT
 
 Size = Annotated[int, msgspec.Meta(gt=0, le=1 << 24)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -24,6 +25,6 @@ def read(document: Document, kind: type[_Settings]) -> _Settings:
 def require(key: str, value: object, implemented: Collection[object]) -> None:
     if value not in list(implemented):
         raise BadModel(
-            f"`{key}` in config.json is {value!r:.80}, which Duolane does not implement. Export "
-            "the model with `optimum-cli export onnx`, and push that folder."
+            f"`{key}` in config.json is {value!r:.80}, which Duolane does not implement. "
+            f"{HOW_TO_EXPORT}"
         )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from duolane.backends.base import Runner
 from duolane.backends.catalog import Catalog
+from duolane.backends.graph.decoder.survey import survey_decoder
 from duolane.backends.ort.adapt import adapt
 from duolane.backends.ort.cpu import RUN_FAILED, SessionRunner, TimeoutRunner
 from duolane.backends.ort.session import open_session
@@ -15,11 +16,11 @@ from duolane.models.config import ModelConfig, TextConfig
 from duolane.models.errors import BadConfig, BadInput, BadModel
 from duolane.models.onnx_file import all_nodes, describe_model, read_model
 from duolane.models.processing.images import ImageReader
-from duolane.models.processing.synthetic import guess_shapes
+from duolane.models.processing.synthetic import guess_shapes, is_past, why_no_decoder
 from duolane.models.processing.tensor_files import save_tensors
 from duolane.models.processing.text import TextReader
 from duolane.models.processing.tokenizer import Tokenizer
-from duolane.models.spec import ModelSpec, Shape, Shapes, Tensors
+from duolane.models.spec import VARIABLE, ModelSpec, Shape, Shapes, Tensors, TensorSpec
 from duolane.server.build.jobs.batch_proof import prove_batching, prove_padding
 from duolane.server.build.jobs.lengths import LONGEST_PROBE, find_sequences
 from duolane.server.build.jobs.randomness import random_operators
@@ -45,10 +46,14 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
     adapted = None if file == given else file.name
     has_loop = "Loop" in operators  # which may never end
     runner = TimeoutRunner(session, job.run_timeout_s) if has_loop else SessionRunner(session)
+    if config.generate:
+        spec = _with_head_width(spec, file)
     tokens, lacks_tokens = 0, False
     if job.tokenizer:
         tokenizer = Tokenizer(Path(job.tokenizer))
         tokens = _try_tokenizer(tokenizer, spec, runner, config)
+        if config.generate:
+            _try_last_position(config.generate.context, tokenizer, spec, runner)
         lacks_tokens = not config.text and _lacks_tokens(tokenizer, spec, runner)
 
     samplers = [uploaded(spec, runner, Path(job.samples))] if job.samples else []
@@ -63,7 +68,9 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
             return Findings(spec, Batching(False, reason), (), failure, adapted=adapted)
 
     drawing = random_operators(operators, runner, samplers[0](0))
-    if not config.batching:
+    if config.generate:
+        batching = Batching(False, "a language model batches its generations, and not its tensors")
+    elif not config.batching:
         batching = Batching(False, "the config turns it off")
     elif drawing:
         batching = Batching(False, "the model draws random numbers, so no two runs can be compared")
@@ -85,7 +92,11 @@ def examine(job: Examine, folder: Path, catalog: Catalog) -> Findings:
         outputs.append({name: tensor.shape for name, tensor in runner.run(sample).items()})
         runs_ns.append((time.process_time_ns() - started_ns) // catalog.threads + 1)
     row = next(iter(samples.values()))
-    if sequences := None if has_loop else find_sequences(spec, runner, row, tokens):
+    if (
+        sequences := None
+        if has_loop or config.generate
+        else find_sequences(spec, runner, row, tokens)
+    ):
         attends = any(name.endswith(("Softmax", "Attention")) for name in operators)
         packing = replace(sequences.packing, is_batchable=batching.enabled, attends=attends)
         padded = prove_padding(spec, runner, samplers[0], packing) if batching.enabled else None
@@ -138,7 +149,7 @@ def _try_tokenizer(
     if config.text:
         texts = TextReader(config.text, spec, tokenizer)
         highest = tokenizer.highest_id()
-        count = min(texts.max_tokens, LONGEST_PROBE)
+        count = 1 if config.generate else min(texts.max_tokens, LONGEST_PROBE)
         try:
             runner.run(texts.tensors([highest] * count, [0] * count))
         except BadInput as error:
@@ -148,6 +159,39 @@ def _try_tokenizer(
             ) from error
         return texts.max_tokens
     return 0
+
+
+def _with_head_width(spec: ModelSpec, file: Path) -> ModelSpec:
+    """onnxruntime-genai's builder leaves the last side of the cache open, though only one fits."""
+    if not any(map(_is_open, spec.inputs)) or not (width := survey_decoder(file).head_width):
+        return spec
+    inputs = (
+        replace(tensor, shape=(*tensor.shape[:3], width))
+        if tensor.shape and _is_open(tensor)
+        else tensor
+        for tensor in spec.inputs
+    )
+    return replace(spec, inputs=tuple(inputs))
+
+
+def _is_open(tensor: TensorSpec) -> bool:
+    return is_past(tensor) and (tensor.shape or ())[3:] == (VARIABLE,)
+
+
+def _try_last_position(context: int, tokenizer: Tokenizer, spec: ModelSpec, runner: Runner) -> None:
+    """A model with a table of positions would otherwise fail in the middle of a long answer."""
+    has_positions = any(tensor.name == "position_ids" for tensor in spec.inputs)
+    if not has_positions or why_no_decoder(spec.inputs, spec.outputs):
+        return
+    inputs = dict(TextReader(TextConfig(), spec, tokenizer).tensors([0], [0]))
+    runner.run(inputs)
+    inputs["position_ids"] += context - 1
+    try:
+        runner.run(inputs)
+    except BadInput as error:
+        raise BadConfig(
+            f"The model has fewer than {context} positions. Lower generate.context."
+        ) from error
 
 
 def _lacks_tokens(tokenizer: Tokenizer, spec: ModelSpec, runner: Runner) -> bool:
