@@ -16,7 +16,7 @@ from duolane.models.spec import Tensor
 
 IDS, MASK, POSITIONS = "input_ids", "attention_mask", "position_ids"
 
-_OPSET, _IR_VERSION = 17, 8
+_OPSET, _IR_VERSION = 21, 10
 _ROWS, _NEW, _PAST = "batch_size", "sequence_length", "past_sequence_length"
 _TOTAL = f"{_PAST} + {_NEW}"
 _SMALLEST_EXTERNAL = 1 << 16  # bytes

@@ -104,7 +104,7 @@ class Llama:
         return _linear(add, gated, f"{name}.down_proj", inner, width, has_bias)
 
     def _norm(self, add: DecoderGraph, x: str, name: str) -> str:
-        mean_square = add("ReduceMean", add("Pow", x, 2.0), axes=[-1])
+        mean_square = add("ReduceMean", add("Pow", x, 2.0), [-1])
         scaled = add("Div", x, add("Sqrt", add("Add", mean_square, self._settings.rms_norm_eps)))
         return add("Mul", scaled, add.vector(f"{name}.weight", self._settings.hidden_size))
 
