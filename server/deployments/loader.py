@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
+from typing import Any
 from weakref import WeakValueDictionary
 
 from duolane.backends.catalog import SESSIONS
@@ -133,6 +134,8 @@ class Loader:
             await asyncio.wait([shared.filling])  # other versions may wait for it too
             if not shared.filling.cancelled():
                 shared.filling.result()
+        if language := deployment.interpreter.language:
+            await asyncio.to_thread(language.warm)
         await self._residency.bring_back(model)
         if model.why_closed:
             raise NotReady(f"{deployment.label} cannot run. {model.why_closed}")
@@ -202,9 +205,11 @@ class Loader:
         config, path = contents.config, self._registry.path
         file = await self._model_file(contents, folders)
         vocabulary = contents.companions.get(TOKENIZER)
+        examined: dict[str, Any] = dict.fromkeys(_EXAMINED, True)
+        examined["generate"] = {"context"}
         job = Examine(
             str(file),
-            config.model_dump_json(include=_EXAMINED, exclude_defaults=True),
+            config.model_dump_json(include=examined, exclude_defaults=True),
             str(path(contents.samples)) if contents.samples else None,
             str(path(vocabulary)) if vocabulary else None,
             run_timeout_s=self._settings.run_timeout_s,
