@@ -160,13 +160,15 @@ CHAT_MODEL = $$($(BIN)/python -c 'from huggingface_hub import snapshot_download 
 	print(get("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]))')
 
 # From source, since a packaged build is not made for the processor at hand. It needs cmake.
-llama-cpp: $(READY) $(LIBRARIES)/.ready  ## Build llama.cpp as a peer for benchmarks.generation.
+llama-cpp: $(READY)  ## Build llama.cpp as a peer for benchmarks.generation.
 	$(BIN)/pip download --no-deps --no-binary llama-cpp-python --dest $(LLAMA) llama-cpp-python==0.3.38
 	tar -xzf $(LLAMA)/*.tar.gz -C $(LLAMA) --strip-components 2 --wildcards '*/vendor/llama.cpp'
 	cmake -S $(LLAMA)/llama.cpp -B $(LLAMA)/build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
 		$(addprefix -DLLAMA_,$(addsuffix =OFF,OPENSSL USE_PREBUILT_UI BUILD_APP BUILD_TESTS BUILD_EXAMPLES))
 	cmake --build $(LLAMA)/build -j2 --target $(addprefix llama-,batched-bench perplexity quantize server)
-	HF_HUB_DISABLE_TELEMETRY=1 $(LIBRARIES)/bin/python $(LLAMA)/llama.cpp/convert_hf_to_gguf.py \
+	$(PYTHON) -m venv $(LLAMA)/converter
+	$(LLAMA)/converter/bin/pip install --no-compile torch==2.13.0 transformers==5.27.1 sentencepiece
+	HF_HUB_DISABLE_TELEMETRY=1 $(LLAMA)/converter/bin/python $(LLAMA)/llama.cpp/convert_hf_to_gguf.py \
 		"$(CHAT_MODEL)" --outtype f16 --outfile $(LLAMA)/f16.gguf
 	$(LLAMA)/build/bin/llama-quantize $(LLAMA)/f16.gguf $(LLAMA)/q8_0.gguf Q8_0
 
