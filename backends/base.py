@@ -1,5 +1,6 @@
 """The interface between the server and an inference engine."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ class Device:
     # backends with the same value compete for it, so the scheduler treats them as one.
     hardware: str
     has_fp16: bool = False  # it computes in 16-bit floats
+    memory_bytes: int = 0  # of a GPU, if it tells
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,7 @@ class Survey:
     notes: tuple[str, ...] = ()  # why a device that one would expect is not used
     fingerprints: tuple[str, ...] = ()  # of a Compiler, for each chosen device
     preferred: tuple[Device, ...] = ()  # of the overlay's chosen devices, those that `auto` takes
+    problem: str | None = None  # why a GPU that the server was given cannot be used
 
 
 class Runner(Protocol):
@@ -41,6 +44,14 @@ class Runner(Protocol):
         """Keeps no reference to `inputs`. The outputs belong to the caller."""
 
     def close(self) -> None: ...
+
+
+class WarmingRunner(ABC):
+    """A `Runner` whose first run of each shape is far slower than the others."""
+
+    @abstractmethod
+    def warm_up(self, inputs: Tensors) -> Generator[None, None, None]:
+        """Get ready for inputs of these shapes, in steps as for `Loading`."""
 
 
 # Loading yields between steps of a few milliseconds, so that a worker can serve in between.

@@ -1,6 +1,6 @@
 """The backends, by name. Each is imported on first use, since a worker may need only one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,6 +17,9 @@ ONNX_RUNTIME = "onnxruntime"
 OPENCL = devices.BACKEND
 OVERLAY = BACKEND
 NO_DEVICE = "none"
+
+# The rest is for each process's context and libraries, and for the builder's trials.
+GPU_BUDGET_SHARE = 0.8
 
 # The parts that backends play. The server knows them only by these.
 SESSIONS = ONNX_RUNTIME  # runs any model as it is, in either lane
@@ -68,19 +71,33 @@ def gpu_memory() -> dict[str, tuple[int, int]]:
     return memory_by_hardware()
 
 
+def gpu_meter(device: Device) -> Callable[[], int]:
+    """Tells the bytes in use on this GPU, of which only changes count. Always 0 without NVML."""
+    from duolane.backends.ort.nvidia import memory_meter
+
+    return memory_meter(device.hardware)
+
+
 @dataclass(frozen=True, slots=True)
 class Catalog:
     threads: int
     cache_dir: Path
     overlay: OverlaySetup = field(default_factory=OverlaySetup)
+    gpu_budget_mib: int | None = None
+
+    def gpu_budget_bytes(self, device: Device) -> int | None:
+        """The memory that models may hold on this GPU, or None if there is no telling."""
+        if self.gpu_budget_mib:
+            return self.gpu_budget_mib << 20
+        return int(GPU_BUDGET_SHARE * device.memory_bytes) or None
 
     def open(self, device: Device) -> Backend:
         if device.backend in (OPENCL, OVERLAY):
             return self.compiler(device)
         if device.kind == "gpu":
-            from duolane.backends.ort.cuda import CudaBackend
+            from duolane.backends.ort.cuda.backend import CudaBackend
 
-            return CudaBackend(device.index, self.threads)
+            return CudaBackend(device.index, self.threads, self.gpu_budget_bytes(device))
         from duolane.backends.ort.cpu import CpuBackend
 
         return CpuBackend(self.threads)
@@ -110,11 +127,11 @@ class Catalog:
         return SessionGeneratorBackend(device, self.threads)
 
     def survey(self, backend: str, wanted: str | None = None) -> Survey:
-        """`wanted` is part of an OpenCL device's name or driver, or NO_DEVICE."""
+        """`wanted` is a value of --opencl-device, --overlay-device or --cuda."""
         if backend == ONNX_RUNTIME:
             from duolane.backends.ort.devices import survey
 
-            return survey()
+            return survey(wanted or "auto")
         if wanted == NO_DEVICE:
             what = "OpenCL" if backend == OPENCL else "The overlay"
             return Survey(notes=(f"{what} is switched off by --{backend}-device none.",))

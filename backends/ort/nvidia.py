@@ -6,10 +6,15 @@ is possible only in the order of PCI addresses, which `duolane.backends` makes C
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
+
+
+class NoGpu(OSError):
+    """There is no driver, or it shows no GPU. Other OSErrors are of a driver that is broken."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +24,9 @@ class Gpu:
     name: str
     uuid: str  # "GPU-..." or "MIG-..."
     hardware: str  # as in `Device.hardware`
+    driver: str  # its version
+    capability: str  # as in "7.5"
+    memory_bytes: int  # 0 if it does not tell
     instances: tuple["Gpu", ...] = ()  # the MIG instances that a whole GPU is divided into
 
 
@@ -27,8 +35,9 @@ def cuda_gpus() -> list[Gpu]:
     with _nvml() as nvml:
         gpus = []
         for hardware, handle in _handles(nvml):
-            instances = (_describe(nvml, each, hardware) for each in _mig_handles(nvml, handle))
-            gpus.append(replace(_describe(nvml, handle, hardware), instances=tuple(instances)))
+            describe = partial(_describe, nvml, hardware, handle)
+            instances = tuple(map(describe, _mig_handles(nvml, handle)))
+            gpus.append(replace(describe(handle), instances=instances))
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         gpus = _listed_in(listed, gpus)
     # If it can see a MIG instance, CUDA shows only the first one, and no whole GPU.
@@ -44,13 +53,42 @@ def memory_by_hardware() -> dict[str, tuple[int, int]]:
     memory = {}
     with suppress(OSError), _nvml() as nvml:
         for hardware, handle in _handles(nvml):
-            # Version 1, for older drivers, counts the driver's own reserve as used.
-            for version in (nvml.nvmlMemory_v2, None):
-                with suppress(nvml.NVMLError):
-                    info = nvml.nvmlDeviceGetMemoryInfo(handle, version)
-                    memory[hardware] = info.used, info.total
-                    break
+            if any(sizes := _memory(nvml, handle)):
+                memory[hardware] = sizes
     return memory
+
+
+def memory_meter(hardware: str) -> Callable[[], int]:
+    """Tells the bytes that this process holds on a GPU that it has opened.
+
+    In a container NVML may not know the process by its id. Then it tells those of all processes.
+    """
+    with suppress(OSError), _nvml() as nvml:
+        uuids = [gpu.uuid for gpu in cuda_gpus() if gpu.hardware == hardware]
+        if uuids:
+            handle = nvml.nvmlDeviceGetHandleByUUID(uuids[0])
+            nvml.nvmlInit()  # once more, so that it stays open for as long as this process lives
+            if _own_bytes(nvml, handle):
+                return partial(_own_bytes, nvml, handle)
+            return lambda: _memory(nvml, handle)[0]
+    return lambda: 0
+
+
+def _own_bytes(nvml: Any, handle: Any) -> int:
+    with suppress(nvml.NVMLError):
+        processes = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        return sum(each.usedGpuMemory or 0 for each in processes if each.pid == os.getpid())
+    return 0
+
+
+def _memory(nvml: Any, handle: Any) -> tuple[int, int]:
+    """Bytes used and in all, or zeros."""
+    # Version 1, for older drivers, counts the driver's own reserve as used.
+    for version in (nvml.nvmlMemory_v2, None):
+        with suppress(nvml.NVMLError):
+            info = nvml.nvmlDeviceGetMemoryInfo(handle, version)
+            return info.used, info.total
+    return 0, 0
 
 
 @contextmanager
@@ -59,7 +97,7 @@ def _nvml() -> Iterator[Any]:
     try:
         import pynvml  # type: ignore[import-untyped]
     except ImportError as error:
-        raise OSError("The package nvidia-ml-py is not installed.") from error
+        raise NoGpu("The package nvidia-ml-py is not installed.") from error
     try:
         pynvml.nvmlInit()
         try:
@@ -67,7 +105,9 @@ def _nvml() -> Iterator[Any]:
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
-        raise OSError(f"NVIDIA's driver cannot be queried: {error}.") from error
+        absent = pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED
+        kind = NoGpu if error.value in absent else OSError
+        raise kind(f"NVIDIA's driver cannot be queried: {error}.") from error
 
 
 def _handles(nvml: Any) -> list[tuple[str, Any]]:
@@ -91,8 +131,16 @@ def _mig_handles(nvml: Any, handle: Any) -> Iterator[Any]:
                     yield nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
 
 
-def _describe(nvml: Any, handle: Any, hardware: str) -> Gpu:
-    return Gpu(nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetUUID(handle), hardware)
+def _describe(nvml: Any, hardware: str, card: Any, handle: Any) -> Gpu:
+    """`handle` is the card, or a MIG instance of it."""
+    return Gpu(
+        nvml.nvmlDeviceGetName(handle),
+        nvml.nvmlDeviceGetUUID(handle),
+        hardware,
+        nvml.nvmlSystemGetDriverVersion(),
+        "{}.{}".format(*nvml.nvmlDeviceGetCudaComputeCapability(card)),
+        _memory(nvml, handle)[1],
+    )
 
 
 def _listed_in(variable: str, gpus: list[Gpu]) -> list[Gpu]:

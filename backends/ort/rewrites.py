@@ -9,7 +9,7 @@ Rewritten, it sums each window by itself.
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -17,6 +17,8 @@ from google.protobuf.message import DecodeError
 from numpy.typing import DTypeLike
 from onnx import TensorProto, helper, inliner, numpy_helper
 from onnx.checker import ValidationError
+
+TensorType: TypeAlias = onnx.TypeProto.Tensor
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _SHAPE_LIKE = 64  # elements
@@ -26,16 +28,11 @@ _SIZES = {"ReduceMax": "ReduceL1", "ReduceMin": "ReduceL1", "GlobalMaxPool": "Gl
 
 def rewritten(data: bytes) -> bytes | None:
     """The serialised model with these operators replaced, or None if it has none of them."""
-    try:
-        model = onnx.load_model_from_string(data)
-    except DecodeError:  # ONNX Runtime will say what is wrong with it
+    if (model := parsed(data)) is None:
         return None
-    if model.functions:
-        with suppress(ValidationError, RuntimeError):  # ONNX Runtime will judge the model
-            model = inliner.inline_local_functions(model)
-    types = _element_types(model)
+    types = {name: kind.elem_type for name, kind in inferred_types(model).items()}
     changed = False
-    for graph in [*_graphs(model.graph)]:
+    for graph in [*graphs(model.graph)]:
         # What was dequantized holds no NaN, and left alone it may never leave the integers.
         clean = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
         for position in reversed(range(len(graph.node))):
@@ -56,11 +53,23 @@ def rewritten(data: bytes) -> bytes | None:
     return model.SerializeToString() if changed else None
 
 
-class _Replacement:
-    """The nodes that take the place of one."""
+def parsed(data: bytes) -> onnx.ModelProto | None:
+    """The model with its functions inlined. If it is None, ONNX Runtime will say what is wrong."""
+    try:
+        model = onnx.load_model_from_string(data)
+    except DecodeError:
+        return None
+    if model.functions:
+        with suppress(ValidationError, RuntimeError):  # ONNX Runtime will judge the model
+            model = inliner.inline_local_functions(model)
+    return model
 
-    def __init__(self, node: onnx.NodeProto) -> None:
-        self._result = node.output[0]
+
+class Replacement:
+    """The nodes that compute one tensor."""
+
+    def __init__(self, result: str) -> None:
+        self._result = result
         self._nodes: list[onnx.NodeProto] = []
 
     def add(self, op: str, *inputs: str, **attributes: Any) -> str:
@@ -82,7 +91,7 @@ class _Replacement:
 
 
 def _keeping_nan(node: onnx.NodeProto) -> list[onnx.NodeProto]:
-    steps, x = _Replacement(node), node.input[0]
+    steps, x = Replacement(node.output[0]), node.input[0]
     extreme = steps.like(node, node.op_type, x)
     size = steps.like(node, _SIZES[node.op_type], steps.add("Abs", x))
     zero_or_nan = steps.add("Relu", steps.add("Neg", size))
@@ -91,7 +100,7 @@ def _keeping_nan(node: onnx.NodeProto) -> list[onnx.NodeProto]:
 
 
 def _by_windows(node: onnx.NodeProto, dtype: np.dtype[Any]) -> list[onnx.NodeProto]:
-    steps, x = _Replacement(node), node.input[0]
+    steps, x = Replacement(node.output[0]), node.input[0]
     given = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
     size, alpha = given["size"], given.get("alpha", 1e-4)
     beta, bias = given.get("beta", 0.75), given.get("bias", 1.0)
@@ -117,8 +126,8 @@ def _by_windows(node: onnx.NodeProto, dtype: np.dtype[Any]) -> list[onnx.NodePro
     return steps.finish()
 
 
-def _element_types(model: onnx.ModelProto) -> dict[str, int]:
-    """Each tensor's element type. Inferred on a copy without weights, to save memory."""
+def inferred_types(model: onnx.ModelProto) -> dict[str, TensorType]:
+    """Each tensor's type and shape. Inferred on a copy without weights, to save memory."""
     graph = model.graph
     small, large = [], []
     for tensor in graph.initializer:
@@ -134,17 +143,22 @@ def _element_types(model: onnx.ModelProto) -> dict[str, int]:
     light.graph.value_info.extend(graph.value_info)
     with suppress(onnx.shape_inference.InferenceError):  # ONNX Runtime will judge the model
         light = onnx.shape_inference.infer_shapes(light)
-    return {
-        value.name: value.type.tensor_type.elem_type
-        for each in _graphs(light.graph)
+    stored = {
+        tensor.name: helper.make_tensor_type_proto(tensor.data_type, tensor.dims).tensor_type
+        for each in graphs(light.graph)
+        for tensor in each.initializer
+    }
+    return stored | {
+        value.name: value.type.tensor_type
+        for each in graphs(light.graph)
         for value in (*each.input, *each.value_info, *each.output)
     }
 
 
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     """It and those within it, the innermost first."""
     for node in graph.node:
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
+                yield from graphs(attribute.g)
     yield graph

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnxruntime as ort
@@ -15,15 +15,24 @@ from duolane.backends.ort.saturation import may_saturate
 from duolane.models.errors import BadModel
 from duolane.models.spec import Tensor
 
+Result = TypeVar("Result")
+
 CPU = ("CPUExecutionProvider",)
+CUDA = "CUDAExecutionProvider"
 _EXTERNAL_DATA = "session.model_external_initializers_file_folder_path"
 _FATAL_ONLY = 4
 _STEP_S = 0.001
 
 
 def open_session(
-    model: Path | bytes, threads: int, providers: Sequence[Any] = CPU, *, fuse: bool = True
+    model: Path | bytes,
+    threads: int,
+    providers: Sequence[Any] = CPU,
+    *,
+    fuse: bool = True,
+    folder: Path | None = None,
 ) -> ort.InferenceSession:
+    """`folder` holds the external data of a model that is given as bytes."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY  # errors reach us as exceptions
@@ -39,9 +48,9 @@ def open_session(
         options.add_session_config_entry("session.x64quantprecision", "1")  # exact, and slower
     source = model if isinstance(model, bytes) else str(model)
     if providers is CPU and (better := repaired(model)):
-        source = better
-        if isinstance(model, Path):
-            options.add_session_config_entry(_EXTERNAL_DATA, str(model.parent))
+        source, folder = better, model.parent if isinstance(model, Path) else folder
+    if folder and isinstance(source, bytes):
+        options.add_session_config_entry(_EXTERNAL_DATA, str(folder))
     try:
         session = ort.InferenceSession(source, options, providers=providers, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's exceptions share no narrower base
@@ -50,15 +59,13 @@ def open_session(
     return session
 
 
-def in_steps(
-    opening: Callable[[], ort.InferenceSession],
-) -> Generator[None, None, ort.InferenceSession]:
-    """Open a session on a thread of its own, which leaves the GIL free for runs meanwhile."""
+def in_steps(work: Callable[[], Result]) -> Generator[None, None, Result]:
+    """Open or warm a session on a thread of its own, which leaves the GIL free for runs."""
     with ThreadPoolExecutor(1) as thread:
-        session = thread.submit(opening)
-        while not wait([session], _STEP_S).done:
+        result = thread.submit(work)
+        while not wait([result], _STEP_S).done:
             yield
-    return session.result()
+    return result.result()
 
 
 def as_tensor(value: Any) -> Tensor:
@@ -76,11 +83,12 @@ def as_tensor(value: Any) -> Tensor:
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
     r"|Load model from \S+ failed:"
+    r"|; GPU=-?\d+ ; hostname=.*"  # with CUDA's errors come the host's name and a line of C++
     # A source location, with the C++ signature and the failed condition that follow it.
     r"|\S+\.(?:cc|h|cu|cpp):\d+ (?:.*? was false\.|[^(\n]*\(.*?\)(?: const)?(?: \[with .*?\])?)?"
 )
 
 
-def explain(error: Exception) -> str:
+def explain(error: BaseException) -> str:
     """ONNX Runtime's message, without its paths and C++ signatures."""
     return " ".join(_NOISE.sub(" ", str(error)).split())

@@ -44,7 +44,7 @@ def devices(
         catalog = Catalog(settings.threads, Path(scratch), setup)
         opencl = catalog.survey(OPENCL, settings.opencl_device)
         overlay = catalog.survey(OVERLAY, wanted)
-        onnx_runtime = catalog.survey(ONNX_RUNTIME)
+        onnx_runtime = catalog.survey(ONNX_RUNTIME, settings.cuda)
 
     hints = {
         OPENCL: {"cpu": _NO_OPENCL, "gpu": _NO_OPENCL_GPU},
@@ -69,6 +69,8 @@ def devices(
         print()
     if not opencl.chosen:
         print("Without an OpenCL device, the latency lane runs ONNX Runtime at batch 1.")
+    if onnx_runtime.problem:
+        print("The server would stay unready. To serve without CUDA, pass --cuda none.")
     for device in overlay.preferred:
         print(f"INT8 models go to the overlay on {device.name} without asking.")
     print(f"* would be used, with {settings.threads} threads on the CPU.")

@@ -76,6 +76,11 @@ class Settings(BaseSettings):
     opencl_device: str | None = Field(
         None, description="Part of an OpenCL device's name, driver or kind, or 'none'."
     )
+    cuda: Literal["auto", "required", "none"] = Field(
+        "auto",
+        description="With auto, the server stays unready if it has ONNX Runtime's CUDA build and "
+        "sees GPUs, but can use none. With required, it needs a GPU, and all of them to work.",
+    )
     threads: int = Field(
         default_factory=available_cores,
         gt=0,
@@ -86,6 +91,9 @@ class Settings(BaseSettings):
         gt=0,
         description="Memory for loaded models. Past it, the least recently used leave until they "
         "are asked for. Default: 60% of the container's or the machine's.",
+    )
+    gpu_memory_budget_mib: int | None = Field(
+        None, gt=0, description="The same for each GPU. Default: 80% of its memory."
     )
     idle_version_s: float = Field(
         30,

@@ -11,10 +11,8 @@ from statistics import median
 from time import monotonic_ns
 from typing import NamedTuple
 
-import numpy as np
-
 from duolane.backends.sequences import at_length
-from duolane.models.errors import BadInput, Overloaded, TooLarge
+from duolane.models.errors import BadInput, DeviceFull, Overloaded, TooLarge
 from duolane.models.spec import Tensors
 from duolane.server.build.messages import Sequences
 from duolane.server.deployments.instance import (
@@ -24,7 +22,7 @@ from duolane.server.deployments.instance import (
     Profile,
     count_elements,
 )
-from duolane.server.execution.batching import size_of, tokens_by_cost
+from duolane.server.execution.batching import repeated, size_of, tokens_by_cost
 from duolane.server.execution.dispatcher import (
     Completion,
     Dispatcher,
@@ -32,7 +30,7 @@ from duolane.server.execution.dispatcher import (
     request_ids,
     was_disturbed,
 )
-from duolane.server.execution.workers.faults import Interrupted, Unavailable
+from duolane.server.execution.workers.faults import Crowded, Interrupted, Unavailable
 from duolane.server.scheduling.estimator import Estimator
 from duolane.server.scheduling.messages import Request
 
@@ -119,7 +117,7 @@ class Profiler:
         return done.outputs[0]
 
     async def _inputs(self, rows: int) -> Tensors:
-        return await asyncio.to_thread(_repeated, self._sample, rows) if rows > 1 else self._sample
+        return await asyncio.to_thread(repeated, self._sample, rows) if rows > 1 else self._sample
 
     def _target(self, costs: Estimator, rows: int) -> RunTarget:
         instance = self._instance
@@ -135,8 +133,8 @@ class Profiler:
         while rows < limit and (max_batch or self._should_grow(rows)):
             try:
                 await self.run(min(2 * rows, limit))
-            except (BadInput, TooLarge):
-                break  # as when the device's memory is full
+            except (BadInput, TooLarge, DeviceFull):
+                break
             rows = min(2 * rows, limit)
             if self._best_ns(rows) > SHORT_NS:
                 await self.run(rows)  # the first run of a size is slow, and this one decides
@@ -218,7 +216,7 @@ class TokenProfiler(Profiler):
         ):
             try:
                 await self.run(tokens := tokens * 4)
-            except (BadInput, TooLarge):
+            except (BadInput, TooLarge, DeviceFull):
                 break
         return sorted(self.timings)
 
@@ -246,10 +244,6 @@ class TokenProfiler(Profiler):
         self._instance.set_token_profile(Profile(by_cost, trip_ns, doubt))
 
 
-def _repeated(inputs: Tensors, rows: int) -> Tensors:
-    return {name: np.repeat(tensor, rows, axis=0) for name, tensor in inputs.items()}
-
-
 async def probe(
     dispatcher: Dispatcher,
     model: int,
@@ -262,7 +256,7 @@ async def probe(
 
     Raises Interrupted if the worker dies in it twice: one death may have had another cause.
     """
-    process, deaths, own_deaths = dispatcher.process(target), 0, 0
+    process, deaths, own_deaths, evictions = dispatcher.process(target), 0, 0, 0
     while True:
         request = Request(
             id=next(request_ids),
@@ -277,6 +271,11 @@ async def probe(
         try:
             await process.until_ready(target.runner)
             return await dispatcher.run(request, inputs, monotonic_ns(), is_watched)
+        except DeviceFull:
+            raise
+        except Crowded as trouble:
+            await trouble.make_room(evictions)
+            evictions += 1
         except Overloaded as refusal:
             await asyncio.sleep(refusal.details["retry_after_ms"] / 1000)
         except Interrupted as trouble:

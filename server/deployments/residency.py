@@ -1,17 +1,19 @@
-"""Keeps the models in the workers within the memory budget, by evicting and reloading them."""
+"""Keeps the models within the host's and each GPU's memory budget, by evicting and reloading."""
 
 import asyncio
 import logging
+from collections.abc import Callable
 from time import monotonic_ns
 from typing import TypeAlias
 from weakref import WeakKeyDictionary, WeakSet
 
-from duolane.models.errors import DuolaneError
+from duolane.backends.base import Device
+from duolane.models.errors import DeviceFull, DuolaneError
 from duolane.server.background import Signal
 from duolane.server.deployments.loaded_model import LoadedModel
 from duolane.server.execution.dispatcher import Dispatcher
 from duolane.server.execution.pool import WorkerPool
-from duolane.server.execution.workers.faults import Interrupted, Unavailable
+from duolane.server.execution.workers.faults import Crowded, Interrupted, Unavailable
 from duolane.server.execution.workers.messages import Done
 from duolane.server.execution.workers.process import WorkerProcess
 
@@ -21,6 +23,8 @@ POLL_S = 0.005
 GRACE_S = 0.05  # protects a reloaded model from eviction until its waiters are admitted
 CHECK_S = 1  # runs and new plans add to a model's memory, too
 MOST_DEATHS = 5  # of workers while they load one model
+# When a GPU is full within its budget, as beside another program, this share of its models leaves.
+EVICTED_SHARE = 0.25
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +34,7 @@ class Residency:
 
     def __init__(self, pool: WorkerPool, dispatcher: Dispatcher, budget_bytes: int) -> None:
         self._processes = [handle.process for handle in pool.handles]
+        self._handles = pool.handles
         self._dispatcher = dispatcher
         self._models: set[LoadedModel] = set()
         self._evicted: WeakSet[LoadedModel] = WeakSet()
@@ -37,13 +42,23 @@ class Residency:
         self._waking: WeakKeyDictionary[LoadedModel, Wakes] = WeakKeyDictionary()
         self._turn = asyncio.Lock()  # room is made, and taken, in the order of asking
         self.budget_bytes = budget_bytes
+        self.gpu_budgets = pool.gpu_budgets
+        self._relieved_ns: dict[str, int] = {}  # when a full GPU last had models evicted
         self.evictions = 0
+        self.gpu_exhaustions = 0
         self.wakes = 0
         self.reload_failed: Signal[[LoadedModel, DuolaneError]] = Signal()
+        for process in self._processes:
+            process.make_room = self._relieve
 
     @property
     def held_bytes(self) -> int:
         return sum(process.held_bytes for process in self._processes)
+
+    def held_gpu_bytes(self, gpu: str) -> int:
+        return sum(
+            each.process.held_gpu_bytes for each in self._handles if each.worker.device == gpu
+        )
 
     @property
     def in_memory(self) -> list[LoadedModel]:
@@ -75,7 +90,8 @@ class Residency:
     async def keep_budget(self) -> None:
         while True:
             await asyncio.sleep(CHECK_S)
-            if self.held_bytes > self.budget_bytes:
+            is_over = (self.held_gpu_bytes(gpu) > most for gpu, most in self.gpu_budgets.items())
+            if self.held_bytes > self.budget_bytes or any(is_over):
                 async with self._turn:
                     latest = max(self._models, key=lambda m: m.used_ns, default=None)
                     await self._make_room(0, latest)
@@ -113,10 +129,16 @@ class Residency:
         return process.wait_ns(_missing(model, process))
 
     async def _wake(self, model: LoadedModel, process: WorkerProcess) -> None:
-        deaths = set()
+        deaths, evictions = set(), 0
         while not model.why_closed and _missing(model, process):
             await process.unstuck.wait()
             for answer in await self._load(model, process):
+                if isinstance(answer, Crowded):
+                    try:
+                        await answer.make_room(evictions)
+                        evictions += 1
+                    except DeviceFull as error:
+                        answer = error
                 if isinstance(answer, Interrupted):
                     deaths.add(answer.death)
                 can_retry = isinstance(answer, Unavailable) and len(deaths) < MOST_DEATHS
@@ -127,7 +149,11 @@ class Residency:
     async def _load(self, model: LoadedModel, process: WorkerProcess) -> list[Done | DuolaneError]:
         async with self._turn:
             absent = [r for r in _missing(model, process) if not process.holds(r)]
-            await self._make_room(process.size_bytes(absent), model)
+            gpu = next(each.worker.device for each in self._handles if each.process is process)
+            size_bytes, gpu_bytes = process.size_bytes(absent), process.gpu_bytes(absent)
+            await self._make_room(size_bytes, model)
+            if gpu in self.gpu_budgets:
+                await self._shrink_gpu(gpu, self.gpu_budgets[gpu] - gpu_bytes, model)
             if model.why_closed or not process.unstuck.is_set():
                 return []
             loads = [process.warm(runner) for runner in _missing(model, process)]
@@ -141,9 +167,35 @@ class Residency:
             asyncio.get_running_loop().call_later(GRACE_S, self._arriving.remove, model)
 
     async def _make_room(self, size_bytes: int, spared: LoadedModel | None) -> None:
-        """Evict until `size_bytes` fit, or nothing is left to evict."""
-        while self.held_bytes + size_bytes > self.budget_bytes:
-            held = [m for m in self._models if m is not spared and _is_held(m)]
+        """Evict until `size_bytes` fit on the host, and every GPU is within its budget."""
+        await self._evict_while(lambda: self.held_bytes + size_bytes > self.budget_bytes, spared)
+        for gpu, most_bytes in self.gpu_budgets.items():
+            await self._shrink_gpu(gpu, most_bytes, spared)
+
+    async def _shrink_gpu(self, gpu: str, most_bytes: int, spared: LoadedModel | None) -> None:
+        await self._evict_while(lambda: self.held_gpu_bytes(gpu) > most_bytes, spared, gpu)
+
+    async def _relieve(self, device: Device, runner: int, failed_ns: int) -> bool:
+        """Evict from a GPU that the runner found full. False if nothing has left it since."""
+        gpu = device.hardware
+        self.gpu_exhaustions += 1
+        async with self._turn:
+            if self._relieved_ns.get(gpu, 0) < failed_ns:  # once for all that failed together
+                evictions, most_bytes = self.evictions, self.held_gpu_bytes(gpu)
+                most_bytes -= int(EVICTED_SHARE * most_bytes) + 1
+                await self._shrink_gpu(gpu, most_bytes, self.owner(runner))
+                if self.evictions == evictions:
+                    return False
+                await asyncio.sleep(GRACE_S)  # the other lane's worker frees its part meanwhile
+                self._relieved_ns[gpu] = monotonic_ns()
+        return True
+
+    async def _evict_while(
+        self, is_over: Callable[[], bool], spared: LoadedModel | None, gpu: str | None = None
+    ) -> None:
+        """Evict the least recently used, of all or of those on a GPU, while there are any."""
+        while is_over():
+            held = [m for m in self._models if m is not spared and _is_held(m, gpu)]
             held = [model for model in held if not model.pins.count]
             if not held:
                 return
@@ -170,8 +222,9 @@ class Residency:
         log.debug("%s left memory.", model.label)
 
 
-def _is_held(model: LoadedModel) -> bool:
-    return any(instance.process.holds(instance.runner) for instance in model.instances)
+def _is_held(model: LoadedModel, gpu: str | None = None) -> bool:
+    instances = (each for each in model.instances if gpu in (None, each.device.hardware))
+    return any(instance.process.holds(instance.runner) for instance in instances)
 
 
 def _missing(model: LoadedModel, process: WorkerProcess) -> list[int]:

@@ -8,6 +8,7 @@ from duolane.server.deployments.loaded_model import LoadedModel
 from duolane.server.deployments.profiling import Profiler, TokenProfiler
 from duolane.server.execution.dispatcher import Dispatcher
 from duolane.server.execution.pool import WorkerHandle, WorkerPool
+from duolane.server.execution.workers.messages import WarmUp
 
 UNTIMED_DOUBT = 4  # of a session whose only run was in the builder
 
@@ -91,6 +92,9 @@ class SessionLoader:
             sizes = [1] if is_by_tokens else powers_of_two_to(instance.max_rows)
             if finds_sizes:  # with the first sample
                 sizes, finds_sizes = await profiler.find_sizes(model.max_batch), False
+            if instance.device.kind == "gpu":
+                samples = tuple(map(str, model.facts.samples.values()))
+                await instance.process.set_warm_up(instance.runner, WarmUp(samples, instance.sizes))
             if await profiler.profile(sizes):
                 model.doubt_costs()
         if borrows:

@@ -33,6 +33,13 @@ def count_rows(inputs: Tensors) -> int:
     return len(next(iter(inputs.values())))
 
 
+def repeated(inputs: Tensors, rows: int) -> Tensors:
+    """A sample of one row, as so many rows."""
+    if rows == 1:
+        return inputs
+    return {name: np.repeat(tensor, rows, axis=0) for name, tensor in inputs.items()}
+
+
 def tokens_by_cost(
     lengths: Sequence[int], packing: Packing, padded_to: Sequence[int] = ()
 ) -> list[int]:

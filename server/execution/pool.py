@@ -3,9 +3,9 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from duolane.backends.base import HOST, Device, Survey
 from duolane.backends.catalog import BOARDS, KERNELS, NO_DEVICE, SESSIONS, Catalog, Inventory
@@ -44,6 +44,7 @@ class WorkerPool:
     quarantine: WorkerHandle
     long_quarantine: WorkerHandle
     inventory: Inventory
+    gpu_budgets: Mapping[str, int]  # in bytes, by `Device.hardware`
 
     @property
     def handles(self) -> tuple[WorkerHandle, ...]:
@@ -57,6 +58,7 @@ class WorkerPool:
 
 @asynccontextmanager
 async def open_pool(catalog: Catalog, settings: Settings) -> AsyncIterator[WorkerPool]:
+    catalog = replace(catalog, gpu_budget_mib=settings.gpu_memory_budget_mib)
     with ExitStack() as stack:
 
         def spawn(role: str, niceness: int = 0) -> WorkerProcess:
@@ -67,8 +69,10 @@ async def open_pool(catalog: Catalog, settings: Settings) -> AsyncIterator[Worke
         first = {role: spawn(role) for role in ("latency", "throughput", BOARDS)}
         for_kernels, for_sessions = await asyncio.gather(
             _survey(first["latency"], KERNELS, settings.opencl_device),
-            first["throughput"].survey(SESSIONS),
+            first["throughput"].survey(SESSIONS, settings.cuda),
         )
+        if sum(device.kind == "gpu" for device in for_sessions.found) > 1:
+            first["throughput"].stop_if_empty()  # it has opened them all, and will use one
         for_boards = await _survey_boards(first[BOARDS], first["latency"], settings)
         for note in (*for_sessions.notes, *for_kernels.notes):
             log.warning("%s", note)
@@ -120,6 +124,7 @@ async def open_pool(catalog: Catalog, settings: Settings) -> AsyncIterator[Worke
             )
             for name in QUARANTINES
         )
+        gpus = (d for d in (*for_kernels.chosen, *for_sessions.chosen) if d.kind == "gpu")
         yield WorkerPool(
             latency,
             throughput,
@@ -128,6 +133,7 @@ async def open_pool(catalog: Catalog, settings: Settings) -> AsyncIterator[Worke
             quarantine,
             long_quarantine,
             Inventory(for_sessions, for_kernels, for_boards),
+            {gpu.hardware: size for gpu in gpus if (size := catalog.gpu_budget_bytes(gpu))},
         )
 
 

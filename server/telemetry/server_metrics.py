@@ -64,11 +64,20 @@ class ServerMetrics:
             ("model_reviews", "Models timed again on a quiet machine.", self.maintenance.reviews),
             ("model_evictions", "Versions evicted, for memory or when idle.", residency.evictions),
             ("model_wakes", "Versions loaded again after an eviction or a death.", residency.wakes),
+            ("gpu_exhaustions", "Loads and runs that found a GPU full.", residency.gpu_exhaustions),
         ):
             yield Count(f"duolane_{name}", about, count)
         yield Gauge("duolane_model_memory_bytes", "Held by loaded versions.", residency.held_bytes)
         yield Gauge("duolane_model_memory_budget_bytes", "Its limit.", residency.budget_bytes)
         yield from self._generators()
+        for name, about, measure in (
+            ("bytes", "Held on a GPU by loaded versions.", residency.held_gpu_bytes),
+            ("budget_bytes", "Its limit.", residency.gpu_budgets.__getitem__),
+        ):
+            family = Gauge(f"duolane_gpu_memory_{name}", about, labels=("gpu",))
+            for gpu in residency.gpu_budgets:
+                family.add_metric((gpu,), measure(gpu))
+            yield family
         yield from self.process.collect()
 
     def _generators(self) -> Iterator[Metric]:

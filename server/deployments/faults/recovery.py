@@ -1,4 +1,4 @@
-"""Runs a request even if its model was evicted, or a worker is stuck or has died."""
+"""Runs a request even if its model was evicted, its GPU is full, or a worker is stuck or dead."""
 
 import asyncio
 from asyncio import FIRST_COMPLETED
@@ -15,7 +15,13 @@ from duolane.server.deployments.loaded_model import LoadedModel
 from duolane.server.deployments.residency import Residency
 from duolane.server.execution.dispatcher import Completion, Dispatcher, request_ids, senders_of
 from duolane.server.execution.refusals import as_ms
-from duolane.server.execution.workers.faults import Death, Interrupted, Unavailable, Withdrawn
+from duolane.server.execution.workers.faults import (
+    Crowded,
+    Death,
+    Interrupted,
+    Unavailable,
+    Withdrawn,
+)
 from duolane.server.scheduling.messages import Request, Route
 from duolane.server.scheduling.occupancy import Occupancy, QueueLimits
 from duolane.server.scheduling.policy import allowed_routes
@@ -60,11 +66,14 @@ class Recovery:
                 return await self._dispatcher.run(request, inputs, arrived_ns)
             except Unavailable as error:
                 trouble = error.with_traceback(None)  # a cycle, which would keep the tensors
-        troubles = [trouble] if trouble else []
+        troubles, evictions = [trouble] if trouble else [], 0
         while True:
             deaths = [each.death for each in troubles if isinstance(each, Interrupted)]
             if model.why_closed:
                 raise WorkerFailed(f"{model.label} cannot run. {model.why_closed}")
+            if troubles and isinstance(troubles[-1], Crowded):
+                await troubles[-1].make_room(evictions)
+                evictions += 1
             try:
                 if deaths and deaths[-1].cause != "killed":  # it may have been the cause
                     done = await self._quarantine.retry(

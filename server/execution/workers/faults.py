@@ -1,14 +1,19 @@
 """What can become of a worker, and of the requests that were meant for it."""
 
 import signal
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from duolane.models.errors import WorkerFailed
+from duolane.models.errors import DeviceFull, DuolaneError, WorkerFailed
 
 # "killed" is from outside: by an operator, or by the kernel for want of memory.
 # "overran" is the server's doing: a run took far too long, and other models needed its worker.
-Cause: TypeAlias = Literal["killed", "crashed", "hung", "overran"]
+# "lost" is its GPU's context, which only a new process can open again.
+Cause: TypeAlias = Literal["killed", "crashed", "hung", "overran", "lost"]
+
+# For one load or request. Each frees a share of the GPU, and a run that needs more is refused.
+MOST_EVICTION_ROUNDS = 4
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -27,6 +32,19 @@ class Death:
 
 class Unavailable(WorkerFailed):
     """A runner cannot take requests now: it was evicted, or its worker is stuck or starting."""
+
+
+class Crowded(Unavailable):
+    """A load or a run found its GPU full. It may be tried again once other models have left."""
+
+    def __init__(self, cause: DuolaneError, make_room: Callable[[], Awaitable[bool]]) -> None:
+        super().__init__(str(cause))
+        self._make_room = make_room
+
+    async def make_room(self, rounds: int) -> None:
+        """Raises DeviceFull if there is none to make. `rounds` counts the work's earlier tries."""
+        if rounds >= MOST_EVICTION_ROUNDS or not await self._make_room():
+            raise DeviceFull(f"{self} Evicting models did not make room. Retry, or send less.")
 
 
 class Withdrawn(Unavailable):

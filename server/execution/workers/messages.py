@@ -22,12 +22,22 @@ class Look(_Message, frozen=True):
     wanted: str | None
 
 
+class WarmUp(Struct, frozen=True):
+    """The runs that a load ends with, so that no request is the first of its size."""
+
+    samples: tuple[str, ...]  # their files
+    sizes: tuple[int, ...]  # in rows
+
+
 class Load(_Message, frozen=True):
+    """A runner that is in memory already is loaded afresh."""
+
     call: int  # names the runner from then on
     device: Device
     source: str
     is_shared: bool = False  # another worker maps the same weights, and is charged for them
     generator_bytes: int = 0  # if it is a generator: its weights and its whole cache
+    warm_up: WarmUp | None = None
 
 
 class Unload(_Message, frozen=True):
@@ -51,6 +61,7 @@ class Done(_Message, frozen=True):
     failure: Failure | None = None
     load_ns: int = 0
     size_bytes: int = 0
+    gpu_bytes: int = 0
 
 
 class Ran(_Message, frozen=True):
@@ -59,6 +70,7 @@ class Ran(_Message, frozen=True):
     grown_bytes: int  # what the runner's memory has gained
     failure: Failure | None = None
     delay_ns: int | None = None  # for which the run's threads, summed, waited for a processor
+    gpu_grown_bytes: int = 0
 
 
 Command: TypeAlias = Look | Load | Unload | Run

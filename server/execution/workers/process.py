@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import socket
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,19 +13,19 @@ from pathlib import Path
 from time import monotonic_ns
 from typing import TypeAlias, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from duolane.backends.base import Device, Survey
 from duolane.backends.catalog import Catalog
 from duolane.backends.sequences import Packing
-from duolane.models.errors import DuolaneError, WorkerFailed
+from duolane.models.errors import DeviceFull, DeviceLost, DuolaneError, TooLarge, WorkerFailed
 from duolane.models.spec import Tensors
 from duolane.server.background import Signal
 from duolane.server.execution.batching import merge
 from duolane.server.execution.workers.arena import Arena, Placed
 from duolane.server.execution.workers.channel import Channel
 from duolane.server.execution.workers.child import Child, as_argument
-from duolane.server.execution.workers.faults import Cause, Death, Interrupted, Unavailable
+from duolane.server.execution.workers.faults import Cause, Crowded, Death, Interrupted, Unavailable
 from duolane.server.execution.workers.messages import (
     Command,
     Done,
@@ -35,10 +35,13 @@ from duolane.server.execution.workers.messages import (
     Reply,
     Run,
     Unload,
+    WarmUp,
 )
 
 OnRan: TypeAlias = Callable[[Tensors | DuolaneError, int, int | None], None]  # see `Ran`
 Answer: TypeAlias = asyncio.Future[Done | DuolaneError]
+# Evicts from a GPU for a runner that found it full at some time, and says whether to try again.
+MakeRoom: TypeAlias = Callable[[Device, int, int], Awaitable[bool]]
 Copied = TypeVar("Copied")
 
 MAIN = "duolane.server.execution.workers.worker_main"
@@ -48,7 +51,11 @@ EXIT_S = 0.1  # from closing its socket to having an exit status
 LARGE_BYTES = 4 << 20
 LARGE_STRINGS_BYTES = 32 << 10
 
+# A session never gives GPU memory back. If it has grown by this and runs out, it is loaded afresh.
+KEPT_GPU_BYTES = 64 << 20
+
 log = logging.getLogger(__name__)
+_NO_MEMORY = DeviceFull, TooLarge
 _command_ids = itertools.count(1)
 
 
@@ -59,6 +66,8 @@ class _RunnerInfo:
     load: Load
     load_ns: int = 0
     size_bytes: int = 0
+    gpu_bytes: int = 0
+    gpu_grown_bytes: int = 0  # by its runs since
     loads: int = 0
 
 
@@ -96,6 +105,7 @@ class WorkerProcess:
         self.unstuck = asyncio.Event()
         self.unstuck.set()
         self.died: Signal[[Death]] = Signal()  # before the run is ended
+        self.make_room: MakeRoom = _no_room
         self._started_ns, self._has_answered = 0, False
 
     @property
@@ -130,6 +140,15 @@ class WorkerProcess:
     def size_bytes(self, runners: Collection[int]) -> int:
         return sum(self._runners[runner].size_bytes for runner in runners)
 
+    @property
+    def held_gpu_bytes(self) -> int:
+        grown = sum(self._runners[runner].gpu_grown_bytes for runner in self._held)
+        return self.gpu_bytes(self._held) + grown
+
+    def gpu_bytes(self, runners: Collection[int]) -> int:
+        """What these take of the worker's GPU when they are loaded."""
+        return sum(self._runners[runner].gpu_bytes for runner in runners)
+
     def wait_ns(self, runners: Collection[int]) -> int:
         """How long it should take until all of these can run."""
         now_ns = monotonic_ns()
@@ -159,11 +178,10 @@ class WorkerProcess:
 
     def expect_as(self, runner: int, other: "WorkerProcess", twin: int) -> None:
         """Until a runner has loaded, take its time and size from the same one in another worker."""
-        known = other._runners[twin]
-        self._runners[runner].load_ns, self._runners[runner].size_bytes = (
-            known.load_ns,
-            known.size_bytes,
-        )
+        known, load = other._runners[twin], self._runners[runner].load
+        warm_up = known.load.warm_up and structs.replace(known.load.warm_up, sizes=(1,))
+        load = structs.replace(load, warm_up=warm_up)
+        self._runners[runner] = _RunnerInfo(load, known.load_ns, known.size_bytes, known.gpu_bytes)
 
     async def load(
         self, device: Device, source: Path, is_shared: bool = False, generator_bytes: int = 0
@@ -182,16 +200,32 @@ class WorkerProcess:
         await self.unstuck.wait()
         while runner in self._held - self._ready - self._answers.keys():  # about to leave
             await asyncio.sleep(0.01)
-        if runner not in self._ready:
+        for rounds in itertools.count():
+            if runner in self._ready:
+                return
             answer = await asyncio.shield(self.warm(runner))
-            if isinstance(answer, DuolaneError):
+            if isinstance(answer, Crowded):
+                await answer.make_room(rounds)
+            elif isinstance(answer, DuolaneError):
                 raise answer
+            else:
+                return
+
+    async def set_warm_up(self, runner: int, warm_up: WarmUp) -> None:
+        """Load the runner again with these runs at the end, as every later load will be."""
+        info = self._runners[runner]
+        if info.load.warm_up != warm_up:
+            info.load = structs.replace(info.load, warm_up=warm_up)
+            self._renew(runner)
+            with suppress(Unavailable):  # the next probe or request loads it
+                await self.until_ready(runner)
 
     def warm(self, runner: int) -> Answer:
         """Bring a runner into memory. Others may wait for the same answer: do not cancel it."""
         if runner not in self._runners:
             raise WorkerFailed("The model has been unloaded.")
         self._held.add(runner)
+        self._runners[runner].gpu_grown_bytes = 0
         return self._answers.get(runner) or self._ask(self._runners[runner].load)
 
     def hold_off(self, runner: int) -> None:
@@ -260,6 +294,11 @@ class WorkerProcess:
     def _running_runner(self) -> int | None:
         return self._running.runner if self._running else None
 
+    def _renew(self, runner: int) -> None:
+        if runner in self._ready:
+            self.hold_off(runner)
+            self.warm(runner)
+
     def _start(self) -> None:
         if self._is_closed:
             raise WorkerFailed("The server is stopping.")
@@ -296,22 +335,32 @@ class WorkerProcess:
         return answer
 
     def _receive(self, reply: Reply) -> None:
+        error = reply.failure.as_error() if reply.failure else None
+        if isinstance(error, DeviceLost):
+            self.kill("lost", f"lost its GPU ({error})")
+            return
         if isinstance(reply, Ran):
-            self._on_ran(reply)
+            self._on_ran(reply, error)
             return
         self._start_up_ns = self._start_up_ns or monotonic_ns() - self._started_ns
         self._has_answered = True
-        if reply.failure:
-            self._settle(reply.call, reply.failure.as_error())
+        if error:
+            self._settle(reply.call, self._retriable(error, reply.call))
             self.cool(reply.call)
             return
         if reply.call in self._held:
             info = self._runners[reply.call]
             info.load_ns, info.size_bytes = reply.load_ns or info.load_ns, reply.size_bytes
             info.loads += 1
+            info.gpu_bytes = reply.gpu_bytes
             if reply.call in self._answers:
                 self._ready.add(reply.call)
         self._settle(reply.call, reply)
+
+    def _retriable(self, error: DuolaneError, runner: int) -> DuolaneError:
+        if isinstance(error, DeviceFull) and (info := self._runners.get(runner)):
+            return Crowded(error, partial(self.make_room, info.load.device, runner, monotonic_ns()))
+        return error
 
     def _settle(self, call: int, outcome: Done | DuolaneError) -> None:
         if (answer := self._answers.pop(call, None)) and not answer.done():
@@ -331,14 +380,17 @@ class WorkerProcess:
             )
             self._channel.send(run)
 
-    def _on_ran(self, ran: Ran) -> None:
+    def _on_ran(self, ran: Ran, error: DuolaneError | None) -> None:
         if (work := self._running) is None:
             return
-        if ran.grown_bytes and (info := self._runners.get(work.runner)):
-            # A generator is charged for its whole cache from the start.
-            info.size_bytes += 0 if info.load.generator_bytes else ran.grown_bytes
-        if ran.failure:
-            self._fail_run(ran.failure.as_error())
+        # A generator is charged for its whole cache from the start.
+        if (info := self._runners.get(work.runner)) and not info.load.generator_bytes:
+            info.size_bytes += ran.grown_bytes
+            info.gpu_grown_bytes += ran.gpu_grown_bytes
+            if error and info.gpu_grown_bytes > KEPT_GPU_BYTES and isinstance(error, _NO_MEMORY):
+                self._renew(work.runner)
+        if error:
+            self._fail_run(self._retriable(error, work.runner))
             return
         self._running, outputs = None, ran.outputs
         end = outputs[-1].end
@@ -398,6 +450,10 @@ class WorkerProcess:
             with suppress(WorkerFailed):
                 self._start()
         self._fail_run(Interrupted(death))
+
+
+async def _no_room(device: Device, runner: int, failed_ns: int) -> bool:
+    return False
 
 
 def as_run_error(error: BaseException) -> DuolaneError:

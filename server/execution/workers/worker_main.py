@@ -13,13 +13,21 @@ from typing import TypeAlias
 
 import msgspec
 
-from duolane.backends.base import Backend, Device, Runner
+from duolane.backends.base import Backend, Device, Runner, WarmingRunner
 from duolane.backends.catalog import Catalog
-from duolane.models.errors import OutOfMemory, TooLarge, WorkerFailed
-from duolane.server.execution.batching import check_output_size, run_in_sizes, run_packed, size_of
+from duolane.models.errors import DeviceFull, OutOfMemory, TooLarge, WorkerFailed
+from duolane.models.processing.tensor_files import load_tensors
+from duolane.server.execution.batching import (
+    check_output_size,
+    repeated,
+    run_in_sizes,
+    run_packed,
+    size_of,
+)
 from duolane.server.execution.integrity import verify
 from duolane.server.execution.workers.arena import Arena
 from duolane.server.execution.workers.child import Failure, enter_child, from_argument
+from duolane.server.execution.workers.gpu_footprint import GpuFootprint
 from duolane.server.execution.workers.messages import (
     LARGEST_PACKET,
     Command,
@@ -29,6 +37,7 @@ from duolane.server.execution.workers.messages import (
     Ran,
     Reply,
     Run,
+    WarmUp,
 )
 
 _PAGE_BYTES = resource.getpagesize()
@@ -98,6 +107,7 @@ class WorkerLoop:
         self._arena = arena
         self._catalog = catalog
         self._footprint = footprint
+        self._gpu = GpuFootprint()
         self._backends: dict[Device, Backend] = {}
         self._runners: dict[int, tuple[Runner, Load]] = {}
         self._loading: dict[int, Steps] = {}
@@ -132,7 +142,7 @@ class WorkerLoop:
             # ONNX Runtime would go on asking for blocks as large as the one that it did not get.
             is_spoiled = isinstance(error, OutOfMemory)
         grown_bytes = self._grown_bytes()
-        self._send(Ran([], 0, grown_bytes, failure))
+        self._send(Ran([], 0, grown_bytes, failure, None, self._gpu.end_run()))
         if (is_spoiled or grown_bytes > KEPT_AFTER_FAILURE) and run.runner in self._runners:
             self._renew(run.runner)
 
@@ -140,9 +150,11 @@ class WorkerLoop:
         if run.runner not in self._runners:
             raise WorkerFailed("The model is not in memory. Send the request again.")
         inputs = self._arena.view(run.inputs)
+        runner, load = self._runners[run.runner]
+        if load.device.kind == "gpu":
+            self._gpu.begin_run(run.runner, size_of(inputs))
         delayed_ns = total_delay_ns() if run.is_watched else 0
         started_ns = time.monotonic_ns()
-        runner, load = self._runners[run.runner]
         if run.packing:
             outputs = run_packed(runner, inputs, run.sizes, run.packing, load.device.kind)
         else:
@@ -153,7 +165,7 @@ class WorkerLoop:
         placed = self._arena.write(outputs, after=run.inputs)
         del outputs
         grown_bytes = self._grown_bytes() if run_ns > WORTH_MEASURING_NS else 0
-        return Ran(placed, run_ns, grown_bytes, None, delay_ns)
+        return Ran(placed, run_ns, grown_bytes, None, delay_ns, self._gpu.end_run())
 
     def _explain(self, error: Exception) -> Exception:
         if isinstance(error, OutOfMemory | MemoryError) and (mib := self._footprint.run_memory_mib):
@@ -175,23 +187,36 @@ class WorkerLoop:
 
     def _load(self, load: Load) -> Steps:
         source, footprint = Path(load.source), self._footprint
+        self._close(load.call)
         if load.device.kind != "cpu":
             footprint.run_memory_mib = None  # a driver may reserve any amount of address space
         if load.device not in self._backends:
             footprint.uncap()  # or PoCL would take the cap for the size of its device's memory
             open_backend = self._catalog.generator if load.generator_bytes else self._catalog.open
             self._backends[load.device] = open_backend(load.device)
+            self._gpu.watch(load.device)
         started_ns = time.monotonic_ns()
         yield from verify(source)
         stored_bytes = _stored_bytes(source)
         footprint.cap(COPIES_WHILE_LOADING * stored_bytes + 2 * load.generator_bytes)
         footprint.grown_bytes()
-        self._runners[load.call] = (yield from self._backends[load.device].load(source)), load
+        before_bytes = self._gpu.uncharged_bytes()
+        runner = yield from self._backends[load.device].load(source)
+        try:
+            if load.warm_up and isinstance(runner, WarmingRunner):
+                yield from _warm_up(runner, load.warm_up)
+        except BaseException:
+            runner.close()
+            raise
+        self._runners[load.call] = runner, load
         return_freed_memory()
         # Weights that are mapped from their file, or kept on a device, do not show as growth.
         size_bytes = max(0 if load.is_shared else stored_bytes, footprint.grown_bytes())
         size_bytes = max(size_bytes, load.generator_bytes)
-        return Done(load.call, load_ns=time.monotonic_ns() - started_ns, size_bytes=size_bytes)
+        load_ns, gpu_bytes = time.monotonic_ns() - started_ns, 0
+        if load.device.kind == "gpu":
+            gpu_bytes = max(stored_bytes, self._gpu.uncharged_bytes() - before_bytes)
+        return Done(load.call, load_ns=load_ns, size_bytes=size_bytes, gpu_bytes=gpu_bytes)
 
     def _step(self, runner: int) -> None:
         try:
@@ -212,16 +237,28 @@ class WorkerLoop:
     def _unload(self, runner: int) -> None:
         if runner in self._loading:
             self._loading.pop(runner).close()
-        if runner in self._runners:
-            self._runners.pop(runner)[0].close()
+        self._close(runner)
         return_freed_memory()
         self._grown_bytes()
+
+    def _close(self, runner: int) -> None:
+        if runner in self._runners:
+            with self._gpu.freeing(runner):
+                self._runners.pop(runner)[0].close()
 
     def _failure(self, error: Exception) -> Failure:
         return Failure.of(error, self._catalog.cache_dir)
 
     def _send(self, reply: Reply) -> None:
         self._channel.send(_encode(reply))
+
+
+def _warm_up(runner: WarmingRunner, warm_up: WarmUp) -> Generator[None, None, None]:
+    for path in warm_up.samples:
+        sample = load_tensors(Path(path))
+        for rows in sorted(warm_up.sizes, reverse=True):  # the others fit in the largest's memory
+            with suppress(DeviceFull, TooLarge):  # it can still serve smaller batches
+                yield from runner.warm_up(repeated(sample, rows))
 
 
 def _stored_bytes(source: Path) -> int:

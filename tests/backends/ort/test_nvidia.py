@@ -10,9 +10,10 @@ import onnxruntime
 import pytest
 
 from duolane.backends.ort import devices
-from duolane.backends.ort.cuda import PROVIDER
+from duolane.backends.ort.cuda import context
 from duolane.backends.ort.nvidia import cuda_gpus, memory_by_hardware
-from duolane.models.errors import BadModel
+from duolane.backends.ort.session import CUDA
+from duolane.models.errors import DeviceLost
 
 pynvml = pytest.importorskip("pynvml")
 
@@ -52,6 +53,8 @@ def cards(monkeypatch):
         "DeviceGetPciInfo": lambda card: SimpleNamespace(domain=0, bus=card.bus, device=0),
         "DeviceGetName": lambda card: card.name,
         "DeviceGetUUID": lambda card: card.uuid,
+        "SystemGetDriverVersion": lambda: "580.95",
+        "DeviceGetCudaComputeCapability": lambda card: (7, 0),
         "DeviceGetMemoryInfo": memory,
         "DeviceGetMigMode": lambda card: unless(
             not card.instances, pynvml.NVML_ERROR_NOT_SUPPORTED, [1, 1]
@@ -115,17 +118,19 @@ def test_of_mig_instances_only_the_first_is_used(cards, monkeypatch, variable, v
 
 
 def test_the_survey_opens_each_gpu_by_cudas_number(cards, monkeypatch):
-    def open_cuda_session(model, threads, index):
+    def open_context(index, threads):
         if index == 0:
-            raise BadModel("It is broken.")
+            raise DeviceLost("It is broken.")
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0")
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [PROVIDER])
-    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
-    monkeypatch.setattr(devices, "open_cuda_session", open_cuda_session)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA])
+    monkeypatch.setattr(context, "Context", open_context)
     survey = devices.survey()
     assert [(d.index, d.name, d.hardware) for d in survey.chosen] == [(1, "A", "pci:0000:3b:00")]
-    assert survey.notes[-1] == "CUDA is listed but failed to start on C: It is broken."
+    assert survey.notes[-1].startswith("The C cannot be used.")
+    assert survey.notes[-1].endswith("driver 580.95 and compute capability 7.0. It is broken.")
+    assert survey.problem is None  # since another works
+    assert devices.survey("required").problem == survey.notes[-1]
 
 
 def test_memory_is_reported_for_each_gpu_that_tells_it(cards, monkeypatch):
