@@ -151,7 +151,7 @@ class Session:
     def get_providers(self):
         return [CUDA, "CPUExecutionProvider"]
 
-    def run(self, outputs, inputs):
+    def run(self, outputs, inputs, options=None):
         self._context.is_dead |= self._card.is_dead or any(POISON in x for x in inputs.values())
         if self._context.is_dead:  # and as cuDNN tells it, which does not name CUDA's own error
             raise RuntimeError(f"{_NODE}CUDNN failure 5000: CUDNN_STATUS_EXECUTION_FAILED {_WHERE}")
@@ -165,7 +165,7 @@ class Session:
             self._card.note_plan()
         self._shapes.add(shapes)
         self._last_shapes = shapes
-        return self._real.run(outputs, inputs)
+        return self._real.run(outputs, inputs, options)
 
     def _grow_arena(self, size):
         if size > (limit := self._provider.get("gpu_mem_limit", size)):

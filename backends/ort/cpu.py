@@ -8,7 +8,7 @@ import onnxruntime as ort
 
 from duolane.backends.base import Loading
 from duolane.backends.ort.session import as_tensor, explain, in_steps, open_session
-from duolane.models.errors import BadInput, OutOfMemory
+from duolane.models.errors import BadInput, DuolaneError, OutOfMemory
 from duolane.models.spec import Tensors
 
 RUN_FAILED = "The model failed on this input"
@@ -19,19 +19,22 @@ _NO_MEMORY = re.compile("Failed to allocate memory|bad_alloc")
 
 class SessionRunner:
     def __init__(self, session: ort.InferenceSession) -> None:
-        self._session = session
+        self.session = session
         self._outputs = [output.name for output in session.get_outputs()]
 
     def run(self, inputs: Tensors, options: ort.RunOptions | None = None) -> Tensors:
         try:
-            values = self._session.run(self._outputs, inputs, options)
+            values = self.session.run(self._outputs, inputs, options)
         except Exception as error:
-            kind = OutOfMemory if _NO_MEMORY.search(str(error)) else BadInput
-            raise kind(f"{RUN_FAILED}: {explain(error)}") from error
+            raise self._blame(error) from error
         return dict(zip(self._outputs, map(as_tensor, values), strict=True))
 
+    def _blame(self, error: Exception) -> DuolaneError:
+        kind = OutOfMemory if _NO_MEMORY.search(str(error)) else BadInput
+        return kind(f"{RUN_FAILED}: {explain(error)}")
+
     def close(self) -> None:
-        del self._session
+        del self.session
 
 
 class CpuBackend:

@@ -12,12 +12,10 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import onnxruntime as ort
 from numpy.typing import NDArray
 
 from duolane.backends.base import Device, Loading
 from duolane.backends.ort.cpu import SessionRunner
-from duolane.backends.ort.cuda import open_cuda_session
 from duolane.backends.ort.session import in_steps, open_session
 from duolane.backends.sampling import pick
 from duolane.backends.steps import BLOCK_TOKENS, NOTHING, GeneratorReport, GeneratorRequest, Step
@@ -40,10 +38,10 @@ _RUN_TOKENS = 128  # in one run. The graph returns logits for each, though only 
 class DecoderSession:
     """A decoder's graph, run on one sequence. A past is [2 * layers, heads, positions, width]."""
 
-    def __init__(self, session: ort.InferenceSession, head_width: int | None = None) -> None:
+    def __init__(self, runner: SessionRunner, head_width: int | None = None) -> None:
         """`head_width` is for a graph that leaves it open in its inputs."""
-        inputs = {value.name: value for value in session.get_inputs()}
-        outputs = {value.name for value in session.get_outputs()}
+        inputs = {value.name: value for value in runner.session.get_inputs()}
+        outputs = {value.name for value in runner.session.get_outputs()}
         self._caches = {n: f"present.{found[1]}" for n in inputs if (found := _PAST.fullmatch(n))}
         if not self._caches or "input_ids" not in inputs:
             raise UnsupportedModel(
@@ -67,7 +65,7 @@ class DecoderSession:
                 "type and the same fixed heads and width."
             )
         self.no_past: Tensor = np.zeros((len(self._caches), sizes[0], 0, sizes[1]), dtype)
-        self._runner = SessionRunner(session)
+        self._runner = runner
 
     def extend(self, tokens: Tensor, past: Tensor) -> tuple[NDArray[np.float32], Tensor]:
         """The logits after each of `tokens`, and what they add to the past."""
@@ -160,11 +158,12 @@ class SessionGeneratorBackend:
             settings = msgspec.json.decode((source / _SETTINGS).read_bytes(), type=_Settings)
         except (OSError, msgspec.DecodeError) as error:
             raise UnsupportedModel("The built generator is damaged.") from error
-        session = yield from in_steps(lambda: self._open(Path(settings.model)))
-        return SessionGenerator(DecoderSession(session, settings.head_width), settings.blocks)
+        runner = yield from in_steps(lambda: self._open(Path(settings.model)))
+        return SessionGenerator(DecoderSession(runner, settings.head_width), settings.blocks)
 
-    def _open(self, model: Path) -> ort.InferenceSession:
+    def _open(self, model: Path) -> SessionRunner:
         if self._device.kind != "gpu":
-            return open_session(model, self._threads)
-        ort.preload_dlls()
-        return open_cuda_session(model, self._threads, self._device.index)
+            return SessionRunner(open_session(model, self._threads))
+        from duolane.backends.ort.cuda.context import Context
+
+        return Context(self._device.index, self._threads).open(model, False, model.parent)

@@ -4,12 +4,10 @@ from collections.abc import Callable, Generator
 from functools import partial
 from pathlib import Path
 
-import onnxruntime as ort
-
-from duolane.backends.base import Loading, WarmingRunner
+from duolane.backends.base import Loading, Runner, WarmingRunner
 from duolane.backends.ort.cuda.context import Context
 from duolane.backends.ort.cuda.prepare import prepare
-from duolane.backends.ort.session import as_tensor, in_steps
+from duolane.backends.ort.session import in_steps
 from duolane.models.spec import Tensors
 
 
@@ -21,23 +19,16 @@ class CudaBackend:
         model = yield from in_steps(partial(prepare, source))
         opening = partial(self._context.open, model.source, model.has_fp16, source.parent)
         session = yield from in_steps(opening)
-        return CudaRunner(self._context, session, opening if model.keeps_one_plan else None)
+        return CudaRunner(session, opening if model.keeps_one_plan else None)
 
 
 class CudaRunner(WarmingRunner):
     """A session copies the inputs into its own arena, so closing it frees all that it took."""
 
-    def __init__(
-        self,
-        context: Context,
-        session: ort.InferenceSession,
-        open_another: Callable[[], ort.InferenceSession] | None,
-    ) -> None:
+    def __init__(self, session: Runner, open_another: Callable[[], Runner] | None) -> None:
         """With `open_another`, each batch size over 1 that is warmed gets a session of its own."""
-        self._context = context
         self._open_another = open_another
         self._sessions = {1: session}  # by their rows. The first also takes all other sizes
-        self._outputs = [output.name for output in session.get_outputs()]
 
     def warm_up(self, inputs: Tensors) -> Generator[None, None, None]:
         if self._open_another and _rows(inputs) not in self._sessions:
@@ -45,12 +36,11 @@ class CudaRunner(WarmingRunner):
         yield from in_steps(partial(self.run, inputs))
 
     def run(self, inputs: Tensors) -> Tensors:
-        session = self._sessions.get(_rows(inputs), self._sessions[1])
-        values = self._context.run(session, self._outputs, inputs)
-        return dict(zip(self._outputs, map(as_tensor, values), strict=True))
+        return self._sessions.get(_rows(inputs), self._sessions[1]).run(inputs)
 
     def close(self) -> None:
-        self._sessions.clear()
+        for session in self._sessions.values():
+            session.close()
 
 
 def _rows(inputs: Tensors) -> int:

@@ -6,7 +6,7 @@ wording does not decide it: after any error, a small trial model shows whether C
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 import onnxruntime as ort
 from onnx import numpy_helper, parser
 
-from duolane.backends.ort.cpu import RUN_FAILED
+from duolane.backends.ort.cpu import RUN_FAILED, SessionRunner
 from duolane.backends.ort.cuda.index_checks import failed_check
 from duolane.backends.ort.session import CPU, CUDA, explain, open_session
 from duolane.models.errors import (
@@ -27,7 +27,6 @@ from duolane.models.errors import (
     UnsupportedModel,
     WorkerFailed,
 )
-from duolane.models.spec import Tensors
 
 _FULL = re.compile(
     "Failed to allocate memory for requested buffer|CUDA failure 2:|cudaErrorMemoryAllocation"
@@ -51,6 +50,18 @@ _TRIAL_INPUTS = {"x": np.ones((1, 1, 4, 4), np.float32)}
 _TRIAL_ANSWER = -2 * 9 * 9
 
 
+class _Runner(SessionRunner):
+    def __init__(
+        self, session: ort.InferenceSession, own_fault: Callable[[Exception], DuolaneError | None]
+    ) -> None:
+        super().__init__(session)
+        self._own_fault = own_fault
+
+    def _blame(self, error: Exception) -> DuolaneError:
+        why = failed_check(str(error)) or explain(error)
+        return self._own_fault(error) or BadInput(f"{RUN_FAILED}: {why}")
+
+
 class Context:
     def __init__(self, index: int, threads: int, limit_bytes: int | None = None) -> None:
         """`limit_bytes` is for the runs of one session. Raises DeviceFull or DeviceLost."""
@@ -72,21 +83,14 @@ class Context:
             kind = DeviceFull if _FULL.search(str(error)) else DeviceLost
             raise kind(f"CUDA does not start: {explain(error.__cause__ or error)}") from error
 
-    def open(self, model: Path | bytes, has_fp16: bool, folder: Path) -> ort.InferenceSession:
+    def open(self, model: Path | bytes, has_fp16: bool, folder: Path) -> SessionRunner:
         """`folder` holds the model's external data."""
         try:
-            return self._open(model, has_fp16, folder)
+            return _Runner(self._open(model, has_fp16, folder), self._own_fault)
         except BadModel as error:
             if fault := self._own_fault(error):
                 raise fault from error
             raise
-
-    def run(self, session: ort.InferenceSession, outputs: Sequence[str], inputs: Tensors) -> Any:
-        try:
-            return session.run(outputs, inputs)
-        except Exception as error:  # ONNX Runtime's exceptions share no narrower base
-            why = failed_check(str(error)) or explain(error)
-            raise self._own_fault(error) or BadInput(f"{RUN_FAILED}: {why}") from error
 
     def _open(
         self, model: Path | bytes, has_fp16: bool, folder: Path | None

@@ -82,7 +82,7 @@ def test_no_memory_is_the_callers_fault_only_past_the_whole_budget(load, card):
 def test_an_error_that_the_context_survives_goes_by_its_code(load, monkeypatch, message, kind):
     runner, run = load(scale(2)), fake_gpu.Session.run
 
-    def failing(session, outputs, inputs):
+    def failing(session, outputs, inputs, options=None):
         if inputs["x"].ndim == 2:
             raise RuntimeError(message)
         return run(session, outputs, inputs)
