@@ -24,6 +24,7 @@ class Memory(Struct, frozen=True):
 class WorkerInfo(Struct, frozen=True):
     id: int
     mode: Mode
+    generates: bool
 
 
 class Hardware(Struct, frozen=True):
@@ -38,6 +39,7 @@ class Machine:
 
     def __init__(self, pool: WorkerPool) -> None:
         self._handles = pool.handles
+        self._generating = pool.generation
         self._on_demand = {*pool.generation, pool.quarantine, pool.long_quarantine}
         self._measuring: asyncio.Task[list[Hardware]] | None = None
         self._measured_s = 0.0
@@ -62,7 +64,10 @@ class Machine:
             assert device
             kind = BOARDS if device.backend == BOARDS else device.kind
             name = f"{place.capitalize()} worker" if place in QUARANTINES else device.name
-            workers = [WorkerInfo(handle.worker.id, handle.worker.mode) for handle in handles]
+            workers = [
+                WorkerInfo(handle.worker.id, handle.worker.mode, handle in self._generating)
+                for handle in handles
+            ]
             found.append(Hardware(name, kind, workers, memory.get(place)))
         return found
 
