@@ -97,6 +97,9 @@ class Hold(Struct, eq=False):
         self.answer_bytes = size_bytes
         budget.count(self.caller, 0, more_bytes)
 
+    def drop_answer(self, sent_bytes: int) -> None:
+        self.add_answer(-min(sent_bytes, self.answer_bytes))
+
     def keep_answer(self, size_bytes: int) -> None:
         """Release the body's bytes, and count the finished answer instead."""
         self._budget.count(self.caller, -self.body_bytes, 0)

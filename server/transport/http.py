@@ -44,9 +44,11 @@ class HttpRequest(Struct, eq=False):
     keep_alive: bool
     id: str
     hold: Hold
+    is_http_1_0: bool = False
     unread: bytes | bytearray = b""  # of its body
     more_headers: bytes = b""  # lines for its answer, whatever that is
     on_disconnect: Callable[[], None] | None = None
+    on_abort: Callable[[DuolaneError], None] | None = None  # ends an answer that has begun
     error_reply: Callable[[DuolaneError], Reply] = error_reply  # its protocol's
     is_started: bool = False  # its handler has it
     is_received: bool = False  # all of its body has come
@@ -159,7 +161,8 @@ class HttpRequest(Struct, eq=False):
             self._arrival.set_result(None)
 
     def _end(self) -> None:
-        self.is_over, self.on_disconnect, self.unread = True, None, b""
+        self.is_over, self.unread = True, b""
+        self.on_disconnect = self.on_abort = None
         self.hold.release()
         if self._arrival:
             self.wake()
@@ -258,16 +261,16 @@ class HttpConnection(asyncio.Protocol):
                 self._refuse(error := self._head_too_large())
                 raise error  # stops the parser
         self._head_bytes = 0
-        keep_alive = parser.should_keep_alive() and (
-            b"connection" not in headers or parser.get_http_version() != "1.0"
-        )
+        keep_alive, is_1_0 = parser.should_keep_alive(), False
+        if (not keep_alive or b"connection" in headers) and parser.get_http_version() == "1.0":
+            keep_alive, is_1_0 = False, True
         method, id, hold = (
             parser.get_method(),
             request_id(headers),
             Hold(self._budget, self.address),
         )
         self._incoming = request = HttpRequest(
-            self, method, self._url, headers, self._arrived_ns, keep_alive, id, hold
+            self, method, self._url, headers, self._arrived_ns, keep_alive, id, hold, is_1_0
         )
         self._requests.append(request)
         self._headers = {}  # or a trailer would pass for a header
@@ -354,6 +357,8 @@ class HttpConnection(asyncio.Protocol):
             self.transport.close()
 
     def abort(self) -> None:
+        if self._requests and (on_abort := self._requests[0].on_abort):
+            on_abort(stopping())
         self._refuse(stopping())
         self.transport.abort()
 
