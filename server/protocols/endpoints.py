@@ -6,6 +6,7 @@ FastAPI would cost several times a small model's run.
 import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from typing import cast
 from urllib.parse import unquote
 
 import httptools
@@ -20,9 +21,15 @@ from duolane.server.protocols.native.stream import Streams
 from duolane.server.protocols.oip.codec import OipCodec
 from duolane.server.protocols.openai import errors as openai_errors
 from duolane.server.protocols.openai.codec import EmbeddingCodec, RerankCodec
+from duolane.server.protocols.openai.completions.codec import (
+    ChatCodec,
+    CompletionCodec,
+    GenerationCodec,
+)
 from duolane.server.protocols.tf.codec import TfCodec
 from duolane.server.telemetry.record import Record
 from duolane.server.transport.asgi import run_asgi
+from duolane.server.transport.events import EventStream
 from duolane.server.transport.http import HttpRequest
 from duolane.server.transport.status import OK, Reply, for_the_caller
 
@@ -32,13 +39,19 @@ INFERENCE: tuple[tuple[re.Pattern[str], Callable[[], Codec]], ...] = (
     (re.compile(f"{_MODEL}/predict"), NativeCodec),
     (re.compile(r"/v1/models/(.+?)(?:/(?:versions|labels)/([^/]+))?:predict"), TfCodec),
 )
-ROUTED_BY_BODY: Mapping[bytes, Callable[[], RoutingCodec]] = {
+_WHOLE: Mapping[bytes, Callable[[], RoutingCodec]] = {
     b"/v1/embeddings": EmbeddingCodec,
     b"/v1/rerank": RerankCodec,
     b"/v2/rerank": RerankCodec,
 }
+_GENERATING: Mapping[bytes, type[GenerationCodec]] = {
+    b"/v1/chat/completions": ChatCodec,
+    b"/v1/completions": CompletionCodec,
+}
+ROUTED_BY_BODY = {*_WHOLE, *_GENERATING}
 _STREAM = re.compile(f"{_MODEL}/stream")
-BODY_MODULES = [f"{__package__}.{protocol}.body" for protocol in ("native", "oip", "openai", "tf")]
+_PROTOCOLS = ("native", "oip", "openai", "openai.completions", "tf")
+BODY_MODULES = [f"{__package__}.{protocol}.body" for protocol in _PROTOCOLS]
 
 
 class Endpoints:
@@ -64,7 +77,7 @@ class Endpoints:
                 request.on_disconnect, body = call.cancel, request.small_body()
                 self._door.serve(call, request.read_body if body is None else body)
             elif path in ROUTED_BY_BODY and request.method == b"POST":
-                self._serve_by_body(request, query, ROUTED_BY_BODY[path]())
+                self._serve_by_body(request, path, query)
             elif request.method == b"OPTIONS" and headers.get(b"origin") in origins.allowed:
                 request.respond(Reply(OK, PREFLIGHT_HEADERS, b""))
             else:
@@ -73,9 +86,15 @@ class Endpoints:
         except DuolaneError as error:
             request.respond(for_the_caller(error, request.connection.port.errors))
 
-    def _serve_by_body(self, request: HttpRequest, query: bytes, codec: RoutingCodec) -> None:
+    def _serve_by_body(self, request: HttpRequest, path: bytes, query: bytes) -> None:
+        on_end: Callable[[Reply | DuolaneError], None]
+        if path in _GENERATING:  # whose servable writes through a TokenCodec's methods instead
+            events = EventStream(request)
+            codec, on_end = cast(RoutingCodec, _GENERATING[path](events)), events.end
+        else:
+            codec, on_end = _WHOLE[path](), request.respond
         record = Record(request.id, "", request.arrived_ns, request.headers.get(b"traceparent"))
-        call = Call(record, None, request.headers, query, codec, request.hold, request.respond)
+        call = Call(record, None, request.headers, query, codec, request.hold, on_end)
         request.on_disconnect, request.error_reply = call.cancel, openai_errors.error_reply
         self._door.serve_by_body(call, codec, request.read_body)
 

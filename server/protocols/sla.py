@@ -97,6 +97,15 @@ def parse_sla(
     )
 
 
+def pace_of(query: bytes, **fields: float | None) -> dict[str, float | None]:
+    """A generation's promises, each from the body's field or else from the query."""
+    given = parse_query(query) | {key: ms for key, ms in fields.items() if ms is not None}
+    return {
+        key: min(_amount(key, given[key]), LONGEST_DEADLINE_MS) if key in given else None
+        for key in fields
+    }
+
+
 def _amount(name: str, value: Any) -> float:
     number = number_or_nan(value)
     if not 0 <= number < math.inf:

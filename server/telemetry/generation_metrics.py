@@ -81,7 +81,7 @@ class GenerationMetrics:
             (((model, kind), n) for model, its in series for kind, n in its.tokens.items()),
         )
         yield counters(
-            "duolane_generations",
+            "duolane_generation_endings",
             "Generations that ended without an error.",
             ("model", "ended_by"),
             (((model, by), n) for model, its in series for by, n in its.endings.items()),

@@ -1,1 +1,1 @@
-"""OpenAI's routes for embeddings and models, and the rerank routes of Cohere and Jina."""
+"""OpenAI's routes for completions, embeddings and models, and Cohere's and Jina's for reranking."""

@@ -13,20 +13,20 @@ from duolane.server.inference.body_limits import BodyLimits
 Count = Annotated[int, Meta(ge=1)]
 
 
-def _said(description: str) -> Meta:
+def said(description: str) -> Meta:
     return Meta(description=description)
 
 
 class RoutedRequest(Struct, forbid_unknown_fields=True, kw_only=True, omit_defaults=True):
-    model: Annotated[str, _said("A name, or `name:version` or `name:alias`.")]
-    deadline_ms: Annotated[float | None, _said("Time allowed from the first byte.")] = None
-    mode: Annotated[Literal["auto", "latency", "throughput"] | None, _said("Pins a lane.")] = None
+    model: Annotated[str, said("A name, or `name:version` or `name:alias`.")]
+    deadline_ms: Annotated[float | None, said("Time allowed from the first byte.")] = None
+    mode: Annotated[Literal["auto", "latency", "throughput"] | None, said("Pins a lane.")] = None
     on_miss: Annotated[
-        Literal["reject", "run"] | None, _said("`run` answers late rather than refuse.")
+        Literal["reject", "run"] | None, said("`run` answers late rather than refuse.")
     ] = None
-    priority: Annotated[int | None, _said("1 is the most urgent. 0 is refused first.")] = None
+    priority: Annotated[int | None, said("1 is the most urgent. 0 is refused first.")] = None
     precision: Annotated[
-        Literal["auto", "fp32", "fp16", "int8"] | None, _said("A quantized variant to run.")
+        Literal["auto", "fp32", "fp16", "int8"] | None, said("A quantized variant to run.")
     ] = None
 
 
@@ -35,31 +35,31 @@ class EmbeddingRequest(RoutedRequest, kw_only=True):
 
     input: Annotated[
         str | list[str | int | list[int]],
-        _said("A text or a list of texts; or the model's own token ids, or a list of such lists."),
+        said("A text or a list of texts; or the model's own token ids, or a list of such lists."),
     ]
     encoding_format: Annotated[
-        Literal["float", "base64"] | None, _said("`base64` is of little-endian 32-bit floats.")
+        Literal["float", "base64"] | None, said("`base64` is of little-endian 32-bit floats.")
     ] = None
     dimensions: Annotated[
-        Count | None, _said("Keeps this many values, before the model's normalizing.")
+        Count | None, said("Keeps this many values, before the model's normalizing.")
     ] = None
-    prompt_name: Annotated[str | None, _said("One of the config's `text.prompts`.")] = None
-    user: Annotated[str | None, _said("Ignored.")] = None
+    prompt_name: Annotated[str | None, said("One of the config's `text.prompts`.")] = None
+    user: Annotated[str | None, said("Ignored.")] = None
 
 
 class RerankRequest(RoutedRequest, kw_only=True):
     """A query and documents to rank, in the form of Cohere and Jina."""
 
-    query: Annotated[str, _said("What the documents should answer.")]
-    documents: Annotated[list[str | dict[str, Any]], _said("Texts, or objects with `text`.")]
-    top_n: Annotated[Count | None, _said("How many results to give. By default, all.")] = None
-    return_documents: Annotated[bool | None, _said("Gives each result its `document`.")] = None
+    query: Annotated[str, said("What the documents should answer.")]
+    documents: Annotated[list[str | dict[str, Any]], said("Texts, or objects with `text`.")]
+    top_n: Annotated[Count | None, said("How many results to give. By default, all.")] = None
+    return_documents: Annotated[bool | None, said("Gives each result its `document`.")] = None
     rank_fields: Annotated[
-        list[str] | None, _said("The keys of an object to rank it by, in place of `text`.")
+        list[str] | None, said("The keys of an object to rank it by, in place of `text`.")
     ] = None
-    max_tokens_per_doc: Annotated[Count | None, _said("Cuts each document to this length.")] = None
+    max_tokens_per_doc: Annotated[Count | None, said("Cuts each document to this length.")] = None
     max_chunks_per_doc: Annotated[
-        Literal[1] | None, _said("Only 1: a long document is cut, and not ranked in parts.")
+        Literal[1] | None, said("Only 1: a long document is cut, and not ranked in parts.")
     ] = None
 
 
@@ -97,8 +97,12 @@ def parse_rerank(body: bytes, limits: BodyLimits) -> tuple[RerankRequest, Pairs]
 
 def _parse(body: bytes, limits: BodyLimits, kind: type[Request]) -> Request:
     limits.check_json(body)
+    return convert(parse_json(body), kind)
+
+
+def convert(document: object, kind: type[Request]) -> Request:
     try:
-        return msgspec.convert(parse_json(body), kind, strict=False)  # so 4.0 may be a count
+        return msgspec.convert(document, kind, strict=False)  # so 4.0 may be a count
     except (msgspec.ValidationError, UnicodeError) as error:
         known = f" Known: {', '.join(kind.__struct_fields__)}." if "unknown" in str(error) else ""
         raise BadInput(f"The body is not valid: {error!s:.200}.{known}") from error

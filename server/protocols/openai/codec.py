@@ -51,12 +51,11 @@ def split_model(text: str) -> tuple[str, str | None]:
     return name, version or None
 
 
-class _ListCodec(ABC, Generic[Request]):
-    """A request that names its model, and whose answer has an entry for each text."""
+class RoutedCodec(Generic[Request]):
+    """Reads a request whose body has its model and its SLA."""
 
     _request: Request
     _parse: Parse
-    _entries: Sequence[Piece] = ()
 
     def parser(self, body: bytes) -> tuple[Parse, Place]:
         is_slow = len(body) > QUICK_BYTES and is_slow_json(body)
@@ -66,13 +65,19 @@ class _ListCodec(ABC, Generic[Request]):
         self._request, self._inputs = rest, inputs
         return split_model(rest.model)
 
-    def reader(self, call: Call, body: bytes) -> tuple[Read, Place]:
-        call.wants_items, call.options = True, self._begin(call)
-        return lambda *_: (self._request, self._inputs), "here"
-
     def sla(self, call: Call, rest: Request | None) -> Sla:
         fields = {key: value for key in sla.KEYS if (value := getattr(rest, key, None)) is not None}
         return sla.sla_of(call.query, call.headers, fields)
+
+
+class _ListCodec(RoutedCodec[Request], ABC):
+    """For an answer that has an entry for each text."""
+
+    _entries: Sequence[Piece] = ()
+
+    def reader(self, call: Call, body: bytes) -> tuple[Read, Place]:
+        call.wants_items, call.options = True, self._begin(call)
+        return lambda *_: (self._request, self._inputs), "here"
 
     def encode(self, call: Call, outputs: Tensors) -> Awaitable[None]:
         assert call.items
@@ -106,7 +111,7 @@ class EmbeddingCodec(_ListCodec[EmbeddingRequest]):
     def _begin(self, call: Call) -> Options:
         interpreter, request = call.deployment.interpreter, self._request
         if not (isinstance(interpreter.task, Embedder) and interpreter.texts):
-            raise _other_task(call, "embed texts", "text.pooling")
+            raise other_task(call, "embed texts", "text.pooling")
         self._embedder = interpreter.task
         self._embedder.check_dimensions(request.dimensions)
         return Options(prompt_name=request.prompt_name, dimensions=request.dimensions)
@@ -131,7 +136,7 @@ class RerankCodec(_ListCodec[RerankRequest]):
 
     def _begin(self, call: Call) -> Options:
         if not (ranker := call.deployment.interpreter.ranker):
-            raise _other_task(call, "give one score for a pair of texts", "one label")
+            raise other_task(call, "give one score for a pair of texts", "one label")
         self._ranker = ranker
         return Options(max_second_tokens=self._request.max_tokens_per_doc)
 
@@ -147,13 +152,15 @@ class RerankCodec(_ListCodec[RerankRequest]):
         return answers.Ranking(id, cast(Any, GAP), model, call.version, usage, served)
 
 
-def _other_task(call: Call, wanted: str, setting: str) -> BadInput:
+def other_task(call: Call, wanted: str, setting: str) -> BadInput:
     name, doing = call.record.model, _describe(call.deployment.interpreter)
     advice = doing or f"Its config names no task: it needs a tokenizer and {setting}."
     return BadInput(f"The model {name!r} does not {wanted}. {advice}")
 
 
 def _describe(interpreter: Interpreter) -> str | None:
+    if interpreter.language:
+        return "It generates text: send it to /v1/chat/completions or /v1/completions."
     if not interpreter.task:
         return None
     of = "pictures" if interpreter.images else "texts" if interpreter.texts else "tensors"

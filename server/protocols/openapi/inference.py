@@ -8,6 +8,12 @@ from duolane.server.protocols.oip.body import HEADER_LENGTH, InferRequest
 from duolane.server.protocols.oip.codec import InferAnswer
 from duolane.server.protocols.openai.answers import EmbeddingList, Ranking
 from duolane.server.protocols.openai.body import EmbeddingRequest, RerankRequest
+from duolane.server.protocols.openai.completions.answers import (
+    ChatCompletion,
+    ChatCompletionChunk,
+    TextCompletion,
+)
+from duolane.server.protocols.openai.completions.body import ChatRequest, CompletionRequest
 from duolane.server.protocols.openapi.examples import DOUBLE, PREDICTION, small_photo
 from duolane.server.protocols.openapi.parts import (
     Json,
@@ -16,6 +22,7 @@ from duolane.server.protocols.openapi.parts import (
     form_or_file,
     header,
     json_content,
+    ref,
     request_body,
     schemas_of,
 )
@@ -27,9 +34,21 @@ from duolane.server.protocols.tf.codec import TfAnswer
 TYPES = (
     *(PredictBody, Prediction, InferRequest, InferAnswer, TfRequest, TfAnswer),
     *(EmbeddingRequest, EmbeddingList, RerankRequest, Ranking),
+    *(ChatRequest, ChatCompletion, ChatCompletionChunk, CompletionRequest, TextCompletion),
 )
 
 _NEEDS_DOUBLE = f'It needs the model `{DOUBLE}`, which the example of "Repository load" uploads.'
+_NEEDS_CHAT = (
+    "It needs a language model named `chat`, and the demo has none: "
+    "`duolane push chat hf:HuggingFaceTB/SmolLM2-135M-Instruct`."
+)
+_GENERATING = (
+    "It is admitted only if `first_token_ms` and `per_token_ms` will hold, and `served` says "
+    "whether they did. At `deadline_ms` the text so far is the answer.\n\n"
+    "With `stream`, each event's data is a chunk, and the last is `[DONE]`. A failure after the "
+    "stream has begun is an event with `error`.\n\n"
+    "Any other field is refused, unless its value asks for nothing, as `n: 1` and null do."
+)
 _HEADERS = {
     "X-Request-Id": header("The request's own, if it sent one. The log has it too."),
     "X-Duolane-Mode": header("The lane that ran it."),
@@ -48,6 +67,8 @@ def inference_operations() -> Iterator[tuple[str, Json]]:
     ):
         yield path % "", describe()
         yield path % "/versions/{version}", describe()
+    yield "/v1/chat/completions", _chat()
+    yield "/v1/completions", _complete()
     yield "/v1/embeddings", _embed()
     yield "/v1/rerank", _rerank("rerank_v1")
     yield "/v2/rerank", _rerank("rerank_v2")
@@ -104,6 +125,41 @@ def _tf_predict() -> Json:
         **request_body(json_content(TfRequest, picture=body)),
         **_answer(TfAnswer),
     }
+
+
+def _chat() -> Json:
+    question = {"role": "user", "content": "Why do cats purr?"}
+    body = {"model": "chat", "messages": [question], "max_tokens": 32}
+    paced = body | {"stream": True, "first_token_ms": 2000, "per_token_ms": 250}
+    examples = {
+        "whole": example("A whole answer", body, _NEEDS_CHAT),
+        "streamed": example("A stream, with a pace", paced, _NEEDS_CHAT),
+    }
+    return {
+        "operationId": "create_chat_completion",
+        "summary": "Chat, at a promised pace",
+        "description": f"The model's own chat template makes the prompt. {_GENERATING}",
+        **request_body(json_content(ChatRequest, **examples)),
+        **_whole_or_streamed(ChatCompletion, ChatCompletionChunk),
+    }
+
+
+def _complete() -> Json:
+    body = {"model": "chat", "prompt": "Cats purr because", "max_tokens": 32}
+    whole = example("A whole answer", body, _NEEDS_CHAT)
+    return {
+        "operationId": "create_completion",
+        "summary": "Go on with a text, at a promised pace",
+        "description": f"The prompt is taken as it is, without a template. {_GENERATING}",
+        **request_body(json_content(CompletionRequest, whole=whole)),
+        **_whole_or_streamed(TextCompletion, TextCompletion),
+    }
+
+
+def _whole_or_streamed(whole: type, chunk: type) -> Json:
+    content = json_content(whole) | {"text/event-stream": {"schema": ref(chunk)}}
+    headers = {name: about for name, about in _HEADERS.items() if name != "Server-Timing"}
+    return {"responses": {"200": {"headers": headers, "content": content}}}
 
 
 def _embed() -> Json:

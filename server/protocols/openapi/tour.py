@@ -13,6 +13,8 @@ INTRODUCTION = f"""
 3. **Predict**, with `deadline_ms`. The server runs a tight request alone and batches a loose one,
    or refuses at once if it cannot be in time. `served` in the answer says what it did.
 
+A language model **generates** on OpenAI's routes, with `first_token_ms` and `per_token_ms`.
+
 **Examples.** On `duolane serve --demo` they run as they are, from top to bottom, except where one
 says what else it needs. Those that upload or delete a model use the name `{UPLOADED}`.
 
@@ -55,7 +57,10 @@ CHAPTERS: Mapping[str, Chapter] = {
     "Deleting": Chapter("This cannot be undone.", ("delete_a_version", "delete_a_model")),
     "OpenAI and Cohere": Chapter(
         "For their clients. Errors here have the form that those clients read.",
-        ("list_model_cards", "create_embeddings", "rerank_v1", "rerank_v2"),
+        (
+            *("list_model_cards", "create_chat_completion", "create_completion"),
+            *("create_embeddings", "rerank_v1", "rerank_v2"),
+        ),
     ),
     "Open Inference Protocol": Chapter(
         "For the clients of Triton and KServe. gRPC has a port of its own.",

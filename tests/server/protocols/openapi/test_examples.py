@@ -3,6 +3,7 @@
 import pytest
 
 from tests.api_document import ApiDocument, upload_text_model
+from tests.chats import upload_talker
 from tests.live import NO_OPENCL, eventually, running
 from tests.onnx_models import model, normal, scale
 from tests.quantizing import pictures
@@ -54,6 +55,7 @@ def test_every_example_runs_on_the_demo_and_is_answered_as_the_schema_says(tmp_p
         run("repository_load")
         upload_text_model(server, "minilm", "N, L, 3", {"text": {"pooling": "mean"}})
         upload_text_model(server, "reranker", "N, 1", {"labels": ["relevant"]})
+        upload_talker(server, "chat")
         weighted = model("(float[N, 3] x) => (float[N, 3] y) { y = Mul(x, w) }", w=normal(3))
         graph, weights = with_external_data(weighted)
         server.upload("parts", zipped({"model.onnx": graph, "weights.bin": weights}), NO_OPENCL)
