@@ -53,6 +53,26 @@ export function request(method, path, options = {}) {
 
 export const get = (path, options) => request("GET", path, options);
 
+/** Posts, and yields the JSON of each server-sent event up to OpenAI's `[DONE]`. */
+export async function* events(path, options) {
+  const response = await request("POST", path, { ...options, as: null });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let [rest, isDone] = ["", false];
+  for (;;) {
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done) break;
+    const whole = (rest + value).split("\n\n");
+    rest = whole.pop();
+    for (const text of whole.map((event) => event.slice("data: ".length))) {
+      isDone = text === "[DONE]";
+      const data = isDone ? null : JSON.parse(text);
+      if (data?.error) throw failure(response.status, text);
+      if (data) yield data;
+    }
+  }
+  if (!isDone) throw new ApiError(0, { error: "The answer broke off." });
+}
+
 /** Clears the tab, once it is known which of the requests under way were refused too. */
 export async function keyRefused() {
   if (isRefused) return;
@@ -82,7 +102,7 @@ async function byFetch(method, path, { query, body, signal, key, as = "json" }) 
   try {
     const response = await fetch(address(path, query), options);
     if (!response.ok) throw failure(response.status, await response.text());
-    return await response[as]();
+    return as ? await response[as]() : response;
   } catch (error) {
     if (error instanceof ApiError || error.name === "AbortError") throw error;
     throw new ApiError(0, { error: UNREACHABLE });
@@ -117,6 +137,6 @@ function failure(status, text) {
     // A proxy's own error page.
   }
   if (!facts?.error) return new ApiError(status, { error: `The answer was HTTP ${status}.` });
-  // The rerank route words its errors for Cohere's and OpenAI's clients.
+  // The routes of OpenAI and Cohere word their errors for those clients.
   return new ApiError(status, { ...facts, error: facts.message ?? facts.error });
 }

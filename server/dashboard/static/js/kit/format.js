@@ -35,6 +35,7 @@ export const bytes = known((value) => {
 export const count = (value, noun, plural = `${noun}s`) =>
   `${number(value)} ${value === 1 ? noun : plural}`;
 export const shape = (sizes) => sizes.map((n) => (n < 0 ? "any" : n)).join(" × ") || "scalar";
+export const workerName = ({ mode, generates }) => (generates ? "Generation" : LANES[mode]);
 export const backend = (name) => BACKENDS[name] ?? name;
 export const clock = (epochMs) => CLOCK.format(epochMs);
 export const date = (text) => DATE.format(new Date(text));

@@ -2,7 +2,7 @@
 
 import { chart } from "../kit/chart.js";
 import { h, update } from "../kit/dom.js";
-import { bytes, clock, LANES, ms, number, percent, sum } from "../kit/format.js";
+import { bytes, clock, LANES, ms, number, percent, sum, workerName } from "../kit/format.js";
 import { card, figure, meter } from "../kit/panels.js";
 import { lastSeconds } from "./period.js";
 
@@ -115,9 +115,9 @@ export function devices() {
   const gauge = (label, value, ...rest) =>
     h("div.gauge", h("div.row.apart", h("span.muted", label), h("strong", value)), rest);
   function device({ name, kind, workers, memory }, recent) {
-    const loads = workers.map(({ id, mode }) => [recent.load(id) || 0, mode]);
-    const tag = ([load, mode]) =>
-      h("span.tag", { class: mode }, LANES[mode], h("b", percent(load)));
+    const loads = workers.map((worker) => [recent.load(worker.id) || 0, worker.mode, worker]);
+    const tag = ([load, mode, worker]) =>
+      h("span.tag", { class: mode }, workerName(worker), h("b", percent(load)));
     const total = Math.min(1, sum(loads.map(([load]) => load)));
     return h(
       "div.stack",

@@ -9,7 +9,7 @@ const KEPT_SPANS = 3000;
 const KEPT_CASES = 1000; // of those on time, and as many of the others
 
 export const outcomeOf = (request) =>
-  request.error ? "failed" : request.served.deadline_met ? "on time" : "late";
+  request.error ? "failed" : request.served.miss_cause ? "late" : "on time";
 
 export class Feed extends EventTarget {
   /** The server's last report, with `seconds`, `spans` and `cases` gathered over all of them. */

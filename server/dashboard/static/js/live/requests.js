@@ -56,7 +56,7 @@ function row(request) {
     h("button.link.covers", { onclick: () => explain([request]) }, clock(request.ended_ms)),
     request.model,
     served ? laneTag(served.mode) : NONE,
-    served?.reason ?? request.error.code,
+    served ? (served.reason ?? served.ended_by) : request.error.code,
     served?.batch_size ?? NONE,
     ms(served?.total_ms),
     ms(served?.deadline_ms || NaN),

@@ -2,7 +2,7 @@
 
 import { segmented } from "../kit/controls.js";
 import { fill, h, update } from "../kit/dom.js";
-import { clock, LANES } from "../kit/format.js";
+import { clock, workerName } from "../kit/format.js";
 import { card } from "../kit/panels.js";
 import { layOut, paint, ROW } from "./timeline_marks.js";
 import { describeSpan, explain } from "./why.js";
@@ -109,10 +109,10 @@ export function timeline(feed, signal, ...tools) {
 
 function rowsOf({ hardware }) {
   const rows = hardware.flatMap(({ name, kind, workers }, device) =>
-    workers.map(({ id, mode }) => {
+    workers.map((worker) => {
       const place =
         hardware.length > 1 && h("small", { title: name }, kind === "overlay" ? "Overlay" : name);
-      return { worker: id, device, name: LANES[mode], tone: mode, place };
+      return { worker: worker.id, device, name: workerName(worker), tone: worker.mode, place };
     }),
   );
   return [...rows, { name: "Not served", tone: "bad" }];

@@ -72,7 +72,7 @@ export function paint(canvas, marks, chosen) {
       const from = Math.max(x, pause.x);
       box("paused", from, top, Math.min(x + width, pause.x + pause.width + 1) - from, height);
     }
-    if (cases.some((each) => each.served?.deadline_met === false)) {
+    if (cases.some((each) => each.served?.miss_cause)) {
       box("warning", x, top - 4, Math.max(width, 4), 7);
     }
     const room = Math.min(width, ...pauses.map((pause) => pause.x - x));

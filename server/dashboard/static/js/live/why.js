@@ -5,12 +5,15 @@ import { fill, h } from "../kit/dom.js";
 import { backend, clock, count, LANES, ms, sum } from "../kit/format.js";
 import { badge, facts, laneTag, meter, notice } from "../kit/panels.js";
 import { versionOf } from "../store.js";
+import { generationStory, isGeneration, paceFigures } from "./pace.js";
 
 const STAGES = [
   ["receive_ms", "Receiving", "faint"],
   ["preprocess_ms", "Decoding", "neutral"],
   ["queue_ms", "Waiting", "warning"],
   ["run_ms", "Running"],
+  ["prefill_ms", "Prompt", "paused"],
+  ["decode_ms", "Generating"],
   ["preempted_ms", "Paused", "paused"],
   ["postprocess_ms", "Answering", "faint"],
 ];
@@ -23,6 +26,9 @@ const MISSES = {
   preempted: "the latency lane paused it for longer than predicted",
   slow_postprocess: "writing the answer took long",
   admitted_late: "it was accepted without a promise",
+  slow_first_token: "its first token came later than promised",
+  long_gap: "a gap between two tokens was longer than promised",
+  past_deadline: "it went on past its deadline",
 };
 
 const FAILURES = {
@@ -36,7 +42,8 @@ const FAILURES = {
 
 export function outcomeBadge({ served, error }) {
   if (error) return badge(FAILURES[error.code]?.[0] ?? "Failed", "bad");
-  return served.deadline_met ? badge("On time", "good") : badge("Late", "warning");
+  if (served.miss_cause) return badge("Late", "warning");
+  return served.deadline_met ? badge("On time", "good") : badge("Cut short");
 }
 
 /** `costs` are those of this request's shape, if they are known. */
@@ -63,18 +70,24 @@ function whyThisLane({ reason, mode, deadline_ms: deadline }, costs) {
 }
 
 function story(served, costs) {
-  const { batch_size: rows, preempted_ms: paused, miss_cause: cause } = served;
+  const cause = served.miss_cause;
+  const told = isGeneration(served) ? generationStory(served) : runStory(served, costs);
+  return [...told, cause && `It was late because ${MISSES[cause] ?? cause}.`].filter(Boolean);
+}
+
+function runStory(served, costs) {
+  const { batch_size: rows, preempted_ms: paused } = served;
   return [
     whyThisLane(served, costs),
     rows > 1 ? `It ran in a batch of ${rows} rows.` : "It ran alone.",
     paused > 0 && `The run was paused for ${ms(paused)} to let urgent requests through.`,
     served.fallback && `The lane ran ONNX Runtime for it. ${served.fallback}`,
-    cause && `It was late because ${MISSES[cause] ?? cause}.`,
-  ].filter(Boolean);
+  ];
 }
 
 function stages(served) {
-  const parts = STAGES.map(([key, label, tone]) => [served[key], label, tone ?? served.mode]);
+  const own = STAGES.filter(([key]) => key in served);
+  const parts = own.map(([key, label, tone]) => [served[key], label, tone ?? served.mode]);
   const whole = Math.max(served.deadline_ms, sum(parts.map(([time]) => time)));
   const bar = meter(...parts.map(([time, , tone]) => [time / whole, tone]));
   if (served.deadline_ms) {
@@ -99,7 +112,7 @@ function stages(served) {
 }
 
 /** Of a case from the history, or of anything else with `served` and `costs`, or `error`. */
-export function explanation(request) {
+export function explanation(request, { hasFigures = true } = {}) {
   const { served, costs, error } = request;
   if (error) {
     const title = FAILURES[error.code]?.[1] ?? "The request failed";
@@ -113,6 +126,7 @@ export function explanation(request) {
       badge(`${backend(served.backend)} · ${served.precision.toUpperCase()}`),
     ),
     h("p", story(served, costs).join(" ")),
+    hasFigures && isGeneration(served) && paceFigures(served),
     stages(served),
   ];
 }
@@ -126,11 +140,8 @@ function particulars({ id, model, version, ended_ms, served, costs, run, error }
     ["Request", h("code", id)],
     ["Ended", clock(ended_ms)],
     ["Code", error && h("code", error.code)],
-    ["Reason", served && h("code", served.reason)],
-    [
-      "Predicted",
-      served && `${ms(served.predicted_ms)}, ${ms(run.predicted_wait_ms)} of it waiting`,
-    ],
+    ["Reason", served?.reason && h("code", served.reason)],
+    ["Predicted", run && `${ms(served.predicted_ms)}, ${ms(run.predicted_wait_ms)} of it waiting`],
     ["Predicted", error?.predicted_ms && ms(error.predicted_ms)],
     ["Alone it costs", costs && Object.entries(costs.run_ms).map(cost)],
     ["Device", served?.device],

@@ -8,6 +8,7 @@ import { whileReady, whileStored } from "../models/shown.js";
 import { taskBadge } from "../models/task.js";
 import { follow, isAdmin, modelNamed, state } from "../store.js";
 import { bench } from "../try/bench.js";
+import { chat } from "../try/chat.js";
 
 /** The name and version of the last visit, which an address without a model leads back to. */
 let last = {};
@@ -18,7 +19,11 @@ export function tryPage({ name, version }) {
   return [
     top(name),
     whileStored("try", { name, version }, () =>
-      whileReady((signal) => [bench(signal), isAdmin() && burst(state.shown, signal)]),
+      whileReady((signal) =>
+        state.shown.offer.generates
+          ? chat(signal)
+          : [bench(signal), isAdmin() && burst(state.shown, signal)],
+      ),
     ),
   ];
 }

@@ -1,25 +1,24 @@
 // The form, the answer, and the lines that send the same request.
 
-import { copyable, segmented } from "../kit/controls.js";
+import { segmented } from "../kit/controls.js";
 import { fill, h, refill } from "../kit/dom.js";
 import { LANES } from "../kit/format.js";
 import { card, empty, notice } from "../kit/panels.js";
 import { explanation } from "../live/why.js";
-import { curlLine, pythonLines, sendCall } from "../models/call.js";
+import { sendCall } from "../models/call.js";
 import { precisionsOf } from "../models/quantize.js";
 import { follow, state } from "../store.js";
 import { deadlineSlider } from "./deadline.js";
 import { inputPicker } from "./kinds.js";
+import { sameRequest } from "./lines.js";
 import { sender } from "./sender.js";
-
-const WRITERS = { curl: curlLine, Python: pythonLines };
 
 /** By model: what was entered, and the `last` request with its outcome. Kept until a reload. */
 const drafts = new Map();
 
 export function bench(signal) {
   const model = state.shown;
-  if (!drafts.has(model.name)) drafts.set(model.name, { mode: "auto", language: "curl" });
+  if (!drafts.has(model.name)) drafts.set(model.name, { mode: "auto" });
   const draft = drafts.get(model.name);
   const answer = h("div.stack.answer", { "aria-live": "polite" });
   const lines = h("div");
@@ -48,15 +47,8 @@ export function bench(signal) {
       found && [show(found), h("hr")],
       explanation(draft.last),
     );
-    const language = segmented("Language", Object.keys(WRITERS).map(twice), draft.language, write);
-    const code = h("div");
-    function write(chosen) {
-      draft.language = chosen;
-      fill(code, copyable(WRITERS[chosen](call)));
-    }
-    write(draft.language);
     const about = call.files && "Run it in the folder that has the file.";
-    refill(lines, card("The same request", { about, tools: language }, code));
+    refill(lines, sameRequest(call, draft, about));
   }
 
   const requests = sender(predict, signal);
@@ -101,8 +93,6 @@ export function bench(signal) {
     fill(answer, empty("Nothing sent yet", "The answer, its lane and its times will show here."));
   return [h("div.columns", card("Request", {}, form), card("Answer", {}, answer)), lines];
 }
-
-const twice = (name) => [name, name];
 
 /** None if the version has no variant, and so there is nothing to choose. */
 function precisions() {
