@@ -44,6 +44,10 @@ def _has_large_weights(data: bytes) -> bool:
         graph = onnx.load_model_from_string(data).graph
     except DecodeError:
         return False
+    # Weights in blocks meet float activations. The exact mode also fails on such a graph.
+    has_blocks = any(a.name == "block_size" and a.i for node in graph.node for a in node.attribute)
+    if has_blocks and all(node.op_type != "QuantizeLinear" for node in graph.node):
+        return False
     constants = [a.t for node in graph.node if node.op_type == "Constant" for a in node.attribute]
     for tensor in (*graph.initializer, *constants):
         if tensor.data_type == onnx.TensorProto.INT8 and len(tensor.dims) > 1:
