@@ -119,9 +119,9 @@ class Catalog:
     def generator(self, device: Device) -> GeneratorBackend:
         if device.backend == OPENCL:
             devices.configure(self.threads, self.cache_dir)
-            from duolane.backends.opencl.decoder.backend import DecoderBackend
+            from duolane.backends.generators import ProvedDecoderBackend
 
-            return DecoderBackend(device, threads=self.threads, cache_dir=self.cache_dir)
+            return ProvedDecoderBackend(device, threads=self.threads, cache_dir=self.cache_dir)
         from duolane.backends.ort.generator import SessionGeneratorBackend
 
         return SessionGeneratorBackend(device, self.threads)

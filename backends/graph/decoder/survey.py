@@ -23,7 +23,7 @@ _TYPES: dict[int, tuple[str, int]] = {
 class DecoderSurvey:
     weight_bytes: int
     weight_type: str  # that of most of the bytes
-    head_width: int | None  # if a GroupQueryAttention tells it
+    head_width: int | None  # if the graph tells it
 
 
 def survey_decoder(path: Path) -> DecoderSurvey:
@@ -33,16 +33,22 @@ def survey_decoder(path: Path) -> DecoderSurvey:
         if tensor.data_type in _TYPES:
             name, size = _TYPES[tensor.data_type]
             sizes[name] += size * prod(tensor.dims)
-    return DecoderSurvey(sizes.total(), sizes.most_common(1)[0][0], _head_width(graph))
+    return DecoderSurvey(sizes.total(), sizes.most_common(1)[0][0], head_width_of(graph))
 
 
-def _head_width(graph: onnx.GraphProto) -> int | None:
-    """From the product that follows the attention, since its inputs leave the width open."""
+def head_width_of(graph: onnx.GraphProto) -> int | None:
+    """From a past's shape or, where that is open, from the product that follows the attention."""
+    for value in graph.input:
+        sizes = value.type.tensor_type.shape.dim
+        if value.name.startswith("past_key_values.") and len(sizes) == 4 and sizes[3].dim_value > 0:
+            return int(sizes[3].dim_value)
     shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
     heads: dict[str, int] = {}
     for node in graph.node:
         numbers = {attribute.name: attribute.i for attribute in node.attribute}
-        if node.op_type == "GroupQueryAttention" and numbers.get("num_heads"):
+        if node.op_type in ("Cast", "DequantizeLinear") and node.input[0] in shapes:
+            shapes[node.output[0]] = shapes[node.input[0]]
+        elif node.op_type == "GroupQueryAttention" and numbers.get("num_heads"):
             heads[node.output[0]] = numbers["num_heads"]
         elif len(node.input) > 1 and node.input[0] in heads and shapes.get(node.input[1]):
             return int(numbers.get("K", shapes[node.input[1]][0])) // heads[node.input[0]]

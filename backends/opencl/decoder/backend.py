@@ -1,20 +1,77 @@
-"""The OpenCL engine's generators."""
+"""The OpenCL engine's generators. A built one is a plan's folder, with its `Limits` beside it."""
 
+from collections.abc import Generator
+from dataclasses import replace
 from pathlib import Path
 
-from duolane.backends.base import Device, Loading
-from duolane.backends.steps import GeneratorReport, GeneratorRequest
+import msgspec
+
+from duolane.backends.base import Device
+from duolane.backends.opencl.backend import OpenCLBackend
+from duolane.backends.opencl.decoder.generator import PlanGenerator
+from duolane.backends.opencl.decoder.table import Limits
+from duolane.backends.opencl.devices import processor_flags
+from duolane.backends.opencl.runtime.folder import load_folder, write_folder
+from duolane.backends.opencl.runtime.runner import PlanRunner
+from duolane.backends.steps import BLOCK_TOKENS, GeneratorReport, GeneratorRequest
 from duolane.models.errors import UnsupportedModel
 
-_REFUSAL = "The OpenCL engine has no kernels for a decoder."
+_LIMITS = "limits.json"
 
 
 class DecoderBackend:
     def __init__(self, device: Device, *, threads: int, cache_dir: Path) -> None:
-        self._device = device
+        self.engine = OpenCLBackend(device, threads=threads, cache_dir=cache_dir)
+        self._threads = threads
 
-    def build(self, request: GeneratorRequest, folder: Path) -> GeneratorReport:
-        raise UnsupportedModel(_REFUSAL)
+    def compile(
+        self, request: GeneratorRequest, folder: Path, fewest_blocks: int = 0
+    ) -> GeneratorReport:
+        """Fill the folder. It must not serve until it is proved, which takes `fewest_blocks`."""
+        # Imported here, so that a serving process never pays for the compiler or for onnx.
+        from duolane.backends.graph.decoder.reader import read_decoder
+        from duolane.backends.opencl.decoder.compiler import compile_decoder
+        from duolane.backends.opencl.decoder.layout import Layout
+        from duolane.backends.opencl.probe import find_dot
 
-    def load(self, source: Path) -> Loading:
-        raise UnsupportedModel(_REFUSAL)
+        driver, target = self.engine.driver, self.engine.target
+        decoder = read_decoder(request.model, request.context)
+        layout = Layout.of(decoder, target)
+        if layout.weight_type == "int8" and target.family == "cpu":
+            target = replace(target, dot=find_dot(driver, target))
+        target = replace(target, abilities=(*target.abilities, *processor_flags() & {"f16c"}))
+        # The cache shares one buffer with the activations.
+        room = min(request.most_cache_bytes, target.max_buffer_bytes * 3 // 4)
+        blocks = replace(request, most_cache_bytes=room).blocks(layout.token_bytes)
+        limits = Limits(decoder.head.outputs, request.context, max(blocks, fewest_blocks))
+        compiled = compile_decoder(decoder, layout, limits, target)
+        plan = compiled.plan
+        for what, size in (("weights", plan.weight_bytes), ("KV cache", plan.arena_bytes)):
+            if size > target.max_buffer_bytes:
+                raise UnsupportedModel(
+                    f"The decoder needs {size / 2**20:.0f} MiB for its {what} on the OpenCL "
+                    f"device, over the limit of {target.max_buffer_bytes / 2**20:.0f} MiB."
+                )
+        binary = driver.compile(compiled.source)
+        fingerprint = self._fingerprint(encoded := msgspec.json.encode(limits))
+        write_folder(folder, fingerprint, plan, compiled.source, binary, compiled.weights)
+        (folder / _LIMITS).write_bytes(encoded)
+        cache_bytes = blocks * BLOCK_TOKENS * layout.token_bytes
+        return GeneratorReport(
+            limits.vocabulary, blocks, cache_bytes, plan.weight_bytes, layout.weight_type
+        )
+
+    def load(self, source: Path) -> Generator[None, None, PlanGenerator]:
+        try:
+            encoded = (source / _LIMITS).read_bytes()
+        except OSError as error:
+            raise UnsupportedModel(
+                f"The built plan is damaged: {_LIMITS} cannot be read."
+            ) from error
+        runner = yield from load_folder(source, self.engine.driver, self._fingerprint(encoded))
+        assert isinstance(runner, PlanRunner)
+        return PlanGenerator(runner, msgspec.json.decode(encoded, type=Limits))
+
+    def _fingerprint(self, limits: bytes) -> str:
+        """The limits keep kernels within their buffers, so the seal covers them too."""
+        return f"{self.engine.fingerprint} {limits.hex()}"

@@ -1,0 +1,66 @@
+
+// A tile of rows times a panel of weights, with the sums in registers. Every product calls it.
+// Each sum runs over k in order however many rows there are, so no row depends on its company.
+enum { AHEAD = 3072 };  // bytes by which the weights are fetched before their use
+
+{% if weight_type == "int8" %}
+// The activations are 16-bit integers, with a scale for each row and group: see prepare.cl.
+typedef char weight_pairs __attribute__((ext_vector_type(2 * LANES)));
+HELPER ivec widened(__global const uchar *p) { return AS(ivec, CONVERT(*(__global const weight_pairs *)p, shorts)); }
+
+HELPER void multiply_tile(const int rows, __global const float *x, __global const uchar *w, int depth, vec (*sums)[2]) {
+    UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = 0.0f;
+    ROLLED for (int group = 0; group < depth / GROUP; group++, x += CODED_GROUP, w += GROUP_BYTES) {
+        ivec dots[TILE_ROWS][2];
+        UNROLL for (int r = 0; r < rows; r++) dots[r][0] = dots[r][1] = 0;
+        _Pragma("unroll 2") for (int pair = 0; pair < GROUP / 2; pair++) {
+            __global const uchar *pairs = w + pair * 4 * SIDE;
+            prefetch_line(pairs + AHEAD);
+            const ivec left = widened(pairs), right = widened(pairs + 2 * SIDE);
+            UNROLL for (int r = 0; r < rows; r++) {
+                const ivec a = ((__global const int *)x)[r * GROUP / 2 + pair];
+                dots[r][0] = dot_shorts(dots[r][0], a, left);
+                dots[r][1] = dot_shorts(dots[r][1], a, right);
+            }
+        }
+        prefetch_line(w + GROUP * 2 * SIDE + AHEAD);
+        const ivec scales = load_ints((__global const int *)(w + GROUP * 2 * SIDE));
+        UNROLL for (int r = 0; r < rows; r++) {
+            const float scale = x[CODED_SCALES + r];
+            sums[r][0] += CONVERT(dots[r][0], vec) * (low_bf16(scales) * scale);
+            sums[r][1] += CONVERT(dots[r][1], vec) * (high_bf16(scales) * scale);
+        }
+    }
+}
+{% else %}
+HELPER void multiply_tile(const int rows, __global const float *x, __global const uchar *w, int depth, vec (*sums)[2]) {
+    vec totals[TILE_ROWS][2];
+    UNROLL for (int r = 0; r < rows; r++) totals[r][0] = totals[r][1] = 0.0f;
+    ROLLED for (int group = 0; group < depth / GROUP; group++, x += TILE_ROWS * GROUP) {
+        _Pragma("unroll 2") for (int k = 0; k < GROUP; k++, w += GROUP_BYTES / GROUP) {
+            UNROLL for (int line = 0; line < GROUP_BYTES / GROUP; line += 64) prefetch_line(w + line + AHEAD);
+{% if weight_type == "bf16" %}
+            const ivec words = *(__global const ivec *)w;
+            const vec left = low_bf16(words), right = high_bf16(words);
+{% elif weight_type == "fp16" %}
+            const vec left = load_fp16((__global const ushort *)w), right = load_fp16((__global const ushort *)w + SIDE);
+{% else %}
+            const vec left = load((__global const float *)w), right = load((__global const float *)w + SIDE);
+{% endif %}
+            UNROLL for (int r = 0; r < rows; r++) {
+                totals[r][0] += x[r * GROUP + k] * left;
+                totals[r][1] += x[r * GROUP + k] * right;
+            }
+        }
+    }
+    UNROLL for (int r = 0; r < rows; r++) sums[r][0] = totals[r][0], sums[r][1] = totals[r][1];
+}
+{% endif %}
+
+WIDE __attribute__((noinline)) void multiply(int rows, __global const float *x, __global const uchar *w, int depth, vec (*restrict sums)[2]) {
+    switch (rows) {
+{% for rows in range(1, sizes.TILE_ROWS + 1) %}
+    case {{ rows }}: multiply_tile({{ rows }}, x, w, depth, sums); break;
+{% endfor %}
+    }
+}
