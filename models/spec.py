@@ -44,6 +44,7 @@ class TensorSpec:
     datatype: str
     shape: Shape | None  # None when the model does not even declare the rank
     structured: bool = False  # a sequence or a map, carried as BYTES that each hold JSON
+    holds_files: bool = False  # BYTES that are pictures, as `bytes` or as `str` in base64
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -28,13 +28,13 @@ def to_raw(tensor: Tensor) -> bytes:
 
 
 def _texts(spec: TensorSpec, data: memoryview) -> Tensor:
-    texts: list[str] = []
+    texts: list[str | bytes] = []
     while len(data) and len(texts) <= MOST_OBJECTS:
         end = 4 + int.from_bytes(data[:4], "little")
         if end > len(data):
             raise BadInput(f"Element {len(texts)} of input {spec.name!r} is cut short.")
         try:
-            texts.append(str(data[4:end], "utf-8"))
+            texts.append(bytes(data[4:end]) if spec.holds_files else str(data[4:end], "utf-8"))
         except UnicodeDecodeError as error:
             raise BadInput(f"Element {len(texts)} of input {spec.name!r} is not UTF-8.") from error
         data = data[end:]
