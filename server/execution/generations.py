@@ -14,10 +14,11 @@ from msgspec import Struct
 from duolane.backends.steps import NOTHING, TOKEN, Picks, Step
 from duolane.models.errors import DuolaneError, WorkerFailed
 from duolane.models.spec import Tensors
+from duolane.server.background import Background
 from duolane.server.execution.dispatcher import Dispatcher, RunTarget, request_ids
 from duolane.server.execution.pool import WorkerPool
 from duolane.server.execution.refusals import broken_promise
-from duolane.server.execution.workers.faults import Death
+from duolane.server.execution.workers.faults import Crowded, Death
 from duolane.server.scheduling.messages import Worker
 from duolane.server.scheduling.sequences import StartStep, StepRoute, TokenSequence
 
@@ -97,6 +98,7 @@ class Generations:
         self._loop = asyncio.get_running_loop()
         self._dispatcher = dispatcher
         self._streams: dict[TokenSequence, Stream] = {}
+        self._background = Background()
         dispatcher.step_due.connect(self._start_step)
         for handle in pool.generation:
             handle.process.died.connect(partial(self._on_death, handle.worker))
@@ -160,6 +162,8 @@ class Generations:
         self, streams: Sequence[Stream], inputs: Step, result: Tensors | DuolaneError
     ) -> list[int]:
         """Gives the scheduler the tokens. The listeners get them once the next step has begun."""
+        if isinstance(result, Crowded):  # so that the callers' retries find room on the GPU
+            self._background.start(result.make_room(0))
         if isinstance(result, DuolaneError):
             # The engine may have been loaded again, with an empty cache.
             self._fail(streams[0].target.worker, streams[0].target.runner, str(result))
