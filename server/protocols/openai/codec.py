@@ -154,7 +154,9 @@ class RerankCodec(_ListCodec[RerankRequest]):
 
 def other_task(call: Call, wanted: str, setting: str) -> BadInput:
     name, doing = call.record.model, _describe(call.deployment.interpreter)
-    advice = doing or f"Its config names no task: it needs a tokenizer and {setting}."
+    advice = doing or (
+        f"Its config names no task: it needs a tokenizer and {setting}. Tensors go to /predict."
+    )
     return BadInput(f"The model {name!r} does not {wanted}. {advice}")
 
 

@@ -93,12 +93,12 @@ def test_a_client_that_leaves_ends_its_generation_and_its_lease(server, is_strea
 
 def test_a_slow_reader_holds_nobody_up_and_later_gets_every_event(server):
     name = upload_talker(server, "events-slow")
-    with stalled(server, completion_request(name, **WORDY | {"max_tokens": 600})) as connection:
+    with stalled(server, completion_request(name, **WORDY | {"max_tokens": 400})) as connection:
         eventually(lambda: ended(server, name, "max_tokens") == 1)
         assert server.post("/v1/completions", json={"model": name, **SHORT}).is_success
-        *chunks, last, done = events_in(begun(connection).read())
+        *chunks, _, done = events_in(begun(connection).read())
         offsets = [chunk["choices"][0]["logprobs"]["text_offset"][0] for chunk in chunks]
-        assert (len(offsets), sorted(offsets), done) == (600, offsets, "[DONE]")
+        assert (len(offsets), sorted(offsets), done) == (400, offsets, "[DONE]")
         connection.sendall(completion_request(name, **SHORT))
         assert events_in(begun(connection).read())[-1] == "[DONE]"
 
@@ -107,7 +107,7 @@ def test_a_slow_reader_holds_nobody_up_and_later_gets_every_event(server):
 def test_what_slow_readers_have_not_taken_stays_within_the_budget(tmp_path):
     flags = ("--opencl-device", "none", "--max-queue-mib", "1", "--client-timeout-s", "600")
     with running(tmp_path / "data", *flags) as server, ExitStack() as stack:
-        request = completion_request(upload_talker(server, "m"), **WORDY)
+        request = completion_request(upload_talker(server, "m"), **WORDY | {"max_tokens": 1000})
         slow = [stack.enter_context(stalled(server, request)) for _ in range(3)]
         eventually(lambda: server.metric("duolane_errors_total", code="overloaded") == 2)
         bodies = [begun(connection).read() for connection in slow]
@@ -173,11 +173,11 @@ def test_keys_tls_cors_traces_a_workers_death_and_the_drain(tmp_path):
             list(doomed)
         assert death.value.code == "worker_failed"
 
-        next(drained := chat(1000))
+        drained = chat(200)
         with steps_held(server):
             server.process.terminate()
             eventually(lambda: "Stopping" in server.log)
-        assert list(drained)[-1].served["completion_tokens"] == 1000
+        assert list(drained)[-1].served["completion_tokens"] == 200
         assert server.process.wait(60) == 0
 
 

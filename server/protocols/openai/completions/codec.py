@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from duolane.server.inference.body_process import Read
+from duolane.server.inference.body_process import Parse, Read
 from duolane.server.inference.call import Call, Place
 from duolane.server.inference.prompt import Lane, Prompt, Scored
 from duolane.server.protocols import sla
@@ -24,6 +24,8 @@ from duolane.server.protocols.openai.completions.body import (
 from duolane.server.telemetry.generated import GenerationServed
 from duolane.server.transport.events import EventStream, event
 from duolane.server.transport.status import JSON, OK, Reply
+
+QUICK_OBJECTS = 128  # checking more messages would hold the event loop for a millisecond
 
 _DONE = event(b"[DONE]")
 
@@ -43,6 +45,10 @@ class GenerationCodec(RoutedCodec[GenerationRequest], ABC):
         self._texts: list[str] = []  # of a whole answer
         self._characters = 0  # of the answer so far, counted only for logprobs
         self._is_first = True
+
+    def parser(self, body: bytes) -> tuple[Parse, Place]:
+        parse, place = super().parser(body)
+        return parse, "process" if body.count(b"{") > QUICK_OBJECTS else place
 
     def reader(self, call: Call, body: bytes) -> tuple[Read, Place]:
         if not (language := call.deployment.interpreter.language):

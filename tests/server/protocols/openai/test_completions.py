@@ -211,6 +211,7 @@ def test_values_that_ask_for_nothing_pass(client):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "surrogate"),
         ({"messages": [{"role": "user", "content": "x" * 300_000}]}, f"context is {CONTEXT}"),
+        ({"messages": HELLO * 5000}, "5000 `messages`"),
         ({"prompt": ["a", "b"]}, "one text"),
         ({"prompt": []}, "empty"),
         ({"prompt": ""}, "empty"),
@@ -228,7 +229,7 @@ def test_what_cannot_be_done_is_a_plain_400_that_names_it(server, client, fields
 
 
 def test_the_wrong_kind_of_model_is_told_where_to_go(server, client, double):
-    with pytest.raises(openai.BadRequestError, match="does not generate text"):
+    with pytest.raises(openai.BadRequestError, match=r"does not generate text.*/predict"):
         client.chat.completions.create(model=double, messages=HELLO)
     with pytest.raises(openai.NotFoundError):
         client.completions.create(model="nobody", prompt="a", stream=True)
