@@ -126,7 +126,8 @@ test-export: $(LIBRARIES)/.ready  ## Export a tiny model of each family, and com
 		--numprocesses 2 --dist worksteal $(ARGS)
 
 test-hub: $(READY) $(LIBRARIES)/.ready  ## Compare well-known models, and more settings. PHOTOS names a folder of your own.
-	$(LIBRARY_TESTS) -s $(addprefix tests/models/importers/test_,libraries.py hub_models.py) $(ARGS)
+	$(LIBRARY_TESTS) -s $(addprefix tests/models/importers/test_,libraries.py hub_models.py \
+		hub_language_models.py) $(ARGS)
 	$(BIN)/pytest -s tests/server/protocols/native/test_text.py -k minilm
 
 # Apart from .venv, because it brings PyTorch, and holds the older tokenizers that Transformers needs.

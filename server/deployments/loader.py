@@ -6,8 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 from duolane.backends.catalog import SESSIONS

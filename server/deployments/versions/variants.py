@@ -197,6 +197,10 @@ async def measure_speedup(
     dispatcher: Dispatcher, original: Deployment, variant: Deployment, sample: Path
 ) -> dict[str, Speed]:
     """Time a variant beside its original, in each lane that runs both."""
+    if original.config.generate:
+        routes = (each.model.generators[0].route for each in (original, variant))
+        before_ns, after_ns = (route.profile.ns_by_rows[1] if route else 0 for route in routes)
+        return {"throughput": Speed.of([(before_ns, after_ns)])}
     inputs = await asyncio.to_thread(load_tensors, sample)
     speeds = {}
     for lane in sorted(_lanes(original, inputs) & _lanes(variant, inputs)):

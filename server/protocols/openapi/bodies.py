@@ -40,9 +40,11 @@ SAMPLES = request_body(
         "SamplesForm",
         "Real inputs, which need no labels.",
         samples=file_field(
-            "8 to 1,000 samples: a zip of pictures, a file with a text on each line, or a .npz."
+            "8 to 1,000 samples: a zip of pictures, a file with a text on each line, or a .npz. A "
+            "language model takes any number of texts, or none."
         ),
-    )
+    ),
+    required=False,
 )
 
 CONFIG = request_body(

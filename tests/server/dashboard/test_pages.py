@@ -10,6 +10,7 @@ from benchmarks.workloads import light
 from duolane.server.demo import PHOTO
 from tests.browser import choose, drop, held, press, region, run_copied, visit
 from tests.live import NO_OPENCL
+from tests.models.decoders import decoder_form
 from tests.onnx_models import attention, mlp, model, scale
 from tests.pictures import oriented, saved
 from tests.quantizing import MEAN, PICTURES, VOCABULARY, pictures, texts, tiny_encoder, tiny_resnet
@@ -236,6 +237,19 @@ def test_quantizing_an_embedder_takes_texts_and_shows_the_cosine(server, browser
         expect(card).to_contain_text("a text on each line")
         drop(card.locator(".drop"), {"texts.txt": "\n".join(texts(16)).encode()})
         for text in ("Cosine", "floor 0.99"):
+            expect(card).to_contain_text(text)
+
+
+@pytest.mark.slow
+def test_quantizing_a_language_model_needs_no_texts_and_shows_the_perplexity(
+    server, browser, tmp_path
+):
+    server.post("/models/page-perplexity", files=decoder_form(tmp_path))
+    with visit(browser, server, "/#/models/page-perplexity") as page:
+        press(page, "Quantize without texts")
+        card = region(page, "Quantize")
+        expect(card).to_contain_text("Perplexity", timeout=90_000)
+        for text in ("Next-token agreement", "built-in English text", "Each token"):
             expect(card).to_contain_text(text)
 
 

@@ -28,7 +28,7 @@ export function quantizeCard() {
   }
 
   async function start(files) {
-    const body = new FormData();
+    const body = files.length ? new FormData() : undefined;
     for (const file of files) body.append("samples", file);
     const options = { query: { wait: "none" }, body, undone: "The model was not quantized." };
     try {
@@ -64,6 +64,15 @@ const quantizePath = ({ name, version }) => `${modelPath(name, version)}/quantiz
 
 function invitation(offer, hasVariant, start) {
   if (!mayChange()) return !hasVariant && h("p.muted", "This version has no variant.");
+  if (offer.generates) {
+    const title = "Drop texts here to give it 8-bit weights, and judge them on those";
+    const hint = "A file with a text on each line. Without one, a short built-in text is used.";
+    const onclick = () => start([]);
+    return [
+      dropZone({ title, hint, multiple: true }, start),
+      h("div.row", h("button", { onclick }, `Quantize${hasVariant ? " again" : ""} without texts`)),
+    ];
+  }
   const kinds =
     (offer.takes_pictures && "Photos, a zip of them, or a .npz") ||
     (offer.takes_text && "A file with a text on each line, or a .npz") ||
@@ -142,9 +151,16 @@ function reportOn(report) {
   const { top1_agreement: agreement, min_agreement: floor, max_error: ceiling } = report;
   const { cosine, min_cosine: leastCosine } = report;
   const { skipped_count: skipped, skipped_files: skippedNames } = report;
+  const { perplexity, original_perplexity: originalPerplexity } = report;
+  const texts = report.built_in_text ? "Duolane's built-in English text" : "your texts";
+  const agreeing = report.tokens ? "Next-token agreement" : "Top-1 agreement";
   const byCosine = leastCosine != null;
   const speed = ([mode, { speedup, original_ms, ms: time }]) =>
-    figure(`${LANES[mode]} lane`, `${number(speedup)}×`, `${ms(original_ms)} to ${ms(time)}`);
+    figure(
+      report.tokens ? "Each token" : `${LANES[mode]} lane`,
+      `${number(speedup)}×`,
+      `${ms(original_ms)} to ${ms(time)}`,
+    );
   const layer = ({ name, op, error, in_float }) => [
     h("code", name),
     op,
@@ -152,7 +168,9 @@ function reportOn(report) {
     in_float ? "Kept in float" : "Quantized",
   ];
   const method = [
-    `Judged on ${report.held_out} of ${count(report.samples, "sample")}.`,
+    report.tokens
+      ? `Judged on ${count(report.tokens, "token")} of ${texts}.`
+      : `Judged on ${report.held_out} of ${count(report.samples, "sample")}.`,
     skipped > 0 && `Passed over ${count(skipped, "other file")}: ${skippedNames.join(", ")}.`,
     report.method && `Ranges by ${report.method}.`,
     report.layers > 0 && `${report.float_layers.length} of ${report.layers} layers stay in float.`,
@@ -161,7 +179,9 @@ function reportOn(report) {
     h(
       "div.figures.plain",
       agreement != null &&
-        figure("Top-1 agreement", percent(agreement), floor != null && `floor ${percent(floor)}`),
+        figure(agreeing, percent(agreement), floor != null && `floor ${percent(floor)}`),
+      perplexity != null &&
+        figure("Perplexity", perplexity.toFixed(2), `from ${originalPerplexity?.toFixed(2)}`),
       cosine != null && figure("Cosine", cosine.toFixed(4), byCosine && `floor ${leastCosine}`),
       figure(
         "Output error",
