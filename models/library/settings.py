@@ -93,9 +93,9 @@ class LibrarySettings:
         return self.keys
 
     def _beside(self, own: Document) -> Document:
-        """The keys that suit the user's own. One who picks or reshapes tensors wants no chat."""
-        is_by_hand = (own.get("outputs") or own.get("reshape")) and "generate" not in own
-        return self.without("generate").keys if is_by_hand else self.keys
+        """The keys that suit the user's own. Those may put a decoder to another use than chat."""
+        has_use = _embeds(own) or any(own.get(key) for key in ("labels", "outputs", "reshape"))
+        return self.without("generate").keys if has_use and "generate" not in own else self.keys
 
 
 def _merged(lower: Document, upper: Document) -> Document:

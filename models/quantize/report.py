@@ -28,7 +28,15 @@ class Fidelity(BaseModel):
     """How close a variant's outputs are to the original's, on the samples held out."""
 
     top1_agreement: float | None = Field(
-        default=None, description="If the output is a list of scores."
+        default=None,
+        description="If the output is a list of scores. For a language model, how often the "
+        "likeliest next token is the original's.",
+    )
+    perplexity: float | None = Field(
+        default=None, description="A language model's, on the texts. Lower is better."
+    )
+    original_perplexity: float | None = Field(
+        default=None, description="The original's, on the same texts."
     )
     cosine: float | None = Field(
         default=None, description="If the model embeds texts: the mean over their embeddings."
@@ -47,13 +55,13 @@ class Floor(BaseModel):
         ge=0,
         le=1,
         description="The least share of samples with the original's top class. With no floor "
-        "given, 0.9 for a classifier.",
+        "given, 0.9 for a classifier, and of the next tokens for a language model.",
     )
     max_error: float | None = Field(
         default=None,
         ge=0,
         description="The most relative error of any output. With no floor given, 0.25 for a "
-        "classifier, none for an embedder, and otherwise 0.05.",
+        "classifier, none for an embedder or a language model, and otherwise 0.05.",
     )
     min_cosine: float | None = Field(
         default=None,
@@ -114,7 +122,7 @@ class LayerError(BaseModel):
 
 
 class Speed(BaseModel):
-    """For one sample, timed in turns."""
+    """For one sample, timed in turns. For a language model, one token, as timed at load."""
 
     original_ms: float = Field(description="The original's time.")
     ms: float = Field(description="The variant's time.")
@@ -140,6 +148,13 @@ class Report(Floor, Fidelity):
     precision: Precision = Field(description="That of the variant.")
     samples: int = Field(description="How many were used.")
     held_out: int = Field(description="How many of them only measured the accuracy.")
+    tokens: int | None = Field(
+        default=None, description="For a language model: how many next tokens were compared."
+    )
+    built_in_text: bool = Field(
+        default=False,
+        description="Whether no samples came, so that Duolane's own short English text judged it.",
+    )
     method: str | None = Field(
         default=None,
         description="How the activations' ranges were chosen, or how they were smoothed.",

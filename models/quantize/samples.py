@@ -15,7 +15,7 @@ from duolane.models.errors import BadInput, BadModel, TooLarge
 from duolane.models.json_text import decode_text
 from duolane.models.processing.image_files import FORMATS, HEAD, format_of
 from duolane.models.processing.interpreter import Interpreter
-from duolane.models.processing.media import Images, Media, Prepared, Texts
+from duolane.models.processing.media import Images, Media, Prepared, Reader, Texts
 from duolane.models.processing.synthetic import is_mask
 from duolane.models.processing.tensors import (
     NPY_MAGIC,
@@ -168,7 +168,10 @@ class SampleFinder:
         return self._prepare(media).inputs
 
     def _prepare(self, media: Media) -> Prepared:
-        return self.interpreter.reader(media).read(media.items[0])
+        # A language model's callers cannot send it texts to predict on, but its samples are texts.
+        texts = self.interpreter.texts if isinstance(media, Texts) else None
+        reader: Reader = texts or self.interpreter.reader(media)
+        return reader.read(media.items[0])
 
 
 def _mapped(path: Path) -> Tensor:

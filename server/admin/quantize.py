@@ -82,14 +82,22 @@ async def quantize_a_model(
     The samples are images, files with a text on each line, or arrays. Layers stay in float until
     `min_agreement`, `min_cosine` and `max_error` are met. With `wait=none` the answer is 202, and
     its `Location` tells the progress.
+
+    A language model gets 8-bit weights, and a report of its next-token agreement and perplexity.
+    Its texts only judge the result. Without any, a short built-in text does.
     """
     entry, precision = _version(index, name, request), options.precision
     await reconciler.warm(entry)
-    variants.check(entry, precision)
+    needs_samples = not (variants.check(entry, precision).config.generate and precision == "int8")
     async with closed_in_a_thread() as files:
         with reporting_a_full_disk():
             folder = Path(files.enter_context(tempfile.TemporaryDirectory(dir=data.staging)))
         samples = await _receive(request, folder, settings.max_upload_mib << 20)
+        if needs_samples and not any(path.stat().st_size for _, path in samples):
+            raise BadInput(
+                "No samples came. Send a zip of images, a file with a text on each line, or a "
+                ".npz, as in -F samples=@photos.zip."
+            )
         floor = Floor(**options.model_dump(include=set(Floor.model_fields)))
         variants.start(entry, Order(precision, floor, folder, samples), files)
     path = ONE_VERSION.format(name=name, version=entry.version.number)
@@ -179,11 +187,8 @@ async def _receive(request: Request, folder: Path, max_bytes: int) -> list[tuple
     finally:
         if files:
             files[-1][1].close()
-    if not any(file.size for _, file in files):
-        raise BadInput(
-            "No samples came. Send a zip of images, a file with a text on each line, or a .npz, "
-            "as in -F samples=@photos.zip."
-        )
+    if not any(name or file.size for name, file in files):  # as a form that was left blank
+        return []
     if reader:
         reader.finish()
     return [(name or FIELD, file.path) for name, file in files]

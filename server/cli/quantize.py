@@ -25,11 +25,12 @@ POLL_S = 0.25
 def quantize(
     model: Annotated[str, Argument(help="A model's name on the server, or a local .onnx file.")],
     samples: Annotated[
-        list[Path],
+        list[Path] | None,
         Argument(
-            help="Images, files with a text on each line, a zip or folder, or a .npz or .npy."
+            help="Images, files with a text on each line, a zip or folder, or a .npz or .npy. A "
+            "language model needs none."
         ),
-    ],
+    ] = None,
     output: Annotated[
         Path | None,
         Option("--output", "-o", help="Where to write the variant. A local file needs it."),
@@ -79,7 +80,8 @@ def quantize(
 
     try:
         with tempfile.TemporaryDirectory() as scratch, _progress_bar() as tell:
-            files = [_as_file(path, Path(scratch, f"{i}.zip")) for i, path in enumerate(samples)]
+            paths = enumerate(samples or ())
+            files = [_as_file(path, Path(scratch, f"{i}.zip")) for i, path in paths]
             order = Order(precision, floor, Path(scratch), files)
             if is_local:
                 from duolane.server.cli.quantize_file import quantize_file, read_config
@@ -97,7 +99,10 @@ def quantize(
         print(f"Wrote {output}.")
     if not is_local:
         auto = ", or with ?precision=auto when a deadline needs it" if report.suits_auto else ""
-        print(f"{model} serves it with ?precision={report.precision}{auto}.")
+        how = f"?precision={report.precision}{auto}"
+        if report.tokens:
+            how = f'"precision": "{report.precision}" in a request'
+        print(f"{model} serves it with {how}.")
 
 
 def _as_file(path: Path, archive: Path) -> tuple[str, Path]:
@@ -157,6 +162,12 @@ def _print_report(report: "Report") -> None:
     quantized = report.layers - len(report.float_layers)
     rows = {"Layers": f"{quantized} of {report.layers} in {report.precision}"}
     rows["Samples"] = f"{report.samples}, of which {report.held_out} were held out to judge by"
+    if report.tokens:
+        whose = "Duolane's built-in English text" if report.built_in_text else "your texts"
+        rows["Samples"] = f"{report.tokens} tokens of {whose}"
+    if report.perplexity and report.original_perplexity:
+        before, change = report.original_perplexity, report.perplexity / report.original_perplexity
+        rows["Perplexity"] = f"{report.perplexity:.5g}, from {before:.5g} ({change - 1:+.2%})"
     if report.skipped_count:
         rows["Passed over"] = f"{report.skipped_count} of the files: {report.skipped_files!r:.200}"
     # These are what the floor's own measure ranked, and a cosine moves by far less than an error.
@@ -170,7 +181,8 @@ def _print_report(report: "Report") -> None:
         rows["Cosine"] = f"{report.cosine:.4f}{floor}"
     if report.top1_agreement is not None:
         floor = "" if report.min_agreement is None else f" (floor {report.min_agreement:.1%})"
-        rows["Top-1 agreement"] = f"{report.top1_agreement:.1%}{floor}"
+        label = "Next-token agreement" if report.tokens else "Top-1 agreement"
+        rows[label] = f"{report.top1_agreement:.1%}{floor}"
     limit = "" if report.max_error is None else f" (limit {report.max_error:.2%})"
     rows["Output error"] = f"{report.output_error:.2%}{limit}"
     rows["Size"] = f"{report.size_bytes / 1e6:.3g} MB, from {report.original_size_bytes / 1e6:.3g}"

@@ -11,13 +11,18 @@ from duolane.backends.ort.adapt import adapt
 from duolane.backends.ort.cpu import CpuBackend
 from duolane.models.config import ModelConfig, parse_config
 from duolane.models.errors import BadModel
+from duolane.models.library import LibrarySettings, ModelFiles, reading
+from duolane.models.library.files import TOKENIZER
+from duolane.models.library.generation import read_generation
 from duolane.models.onnx_file import describe_model, parse_model
 from duolane.models.processing.interpreter import Interpreter
 from duolane.models.processing.tokenizer import Tokenizer
 from duolane.models.quantize.report import Order, Report, Speed, wants_another_round
 from duolane.models.quantize.samples import SampleFinder
+from duolane.models.signature import read_signature
 from duolane.models.spec import Tensors
 from duolane.server.build.jobs.quantize import quantize
+from duolane.server.build.jobs.quantize.language import Decoder, quantize_language
 from duolane.server.build.messages import Tell
 from duolane.server.config.engine import available_cores
 
@@ -39,10 +44,15 @@ def quantize_file(
         onnx.load_external_data_for_model(model, str(file.parent))
     except (onnx.checker.ValidationError, ValueError) as error:
         raise BadModel(f"The model's external data cannot be read: {error}") from error
+    if config == ModelConfig() and order.precision == "int8":
+        config, tokenizer = _language_model_at(file, tokenizer) or (config, tokenizer)
     file = adapt(model, file, config, order.folder)
     spec, threads = describe_model(model), available_cores()
     interpreter = Interpreter(config, spec, MAX_PIXELS, Tokenizer(tokenizer) if tokenizer else None)
     finder = SampleFinder(spec, interpreter, order.folder, MAX_BYTES)
+    if config.generate and order.precision == "int8":
+        decoder = Decoder(model, file, config.generate.context)
+        return quantize_language(decoder, finder, order.samples, order.floor, output, threads, tell)
     samples = finder.find(order.samples)
     made = quantize(
         model, config, samples, order.precision, order.floor, order.folder, threads, tell
@@ -52,6 +62,19 @@ def quantize_file(
     if order.precision == "int8":  # FP16 is for devices that this command does not use
         made.report.speed = {"ONNX Runtime": _speed(file, output, made.sample, threads)}
     return made.report
+
+
+def _language_model_at(file: Path, tokenizer: Path | None) -> tuple[ModelConfig, Path] | None:
+    """The config and the tokenizer in an export's folder, if they make the file generate."""
+    files = ModelFiles([path.name for path in file.parent.iterdir()], file.with_name, file.name)
+    settings, signature = LibrarySettings(), read_signature(file)
+    if signature:
+        with reading(files):
+            read_generation(files, signature, settings)
+    tokenizer = tokenizer or file.with_name(TOKENIZER)
+    if not (settings and tokenizer.is_file()):
+        return None
+    return parse_config(orjson.dumps(settings.config())), tokenizer
 
 
 def _speed(original: Path, variant: Path, inputs: Tensors, threads: int) -> Speed:

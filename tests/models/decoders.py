@@ -123,6 +123,8 @@ class Reference:
     def __init__(self, model):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
+        # Or it would round the activations that meet 8-bit weights.
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         self.session = onnxruntime.InferenceSession(model, options)
 
     def inputs(self, ids):

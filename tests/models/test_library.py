@@ -554,6 +554,7 @@ def test_a_language_models_files_say_how_it_generates(read, files, expected):
         (decoder() | {"modules.json": modules()["modules.json"]}, None),
         (decoder(), {"generate": None}),
         (decoder(), {"outputs": ["logits"]}),
+        (decoder(), {"text": {"pooling": "last"}}),
     ],
 )
 def test_other_uses_of_a_decoder_do_not_generate(read, files, given):

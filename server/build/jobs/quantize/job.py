@@ -25,6 +25,7 @@ from duolane.models.quantize.report import Floor, LayerError, Precision, Report
 from duolane.models.quantize.samples import NamedSample, SampleFinder
 from duolane.models.spec import PRECISION_KEY, ModelSpec, Tensors
 from duolane.server.build.jobs.quantize.evaluator import Evaluator
+from duolane.server.build.jobs.quantize.language import Decoder, quantize_language
 from duolane.server.build.jobs.quantize.search import find_fp16, find_int8
 from duolane.server.build.messages import (
     PROGRESS_FILE,
@@ -62,7 +63,13 @@ def make_variant(job: Quantize, folder: Path, catalog: Catalog) -> Quantized:
     threads = max(1, catalog.threads - 1)  # leaves a core for reading and answering requests
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         finder = SampleFinder(spec, interpreter, Path(scratch), job.max_bytes)
-        samples = finder.find((name, Path(path)) for name, path in job.samples)
+        files = [(name, Path(path)) for name, path in job.samples]
+        if config.generate and job.precision == "int8":
+            decoder = Decoder(model, Path(job.model), config.generate.context)
+            output = folder / VARIANT_FILE
+            report = quantize_language(decoder, finder, files, floor, output, threads, on_progress)
+            return Quantized(report.model_dump_json())
+        samples = finder.find(files)
         made = quantize(
             model, config, samples, job.precision, floor, Path(scratch), threads, on_progress
         )
