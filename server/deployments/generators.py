@@ -8,7 +8,7 @@ from duolane.backends.base import Device
 from duolane.backends.catalog import KERNELS, SESSIONS
 from duolane.backends.steps import BLOCK_TOKENS
 from duolane.models.config.generation import GenerateConfig
-from duolane.models.errors import BadInput, NotReady, Overloaded, UnsupportedModel
+from duolane.models.errors import BadConfig, BadInput, NotReady, Overloaded, UnsupportedModel
 from duolane.server.build.builder import Builder
 from duolane.server.build.cache import BuildCache
 from duolane.server.build.messages import GENERATOR_FOLDER, BuildGenerator, BuiltGenerator
@@ -106,7 +106,7 @@ class Generators:
         model.plans.keep_folder(folder := self._cache.folder(job))
         report = (await self._builder.run(job, folder, BuiltGenerator)).report
         if report.cache_bytes > self._residency.budget_bytes:
-            raise UnsupportedModel(
+            raise BadConfig(
                 f"A cache of {report.blocks * BLOCK_TOKENS} tokens takes "
                 f"{report.cache_bytes >> 20} MiB, which is over --memory-budget-mib. "
                 "Lower generate.cache_tokens."

@@ -1,0 +1,75 @@
+import pytest
+
+from tests.live import assert_error, eventually, running
+from tests.models.decoders import Reference, decoder_form
+
+PROMPT = list(range(100, 150))
+
+
+def complete(server, name, **fields):
+    body = {"model": name, "prompt": PROMPT, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+    return server.post("/v1/completions", json=body | fields)
+
+
+def text_and_cached(server, name):
+    answer = complete(server, name).raise_for_status().json()
+    return answer["choices"][0]["text"], answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.fixture(scope="module")
+def small_cache(server, tmp_path_factory):
+    form = decoder_form(tmp_path_factory.mktemp("small"), generate={"cache_tokens": 128})
+    return form, server.put("/models/small-cache", files=form).raise_for_status().json()
+
+
+def test_the_description_and_the_metrics_show_the_cache(server, small_cache):
+    generation = small_cache[1]["generation"]
+    assert (generation["backend"], generation["reason"]) == ("opencl", None)
+    assert generation["cache_tokens"] == 128 and generation["ms_by_streams"]["1"] > 0
+    complete(server, "small-cache").raise_for_status()
+    assert server.metric("duolane_kv_cache_tokens", model="small-cache") == 128
+    assert server.metric("duolane_kv_cache_held_tokens", model="small-cache") == 0
+
+
+def test_what_could_never_fit_in_the_cache_is_a_bad_request(server, small_cache):
+    refused = complete(server, "small-cache", max_tokens=100)
+    assert refused.status_code == 400 and "cache's 128" in refused.json()["message"]
+
+
+def test_a_language_model_still_takes_tensors(server, small_cache):
+    reference = Reference(small_cache[0]["model"])
+    inputs = [
+        {"name": name, "shape": x.shape, "data": x.ravel().tolist()}
+        | {"datatype": "INT64" if x.dtype == "int64" else "FP32"}
+        for name, x in reference.inputs(PROMPT[:3]).items()
+    ]
+    body = {"inputs": inputs, "outputs": [{"name": "logits"}]}
+    [logits] = server.post("/v2/models/small-cache/infer", json=body).json()["outputs"]
+    assert logits["data"] == pytest.approx(reference.logits(PROMPT[:3]).ravel(), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_cache_that_left_memory_is_not_trusted_when_the_model_comes_back(tmp_path):
+    """Each model's cache is 32 MiB, so the budget holds one of them."""
+    forms = [
+        decoder_form(tmp_path / n, seed=ord(n), generate={"cache_tokens": 65536}) for n in "ab"
+    ]
+    flags = "--memory-budget-mib", "50", "--tune-s", "0"
+    with running(tmp_path / "data", *flags) as server:
+        server.put("/models/a", files=forms[0]).raise_for_status()
+        text, _ = text_and_cached(server, "a")
+        assert text_and_cached(server, "a") == (text, 48)
+
+        server.worker("generation").kill()
+        eventually(lambda: server.metric("duolane_worker_deaths_total") == 1)
+        assert text_and_cached(server, "a") == (text, 0)
+
+        server.put("/models/b", files=forms[1]).raise_for_status()
+        assert server.metric("duolane_model_evictions_total") == 1
+        assert text_and_cached(server, "a") == (text, 0)
+        assert 32 << 20 < server.metric("duolane_model_memory_bytes") <= 50 << 20
+
+        huge = decoder_form(tmp_path / "c", generate={"cache_tokens": 1 << 18})
+        assert_error(server.put("/models/c", files=huge), 400, "bad_config", "--memory-budget-mib")
+    with running(tmp_path / "data", *flags) as server:
+        assert text_and_cached(server, "a") == (text, 0)
