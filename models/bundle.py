@@ -1,6 +1,7 @@
 """An upload's files, sorted by role: the model, its config, its labels and its companions."""
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
@@ -8,7 +9,7 @@ from pathlib import PurePosixPath
 from duolane.models.config import ModelConfig, parse_config
 from duolane.models.errors import BadConfig, BadInput, BadModel, TooLarge
 from duolane.models.file_names import normal_name
-from duolane.models.json_text import parse_json_file
+from duolane.models.json_text import decode_text, parse_json_file
 from duolane.models.library import (
     Document,
     LibrarySettings,
@@ -26,10 +27,13 @@ LABELS = ("labels.txt", "labels.json")
 
 LARGEST_CONFIG = 16 << 20
 
+_HEAD_BYTES = 4096
+_JSON_OBJECT = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*{")  # in UTF-16 too
+
 
 @dataclass(frozen=True, slots=True)
 class Bundle:
-    model: StagedFile
+    model: StagedFile | None  # None for a pipeline
     # External data and the tokenizer, by their names as seen from the model's folder.
     companions: Mapping[str, StagedFile] = field(default_factory=dict)
     config: ModelConfig | None = None  # None keeps the newest version's
@@ -93,6 +97,18 @@ def gather(files: Mapping[str, StagedFile], model: str | None = None) -> Bundle:
         library=library,
     )
     return bundle.with_config(json.dumps(keys).encode()) if config else bundle
+
+
+def pipeline_bundle(file: StagedFile) -> Bundle | None:
+    """None unless the file is a JSON config with a `pipeline`. It is not parsed otherwise."""
+    with file.path.open("rb") as start:
+        if file.size > LARGEST_CONFIG or not _JSON_OBJECT.match(start.read(_HEAD_BYTES)):
+            return None
+    text = file.path.read_bytes()
+    if '"pipeline"' not in decode_text(text, "The config", BadConfig):
+        return None
+    config = parse_config(text)
+    return Bundle(None, config=config) if config.pipeline else None
 
 
 def choose_model(names: Collection[str]) -> str:

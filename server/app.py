@@ -46,6 +46,7 @@ from duolane.server.inference.call import Responder
 from duolane.server.inference.door import Door
 from duolane.server.inference.generation import GenerationServable
 from duolane.server.inference.model import ModelServable
+from duolane.server.inference.pipelines.servable import PipelineServable
 from duolane.server.inference.preprocessing import Preprocessors
 from duolane.server.inference.submitter import Submitter
 from duolane.server.protocols.endpoints import BODY_MODULES, Endpoints
@@ -97,7 +98,8 @@ async def serve(settings: Settings) -> None:
             registry, dispatcher, builder, cache, sessions, planner, generators, residency, settings
         )
         stack.push_async_callback(loader.close)
-        index, warmer = VersionIndex(), Warmer(registry.blobs, loader, pool.inventory)
+        index = VersionIndex()
+        warmer = Warmer(registry.blobs, loader, pool.inventory, index)
         reconciler = Reconciler(index, registry, warmer)
         control = ModelControl(index, reconciler, registry, warmer, repository)
         variants = Variants(control, warmer, builder, dispatcher, pool.inventory, settings)
@@ -141,7 +143,10 @@ async def serve(settings: Settings) -> None:
         submitter = Submitter(dispatcher, planner, recovery)
         servable = ModelServable(dispatcher, submitter, preprocessors, responder)
         generating = GenerationServable(generators, preprocessors, responder, recorder, paces)
-        door = Door(gate, budget, index, reconciler, reader, servable, generating, responder)
+        pipelines = PipelineServable(dispatcher, submitter, preprocessors, responder)
+        door = Door(
+            gate, budget, index, reconciler, reader, servable, pipelines, generating, responder
+        )
 
         # Protocols
         loads = RepositoryLoads(control, folder.staging, settings.max_upload_mib)

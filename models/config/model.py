@@ -2,7 +2,7 @@
 
 import json
 from math import ceil
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -11,9 +11,11 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
 from duolane.models.config.generation import GenerateConfig
+from duolane.models.config.pipeline import PipelineConfig, StepConfig
 from duolane.models.config.problems import explain
 from duolane.models.config.processing import (
     PRESETS,
@@ -31,6 +33,14 @@ from duolane.models.spec import ModelSpec, Shape, TensorSpec
 BackendName = Literal["auto", "opencl", "onnxruntime"]
 Milliseconds = Annotated[float, Field(ge=0, le=1e9)]
 ShapeList = Annotated[tuple[tuple[PositiveInt, ...], ...], Field(min_length=1)]
+
+
+# The others are about a model's own graph, which a pipeline lacks.
+_FOR_PIPELINES = {
+    *("pipeline", "deadline_ms", "queue_timeout_ms", "queue_timeout_ms_by_priority"),
+    *("labels", "labels_output", "other_labels", "softmax", "multi_label"),
+    *("batching", "max_batch", "parameters"),
+}
 
 
 class Backends(Section):
@@ -66,6 +76,9 @@ class ModelConfig(Section):
     )
     generate: GenerateConfig | None = Field(
         default=None, description="Makes the model a language model, for chats and completions."
+    )
+    pipeline: PipelineConfig | None = Field(
+        default=None, description="Makes a version without a file, whose steps run other models."
     )
     labels: tuple[str, ...] | None = Field(
         default=None,
@@ -137,6 +150,12 @@ class ModelConfig(Section):
             raise ValueError(f"it takes an object or one of {', '.join(presets)}")
         return presets[value]
 
+    @model_validator(mode="after")
+    def _check_pipeline(self) -> Self:
+        if self.pipeline and (others := sorted(self.as_json().keys() - _FOR_PIPELINES)):
+            raise ValueError(f"a pipeline has no `{others[0]}`. Set that on its step's model")
+        return self
+
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)
 
@@ -168,6 +187,7 @@ _SECTIONS: dict[str, type[Section]] = {
     "detect": DetectConfig,
     "image_embedding": ImageEmbeddingConfig,
     "generate": GenerateConfig,
+    "pipeline": PipelineConfig,
     "backends": Backends,
     "reshape": Reshape,
 }
@@ -208,6 +228,8 @@ def parse_config(text: bytes, base: ModelConfig | None = None) -> ModelConfig:
     except ValidationError as error:
         place, complaint = explain(error.errors(), given)
         if error.errors()[0]["type"] == "extra_forbidden":
-            keys = ", ".join(_SECTIONS.get(place.split(".")[0], ModelConfig).model_fields)
+            section = _SECTIONS.get(place.split(".")[0], ModelConfig)
+            keys = ", ".join((StepConfig if ".steps[" in place else section).model_fields)
             raise BadConfig(f"The config has an unknown key {place!r}. Known: {keys}.") from error
-        raise BadConfig(f"The config's {place!r} {complaint}.") from error
+        subject = f"The config's {place!r}" if place else "The config"
+        raise BadConfig(f"{subject} {complaint}.") from error

@@ -63,6 +63,8 @@ class Listed:
     def bundle(self, stage: Callable[[], StagedFile]) -> Bundle:
         if self.fault:
             raise BadModel(self.fault)
+        if self.triton.ensemble_scheduling:
+            return self._configured(Bundle(None), (self.root.resolve(),), stage)
         named = f"{self.number}/{self.triton.default_model_filename or MODEL}"
         model = named if named in self.files else choose_model(self.files)
         # Where the model is a link, as in a hub's cache or to a volume, its other files are too.
@@ -83,6 +85,12 @@ class Listed:
             why = " ".join(map(str, library.unfollowed))
             log.warning("%s gives only tensors, without its library's settings. %s", self.name, why)
             bundle = replace(bundle, library=LibrarySettings())
+        return self._configured(bundle, places, stage)
+
+    def _configured(
+        self, bundle: Bundle, places: tuple[Path, ...], stage: Callable[[], StagedFile]
+    ) -> Bundle:
+        """With the settings and the labels of its config.pbtxt."""
 
         def read_labels(name: str) -> bytes:
             if (path := self.files.get(check_file_name(name))) is None:

@@ -6,7 +6,7 @@ is added here must be added to triton_config.proto too.
 
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -17,6 +17,7 @@ from pydantic.alias_generators import to_camel
 
 from duolane.models.bundle import MODEL, Bundle, by_normal_name, check_file_name, gather, read_text
 from duolane.models.config import parse_config
+from duolane.models.config.pipeline import REQUEST
 from duolane.models.errors import BadConfig, BadModel
 from duolane.models.importers.pbtxt import parse_pbtxt
 from duolane.models.processing.labels import parse_labels
@@ -30,7 +31,6 @@ TRITON_CONFIG = "config.pbtxt"
 # Triton's settings that change results and that Duolane cannot follow, each with the reason.
 _UNSUPPORTED = {
     "sequence_batching": "each request runs one model once",
-    "ensemble_scheduling": "each request runs one model once",
     "batch_input": "a model gets only what its requests send",
     "batch_output": "outputs are split by their first axis",
     "model_repository_agents": "a model's files are served as they are",
@@ -113,6 +113,50 @@ class _VersionPolicy(_TritonMessage):
     specific: _Specific = _Specific()
 
 
+class _Step(_TritonMessage):
+    model_name: str = ""
+    model_version: int = -1  # the latest
+    # From the names of the model's tensors to the ensemble's, which all steps share.
+    input_map: dict[str, str] = {}
+    output_map: dict[str, str] = {}
+
+
+class _Ensemble(_TritonMessage):
+    step: tuple[_Step, ...] = ()
+
+    def as_pipeline(self, inputs: Sequence[_Tensor], outputs: Sequence[_Tensor]) -> dict[str, Any]:
+        """Steps are named after their models, and numbered where those repeat."""
+        names = [re.sub(r"[^\w-]", "_", step.model_name)[:56] for step in self.step]
+        names = [
+            f"{name}-{number}" if [*names, REQUEST].count(name) > 1 else name
+            for number, name in enumerate(names, 1)
+        ]
+        sources = {tensor.name: f"{REQUEST}.{tensor.name}" for tensor in inputs}
+        for name, step in zip(names, self.step, strict=True):
+            for own, shared in step.output_map.items():
+                if sources.setdefault(shared, f"{name}.{own}") != f"{name}.{own}":
+                    raise BadConfig(f"Step {name!r} gives {shared!r:.150}, which exists already.")
+
+        def source(reader: str, shared: str) -> str:
+            if shared not in sources:
+                raise BadConfig(f"{reader} needs {shared!r:.150}, which no input or step gives.")
+            return sources[shared]
+
+        steps = [
+            {
+                "name": name,
+                "model": step.model_name,
+                "version": None if step.model_version < 0 else str(step.model_version),
+                "inputs": {k: source(f"Step {name!r}", v) for k, v in step.input_map.items()},
+            }
+            for name, step in zip(names, self.step, strict=True)
+        ]
+        return {
+            "steps": steps,
+            "outputs": {o.name: source("The ensemble", o.name) for o in outputs},
+        }
+
+
 class TritonModelConfig(_TritonMessage):
     platform: str = ""
     backend: str = ""
@@ -124,7 +168,7 @@ class TritonModelConfig(_TritonMessage):
     version_policy: _VersionPolicy = _VersionPolicy()
     parameters: dict[str, _Parameter] = {}
     sequence_batching: dict[str, Any] | None = None
-    ensemble_scheduling: dict[str, Any] | None = None
+    ensemble_scheduling: _Ensemble | None = None
     batch_input: Any = None
     batch_output: Any = None
     model_repository_agents: Any = None
@@ -155,6 +199,9 @@ class TritonModelConfig(_TritonMessage):
             "outputs": [out.name for out in self.output] if self.input else None,
             "parameters": {key: each.string_value for key, each in self.parameters.items()},
         }
+        if ensemble := self.ensemble_scheduling:
+            pipeline = ensemble.as_pipeline(self.input, self.output)
+            others |= {"pipeline": pipeline, "reshape": None, "outputs": None}
         return settings | {key: value for key, value in others.items() if value}
 
     def other_labels(self, read: Callable[[str], bytes]) -> dict[str, Any]:
@@ -198,7 +245,12 @@ def read_triton_config(document: object, engines: tuple[str, ...] = ("onnx",)) -
     for key, why in _UNSUPPORTED.items():
         if getattr(config, key) not in (None, []):
             raise BadConfig(f"Triton's `{key}` is not supported: {why}.")
-    if config.engine and not config.engine.startswith(engines):
+    if config.ensemble_scheduling:
+        if any(tensor.reshape for tensor in (*config.input, *config.output)):
+            raise BadConfig("An ensemble's own tensors have no `reshape`. Set it on its models.")
+    elif config.engine == "ensemble":
+        raise BadConfig("The ensemble has no `ensemble_scheduling`, which lists its steps.")
+    elif config.engine and not config.engine.startswith(engines):
         raise BadConfig(f"The model is for Triton's {config.engine!r:.80}. Export it to ONNX.")
     for tensor in config.input:
         if tensor.allow_ragged_batch:

@@ -64,7 +64,7 @@ class ImageDecoder:
         self._is_opencv = config.resample == "opencv_linear"
         self._filter = Image.Resampling["BILINEAR" if self._is_opencv else config.resample.upper()]
         self._is_fast = config.fast_resize
-        self._is_viewer = config.convert == "viewer"
+        self.is_viewer = config.convert == "viewer"
         self._mode = mode
         self._max_pixels = max_pixels
         # Pillow's own limit stays on, above ours: opening a GIF allocates before we see its size.
@@ -141,10 +141,10 @@ class ImageDecoder:
             samples = np.asarray(image)
             is_clear = samples == image.info.get("transparency", -1)
             return Image.fromarray(np.where(is_clear, 255, samples >> 8).astype(np.uint8))
-        if self._is_viewer and image.has_transparency_data:
+        if self.is_viewer and image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
-        has_inks = self._is_viewer and image.mode == "CMYK" and image.info.get("icc_profile")
+        has_inks = self.is_viewer and image.mode == "CMYK" and image.info.get("icc_profile")
         return image if image.mode in ("RGB", "L") or has_inks else image.convert("RGB")
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from duolane.models.config import ImageConfig
 from duolane.models.errors import BadConfig
-from duolane.models.processing.image_decoding import ImageDecoder
+from duolane.models.processing.image_decoding import ImageDecoder, Picture
 from duolane.models.processing.image_files import image_file
 from duolane.models.processing.image_fit import choose_fit
 from duolane.models.processing.media import (
@@ -49,7 +49,7 @@ class ImageReader:
         if self._channels not in (1, 3):
             raise BadConfig(f"`image` needs 1 or 3 channels, but the input is {list(shape)}.")
         self._fit = choose_fit(config, (width, height))
-        self._decoder = ImageDecoder(config, "RGB" if self._channels == 3 else "L", max_pixels)
+        self.decoder = ImageDecoder(config, "RGB" if self._channels == 3 else "L", max_pixels)
         largest_bytes = 4 * self._channels * prod(self._fit.largest)
         self.most_items = min(MOST_ITEMS, LARGEST_BATCH_BYTES // largest_bytes or 1)
         for key in ("mean", "std"):
@@ -77,9 +77,12 @@ class ImageReader:
         return self.example().inputs if self._fit.is_fixed else None
 
     def read(self, item: bytes | str, options: Options = NO_OPTIONS) -> Prepared:
-        picture = self._decoder.decode(image_file(item), lambda size: self._fit.place(size).resized)
+        picture = self.decoder.decode(image_file(item), lambda size: self._fit.place(size).resized)
+        return self.prepare(picture)
+
+    def prepare(self, picture: Picture) -> Prepared:
         placed = self._fit.place(picture.original)
-        pixels = np.atleast_3d(np.asarray(self._decoder.part(picture, placed.resized, placed.crop)))
+        pixels = np.atleast_3d(np.asarray(self.decoder.part(picture, placed.resized, placed.crop)))
         if pixels.shape[1::-1] != placed.view.seen_at:
             (left, top), (height, width) = placed.corner, pixels.shape[:2]
             shape = (*placed.view.seen_at[::-1], self._channels)

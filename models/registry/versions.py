@@ -11,13 +11,15 @@ from pydantic import BaseModel, ConfigDict, Field
 from duolane.models.config import ModelConfig
 from duolane.models.registry.routing import Routing
 
+NO_FILE = ""
+
 
 class Contents(BaseModel):
     """The files and the config of a version. Files are named by their SHA-256."""
 
     model_config = ConfigDict(frozen=True)
 
-    file: str
+    file: str  # NO_FILE for a pipeline
     config: ModelConfig
     samples: str | None = None
     companions: dict[str, str] = {}  # external data and the tokenizer, by their own names
@@ -33,7 +35,7 @@ class Contents(BaseModel):
         return hashlib.sha256(files.encode()).hexdigest()
 
 
-UNREADABLE = Contents(file="", config=ModelConfig())
+UNREADABLE = Contents(file=NO_FILE, config=ModelConfig())
 
 
 class Version(BaseModel):
@@ -47,6 +49,11 @@ class Version(BaseModel):
     unchecked: bool = False  # stored before it was loaded, so it may never have been able to serve
     mounted: bool = Field(default=False, exclude=True)  # from the model repository, not the store
     fault: str | None = Field(default=None, exclude=True)  # why its contents are UNREADABLE
+
+    @property
+    def needs_checking(self) -> bool:
+        """Whether loading it is to be as strict as an upload, since none has accepted it."""
+        return self.unchecked or (self.mounted and self.contents.config.pipeline is not None)
 
 
 class Variant(BaseModel):

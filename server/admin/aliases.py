@@ -14,6 +14,7 @@ from duolane.server.protocols.dependencies import (
     TheControl,
     TheIndex,
 )
+from duolane.server.protocols.permissions import Caller
 from duolane.server.transport.upload_body import receive_text
 
 router = APIRouter()
@@ -92,10 +93,12 @@ async def describe_an_alias(name: str, alias: str, index: TheIndex) -> Alias:
 
 
 @router.delete(ONE_ALIAS, response_model_exclude_none=True)
-async def delete_an_alias(name: str, alias: str, index: TheIndex, control: TheControl) -> Alias:
-    """Answers with what it was."""
+async def delete_an_alias(
+    name: str, alias: str, index: TheIndex, control: TheControl, caller: Caller
+) -> Alias:
+    """Answers with what it was, or with 409 if a pipeline names it."""
     old = await describe_an_alias(name, alias, index)
-    await control.set_alias(name, alias, None)
+    await control.set_alias(name, alias, None, sees=caller.sees)
     return old
 
 

@@ -7,11 +7,14 @@ from pydantic import BaseModel, Field
 
 from duolane.backends.base import Reach
 from duolane.backends.catalog import Inventory
+from duolane.models.errors import NotReady
 from duolane.models.quantize.report import Report
 from duolane.server.admin.generation import GenerationDescription
+from duolane.server.admin.pipeline import StepDescription, describe_steps
 from duolane.server.admin.rollout import Rollout, VersionSummary, summarize
 from duolane.server.deployments.instance import Instance, Signature, powers_of_two_to
 from duolane.server.deployments.loaded_model import Deployment, LoadedModel
+from duolane.server.deployments.pipelines.pipeline import BoundPipeline
 from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.deployments.versions.states import DORMANT, Status, VersionEntry
 from duolane.server.deployments.versions.variants import Attempt, Variants
@@ -107,7 +110,7 @@ class Description(VersionSummary):
     name: str = Field(description="The model.")
     versions: list[int] = Field(description="The numbers of all the model's versions.")
     rollout: Rollout = Field(description="The state and the traffic of all of them.")
-    sha256: str = Field(description="Of its ONNX file.")
+    sha256: str | None = Field(description="Of its ONNX file. A pipeline has none.")
     files: dict[str, str] = Field(description="The SHA-256 of each file beside the model.")
     config: dict[str, Any] = Field(description="Without the keys that have their defaults.")
     task: str | None = Field(
@@ -126,6 +129,11 @@ class Description(VersionSummary):
     )
     generation: GenerationDescription | None = Field(
         default=None, description="Of a language model that is loaded. `lanes` are for tensors."
+    )
+    steps: list[StepDescription] | None = Field(
+        default=None,
+        description="Of a pipeline, which has no `lanes`. Empty while its models are not ready or "
+        "do not fit, and `reason` then says why.",
     )
     variants: dict[str, VariantDescription] = Field(
         default={}, description="Its quantized copies, by precision."
@@ -160,17 +168,26 @@ def _describe(entry: VersionEntry, index: VersionIndex, inventory: Inventory) ->
         name=version.name,
         versions=list(index.models.get(version.name, ())),
         rollout=Rollout.of(version.name, index),
-        sha256=version.contents.file,
+        sha256=version.contents.file or None,
         files=version.contents.companions,
         config=version.contents.config.as_json(),
     )
+    if version.contents.config.pipeline:
+        description.steps = []
+    try:
+        deployment = deployment and deployment.current()
+    except NotReady as error:
+        description.reason, deployment = str(error), None
     if deployment:
-        batching = deployment.model.facts.findings.batching
         description.task = task.name if (task := deployment.interpreter.task) else None
         description.inputs = [TensorDescription.of(tensor) for tensor in deployment.spec.inputs]
         optional = deployment.spec.listed_optional_inputs
         description.optional_inputs = list(map(TensorDescription.of, optional)) or None
         description.outputs = [TensorDescription.of(tensor) for tensor in deployment.spec.outputs]
+    if isinstance(deployment, BoundPipeline):
+        description.steps = describe_steps(deployment)
+    elif deployment:
+        batching = deployment.model.facts.findings.batching
         description.batching = BatchingDescription(
             enabled=batching.enabled,
             reason=batching.reason,

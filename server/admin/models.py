@@ -87,18 +87,22 @@ async def upload_a_model(
     data: TheFolder,
     control: TheControl,
     describer: TheDescriber,
+    caller: Caller,
 ) -> Description:
     """Makes a model, or its next version, and answers once it serves. A failure changes nothing.
 
     Choose an ONNX file as `model`. For one to try with, use "Download a model" below.
     The keys of `config` are listed under "Change the config".
+    A JSON body that is a config with a `pipeline` makes a version without a file.
     """
     check_name(name)
     waits = options.wait != "none"
     limit = settings.max_upload_mib << 20
     async with receive_upload(request, data.staging, limit) as bundle:
-        entry, is_new = await control.upload(name, bundle, options.activate, waits)
-    if options.wait == "tuned" and entry.deployment:
+        entry, is_new = await control.upload(
+            name, bundle, options.activate, waits, sees=caller.sees
+        )
+    if options.wait == "tuned" and entry.deployment and entry.deployment.own_model:
         await maintenance.tune_now(entry.deployment.model)
     if is_new:
         response.status_code = CREATED if waits else ACCEPTED
@@ -112,11 +116,18 @@ async def upload_a_model(
     "/models/{name}/config", status_code=CREATED, responses=_UNCHANGED, openapi_extra=openapi.CONFIG
 )
 async def change_the_config(
-    name: str, request: Request, response: Response, control: TheControl, describer: TheDescriber
+    name: str,
+    request: Request,
+    response: Response,
+    control: TheControl,
+    describer: TheDescriber,
+    caller: Caller,
 ) -> Description:
     """Makes a new version with the same file. Keys that are left out stay; null resets one."""
     body = await receive_text(request, "config")
-    entry, is_new = await control.reconfigure(name, lambda old: parse_config(body, old))
+    entry, is_new = await control.reconfigure(
+        name, lambda old: parse_config(body, old), caller.sees
+    )
     response.status_code = CREATED if is_new else OK
     return describer.describe(entry)
 
@@ -164,6 +175,8 @@ async def download_a_model(
     """Its ONNX file, or that of a quantized variant."""
     _check_downloads(settings)
     entry = index.find(name, request.path_params.get("version"))
+    if entry.version.contents.config.pipeline:
+        raise NotFound(f"{entry.label} is a pipeline, which has no file. See its `config`.")
     if precision in entry.variants:
         path = await warmer.file(entry.variants[precision].file)
         return FileResponse(path, media_type=_BYTES, filename=f"{name}.{precision}.onnx")
@@ -220,15 +233,18 @@ async def load_a_model(
 
 
 @router.delete("/models/{name}")
-async def delete_a_model(name: str, control: TheControl) -> Deleted:
-    """Requests under way finish first. Version numbers are never used again."""
-    return Deleted(name=name, deleted=await control.delete(name))
+async def delete_a_model(name: str, control: TheControl, caller: Caller) -> Deleted:
+    """Requests under way finish first. Version numbers are never used again.
+
+    Answers 409 if a pipeline needs it.
+    """
+    return Deleted(name=name, deleted=await control.delete(name, sees=caller.sees))
 
 
 @router.delete(ONE_VERSION)
-async def delete_a_version(name: str, version: str, control: TheControl) -> Deleted:
-    """Answers 409 if an alias names it."""
-    return Deleted(name=name, deleted=await control.delete(name, version))
+async def delete_a_version(name: str, version: str, control: TheControl, caller: Caller) -> Deleted:
+    """Answers 409 if an alias or a pipeline names it."""
+    return Deleted(name=name, deleted=await control.delete(name, version, caller.sees))
 
 
 def _check_downloads(settings: Settings) -> None:

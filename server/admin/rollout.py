@@ -14,7 +14,7 @@ class VersionSummary(BaseModel):
 
     version: int = Field(description="Its number, which is never used again.")
     state: Status = Field(description="Only a version that is `ready` answers requests.")
-    reason: str | None = Field(description="Why it failed.")
+    reason: str | None = Field(description="Why it failed, or why a pipeline cannot run.")
     progress: str | None = Field(description="The step that its loading has reached.")
     in_memory: bool | None = Field(
         description="Of a ready version. If not, the next request brings it back."

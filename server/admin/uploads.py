@@ -12,7 +12,7 @@ from duolane.models.names import check_name
 from duolane.server.deployments.versions.uploads import UploadJob, UploadState
 from duolane.server.protocols import openapi
 from duolane.server.protocols.dependencies import TheControl, TheFolder, TheSettings
-from duolane.server.protocols.permissions import needs
+from duolane.server.protocols.permissions import Caller, needs
 from duolane.server.transport.status import ACCEPTED
 from duolane.server.transport.upload_body import receive_upload
 
@@ -68,6 +68,7 @@ async def upload_in_the_background(
     settings: TheSettings,
     data: TheFolder,
     control: TheControl,
+    caller: Caller,
 ) -> Upload:
     """Answers once the files have arrived. `Location` then tells how loading goes.
 
@@ -78,7 +79,7 @@ async def upload_in_the_background(
     async with AsyncExitStack() as files:
         receiving = receive_upload(request, data.staging, settings.max_upload_mib << 20)
         bundle = await files.enter_async_context(receiving)
-        add = partial(control.upload, name, bundle, options.activate, True)
+        add = partial(control.upload, name, bundle, options.activate, True, sees=caller.sees)
         job = control.uploads.start(name, options.activate, add, files)
     response.headers["location"] = ONE_UPLOAD.format(name=name, id=job.id)
     return Upload.of(job)

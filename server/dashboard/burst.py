@@ -6,6 +6,7 @@ It is made here because a browser opens only six connections, too few to form a 
 import asyncio
 from collections import Counter
 from collections.abc import Mapping
+from importlib import resources
 from itertools import cycle
 from random import getrandbits
 from time import monotonic, monotonic_ns
@@ -13,10 +14,12 @@ from time import monotonic, monotonic_ns
 from msgspec import Struct
 
 from duolane.models.errors import Conflict
+from duolane.models.processing.media import Images, Media, Texts
 from duolane.models.processing.tensor_files import load_tensors
-from duolane.models.spec import Tensors
+from duolane.models.spec import Tensor, Tensors
 from duolane.server.dashboard.offer import Costs, offer_of
 from duolane.server.deployments.loaded_model import Deployment
+from duolane.server.deployments.pipelines.pipeline import BoundPipeline
 from duolane.server.inference.body_process import Read
 from duolane.server.inference.call import Call, Place
 from duolane.server.inference.door import Door
@@ -25,6 +28,9 @@ from duolane.server.scheduling.messages import Mode, Sla
 from duolane.server.telemetry.record import Record, Served
 from duolane.server.transport.budget import Budget, Hold
 from duolane.server.transport.status import OK, Reply
+
+PHOTO = resources.files("duolane.models.zoo") / "cat.jpg"
+TEXT = "A cat sleeps."
 
 SECONDS = 8
 MOST_OF_A_KIND = 200
@@ -104,9 +110,7 @@ class Bursts:
                 on_time[record.served.mode] += record.served.deadline_met
 
         async with self._turn, asyncio.TaskGroup() as requests:
-            inputs = await asyncio.to_thread(
-                load_tensors, next(iter(deployment.model.facts.samples.values()))
-            )
+            inputs = await asyncio.to_thread(_sample, deployment)
             arrivals, started_s = plan(costs), monotonic()
             for number, (at_s, sla) in enumerate(arrivals, 1):
                 if (wait_s := started_s + at_s - monotonic()) > 0:
@@ -116,10 +120,23 @@ class Bursts:
         return BurstResult(len(arrivals), on_time, late, errors)
 
 
-class _Ready:
-    """A codec for inputs that are tensors already, and an answer that nobody reads."""
+def _sample(deployment: Deployment) -> Tensors | Media:
+    """What a model was timed with. A pipeline gets that of its first steps, if it takes tensors."""
+    if not isinstance(deployment, BoundPipeline):
+        return load_tensors(next(iter(deployment.model.facts.samples.values())))
+    if deployment.has_crops or deployment.pools_embeddings:
+        return Images([PHOTO.read_bytes()]) if deployment.interpreter.images else Texts([TEXT])
+    inputs: dict[str, Tensor] = {}
+    for step in deployment.wiring.first_steps:
+        own = load_tensors(next(iter(step.deployment.model.facts.samples.values())))
+        inputs |= {name: own[key] for key, name in step.from_request.items() if key in own}
+    return inputs
 
-    def __init__(self, inputs: Tensors, sla: Sla) -> None:
+
+class _Ready:
+    """A codec for inputs that are decoded already, and an answer that nobody reads."""
+
+    def __init__(self, inputs: Tensors | Media, sla: Sla) -> None:
         self._inputs, self._sla = inputs, sla
 
     def reader(self, call: Call, body: bytes) -> tuple[Read, Place]:

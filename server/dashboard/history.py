@@ -106,10 +106,9 @@ class Cases:
         elif run:
             started_ms, wait_ms = epoch_ms(run.started_ns), as_ms(run.admitted.wait_ns)
             facts["run"] = CaseRun(run.target.worker.id, started_ms, wait_ms)
-            facts["served"], facts["costs"] = (
-                served,
-                costs_of(run.request.routes, run.request.tokens or record.rows),
-            )
+            facts["served"] = served
+            if not record.steps:
+                facts["costs"] = costs_of(run.request.routes, run.request.tokens or record.rows)
         number, ended_ms = next(self._numbers), epoch_ms(record.ended_ns)
         case = Case(number, record.id, record.model, record.version, ended_ms, **facts)
         sample.add(case, record.ended_ns)

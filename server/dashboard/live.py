@@ -55,7 +55,7 @@ def _spans(
         for entry in versions.values()
         if entry.deployment
         for deployment in entry.deployment.with_variants
-        for id in (deployment.id, deployment.model.id)
+        for id in (deployment.id, (deployment.own_model or deployment).id)
     }
     since_ns = monotonic_ns_of(since_ms)
     for span in history.runs:

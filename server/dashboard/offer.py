@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from duolane.models.spec import Shape
 from duolane.server.deployments.loaded_model import Deployment
+from duolane.server.deployments.pipelines.pipeline import BoundPipeline
 from duolane.server.execution.refusals import as_ms
 from duolane.server.scheduling.messages import Mode, Route
 from duolane.server.scheduling.policy import tight_below_ns
@@ -36,6 +38,7 @@ class Offer(Struct, frozen=True):
     shapes: dict[str, tuple[int, ...]]  # those that `costs` are for
     costs: Costs | None  # None if no input could be made up to time it with
     generates: GenerationOffer | None
+    is_pipeline: bool
 
 
 def costs_of(routes: Sequence[Route], rows: int = 1) -> Costs:
@@ -51,11 +54,10 @@ def costs_of(routes: Sequence[Route], rows: int = 1) -> Costs:
 
 
 def offer_of(deployment: Deployment) -> Offer:
-    interpreter, signature = (
-        deployment.interpreter,
-        next(iter(deployment.model.facts.samples), None),
+    interpreter = deployment.interpreter
+    shapes, costs = (
+        _of_steps(deployment) if isinstance(deployment, BoundPipeline) else _timed(deployment)
     )
-    names = [tensor.name for tensor in deployment.spec.inputs]
     generates = None
     if g := deployment.config.generate:
         generates = GenerationOffer(
@@ -68,10 +70,34 @@ def offer_of(deployment: Deployment) -> Offer:
         task=interpreter.task.name if interpreter.task else None,
         reranks=interpreter.ranker is not None,
         prompt_names=list(text.prompts) if (text := deployment.config.text) else [],
-        shapes=dict(zip(names, signature or (), strict=False)),
-        costs=None
-        if signature is None
-        else costs_of(
-            deployment.model.routes.for_shape(signature, deployment.config.max_batch).targets
-        ),
+        shapes=shapes,
+        costs=costs,
+        is_pipeline=deployment.own_model is None,
+    )
+
+
+def _timed(deployment: Deployment) -> tuple[dict[str, Shape], Costs | None]:
+    """The shapes that a model was timed with, and their costs."""
+    model, names = deployment.model, [tensor.name for tensor in deployment.spec.inputs]
+    if (signature := next(iter(model.facts.samples), None)) is None:
+        return {}, None
+    targets = model.routes.for_shape(signature, deployment.config.max_batch).targets
+    return dict(zip(names, signature, strict=True)), costs_of(targets)
+
+
+def _of_steps(pipeline: BoundPipeline) -> tuple[dict[str, Shape], Costs | None]:
+    """For one row, or one crop, in each step, and all of them on one device."""
+    shapes: dict[str, Shape] = {}
+    found: list[Costs] = []
+    for step in pipeline.steps:
+        own, costs = _timed(step.deployment)
+        shapes |= {name: own[key] for key, name in step.from_request.items() if key in own}
+        found += [costs] if costs else []
+    if len(found) < len(pipeline.steps):
+        return shapes, None
+    modes = [mode for mode in found[0].run_ms if all(mode in each.run_ms for each in found)]
+    return shapes, Costs(
+        {mode: round(sum(each.run_ms[mode] for each in found), 3) for mode in modes},
+        round(sum(each.fastest_ms for each in found), 3),
+        round(sum(each.tight_below_ms or 0 for each in found), 3),
     )

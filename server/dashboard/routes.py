@@ -1,6 +1,5 @@
 """The page, its files, and the routes that only it uses. They are not part of the public API."""
 
-from importlib import resources
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +13,7 @@ from duolane.models.errors import NotFound
 from duolane.server.admin.description import Describer, Description, TheDescriber
 from duolane.server.admin.uploads import Upload
 from duolane.server.dashboard import live
-from duolane.server.dashboard.burst import Bursts
+from duolane.server.dashboard.burst import PHOTO, Bursts
 from duolane.server.dashboard.graphs import Graphs
 from duolane.server.dashboard.history import History
 from duolane.server.dashboard.machine import Machine
@@ -60,7 +59,6 @@ _HEADERS = {
 router = APIRouter(prefix="/dashboard/api", include_in_schema=False)
 
 VERSION = "/models/{name}/versions/{version}"
-PHOTO = str(resources.files("duolane.models.zoo") / "cat.jpg")
 
 
 def _page() -> Response:
@@ -148,7 +146,7 @@ async def what_is_new(
 
 @router.get("/photo")
 async def the_sample_photo() -> Response:
-    return FileResponse(PHOTO)
+    return FileResponse(str(PHOTO))
 
 
 @router.get(f"{VERSION}/offer")
@@ -212,7 +210,7 @@ async def _loaded(
         await reconciler.warm(entry)
     if entry.deployment is None:
         raise entry.not_ready()
-    return entry.deployment
+    return entry.deployment.current()
 
 
 def _json(value: object) -> Response:

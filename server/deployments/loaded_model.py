@@ -3,11 +3,13 @@
 import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from time import monotonic_ns
 
 from duolane.models.config import ModelConfig
+from duolane.models.errors import BadInput
 from duolane.models.processing.interpreter import Interpreter
-from duolane.models.spec import Tensors
+from duolane.models.spec import ModelSpec, Tensors
 from duolane.server.background import Background
 from duolane.server.build.cache import BuildCache
 from duolane.server.deployments.faults.suspects import Suspects
@@ -160,17 +162,22 @@ class LoadedModel:
 
 
 class Deployment:
-    """One version as it is served: its config, over a loaded model."""
+    """One version as it is served: its config, over a loaded model or, for a pipeline, none."""
 
     def __init__(
-        self, label: str, model: LoadedModel, config: ModelConfig, interpreter: Interpreter
+        self,
+        label: str,
+        model: LoadedModel | None,
+        spec: ModelSpec,
+        config: ModelConfig,
+        interpreter: Interpreter,
     ) -> None:
         self.id = next(_ids)
         self.label = label
-        self.model = model
+        self.own_model = model
         self.config = config
         self.interpreter = interpreter
-        self.spec = model.facts.spec
+        self.spec = spec
         self.precision = self.spec.precision
         self.variants: dict[str, Deployment] = {}  # the same version in other precisions
         self.suits_auto = False  # of a variant: it is both faster and accurate enough
@@ -179,12 +186,30 @@ class Deployment:
         self.background = Background()
         self.leases = Leases()  # one for each request under way
 
+    @cached_property
+    def model(self) -> LoadedModel:
+        """For what only a model can do, such as being tuned or quantized."""
+        if self.own_model is None:
+            raise BadInput(f"{self.label} is a pipeline. Ask this of its steps' models.")
+        return self.own_model
+
+    @property
+    def models(self) -> list[LoadedModel]:
+        """All that its requests may run on."""
+        return [each.model for each in self.with_variants]
+
+    def current(self) -> "Deployment":
+        """Itself. A pipeline takes its tensors and its task from its steps' present versions."""
+        return self
+
     @property
     def with_variants(self) -> list["Deployment"]:
         return [self, *self.variants.values()]
 
     def rename(self, label: str) -> None:
-        self.label = self.model.label = label
+        self.label = label
+        if self.own_model:
+            self.own_model.label = label
 
     def route(self, inputs: Tensors) -> tuple[Routes, int]:
         return self.model.routes.for_inputs(inputs, self.config.max_batch)

@@ -115,7 +115,11 @@ class Loader:
             check_observed(self._interpreter(config, facts, tokenizer), facts)
         model = shared.model
         deployment = Deployment(
-            label, model, config, self._interpreter(config, model.facts, tokenizer)
+            label,
+            model,
+            model.facts.spec,
+            config,
+            self._interpreter(config, model.facts, tokenizer),
         )
         model.deployments.add(deployment)
         return deployment
@@ -146,7 +150,8 @@ class Loader:
         while deployment.variants:
             await self.unload(deployment.variants.popitem()[1])
         self._dispatcher.forget(deployment.id)
-        model = deployment.model
+        if (model := deployment.own_model) is None:
+            return
         model.deployments.discard(deployment)
         if not model.deployments and model in self._shared:
             del self._shared[model]

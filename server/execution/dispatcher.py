@@ -151,6 +151,7 @@ class Dispatcher:
     def __init__(self, pool: WorkerPool, limits: QueueLimits) -> None:
         self._loop = asyncio.get_running_loop()
         self._scheduler = Scheduler(pool.workers, limits)
+        self.pipelines = self._scheduler.pipelines
         self._processes = {handle.worker.id: handle.process for handle in pool.handles}
         self._workers = pool.workers
         self._waiting: dict[int, _Job] = {}

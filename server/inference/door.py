@@ -7,11 +7,12 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from time import monotonic_ns
-from typing import Any
+from typing import Any, cast
 
-from duolane.models.errors import DuolaneError
+from duolane.models.errors import DuolaneError, NotReady
 from duolane.server.auth.gate import Gate
 from duolane.server.auth.grant import Scope
+from duolane.server.deployments.pipelines.pipeline import Pipeline, StepAsleep
 from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.deployments.versions.reconciler import Reconciler
 from duolane.server.deployments.versions.states import DORMANT, VersionEntry
@@ -39,6 +40,7 @@ class Door:
         reconciler: Reconciler,
         reader: BodyReader,
         servable: Servable,
+        pipelines: Servable,
         generating: GenerationServable,
         responder: Responder,
     ) -> None:
@@ -48,6 +50,7 @@ class Door:
         self._reconciler = reconciler
         self._reader = reader
         self._servable = servable
+        self._pipelines = pipelines
         self._generating = generating
         self._responder = responder
 
@@ -124,9 +127,23 @@ class Door:
         if (deployment := entry.deployment) is None:
             raise entry.not_ready()
         call.version = call.record.version = entry.version.number
-        call.deployment = deployment
-        call.lease = deployment.leases.take()
+        if deployment.own_model:
+            call.deployment, call.lease = deployment, deployment.leases.take()
+        else:
+            try:
+                call.deployment = bound = cast(Pipeline, deployment).bind()
+            except StepAsleep as asleep:
+                self._responder.continue_in_task(call, self._wake_step(call, entry, asleep, body))
+                return
+            call.lease = bound.lease()
         self._decode(call, body)
+
+    async def _wake_step(
+        self, call: Call, entry: VersionEntry, asleep: StepAsleep, body: bytes
+    ) -> None:
+        if failure := await asyncio.shield(self._reconciler.wake(asleep.entry)):
+            raise NotReady(f"{asleep} {failure}")
+        self._lease(call, entry, body)
 
     def _decode(self, call: Call, body: bytes) -> None:
         read, place = call.codec.reader(call, body)
@@ -150,8 +167,10 @@ class Door:
         call.record.deployment = call.deployment
         if isinstance(inputs, Prompt):
             self._generating.submit(call, inputs)
-        else:
+        elif call.deployment.own_model:
             self._servable.submit(call, inputs)
+        else:
+            self._pipelines.submit(call, inputs)
 
 
 def _settle(ended: asyncio.Future[Reply | DuolaneError], result: Reply | DuolaneError) -> None:

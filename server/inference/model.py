@@ -22,7 +22,7 @@ from duolane.models.errors import (
     NotReady,
     Overloaded,
 )
-from duolane.models.processing.media import Media, size_of
+from duolane.models.processing.media import Images, Media, size_of
 from duolane.models.spec import Tensors
 from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.deployments.routes import Routes
@@ -110,8 +110,8 @@ class ModelServable:
             still_ns = preprocessors.wait_ns(due_ns) + expected_ns
             self._submitter.screen(call, blank, count, expected_ns, still_ns)
 
-        packing = deployment.model.routes.packing
-        work, runs = Preparation(reader, media, call.options, batching, packing), None
+        packing = None if isinstance(media, Images) else deployment.model.routes.packing
+        work, runs = Preparation(reader, media.items, call.options, batching, packing), None
         while runs is None:
             left_ns = max(0, expected_ns - work.spent_ns)
             runs = await preprocessors.run(work.advance, due_ns, left_ns, size_bytes)

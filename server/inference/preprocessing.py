@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from time import thread_time_ns
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import Struct
 
 from duolane.backends.sequences import Packing
 from duolane.models.errors import BadInput, Overloaded, TooLarge
-from duolane.models.processing.media import Images, Media, Options, Prepared, Reader
+from duolane.models.processing.media import Options, Prepared, Reader
+from duolane.models.processing.tasks.base import Result as TaskResult
 from duolane.models.spec import Tensors
 from duolane.server.execution.batching import Batching, merge, split
 from duolane.server.scheduling.occupancy import QueueLimits
@@ -25,6 +26,7 @@ SLICE_NS = 20_000_000
 class ItemOutputs(Struct, frozen=True):
     items: Sequence[Prepared]
     outputs: Sequence[Tensors]  # for each item, as if it had come alone
+    results: Sequence[TaskResult] | None = None  # of a pipeline, if no one task makes them
 
     def joined(self) -> Tensors:
         if len(self.outputs) == 1:
@@ -63,13 +65,13 @@ class Preparation:
     def __init__(
         self,
         reader: Reader,
-        media: Media,
+        sent: Sequence[Any],
         options: Options,
         batching: Batching,
         packing: Packing | None,
     ) -> None:
         self._reader = reader
-        self._media = media
+        self._sent = sent
         self._options = options
         self._batching = batching
         self._packing = packing
@@ -78,7 +80,7 @@ class Preparation:
 
     def advance(self) -> ItemRuns | None:
         """Work for one slice. Gives the runs once every item is read."""
-        started_ns, count = thread_time_ns(), len(self._media.items)
+        started_ns, count = thread_time_ns(), len(self._sent)
         while len(self._items) < count and thread_time_ns() - started_ns < SLICE_NS:
             self._items.append(self._read(len(self._items)))
         runs = self._runs() if len(self._items) == count else None
@@ -86,7 +88,7 @@ class Preparation:
         return runs
 
     def _read(self, index: int) -> Prepared:
-        items = self._media.items
+        items = self._sent
         try:
             return self._reader.read(items[index], self._options)
         except (BadInput, TooLarge) as error:
@@ -99,7 +101,7 @@ class Preparation:
         """Items share a run only where that is proven to change nothing."""
         items, packing = self._items, self._packing
         inputs = [item.inputs for item in items]
-        if packing and not isinstance(self._media, Images) and len(items) > 1:
+        if packing and len(items) > 1:
             # By length, so that each piece of a long request needs little padding on a session.
             order = sorted(range(len(items)), key=lambda i: items[i].tokens or 0)
             return ItemRuns(items, [merge([inputs[i] for i in order], packing)], packing, order)

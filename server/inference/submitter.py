@@ -74,6 +74,17 @@ class Submitter:
         if not is_first:  # a later run waits behind the call's own, so it has no timeout
             request = structs.replace(request, queue_timeout_ns=0)
         model, arrived_ns = deployment.model, call.record.arrived_ns
+        return await self.run_request(model, request, routes, inputs, arrived_ns, trouble)
+
+    async def run_request(
+        self,
+        model: LoadedModel,
+        request: Request,
+        routes: Routes,
+        inputs: Tensors,
+        arrived_ns: int,
+        trouble: Unavailable | None,
+    ) -> Completion:
         model.note_use()
         with routes.lease():
             try:

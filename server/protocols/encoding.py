@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 import orjson
-from msgspec import Raw
+from msgspec import Raw, structs
 
 from duolane.models.errors import BadInput
 from duolane.models.processing.raw_tensors import to_raw
@@ -45,6 +45,11 @@ def select_outputs(spec: ModelSpec, names: Sequence[Any]) -> Sequence[TensorSpec
         if not isinstance(name, str) or name not in known:
             raise BadInput(f"The model has no output {name!r:.150}. Its outputs are {list(known)}.")
     return [known[name] for name in dict.fromkeys(names)]
+
+
+def as_parameters(served: Served) -> Served:
+    """For the Open Inference Protocol, whose parameters hold no lists: `steps` becomes its JSON."""
+    return structs.replace(served, steps=to_json_text(served.steps).decode())
 
 
 def served_headers(served: Served) -> bytes:

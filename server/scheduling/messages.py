@@ -73,11 +73,19 @@ class Request(Struct, frozen=True):
     # If its routes' costs go by tokens: what each row counts as, and their sum.
     row_tokens: Sequence[int] = ()
     tokens: int = 0
+    # Of a step of an admitted pipeline, whose `deadline_ns` is its own:
+    share_ns: int = 0  # its part of `allowed_ns`
+    grace_ns: int = 0  # how late it may be before the whole is lost
+    continues: bool = False  # earlier steps have run, so no newer request takes its place
 
     @property
     def size(self) -> int:
         """What its cost goes by."""
         return self.tokens or self.rows
+
+    def outranks(self, other: "Request") -> bool:
+        """Whether it may take the other's place. Priority 1 is the highest, and 0 the lowest."""
+        return not other.continues and 0 < self.priority < (other.priority or self.priority + 1)
 
     def rows_within(self, size: int) -> int:
         """How many of its first rows come to at most `size`, but at least one."""

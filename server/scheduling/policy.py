@@ -57,7 +57,7 @@ def is_tight(request: Request) -> bool:
         return False
     for route in request.routes:
         if route.worker.mode == "throughput":
-            return request.allowed_ns < tight_below_ns(route, request.size)
+            return (request.share_ns or request.allowed_ns) < tight_below_ns(route, request.size)
     return True
 
 
@@ -83,6 +83,12 @@ def fits_between_steps(request: Request, route: Route, timeline: Timeline) -> bo
         return True
     own = span_of(route, route.costs.predict_ns(request.size), NEVER, _pieces(request, route))
     return own.blocking_ns <= timeline.cadence.slack_ns
+
+
+def _between_steps(request: Request, slot: Slot, timeline: Timeline, now_ns: int) -> Slot | None:
+    is_promised, pieces = request.deadline_ns is not None, _pieces(request, slot.route)
+    usable = 1 if request.share_ns or is_tight(request) else 1 - MARGIN
+    return timeline.between_steps(slot, pieces, is_promised, now_ns, usable)
 
 
 def _pieces(request: Request, route: Route) -> int:
@@ -138,6 +144,26 @@ class Policy:
             if slot and (_spill_pays(slack, slot) or _passes_long_run(slack, slot, timelines)):
                 return slot, "spill"
         return slack, "slack"
+
+    def choose_as_promised(
+        self, request: Request, timelines: Timelines, now_ns: int
+    ) -> Choice | None:
+        """Any place that makes no queued request late, for a step of an admitted pipeline."""
+        if (deadline_ns := request.deadline_ns) is None:
+            return None
+        slots = []
+        for route in allowed_routes(request):
+            timeline = timelines[route.worker.device]
+            slot = timeline.fit(request, route, deadline_ns, now_ns)
+            slot = slot or timeline.fit(replace(request, alone=True), route, deadline_ns, now_ns)
+            if slot and timeline.cadence:
+                slot = _between_steps(request, slot, timeline, now_ns)
+            slots.append(slot)
+        if (slot := min(filter(None, slots), key=attrgetter("finish_ns"), default=None)) is None:
+            return None
+        if request.mode:
+            return slot, "pinned"
+        return slot, "tight" if slot.route.worker.mode == "latency" else "slack"
 
     def choose_late(self, request: Request, timelines: Timelines, now_ns: int) -> Slot:
         """A place behind all promised work."""
@@ -222,9 +248,9 @@ class Policy:
                 timeline = timelines[route.worker.device]
                 slot = self._fit(request, route, timeline, now_ns, overtakes)
                 if slot and timeline.cadence:
-                    is_promised, pieces = request.deadline_ns is not None, _pieces(request, route)
-                    usable = 1 if is_tight(request) else 1 - MARGIN
-                    slot = timeline.between_steps(slot, pieces, is_promised, now_ns, usable)
+                    slot = _between_steps(request, slot, timeline, now_ns)
+                if slot and timeline.reserved.claims and not timeline.spares_reserved(slot, now_ns):
+                    continue
                 if slot and (best is None or slot.finish_ns < best.finish_ns):
                     best = slot
         return best
@@ -264,6 +290,10 @@ class Policy:
                     break
             return slot
 
+        if request.share_ns:  # the margins were kept when its pipeline was admitted
+            return timeline.fit(
+                request, route, deadline_ns, now_ns, longest_ns=longest_ns, overtakes=overtakes
+            )
         tight = is_tight(request)
         if not tight and (share := self.models.share(request.model, now_ns)) < 1:
             own_ns = timeline.backlog_ns(now_ns, request.model, due_by_ns=deadline_ns)

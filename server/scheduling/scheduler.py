@@ -27,6 +27,7 @@ from duolane.server.scheduling.messages import (
 )
 from duolane.server.scheduling.occupancy import Occupancy, QueueLimits
 from duolane.server.scheduling.pacer import Pacer
+from duolane.server.scheduling.pipelines import PipelinePolicy
 from duolane.server.scheduling.policy import (
     Choice,
     Policy,
@@ -46,6 +47,7 @@ class Scheduler:
     def __init__(self, workers: Iterable[Worker], limits: QueueLimits | None = None) -> None:
         self._timelines = {worker.device: Timeline() for worker in workers}
         self._policy = Policy()
+        self.pipelines = PipelinePolicy(self._timelines, self._policy)
         self._congestion = Congestion()
         self._occupancy = Occupancy(limits or QueueLimits())
         self._waiting: dict[int, tuple[Ticket, Batch]] = {}
@@ -251,12 +253,14 @@ class Scheduler:
         """Whether the queue has room, and the place on offer."""
         for route in request.routes:
             route.costs.age(now_ns)
-        if not self._occupancy.has_room(request, is_tight(request)):
+        if not (request.continues or self._occupancy.has_room(request, is_tight(request))):
             return False, None
         return True, self._policy.choose(request, self._timelines, now_ns)
 
     def _decide(self, request: Request, now_ns: int) -> _Decision | Refused:
         has_room, choice = self._choose(request, now_ns)
+        if not choice and has_room and request.share_ns:
+            choice = self._policy.choose_as_promised(request, self._timelines, now_ns)
         if choice:
             return choice, (), False
         costs, size = [route.costs for route in allowed_routes(request)], request.size
@@ -265,7 +269,8 @@ class Scheduler:
         is_possible = request.deadline_ns is None or fastest_ns <= run_allowed_ns
         if is_possible and request.priority and (found := self._displace(request, now_ns)):
             return *found, False
-        if request.run_late and has_room and (late := self._without_blocking(request)).routes:
+        may_wait = request.run_late or (request.continues and request.deadline_ns is None)
+        if may_wait and has_room and (late := self._without_blocking(request)).routes:
             return (self._policy.choose_late(late, self._timelines, now_ns), "late"), (), False
         if has_room and (choice := self._policy.choose_trial(request, self._timelines, now_ns)):
             return choice, (), True
@@ -315,7 +320,7 @@ class Scheduler:
             return 0 if is_enough(0) else bisect_left(range(len(others)), True, 1, key=is_enough)
 
         newest_first = [ticket.request for ticket, _ in reversed(self._waiting.values())]
-        others = [other for other in newest_first if _rank(other) > _rank(request)]
+        others = [other for other in newest_first if request.outranks(other)]
         others.sort(key=_rank, reverse=True)
         victims: list[Request] = []
         while others and (last := first_enough(victims, others)) < len(others):
@@ -347,7 +352,7 @@ class Scheduler:
             finish_ns = now_ns + batch.route.costs.usual_ns(batch.size)
             if finish_ns > batch.due_ns:
                 # One at a time: each that goes makes the batch shorter for the rest.
-                late = [t for t in batch.tickets if t.expires and t.due_ns < finish_ns]
+                late = [t for t in batch.tickets if t.expires and t.lost_ns < finish_ns]
                 if late:
                     self._expire([min(late, key=lambda ticket: ticket.due_ns)])
                     return True
@@ -424,7 +429,7 @@ class Scheduler:
 
 
 def _last_start_ns(ticket: Ticket, batch: Batch) -> int:
-    return ticket.due_ns - batch.route.costs.fastest_ns(ticket.request.size)
+    return ticket.lost_ns - batch.route.costs.fastest_ns(ticket.request.size)
 
 
 def _rank(request: Request) -> int:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from duolane.server.scheduling.cadence import Cadence, Kind, Span, makes_late
 from duolane.server.scheduling.messages import Request, Route
+from duolane.server.scheduling.reservations import Claim, Reservations
 
 NEVER = 1 << 62
 
@@ -30,6 +31,11 @@ class Ticket(Struct, frozen=True):
     expires: bool  # dropped if it would be late
     piece_size: int = 0  # if it runs in pieces
     rest: Request | None = None  # all the rows that are left, if only `request` has a place
+
+    @property
+    def lost_ns(self) -> int:
+        """From when its answer is of no use."""
+        return self.due_ns + self.request.grace_ns
 
 
 class Batch:
@@ -114,6 +120,21 @@ class Timeline:
         self.batches: list[Batch] = []
         self.running: Batch | None = None
         self.cadence: Cadence | None = None  # while there are generations on the device
+        self.reserved = Reservations()
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.batches or self.reserved.claims or self.cadence)
+
+    def claims(self, now_ns: int) -> list[Claim]:
+        return [Claim(batch.due_ns, batch.left_ns(now_ns)) for batch in self.batches]
+
+    def spares_reserved(self, slot: Slot, now_ns: int) -> bool:
+        """Whether a request can have this slot and leave pipelines the time that they reserved."""
+        if slot.finish_ns + self.reserved.due_by_ns(slot.due_ns) > slot.due_ns:
+            return False
+        new = Claim(slot.due_ns, slot.added_ns)
+        return self.reserved.leave_room(self.claims(now_ns), new, now_ns, usable=1)
 
     def backlog_ns(self, now_ns: int, model: int | None = None, due_by_ns: int = NEVER) -> int:
         total_ns = 0
@@ -276,6 +297,7 @@ class Timeline:
     def without(self, requests: Collection[int], holders: Collection[Batch]) -> "Timeline":
         """A view, to try what would fit if these requests were gone from these batches."""
         trial = Timeline()
+        trial.reserved = self.reserved
         trial.cadence = self.cadence
         for batch in self.batches:
             if batch in holders:

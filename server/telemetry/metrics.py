@@ -29,6 +29,7 @@ from duolane.server.scheduling.messages import Worker
 from duolane.server.telemetry.generated import GenerationServed
 from duolane.server.telemetry.pressure import Pressure, Totals
 from duolane.server.telemetry.record import Record
+from duolane.server.telemetry.steps import StepMetrics
 
 LaneKey: TypeAlias = tuple[str, str, str]  # model, mode, backend
 
@@ -173,6 +174,7 @@ class Metrics:
         self._busy_ns = {(worker.device, worker.mode): 0 for worker in workers}
         self._errors: Counter[tuple[str, str]] = Counter()
         self._late_causes: Counter[tuple[str, str]] = Counter()
+        self._steps = StepMetrics()
         self._pressure = Pressure(monotonic_ns())
         self._other_requests = 0  # than the answers that `_lanes` still counts
         self._crowded_out = 0
@@ -204,6 +206,13 @@ class Metrics:
             lane.late += 1
             self._late_causes[model, served.miss_cause] += 1
 
+    def count_steps(self, record: Record) -> None:
+        """Count the steps that a pipeline ran, whether it then answered or failed."""
+        if record.steps and record.model in self._models:
+            is_late = record.served and record.served.miss_cause
+            outcome = "failed" if record.error else "late" if is_late else "on_time"
+            self._steps.count(record.model, record.steps, outcome)
+
     def count_error(self, model: str, code: str) -> None:
         if model in self._models:
             self._errors[model, code] += 1
@@ -212,6 +221,7 @@ class Metrics:
             self._crowded_out += 1
 
     def _forget(self, model: str) -> None:
+        self._steps.forget(model)
         for lane in [lane for lane in self._lanes if lane[0] == model]:
             self._other_requests += self._lanes.pop(lane).answers
         for counter in (self._errors, self._late_causes):
@@ -267,6 +277,7 @@ class Metrics:
             "The busiest device's recent use, raised by deadlines lost to the queue.",
             self._pressure.read(self._totals()),
         )
+        yield from self._steps.collect()
         yield from self._others()
 
     def _totals(self) -> Totals:

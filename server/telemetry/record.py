@@ -11,6 +11,7 @@ from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.execution.dispatcher import Completion
 from duolane.server.scheduling.messages import Reason
 from duolane.server.telemetry.generated import GenerationServed
+from duolane.server.telemetry.steps import ServedStep
 
 REPLICA = socket.gethostname()
 
@@ -72,6 +73,14 @@ class Served(Struct, omit_defaults=True, gc=False):
             "did."
         ),
     ] = None
+    steps: Annotated[
+        list[ServedStep] | None,
+        Meta(
+            description="Only for a pipeline: each step's own record. The other times are then "
+            "those of the path that ended last, and the lane is that of its longest step. In "
+            "the Open Inference Protocol, whose parameters are flat, this is a string of JSON."
+        ),
+    ] = None
     miss_cause: Annotated[
         str | None,
         Meta(
@@ -100,6 +109,7 @@ class Record(Struct, eq=False):
     served: Served | None = None
     generated: GenerationServed | None = None
     error: DuolaneError | None = None
+    steps: list[ServedStep] | None = None  # of a pipeline: those that ended
 
 
 def note_answers(records: Sequence[Record], run: Completion, now_ns: int) -> list[Served]:
@@ -135,6 +145,7 @@ def note_answers(records: Sequence[Record], run: Completion, now_ns: int) -> lis
             after_ms,
             (now_ns - arrived_ns) // 1000 / 1000,
             target.fallback,
+            record.steps,
         )
         if arrived_ns < earliest_ns:
             served.miss_cause = _miss_cause(served, run)

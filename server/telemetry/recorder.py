@@ -44,6 +44,8 @@ class Recorder:
             run, count, count * last.rows, arrived_ns, ready_ns, count * last.ended_ns
         )
         self._metrics.count_answers(run, records)
+        if last.steps:
+            self._metrics.count_steps(last)
         self.ended.emit(records)
 
     def generated(self, record: Record) -> None:
@@ -62,6 +64,7 @@ class Recorder:
             record.model not in self._index.models
         ):
             return  # a stranger, or a name that is no model's, must not fill the log or the metrics
+        self._metrics.count_steps(record)
         self._metrics.count_error(record.model, record.error.code)
         if self._logs_all or record.error.code in _ALWAYS_LOGGED:
             _log(record)

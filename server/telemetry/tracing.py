@@ -9,10 +9,12 @@ import os
 import random
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from time import monotonic_ns, time_ns
+from typing import Any
 
+from msgspec import to_builtins
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -73,12 +75,19 @@ class Tracing:
         span = self._tracer.start_span(name, parent, trace.SpanKind.SERVER, start_time=started_ns)
         if not span.is_recording():
             return
-        span.set_attributes({f"duolane.{key}": value for key, value in fields_of(record).items()})
+        fields = fields_of(record)
+        fields.pop("steps", None)  # which are spans of their own
+        for step in to_builtins(record.steps or ()):
+            inside, at_ns = trace.set_span_in_context(span), started_ns + _ns(step["started_ms"])
+            child = self._tracer.start_span(f"step {step['name']}", inside, start_time=at_ns)
+            child.set_attributes(_attributes(step))
+            child.end(at_ns + _ns(step["total_ms"]))
+        span.set_attributes(_attributes(fields))
         if error := record.error:
             span.set_attribute("error.type", error.code)
             if not isinstance(error, BadInput):  # by convention, the caller's span shows that one
                 span.set_status(trace.StatusCode.ERROR, str(error))
-        elif run := record.run:
+        elif (run := record.run) and not record.steps:
             inside, at_ns = trace.set_span_in_context(span), record.arrived_ns
             for name, end_ns in (
                 ("receive", record.received_ns),
@@ -93,5 +102,13 @@ class Tracing:
             inside, at_ns = trace.set_span_in_context(span), started_ns
             for name, ms in record.generated.stages_ms.items():
                 stage = self._tracer.start_span(name, inside, start_time=at_ns)
-                stage.end(at_ns := at_ns + round(ms * 1e6))
+                stage.end(at_ns := at_ns + _ns(ms))
         span.end(epoch_ns + record.ended_ns)
+
+
+def _attributes(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"duolane.{key}": value for key, value in fields.items()}
+
+
+def _ns(ms: float) -> int:
+    return round(ms * 1e6)

@@ -56,6 +56,11 @@ class Embedder(Task):
             raise BadConfig(f"`labels` asks for classes and `{key}` for an embedding. Choose one.")
         return cls(section, spec) if section else None
 
+    @property
+    def width(self) -> int:
+        """Of its embeddings, unless a request asks for fewer `dimensions`."""
+        return min(self._width, (self._text and self._text.dimensions) or self._width)
+
     def result(self, item: Prepared, outputs: Tensors, options: Options) -> EmbeddingResult:
         # Left as an array, which is written as JSON many times faster than a list.
         return {"embedding": cast(Any, self.embed(item, outputs, options))}

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from duolane.models.bundle import Bundle
 from duolane.models.config import ModelConfig
-from duolane.models.errors import BadModel, Conflict, DuolaneError, NotFound
+from duolane.models.errors import BadConfig, BadModel, Conflict, DuolaneError, NotFound
 from duolane.models.importers.repository import Listed
 from duolane.models.names import check_alias, check_name
 from duolane.models.quantize.report import Report
@@ -16,9 +16,11 @@ from duolane.models.registry.registry import Check, Registry
 from duolane.models.registry.routing import DEFAULT_ALIAS, Routing, Weights
 from duolane.models.registry.store.base import StoreUnavailable
 from duolane.models.registry.store.staging import StagedFile
-from duolane.models.registry.versions import Contents, StoredModel, Variant, Version
+from duolane.models.registry.versions import NO_FILE, Contents, StoredModel, Variant, Version
 from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.deployments.loader import OnProgress
+from duolane.server.deployments.pipelines import needs
+from duolane.server.deployments.pipelines.needs import Sees, sees_none
 from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.deployments.versions.reconciler import Reconciler
 from duolane.server.deployments.versions.repository import ModelRepository
@@ -64,6 +66,7 @@ class ModelControl:
         activate: bool = True,
         waits: bool = True,
         report: OnProgress = lambda step: None,
+        sees: Sees = sees_none,
     ) -> tuple[VersionEntry, bool]:
         """Add a version, or find the identical newest one. Also returns whether it is new.
 
@@ -71,8 +74,9 @@ class ModelControl:
         is stored at once and loads in the background. It may be cancelled until it reports STORING.
         """
         check_name(name)
+        waits = waits or not bundle.model  # a pipeline has nothing to load
         async with self._changing(name, locks=waits), self._warmer.holding() as hold:
-            file = await hold(bundle.model)
+            file = await hold(bundle.model) if bundle.model else NO_FILE
             companions = {key: await hold(each) for key, each in sorted(bundle.companions.items())}
             samples = await hold(bundle.samples) if bundle.samples else None
 
@@ -80,7 +84,10 @@ class ModelControl:
                 return Contents(
                     file=file,
                     companions=companions,
-                    config=bundle.config_after(old.config),
+                    # A pipeline's settings say nothing about a model.
+                    config=bundle.config_after(
+                        ModelConfig() if old.config.pipeline else old.config
+                    ),
                     samples=samples or (old.samples if file == old.file else None),
                 )
 
@@ -89,10 +96,10 @@ class ModelControl:
             check = self._against_lost_updates(name, derive)
             if old.samples:
                 await hold(old.samples)
-            return await self._add(name, derive(old), check, activate, waits, report)
+            return await self._add(name, derive(old), check, sees, activate, waits, report)
 
     async def reconfigure(
-        self, name: str, change: Callable[[ModelConfig], ModelConfig]
+        self, name: str, change: Callable[[ModelConfig], ModelConfig], sees: Sees = sees_none
     ) -> tuple[VersionEntry, bool]:
         """Add a version with the newest one's files and staging, and a changed config."""
 
@@ -105,7 +112,7 @@ class ModelControl:
                 raise base.not_ready()
             contents = derive(base.version.contents)
             check = self._against_lost_updates(name, derive)
-            return await self._add(name, contents, check, activate=not base.is_staged, waits=True)
+            return await self._add(name, contents, check, sees, not base.is_staged, waits=True)
 
     async def mount(self, versions: Sequence[Listed]) -> None:
         """List the model repository's versions at the start, for the reconciler to load."""
@@ -167,7 +174,9 @@ class ModelControl:
                 for version in new:
                     if version.fault:
                         raise BadModel(f"Version {version.number} of {name!r}: {version.fault}")
-                    warm[version.number] = await self._warmer.load(name, name, version.contents)
+                    warm[version.number] = await self._warmer.load(
+                        name, name, version.contents, is_upload=version.needs_checking
+                    )
                     unloading = self._warmer.unloading_on_error(warm[version.number])
                     await warming.enter_async_context(unloading)
                 if gone:
@@ -229,7 +238,12 @@ class ModelControl:
         await asyncio.to_thread(self._registry.sweep)
 
     async def set_alias(
-        self, name: str, alias: str, weights: Weights | None, replaces: bool = True
+        self,
+        name: str,
+        alias: str,
+        weights: Weights | None,
+        replaces: bool = True,
+        sees: Sees = sees_none,
     ) -> None:
         """Point an alias at ready versions, or remove it if `weights` is None."""
 
@@ -242,7 +256,9 @@ class ModelControl:
             staged = [number for number, version in versions.items() if version.staged]
             return routing.with_alias(alias, weights, staged)
 
-        def check_is_new(routing: Routing) -> None:
+        def check(routing: Routing) -> None:
+            if weights is None:
+                needs.refuse_deleting(self._registry.models, name, alias, sees)
             if not replaces and alias in routing.aliases:
                 raise Conflict(f"Model {name!r} already has the alias {alias!r}. It was not moved.")
 
@@ -262,7 +278,7 @@ class ModelControl:
                     if (entry := self._index.find(name, str(number))).status != "ready":
                         why = entry.not_ready()
                         raise Conflict(f"An alias can name only ready versions. {why}")
-                await self._route(name, change, check_is_new)
+                await self._route(name, change, check)
 
     async def load(self, name: str, version: str | None = None) -> None:
         """Load one stored version or all again. Raises if none of them is ready afterwards."""
@@ -292,9 +308,17 @@ class ModelControl:
 
             await self._route(name, change)
 
-    async def delete(self, name: str, version: str | None = None) -> list[int]:
+    async def delete(
+        self, name: str, version: str | None = None, sees: Sees = sees_none
+    ) -> list[int]:
         """Remove one version or all. Requests under way finish first."""
+
+        def check() -> None:
+            self._refuse_if_aliased(name, version)
+            needs.refuse_deleting(self._registry.models, name, version, sees)
+
         async with self._withdrawing(name, version) as leaving:
+            check()
             doomed = [entry.version for entry in leaving]
             if mounted := [each.number for each in doomed if each.mounted]:
                 raise Conflict(
@@ -304,9 +328,7 @@ class ModelControl:
             # Versions with traffic go last, in case this is interrupted.
             default, routing = self._index.find(name).version, self._registry.stored(name).routing
             doomed.sort(key=lambda each: (each is default, bool(routing.aliases_of(each.number))))
-            await asyncio.to_thread(
-                self._registry.remove, *doomed, check=lambda: self._refuse_if_aliased(name, version)
-            )
+            await asyncio.to_thread(self._registry.remove, *doomed, check=check)
         await asyncio.to_thread(self._registry.sweep)
         return sorted(each.number for each in doomed)
 
@@ -355,10 +377,14 @@ class ModelControl:
         name: str,
         contents: Contents,
         check: Check,
+        sees: Sees,
         activate: bool,
         waits: bool,
         report: OnProgress = lambda step: None,
     ) -> tuple[VersionEntry, bool]:
+        if bool(contents.file) == bool(contents.config.pipeline):
+            raise BadConfig("A version has either an ONNX file or a `pipeline`, and never both.")
+        needs.check_access(contents.config, sees)
         newest = self._index.newest(name)
         if newest and self._is_same(newest, contents) and (waits or not _is_down(newest)):
             report(STORING)
@@ -394,6 +420,7 @@ class ModelControl:
         known = set(self._index.models.get(name, ()))
 
         def check(stored: StoredModel, contents: Contents) -> None:
+            needs.check_still_stored(self._registry.models, contents.config)
             since = [v for v in stored.versions.values() if v.number not in known and not v.fault]
             if since and derive(since[-1].contents) != contents:
                 raise Conflict(

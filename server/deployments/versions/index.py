@@ -24,6 +24,7 @@ class VersionIndex:
         self.models: dict[str, dict[int, VersionEntry]] = {}  # versions in ascending order
         self.routings: dict[str, Routing] = {}
         self.model_deleted: Signal[[str]] = Signal()  # once its last requests have ended
+        self.wanted: Signal[[VersionEntry]] = Signal()  # a dormant version, by a pipeline
 
     def find(self, name: str, version: str | None = None) -> VersionEntry:
         """Look up a version by number, alias or default. A split alias gives its heaviest."""
@@ -80,11 +81,11 @@ class VersionIndex:
 
     def models_with_traffic(self) -> set[LoadedModel]:
         return {
-            deployment.model
+            model
             for name in self.models
             for entry in self.with_traffic(name)
             if entry.deployment
-            for deployment in entry.deployment.with_variants
+            for model in entry.deployment.models
         }
 
     def files_of_dormant_versions(self) -> set[str]:

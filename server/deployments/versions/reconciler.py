@@ -13,11 +13,13 @@ from duolane.models.registry.store.base import StoreUnavailable
 from duolane.models.registry.versions import StoredModel, Variant, Version
 from duolane.server.background import Background, is_hopeless, is_temporary
 from duolane.server.deployments.loaded_model import Deployment, LoadedModel
+from duolane.server.deployments.pipelines.needs import in_loading_order
 from duolane.server.deployments.versions.index import VersionIndex, dangling
 from duolane.server.deployments.versions.states import (
     DORMANT,
     FAILED,
     LOADING,
+    NO_STORE,
     READY,
     RESTORING,
     UNLOADED,
@@ -39,6 +41,7 @@ class Reconciler:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.background = Background()
         self._settling: dict[str, asyncio.Task[None]] = {}
+        index.wanted.connect(self.wake)
         for name in registry.models:
             self.list_stored(name, RESTORING)
 
@@ -48,7 +51,7 @@ class Reconciler:
             self._report_dangling(name)
             if not self.lock(name).locked():  # or a caller may be loading one of them
                 self._let_sleep(name)
-        for name in list(self._index.models):
+        for name in in_loading_order(self._registry.models):
             async with self.lock(name):
                 self._let_sleep(name)
                 for entry in self._index.with_traffic(name):
@@ -85,7 +88,7 @@ class Reconciler:
         await (self.warm(entry) if is_timed and entry.state is DORMANT else self.open(entry))
         if entry.deployment is None:
             raise entry.not_ready()
-        return entry.version, entry.deployment
+        return entry.version, entry.deployment.current()
 
     @property
     def is_restoring(self) -> bool:
@@ -330,11 +333,12 @@ class Reconciler:
             if entry.version.fault:
                 raise NotReady(entry.version.fault)
             name, contents = entry.version.name, entry.version.contents
-            is_upload = entry.version.unchecked  # it was stored before it was checked
-            loading = self._warmer.load(name, entry.label, contents, report, is_upload)
+            loading = self._warmer.load(
+                name, entry.label, contents, report, entry.version.needs_checking
+            )
             self.serve(entry, await loading)
         except StoreUnavailable:
-            entry.progress = "waiting for the store"
+            entry.progress = NO_STORE
             raise
         except DuolaneError as error:
             self._fail(entry, str(error), _is_worth_retrying(entry, error))
@@ -433,7 +437,7 @@ class Reconciler:
             for versions in self._index.models.values()
             for entry in versions.values()
             if (base := entry.deployment)
-            and any(each.model is model for each in base.with_variants)
+            and any(each.own_model is model for each in base.with_variants)
         ]
 
     def lock(self, name: str) -> asyncio.Lock:

@@ -11,7 +11,7 @@ from duolane.models.config import ModelConfig
 from duolane.models.errors import BadModel, DuolaneError, SetupError
 from duolane.models.importers.repository import Listed, list_repository
 from duolane.models.registry.store.staging import StagedFile
-from duolane.models.registry.versions import UNREADABLE, Contents, Version
+from duolane.models.registry.versions import NO_FILE, UNREADABLE, Contents, Version
 from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.deployments.versions.states import VersionEntry
 from duolane.server.deployments.versions.warming import KeepFile
@@ -81,7 +81,7 @@ async def _copy(listed: Listed, staging: Path, hold: KeepFile) -> Contents:
             listed.bundle, lambda: staged.enter_context(StagedFile(staging))
         )
         return Contents(
-            file=await hold(bundle.model),
+            file=await hold(bundle.model) if bundle.model else NO_FILE,
             companions={key: await hold(file) for key, file in sorted(bundle.companions.items())},
             config=bundle.config_after(ModelConfig()),
         )

@@ -49,6 +49,7 @@ STATUS: Mapping[State, Status] = {
 }
 
 QUEUED = "waiting for its turn"
+NO_STORE = "waiting for the store"
 STORING = "storing it"  # the last step of an upload or a variant, which cannot be cancelled
 FIRST_RETRY_S, LONGEST_RETRY_S = 2, 600
 
@@ -82,7 +83,17 @@ class VersionEntry:
 
     @property
     def is_warm(self) -> bool:
-        return self.state is READY and bool(self.deployment and self.deployment.model.is_in_memory)
+        if self.state is not READY or self.deployment is None:
+            return False
+        return (model := self.deployment.own_model) is None or model.is_in_memory
+
+    @property
+    def answers(self) -> bool:
+        """Whether it is ready, and so are its steps if it is a pipeline."""
+        try:
+            return self.status == "ready" and bool(not self.deployment or self.deployment.current())
+        except NotReady:
+            return False
 
     @property
     def label(self) -> str:

@@ -12,7 +12,7 @@ import msgspec
 
 from duolane.backends.catalog import Inventory
 from duolane.models.bundle import TOKENIZER
-from duolane.models.errors import Conflict, DuolaneError, NotFound
+from duolane.models.errors import BadInput, Conflict, DuolaneError, NotFound
 from duolane.models.processing.tensor_files import load_tensors
 from duolane.models.quantize.report import Order, Precision, Report, Speed, wants_another_round
 from duolane.models.registry.store.staging import StagedFile
@@ -75,6 +75,8 @@ class Variants:
         """Raise if the variant cannot be made now, before any samples are read."""
         if entry.deployment is None:
             raise entry.not_ready()
+        if entry.deployment.own_model is None:
+            raise BadInput(f"{entry.label} is a pipeline. Quantize its steps' models.")
         self._inventory.check_precision(precision)
         if (attempt := self.attempts(entry).get(precision)) and not attempt.task.done():
             raise Conflict(

@@ -15,6 +15,8 @@ from duolane.models.registry.store.staging import StagedFile
 from duolane.models.registry.versions import Contents, Variant, Version
 from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.deployments.loader import Loader, OnProgress
+from duolane.server.deployments.pipelines.loading import open_pipeline
+from duolane.server.deployments.versions.index import VersionIndex
 
 # Keeps a file, new or stored, until the block ends, and gives its hash.
 KeepFile: TypeAlias = Callable[[StagedFile | str], Awaitable[str]]
@@ -23,7 +25,10 @@ log = logging.getLogger(__name__)
 
 
 class Warmer:
-    def __init__(self, blobs: Blobs, loader: Loader, inventory: Inventory) -> None:
+    def __init__(
+        self, blobs: Blobs, loader: Loader, inventory: Inventory, index: VersionIndex
+    ) -> None:
+        self._index = index
         self._inventory = inventory
         self._blobs = blobs
         self._loader = loader
@@ -63,6 +68,10 @@ class Warmer:
         is_upload: bool = False,
     ) -> Deployment:
         """Make a deployment and hold its files. It is cold unless it shares a loaded model."""
+        if contents.config.pipeline:
+            with _hiding_bugs(label):
+                config = contents.config
+                return await open_pipeline(self._index, name, label, config, report, is_upload)
         async with AsyncExitStack() as files:
             hold = await files.enter_async_context(self.holding())
             with _hiding_bugs(label):
@@ -75,7 +84,8 @@ class Warmer:
 
     async def warm(self, deployment: Deployment, report: OnProgress = lambda step: None) -> None:
         with _hiding_bugs(deployment.label):
-            await self._loader.warm(deployment, report)
+            if deployment.own_model:
+                await self._loader.warm(deployment, report)
 
     async def unload(self, deployment: Deployment) -> None:
         leaving = deployment.with_variants

@@ -183,7 +183,8 @@ class NativeCodec:
     async def _encode_items(self, call: Call, items: ItemOutputs) -> None:
         hold, terms, outputs = call.hold, self._terms, items.outputs
         if not terms.outputs and (task := call.deployment.interpreter.task):
-            results = map(partial(_result, task, terms.options), items.items, outputs)
+            made = items.results or map(partial(_result, task, terms.options), items.items, outputs)
+            results = map(_result_json, items.items, made)
             if len(outputs) == 1:
                 self._fields = {"results": [Raw(next(results))]}
             else:
@@ -214,8 +215,11 @@ def _threshold(text: str) -> float:
     raise BadInput(f"threshold must be a number from 0 to 1, not {text!r:.40}.")
 
 
-def _result(task: Task, options: Options, item: Prepared, outputs: Tensors) -> bytes:
-    result = task.result(item, outputs, options)
+def _result(task: Task, options: Options, item: Prepared, outputs: Tensors) -> Result:
+    return task.result(item, outputs, options)
+
+
+def _result_json(item: Prepared, result: Result) -> bytes:
     if item.truncated:
         result["truncated"] = True
     return orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY)

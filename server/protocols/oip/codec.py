@@ -103,7 +103,7 @@ class OipCodec(Struct):
             "model_name": call.record.model,
             "model_version": str(call.version),
             "id": self._id or call.record.id,
-            "parameters": served,
+            "parameters": encoding.as_parameters(served) if served.steps else served,
             "outputs": self._outputs,
         }
         text = to_json_text(answer)

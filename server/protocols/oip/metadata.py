@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from duolane.models.config import ModelConfig
 from duolane.models.errors import NotReady
 from duolane.models.spec import VARIABLE, TensorSpec
+from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.protocols.dependencies import (
     TheIndex,
     TheReconciler,
@@ -166,6 +167,7 @@ async def model_metadata(
     return ModelMetadata(
         name=name,
         versions=[str(number) for number in index.models[name]],
+        platform=platform_of(deployment),
         inputs=[TensorDescription.of(tensor) for tensor in deployment.spec.inputs],
         outputs=[TensorDescription.of(tensor) for tensor in deployment.spec.outputs],
     )
@@ -182,7 +184,7 @@ async def model_ready(
     name: str, response: Response, index: TheIndex, version: str | None = None
 ) -> ModelReady:
     """Whether a request would be answered."""
-    is_ready = index.find(name, version).status == "ready"
+    is_ready = index.find(name, version).answers
     response.status_code = _status(is_ready)
     return ModelReady(name=name, ready=is_ready)
 
@@ -198,7 +200,8 @@ async def model_config(
 ) -> TritonConfig:
     """As Triton words it. `dims` leave the batch axis out when `max_batch_size` is over 0."""
     _, deployment = await reconciler.ready(name, version, is_timed=True)
-    max_rows, _ = deployment.model.routes.batchers[0].batch_sizes(deployment.config.max_batch)
+    models = [deployment.own_model] if deployment.own_model else deployment.models
+    max_rows = min(m.routes.batchers[0].batch_sizes(deployment.config.max_batch)[0] for m in models)
     spec, config = deployment.spec, deployment.config
     is_batched = has_batch_axis(deployment)
     layout = config.image.layout if config.image else "auto"
@@ -219,12 +222,17 @@ async def model_config(
 
     return TritonConfig(
         name=name,
+        platform=platform_of(deployment),
         max_batch_size=(config.max_batch or max_rows) if is_batched else 0,
         input=inputs,
         output=[described(tensor) for tensor in spec.outputs],
         parameters={k: Parameter(string_value=v) for k, v in config.parameters.items()} or None,
         dynamic_batching=_queue_policies(config),
     )
+
+
+def platform_of(deployment: Deployment) -> str:
+    return PLATFORM if deployment.own_model else "ensemble"
 
 
 def _queue_policies(config: ModelConfig) -> dict[str, Any] | None:

@@ -11,9 +11,10 @@ import orjson
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
+from duolane.models.bundle import Bundle
 from duolane.models.config import parse_config
 from duolane.models.errors import BadConfig, BadInput, TooLarge
-from duolane.models.importers.triton import bundle_from_triton, triton_settings
+from duolane.models.importers.triton import bundle_from_triton, read_triton_config, triton_settings
 from duolane.models.json_text import parse_json
 from duolane.models.names import check_name
 from duolane.models.registry.store.staging import StagedFile
@@ -56,7 +57,7 @@ class RepositoryLoads:
     staging: Path
     max_upload_mib: int
 
-    async def load(self, name: str, parameters: Mapping[str, object]) -> None:
+    async def load(self, name: str, parameters: Mapping[str, object], caller: Grant) -> None:
         check_name(name)
         files = {}
         for key, value in parameters.items():
@@ -69,12 +70,17 @@ class RepositoryLoads:
                 )
         text = str(parameters.get("config", ""))
         config = parse_json(text.encode() or b"{}", "The config", BadConfig)
-        if files:
+        if (ensemble := read_triton_config(config)).ensemble_scheduling:
+            bundle = Bundle(None, config=parse_config(orjson.dumps(ensemble.settings())))
+            await self.control.upload(name, bundle, sees=caller.sees)
+        elif files:
             await self._upload(name, config, files)
         elif text:
             settings = orjson.dumps(triton_settings(config))
             await self.control.reread(name)
-            await self.control.reconfigure(name, lambda old: parse_config(settings, old))
+            await self.control.reconfigure(
+                name, lambda old: parse_config(settings, old), caller.sees
+            )
         else:
             await self.control.load(name)
 
@@ -110,7 +116,10 @@ async def repository_index(request: Request, index: TheIndex, caller: Caller) ->
 
 @router.post("/models/{name}/load", openapi_extra=openapi.LOAD)
 async def repository_load(
-    name: str, request: Request, loads: Annotated[RepositoryLoads, provided(RepositoryLoads)]
+    name: str,
+    request: Request,
+    loads: Annotated[RepositoryLoads, provided(RepositoryLoads)],
+    caller: Caller,
 ) -> dict[str, Any]:
     """Files make a new version, and so does a config alone. With neither, undoes an unload.
 
@@ -119,7 +128,7 @@ async def repository_load(
     async with closed_in_a_thread() as stack:
         body = LoadBody(lambda: stack.enter_context(StagedFile(loads.staging)))
         await receive_body(request, body.write, loads.max_upload_mib << 20)
-        await loads.load(name, await asyncio.to_thread(_parameters, body))
+        await loads.load(name, await asyncio.to_thread(_parameters, body), caller)
     return {}
 
 

@@ -99,7 +99,7 @@ def _read_inputs(spec: ModelSpec, columns: Mapping[str, Any]) -> Tensors | Image
     for tensor in check_names(spec, columns):
         values = columns[tensor.name]
         listed = values if isinstance(values, list) else [values]
-        if tensor.datatype == "BYTES":
+        if tensor.datatype == "BYTES" and not tensor.holds_files:
             values = _with_text(tensor, values)
         elif listed and all(map(_is_b64, listed)):  # bytes, for numbers: they can only be pictures
             if len(columns) > len(spec.inputs):

@@ -111,7 +111,7 @@ async def model_status(
     return TfModelStatus(
         **dict(ModelCard.of(id, found)),
         name=name,
-        ready=found.status == "ready",
+        ready=found.answers,
         model_version_status=[_status(entry) for entry in listed],
     )
 

@@ -117,9 +117,9 @@ def test_a_looser_spelling_than_tritons_is_read_too(pbtxt):
     assert read_triton_config(as_text(pbtxt)).settings() == {"max_batch": 2}
 
 
-def test_an_ensemble_is_refused_by_name():
+def test_an_ensembles_step_that_reads_what_nothing_gives_is_named():
     pbtxt = 'ensemble_scheduling { step [ { model_name: "a" input_map { key: "x" value: "y" } } ] }'
-    with pytest.raises(BadConfig, match="ensemble_scheduling"):
+    with pytest.raises(BadConfig, match="Step 'a' needs 'y'"):
         read_triton_config(as_text(pbtxt))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from duolane.models.errors import Overloaded
-from duolane.models.processing.media import Options, Prepared, Texts
+from duolane.models.processing.media import Options, Prepared
 from duolane.server.execution.batching import Batching
 from duolane.server.inference.preprocessing import SLICE_NS, Preparation, Preprocessors
 from duolane.server.scheduling.occupancy import QueueLimits
@@ -48,7 +48,7 @@ class SlowReader:
 
 
 def test_a_long_preparation_gives_its_thread_back_between_items():
-    work = Preparation(SlowReader(), Texts(["a", "bb", "ccc"]), Options(), Batching(True, ""), None)
+    work = Preparation(SlowReader(), ["a", "bb", "ccc"], Options(), Batching(True, ""), None)
     assert work.advance() is None and work.advance() is None
     assert work.advance().inputs[0]["x"].tolist() == [[1], [2], [3]]
     assert work.spent_ns >= 3 * SLICE_NS

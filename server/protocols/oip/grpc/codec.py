@@ -10,7 +10,7 @@ from duolane.models.spec import DATATYPES, Tensors
 from duolane.server.inference.body_process import Read
 from duolane.server.inference.body_reader import place_for
 from duolane.server.inference.call import Call, Place
-from duolane.server.protocols.encoding import hold_outputs, is_small, raw_pieces
+from duolane.server.protocols.encoding import as_parameters, hold_outputs, is_small, raw_pieces
 from duolane.server.protocols.oip.body import InferRequest
 from duolane.server.protocols.oip.grpc import messages
 from duolane.server.protocols.oip.grpc.large import Inference, sized_field
@@ -69,7 +69,7 @@ class GrpcCodec:
 
     def reply(self, call: Call, served: Served) -> Reply:
         parameters = self._answer.parameters
-        for key, value in to_builtins(served).items():
+        for key, value in to_builtins(as_parameters(served) if served.steps else served).items():
             setattr(parameters[key], _PARAMETERS[type(value)], value)
         return Reply(OK, b"", self._answer.SerializeToString(), self._contents)
 

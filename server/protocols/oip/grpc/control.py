@@ -90,7 +90,7 @@ async def _model_ready(server: GrpcControl, caller: Grant, request: Any) -> Fiel
         entry = server.index.find(request.name, request.version or None)
     except NotFound:
         return {"ready": False}  # tritonclient would raise any error, where over HTTP it says no
-    return {"ready": entry.status == "ready"}
+    return {"ready": entry.answers}
 
 
 async def _model_metadata(server: GrpcControl, caller: Grant, request: Any) -> Fields:

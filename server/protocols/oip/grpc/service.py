@@ -102,7 +102,7 @@ class GrpcService:
             request, parameters = await large.split_load(await _only_message(rpc, hold))
             grant.require("admin", name := model_of(request) or "")
             # Shielded, because a call is cancelled at its deadline, and a change must not stop.
-            await asyncio.shield(self._methods.repository.load(name, parameters))
+            await asyncio.shield(self._methods.repository.load(name, parameters, grant))
             await rpc.write([], hold, is_last=True)
 
     async def _infer(self, rpc: Rpc) -> None:

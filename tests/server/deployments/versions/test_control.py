@@ -26,7 +26,10 @@ from duolane.server.deployments.versions.warming import Warmer
 class Opened:
     def __init__(self):
         self.variants, self.with_variants, self.label = {}, [self], ""
-        self.model = SimpleNamespace(is_in_memory=False)
+        self.model = self.own_model = SimpleNamespace(is_in_memory=False)
+
+    def current(self):
+        return self
 
     def rename(self, label):
         self.label = label
@@ -65,7 +68,8 @@ class Replica:
         folder.mkdir()
         self.registry = Registry(DiskStore(folder, folder), shared)
         self.folder, self.loader = folder, GatedLoader(self.registry.blobs)
-        index, warmer = VersionIndex(), Warmer(self.registry.blobs, self.loader, None)
+        index = VersionIndex()
+        warmer = Warmer(self.registry.blobs, self.loader, None, index)
         reconciler = Reconciler(index, self.registry, warmer)
         repository = ModelRepository(folder, None, folder)
         control = ModelControl(index, reconciler, self.registry, warmer, repository)

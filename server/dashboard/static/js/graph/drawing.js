@@ -23,7 +23,7 @@ export const titleOf = (layer) =>
     .join(" + ");
 export const nameOf = (layer) => mainNodes(layer)[0][1];
 
-const clip = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
+export const clip = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
 
 /** An element for each layer, and one for the edges that leave each. */
 export function draw(layers, { centres, paths }) {

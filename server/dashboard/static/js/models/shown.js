@@ -34,6 +34,8 @@ export function whileReady(draw) {
     return { status, reason, isTimed: Boolean(offer) };
   };
   return follow(select, ({ status, reason, isTimed }, signal) => {
+    if (status === "ready" && reason)
+      return notice("bad", h("strong", "This pipeline cannot run"), h("p", reason));
     if (status === "ready") return isTimed ? draw(signal) : wake(signal);
     if (status === "loading") return h("div.card", loading("This version is loading…"));
     if (status === "failed")

@@ -3,6 +3,7 @@ import { h } from "../kit/dom.js";
 import { date, shape } from "../kit/format.js";
 import { badge, card, heading, stateBadge, table } from "../kit/panels.js";
 import { graphCard } from "../graph/card.js";
+import { stepsCard } from "../graph/pipeline.js";
 import { curlLine } from "../models/call.js";
 import { costsCard, headline, lanesCard } from "../models/costs.js";
 import { exampleCall } from "../models/example.js";
@@ -63,6 +64,7 @@ function top(name, wanted) {
 }
 
 function details() {
+  if (state.shown.steps) return [stepsCard(), h("div.columns", tensorsCard(state.shown), curlCard())];
   const lanes = () => [state.shown.lanes, state.shown.batching];
   const times = ({ latency, throughput } = state.shown.lanes) => [
     latency.ms,

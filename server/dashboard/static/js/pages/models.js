@@ -49,7 +49,8 @@ function entry(name) {
   // Its costs drift with every request, and the list does not show them.
   const described = () => {
     const model = modelNamed(name);
-    return [{ ...model, offer: model.offer && { ...model.offer, costs: null } }, isOpen];
+    const steps = model.steps?.map((step) => step.model);
+    return [{ ...model, steps, offer: model.offer && { ...model.offer, costs: null } }, isOpen];
   };
   return h(
     "section.card.entry",
@@ -61,6 +62,8 @@ function entry(name) {
     ),
   );
 }
+
+const stepsOf = ({ steps }) => steps?.length > 0 && `Runs ${[...new Set(steps)].join(", ")}`;
 
 function summary(model, isOpen, toggle) {
   const { name, lanes, traffic } = model;
@@ -90,7 +93,7 @@ function summary(model, isOpen, toggle) {
           lane("latency", `${ms(lanes.latency.ms)} on ${backend(lanes.latency.backend)}`),
           lane("throughput", rates.length ? `${number(Math.max(...rates))} rows/s` : "Not timed"),
         ]
-      : h("p.muted.why", model.reason ?? model.progress),
+      : h("p.muted.why", model.reason ?? model.progress ?? stepsOf(model)),
     h(
       "div.row.end",
       model.state === "ready" && h("a.button", { href: `#/try/${name}` }, "Try it"),

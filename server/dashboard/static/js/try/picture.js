@@ -10,7 +10,8 @@ export function picture({ name, bytes }, detections = []) {
   const node = h("div.picture", image);
   image.addEventListener("error", () => node.remove()); // the server reads more formats
   image.addEventListener("load", () => {
-    node.append(...detections.slice(0, SHOWN_BOXES).map((found) => box(found, image)));
+    const shown = flattened(detections).slice(0, SHOWN_BOXES);
+    node.append(...shown.map((found) => box(found, image)));
   });
   for (const type of ["load", "error"]) {
     image.addEventListener(type, () => URL.revokeObjectURL(image.src));
@@ -18,7 +19,15 @@ export function picture({ name, bytes }, detections = []) {
   return node;
 }
 
-function box({ label, box: corners }, { naturalWidth, naturalHeight }) {
+/** In a pipeline, a detection is called by the best class of its crop. */
+export const nameOf = ({ label, classes }) => classes?.[0]?.label ?? label;
+
+/** With those that a pipeline found within them. */
+const flattened = (detections = []) =>
+  detections.flatMap((found) => [found, ...flattened(found.detections)]);
+
+function box(found, { naturalWidth, naturalHeight }) {
+  const [label, corners] = [nameOf(found), found.box];
   // Some detectors give boxes that reach past the picture.
   const share = (pixels, i) =>
     Math.max(0, Math.min(1, pixels / (i % 2 ? naturalHeight : naturalWidth)));

@@ -1,9 +1,10 @@
 // An answer as a person would look at it: labels, boxes, entities, a ranking, or else tensors.
 
+import { servedSteps } from "../graph/pipeline.js";
 import { h } from "../kit/dom.js";
 import { count, number, percent, shape } from "../kit/format.js";
 import { badge, meter, notice } from "../kit/panels.js";
-import { picture } from "./picture.js";
+import { nameOf, picture } from "./picture.js";
 
 const SHOWN_VALUES = 24;
 const LISTED = 8;
@@ -12,19 +13,27 @@ const ENTITY_TONES = ["throughput", "latency", "warning", "bad", "good", "neutra
 export const cutBadge = () => badge("cut to fit", "warning");
 
 /** Of the answer's first result, beside the `photo` or the `text` that it is for. */
-export function results({ results: [result] = [], outputs, truncated: cut }, { photo, text } = {}) {
+export function results(answer, { photo, text } = {}) {
+  const { results: [result] = [], outputs, truncated: cut, served } = answer;
   const { classes, detections, entities, embedding, truncated = cut?.[0] } = result ?? {};
   const found = [
     truncated && notice("warning", "The text was cut to fit the model."),
     classes && scores(classes),
     detections && h("h3", `${count(detections.length, "object")} found`),
-    detections && scores(detections.slice(0, LISTED)),
+    detections && scores(detections.slice(0, LISTED).map(named)),
     entities && h("h3", `${count(entities.length, "entity", "entities")} found`),
     entities && (text ? marked(text, entities) : scores(entities.slice(0, LISTED))),
     embedding && tensor("embedding", embedding),
     Object.entries(outputs ?? {}).map(([name, values]) => tensor(name, values)),
+    served?.steps && servedSteps(served.steps),
   ];
   return h("div.result", photo && picture(photo, detections), h("div.stack", found));
+}
+
+/** A detection with its crop's best class, and that class's score. */
+function named(found) {
+  const [best] = found.classes ?? [];
+  return best ? { label: `${found.label}: ${nameOf(found)}`, score: best.score } : found;
 }
 
 export function ranking(ranked, passages) {

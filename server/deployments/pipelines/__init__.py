@@ -1,0 +1,1 @@
+"""Pipelines as they are served: their steps, and the versions that those stand for."""
