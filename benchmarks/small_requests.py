@@ -84,11 +84,13 @@ def _measure(server: Server, body: bytes, seconds: float) -> dict[str, float]:
     return {P50: alone["p50_us"] / 1000, RATE: 1e6 * crowded["requests"] / crowded["duration_us"]}
 
 
-def wrk(server: Server, body: bytes, connections: int, seconds: float) -> dict[str, float]:
+def wrk(
+    server: Server, body: bytes, connections: int, seconds: float, path: str = PATH
+) -> dict[str, float]:
     script = Path(__file__).with_suffix(".lua")
     command = ["wrk", "-t1", f"-c{connections}", f"-d{max(1, round(seconds))}s", f"-s{script}"]
     command += [f"-HAuthorization: Bearer {key}"] if (key := server.address.key) else []
-    command += [f"http://{server.address}{PATH}", "--", body.decode()]
+    command += [f"http://{server.address}{path}", "--", body.decode()]
     printed = subprocess.run(command, capture_output=True, check=True, text=True).stdout
     summary = orjson.loads(printed.splitlines()[-1])
     if summary["errors"]:

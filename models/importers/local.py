@@ -121,6 +121,8 @@ def _from_folder(folder: Path, name: str, scratch: Path, show: ShowStep) -> Sour
 
 def _from_versions(folder: Path, scratch: Path) -> Source:
     config = read_config_file(folder, engines=("onnx", "tensorflow"))
+    if config.ensemble_scheduling:
+        raise BadModel("This is an ensemble. Serve it and its models with --model-repository.")
     versions = version_folders(folder)
     version = versions[max(config.served_versions(versions))]
     usual = (config.default_model_filename or MODEL, "model.savedmodel")

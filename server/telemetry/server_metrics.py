@@ -87,6 +87,7 @@ class ServerMetrics:
                 for entry in versions.values()
                 if entry.deployment
                 for deployment in entry.deployment.with_variants
+                if deployment.own_model
                 for generator in deployment.model.generators
             }
             for name, versions in self.index.models.items()

@@ -16,6 +16,7 @@ from duolane.models.bundle import (
     Bundle,
     check_file_name,
     gather,
+    pipeline_bundle,
     read_text,
 )
 from duolane.models.errors import BadInput, BadModel, TooLarge
@@ -88,6 +89,8 @@ class _Form:
     def finish(self, max_bytes: int) -> Bundle:
         if self._reader:
             self._reader.finish()
+        if pipeline := self._pipeline():
+            return pipeline
         if "model" not in self._fields:
             raise BadModel("The field `model` is missing. Send it as in -F model=@model.onnx.")
         model = self._fields["model"]
@@ -115,6 +118,13 @@ class _Form:
             labels = parse_labels(read_text(fields["labels"], "labels file"))
             bundle = replace(bundle, labels=labels)
         return replace(bundle, companions=companions, samples=fields.get("samples"))
+
+    def _pipeline(self) -> Bundle | None:
+        """A pipeline is a config alone: the whole body, or a form's only field."""
+        sent = [(name, file) for name, file in self._fields.items() if file.size]
+        if len(sent) != 1 or sent[0][0] not in ("model", "config") or self._data:
+            return None
+        return pipeline_bundle(sent[0][1])
 
     def _open(self, field: str) -> Write:
         if field not in FIELDS:

@@ -33,6 +33,7 @@ UPLOAD = request_body(
         labels=file_field("The classes' names, one to a line or as JSON."),
         samples=file_field("A .npy or .npz of real inputs, to check and time the model with."),
     )
+    | json_content(ModelConfig)  # a pipeline
 )
 
 SAMPLES = request_body(
