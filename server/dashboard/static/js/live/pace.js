@@ -41,7 +41,7 @@ export function paceFigures(pace) {
     "div.figures.plain",
     beside("First token", pace.time_to_first_token_ms, pace.first_token_ms),
     beside("Longest gap", pace.longest_gap_ms, pace.per_token_ms),
-    figure("Tokens a second", number(rate), tokens ? count(tokens, "token") : ""),
+    figure("Tokens/s", number(rate), tokens ? count(tokens, "token") : ""),
   );
 }
 

@@ -65,7 +65,7 @@ export function timeline(feed, signal, ...tools) {
     return near.sort((a, b) => away(a) - away(b))[0] ?? null;
   }
 
-  const open = (mark) => mark && explain(mark.cases, mark.span);
+  const open = (mark) => mark && explain(mark.cases, mark.span, mark.isStep);
   canvas.addEventListener("pointermove", (event) => {
     // Scrolling brings the canvas under a pointer that lies still, and that is no wish to click.
     isHeld ||= Boolean(event.movementX || event.movementY);
@@ -112,7 +112,8 @@ function rowsOf({ hardware }) {
     workers.map((worker) => {
       const place =
         hardware.length > 1 && h("small", { title: name }, kind === "overlay" ? "Overlay" : name);
-      return { worker: worker.id, device, name: workerName(worker), tone: worker.mode, place };
+      const { id, mode, generates } = worker;
+      return { worker: id, device, name: workerName(worker), tone: mode, place, generates };
     }),
   );
   return [...rows, { name: "Not served", tone: "bad" }];

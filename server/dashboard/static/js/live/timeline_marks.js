@@ -19,13 +19,19 @@ export function layOut({ spans, cases }, rows, startMs, windowMs, widthPx) {
         run?.worker === span.worker &&
         run.started_ms >= span.started_ms &&
         run.started_ms < span.ended_ms;
+      const isStep = rows[row].generates;
+      const hasStep = ({ model, served, ended_ms: endedMs }) =>
+        model === span.model &&
+        endedMs > span.started_ms &&
+        endedMs - served?.decode_ms - served?.prefill_ms < span.ended_ms;
       const tone = span.failed ? "bad" : span.is_probe ? "faint" : rows[row].tone;
       return {
         ...place(span.started_ms, span.ended_ms),
         row,
         tone,
         span,
-        cases: recent.filter(isIn),
+        isStep,
+        cases: recent.filter(isStep ? hasStep : isIn),
       };
     });
   for (const mark of runs.filter(({ span }) => span.paused_ms > 0)) {

@@ -87,7 +87,11 @@ function runStory(served, costs) {
 
 function stages(served) {
   const own = STAGES.filter(([key]) => key in served);
-  const parts = own.map(([key, label, tone]) => [served[key], label, tone ?? served.mode]);
+  const parts = own.map(([key, label, tone]) => [
+    served[key],
+    key === "preprocess_ms" && isGeneration(served) ? "Tokenizing" : label,
+    tone ?? served.mode,
+  ]);
   const whole = Math.max(served.deadline_ms, sum(parts.map(([time]) => time)));
   const bar = meter(...parts.map(([time, , tone]) => [time / whole, tone]));
   if (served.deadline_ms) {
@@ -161,8 +165,8 @@ export function describeSpan(span) {
     .join(" · ");
 }
 
-/** Opens a drawer on these requests, which ran in `span` if that is given. */
-export function explain(requests, span) {
+/** Opens a drawer on these requests, which ran in `span` if given: a run, or a generation's step. */
+export function explain(requests, span, isStep) {
   const body = h("div.stack");
   const show = (request) => fill(body, explanation(request), particulars(request));
   const choices = requests.map((request, i) => [
@@ -172,6 +176,7 @@ export function explain(requests, span) {
   const onchange = (event) => show(requests[event.target.value]);
   if (requests.length) show(requests[0]);
   else if (span.is_probe) body.append("The server warms and times a model when it loads it.");
+  else if (isStep) body.append("A generation's own record shows here once it has ended.");
   else body.append("Under heavy traffic only a sample of requests is kept, and none of these was.");
   dialog(
     "dialog.drawer",

@@ -25,12 +25,15 @@ const TERMS = [
 /** By model: its `turns`, the `text` that is being typed, its `terms`, and the `last` request. */
 const drafts = new Map();
 
-const newDraft = ({ generates }) => ({
+/** A round figure that leaves room for a few times the measured cost. */
+const roomy = (leastMs, costMs) => leastMs * Math.ceil((4 * costMs) / leastMs || 1);
+
+const newDraft = ({ offer: { generates }, generation }) => ({
   turns: [],
   text: generates.chats ? TEXTS.query : TEXTS.begun,
   terms: {
-    first_token_ms: generates.first_token_ms || 2000,
-    per_token_ms: generates.per_token_ms || 200,
+    first_token_ms: generates.first_token_ms || roomy(2000, 100 * generation?.ms_per_prompt_token),
+    per_token_ms: generates.per_token_ms || roomy(100, generation?.ms_by_streams[1]),
     deadline_ms: 0,
     max_tokens: Math.min(generates.max_tokens, MOST_TOKENS_AT_FIRST),
     temperature: 0.7,
@@ -40,7 +43,7 @@ const newDraft = ({ generates }) => ({
 export function chat(signal) {
   const model = state.shown;
   const { chats } = model.offer.generates;
-  if (!drafts.has(model.name)) drafts.set(model.name, newDraft(model.offer));
+  if (!drafts.has(model.name)) drafts.set(model.name, newDraft(model));
   const draft = drafts.get(model.name);
   const log = h("div.turns", { role: "log", "aria-label": "Turns", tabindex: 0 });
   const [pace, lines] = [h("div.stack"), h("div")];
