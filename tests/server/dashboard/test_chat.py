@@ -66,5 +66,6 @@ def test_a_model_without_a_template_goes_on_with_a_text_until_it_is_stopped(serv
         )
 
         page.get_by_role("link", name="Version 1").click()
+        expect(region(page, "Summary")).to_contain_text("One token, alone")
         line = region(page, "Call it").locator("code").inner_text()
     assert json.loads(run_copied(line))["usage"]["completion_tokens"] == 64

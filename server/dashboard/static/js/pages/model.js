@@ -7,6 +7,7 @@ import { stepsCard } from "../graph/pipeline.js";
 import { curlLine } from "../models/call.js";
 import { costsCard, headline, lanesCard } from "../models/costs.js";
 import { exampleCall } from "../models/example.js";
+import { generationHeadline } from "../models/generation.js";
 import { quantizeCard } from "../models/quantize.js";
 import { whileReady, whileStored } from "../models/shown.js";
 import { taskBadge } from "../models/task.js";
@@ -72,8 +73,9 @@ function details() {
   ];
   return [
     follow(
-      () => [state.shown.offer, times()],
-      ([offer]) => headline(state.shown, offer),
+      () => [state.shown.offer, state.shown.generation, times()],
+      ([offer, generation]) =>
+        generation ? generationHeadline(generation) : headline(state.shown, offer),
     ),
     h(
       "div.columns",
