@@ -1,8 +1,8 @@
 """The overlay as an engine for `Hybrid`. Building a model runs no kernel and opens no board."""
 
 import hashlib
-from collections.abc import Collection
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,6 +21,7 @@ from duolane.backends.overlay.runtime.folder import (
     read_sealed,
     write_sealed,
 )
+from duolane.backends.overlay.runtime.ring import OverlayRing
 from duolane.backends.overlay.runtime.runner import LoadedProgram, OverlayRunner
 from duolane.backends.overlay.source import engine_source, revision
 from duolane.models.errors import SetupError, UnsupportedModel
@@ -67,20 +68,28 @@ class OverlayBackend:
 
         return Simulator(graph, self._setup.design)
 
-    def compile_engine(self) -> bytes:
-        """The engine's binary. It is the same for every model, so it is cached."""
-        return self._driver.compile(engine_source(self._setup.design))
+    def compile_engine(self, engines: int = 1) -> bytes:
+        """The engine's binary, or a ring's. It is the same for every model, so it is cached."""
+        if engines > 1 and "cl_intel_channels" not in self._driver.device.extensions:
+            raise SetupError(
+                f"A ring needs Intel's channels, which {self._device.name} lacks. "
+                "Intel's FPGA emulator has them: `make fpga-emulator` installs it."
+            )
+        return self._driver.compile(engine_source(self._setup.design, engines))
+
+    def start_ring(self, engines: int) -> tuple[OverlayRing, OverlayEngine | None]:
+        """A ring, and one engine to compare it with unless the ring's binary is prebuilt."""
+        design, path = self._setup.design, self._setup.binary
+        if path:
+            with _reading(path):
+                return OverlayRing(self._driver, path.read_bytes(), design, engines), None
+        ring = OverlayRing(self._driver, self.compile_engine(engines), design, engines)
+        return ring, self._start(self.compile_engine())
 
     def load_binary(self, path: Path) -> None:
         """Start a prebuilt engine. Raises SetupError unless it matches the setup."""
-        try:
+        with _reading(path):
             self._engine = OverlayEngine(self._driver, path.read_bytes(), self._setup.design)
-        except OSError as error:
-            raise SetupError(
-                f"The overlay binary {path} cannot be read: {error.strerror}."
-            ) from error
-        except WrongBinary as error:
-            raise SetupError(f"The overlay binary {path} {error}.") from error
 
     def load(self, source: Path) -> Loading:
         content = yield from read_sealed(source / PROGRAM, self.fingerprint)
@@ -107,3 +116,15 @@ class OverlayBackend:
     @cached_property
     def _driver(self) -> Driver:
         return Driver(devices.find(self._device), self._cache_dir / cache.PROGRAMS)
+
+
+@contextmanager
+def _reading(binary: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(
+            f"The overlay binary {binary} cannot be read: {error.strerror}."
+        ) from error
+    except WrongBinary as error:
+        raise SetupError(f"The overlay binary {binary} {error}.") from error

@@ -9,6 +9,9 @@ from duolane.models.errors import SetupError
 
 Schedule: TypeAlias = Literal["latency", "rate"]
 
+MOST_ENGINES = 8
+RING_WORDS = 512  # results that go round a ring together, each a pixel of one block of channels
+
 _LONGEST_SIDE = 256
 _MOST_MEMORY_KIB = 256 << 10
 _FILTER_BYTES = 16384  # for each column: a 3x3 window over 1,728 channels, on 96 rows
@@ -84,10 +87,16 @@ class Board:
 
     clock_mhz: float = 700.0  # xDNN v3's
     bandwidth_gbps: float = 15.0  # of the card's memory, in gigabytes. Fitted by benchmarks/fpga.py
+    link_gbits: float = 100.0  # gigabits a second, from one engine of a ring to the next
+    link_latency_us: float = 1.0
 
     @property
     def bytes_per_cycle(self) -> float:
         return 1000 * self.bandwidth_gbps / self.clock_mhz
+
+    @property
+    def link_bytes_per_cycle(self) -> float:
+        return 1000 * self.link_gbits / 8 / self.clock_mhz
 
 
 @dataclass(frozen=True, slots=True)

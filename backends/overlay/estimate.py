@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from duolane.backends.overlay.compiler.pipeline import repeated
-from duolane.backends.overlay.design import Board, Schedule
+from duolane.backends.graph.ir import Graph
+from duolane.backends.overlay.compiler.pipeline import compile_part, repeated
+from duolane.backends.overlay.compiler.shares import Share
+from duolane.backends.overlay.design import Board, Design, Schedule
 from duolane.backends.overlay.isa import Unit
 from duolane.backends.overlay.program import Program
-from duolane.backends.overlay.timing import Timing, simulate
+from duolane.backends.overlay.timing import RingModel, Timing, simulate
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +19,16 @@ class LayerCost:
     instructions: int
     cycles: float  # for which its unit is busy. Units run at once, so these do not add up
     array_use: float | None  # the share of the cells' cycles that do the layer's multiply-adds
+
+
+@dataclass(frozen=True, slots=True)
+class RingCost:
+    """What one image costs each engine of a ring."""
+
+    engines: int
+    split_layers: int
+    link_bytes: float
+    cycles: float  # for which the array waits for the ring
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,9 +64,45 @@ def estimate(programs: Sequence[Program], schedule: Schedule, board: Board) -> E
     return Estimate(board, tuple(layers), latency, period, full_cycles / period)
 
 
+def ring_program(
+    part: Graph, design: Design, schedule: Schedule, engines: int, board: Board
+) -> Program:
+    """The program of a ring's first engine, which has the largest shares.
+
+    A layer is left whole if this board's links would cost it more than the split saves.
+    """
+
+    def array_cycles(share: Share) -> dict[str, float]:
+        program = compile_part(part, design, schedule, share).program
+        costs = _layer_costs(program, _timings(program, board, images=1))
+        return {cost.layer: cost.cycles for cost in costs if cost.unit == Unit.CONVOLVE}
+
+    whole, split = array_cycles(Share()), array_cycles(Share(0, engines))
+    slower = frozenset(layer for layer in whole if split[layer] >= whole[layer])
+    return compile_part(part, design, schedule, Share(0, engines, slower)).program
+
+
+def ring_cost(programs: Sequence[Program], board: Board) -> RingCost:
+    """The ring's part in the `estimate` of the same programs, which are its first engine's."""
+    ring = RingModel(programs[0].design, programs[0].engines, board)
+    split = [
+        (step.layer, instruction)
+        for program in programs
+        for step, instruction in zip(program.steps, program.stream, strict=False)
+        if instruction.is_split
+    ]
+    return RingCost(
+        ring.engines,
+        len({layer for layer, _ in split}),
+        sum(ring.link_bytes(instruction) for _, instruction in split),
+        sum(ring.delay(instruction) for _, instruction in split),
+    )
+
+
 def _timings(program: Program, board: Board, images: int) -> list[Timing]:
     stream = repeated(program.stream[: len(program.steps)], program.frame_bytes, images)
-    return simulate(stream, program.design, board.bytes_per_cycle)
+    ring = RingModel(program.design, program.engines, board)
+    return simulate(stream, program.design, board.bytes_per_cycle, ring)
 
 
 def _steady_period(program: Program, board: Board) -> float:

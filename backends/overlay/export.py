@@ -13,7 +13,7 @@ SOURCE_FILE = "overlay.cl"
 _SCRIPT = """\
 #!/bin/sh
 # Builds Duolane's overlay, with {design}. Expect it to take hours.
-# Then: duolane serve {flags}
+# Then: {then}
 set -eu
 board=${{1:?Give the name of the board. {listing} lists them.}}
 cd "$(dirname "$0")"
@@ -33,7 +33,14 @@ _TOOLS = {
 }
 
 
-def build_script(design: Design, vendor: Vendor) -> str:
+def build_script(design: Design, vendor: Vendor, engines: int = 1) -> str:
     commands, listing, binary = _TOOLS[vendor]
-    flags = f"--overlay-binary {binary} {design.flags}"
-    return _SCRIPT.format(design=design, flags=flags, listing=listing, commands=commands)
+    then = f"duolane serve --overlay-binary {binary} {design.flags}"
+    if engines > 1:
+        then = f"duolane fpga check --binary {binary} {check_flags(design, engines)}"
+    return _SCRIPT.format(design=design, then=then, listing=listing, commands=commands)
+
+
+def check_flags(design: Design, engines: int) -> str:
+    """The flags that make `duolane fpga check` expect this ring."""
+    return f"--engines {engines} {design.flags.replace('--overlay-', '--')}"

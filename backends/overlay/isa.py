@@ -31,6 +31,7 @@ class Reduction(IntEnum):
     MAX = 0
     MEAN = 1  # of the whole window, padding included
     MEAN_INSIDE = 2
+    RING_SUM = 3  # of a convolution whose input channels are shared among a ring's engines
 
 
 class MapView(Struct, frozen=True, array_like=True):
@@ -113,6 +114,10 @@ class Instruction(Struct, frozen=True, array_like=True):
     other_term: Term = Term()
     shift: int = 1
     clamp: Clamp = Clamp()
+
+    @property
+    def is_split(self) -> bool:
+        return self.reduction == Reduction.RING_SUM
 
     def array(self, design: Design) -> Array | None:
         return {Unit.CONVOLVE: design.main, Unit.STEM: design.stem}.get(self.unit)

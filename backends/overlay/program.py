@@ -28,6 +28,7 @@ class Program(Struct, frozen=True):
     frame_bytes: int
     chip_bytes: int  # how much of the on-chip memory it uses
     weights: bytes
+    engines: int = 1  # in the ring, if this is the program of one of several
 
     def relabelled(self, names: Mapping[str, str]) -> "Program":
         steps = (

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from math import inf
 
 from duolane.backends.overlay import isa
-from duolane.backends.overlay.design import Design
+from duolane.backends.overlay.design import RING_WORDS, Board, Design
 from duolane.backends.overlay.isa import HEADER_ROWS, Instruction, Unit, pieces
 
 _NOTHING = 1e-6
@@ -48,11 +48,54 @@ def phases(instruction: Instruction, design: Design) -> Iterator[Phase]:
         yield Phase(words * (2 if instruction.other.size else 1), target.size * is_transfer)
 
 
-def simulate(stream: Sequence[Instruction], design: Design, bytes_per_cycle: float) -> list[Timing]:
+@dataclass(frozen=True, slots=True)
+class RingModel:
+    """The cost of kernels/all_reduce.cl, if all engines keep pace with the busiest."""
+
+    design: Design
+    engines: int
+    board: Board
+
+    def link_bytes(self, instruction: Instruction) -> float:
+        """What an average link carries: for each value, a 32-bit sum and then a byte."""
+        values = self._words(instruction) * self.design.columns
+        return 5 * values * (self.engines - 1) / self.engines
+
+    def delay(self, instruction: Instruction) -> float:
+        """Cycles from the array's last sum to the last result. Earlier batches overlap its work."""
+        words = self._words(instruction)
+        array_cycles = sum(p.cycles for p in phases(instruction, self.design) if p.needs_flags)
+        done = 0.0
+        for start in range(0, words, RING_WORDS):
+            batch = min(RING_WORDS, words - start)
+            computed = array_cycles * (start + batch) / words
+            done = max(computed, done + batch) + self._exchange(batch) + batch
+        return done - array_cycles
+
+    def _exchange(self, batch: int) -> float:
+        board, segment = self.board, pieces(batch, self.engines)
+        latency = board.link_latency_us * board.clock_mhz
+        per_word = (size * self.design.columns / board.link_bytes_per_cycle for size in (4, 1))
+        both_halves = sum(latency + segment * max(1, cycles) for cycles in per_word)
+        return (self.engines - 1) * both_halves + segment  # and a cycle to round each own word
+
+    def _words(self, instruction: Instruction) -> int:
+        target = instruction.target
+        return target.height * target.width * pieces(target.channels, self.design.columns)
+
+
+def simulate(
+    stream: Sequence[Instruction],
+    design: Design,
+    bytes_per_cycle: float,
+    ring: RingModel | None = None,
+) -> list[Timing]:
     needed = isa.prerequisites(stream)
     queues: dict[Unit, deque[tuple[int, Phase]]] = {unit: deque() for unit in Unit}
     for number, instruction in enumerate(stream):
         queues[instruction.unit].extend((number, phase) for phase in phases(instruction, design))
+        if ring and instruction.is_split:
+            queues[instruction.unit].append((number, Phase(ring.delay(instruction))))
     starts, ends, busy = [inf] * len(stream), [inf] * len(stream), [0.0] * len(stream)
 
     def may_run(number: int, phase: Phase) -> bool:

@@ -1,20 +1,27 @@
 """What `duolane fpga` prints. A model's names are untrusted, so all go through `plain`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from rich.console import RenderableType, group
 
 from duolane.backends.graph.partition import Partition, summarize
 from duolane.backends.overlay.design import Design, OverlaySetup, Schedule
-from duolane.backends.overlay.estimate import Estimate
+from duolane.backends.overlay.estimate import Estimate, RingCost
 from duolane.backends.overlay.isa import Instruction, MapView, Unit, prerequisites
 from duolane.backends.overlay.program import Program
 from duolane.server.cli.inspect_text import new_table, plain, size_text
 
-CAVEAT = (
-    "This is an estimate, for one engine, without the host's layers or the transfers to the card. "
-    "The overlay has never been synthesised or run on a board."
-)
+if TYPE_CHECKING:
+    from duolane.backends.overlay.ring_check import Comparison
+
+
+def caveat(engines: int) -> str:
+    subject = "one engine" if engines == 1 else "engines that each have their own card memory"
+    return (
+        f"This is an estimate, for {subject}, without the host's layers or the transfers to the "
+        "card. The overlay has never been synthesised or run on a board."
+    )
 
 
 @group()
@@ -74,6 +81,50 @@ def estimate(found: Estimate, schedule: Schedule) -> Iterator[RenderableType]:
     if schedule == "rate":
         yield "  That takes several images in each run. A server runs a single one as for latency."
     yield f"Array use: {found.array_use:.0%}"
+
+
+@group()
+def ring(cost: RingCost, found: Estimate, alone: Estimate) -> Iterator[RenderableType]:
+    board = found.board
+    convolutions = len({each.layer for each in found.layers if each.array_use is not None})
+    yield ""
+    yield (
+        f"Ring, estimated: {cost.engines} engines, with links of {board.link_gbits:g} Gbit/s "
+        f"and {board.link_latency_us:g} us. The figures above are for the whole ring."
+    )
+    yield (
+        f"Split: {cost.split_layers} of {convolutions} convolutions, those that gain from it. "
+        "Every engine runs the other layers whole."
+    )
+    yield f"Traffic: {size_text(round(cost.link_bytes))} on each link, for each image"
+    yield f"Waiting for the ring: {cost.cycles / board.clock_mhz / 1000:,.3f} ms for each image"
+    yield (
+        f"Speed-up: {alone.latency_cycles / found.latency_cycles:.2f}, "
+        f"over one engine's latency of {alone.latency_ms:,.3f} ms"
+    )
+
+
+@group()
+def shares(
+    design: Design, engines: int, device: str, channels: Mapping[str, Sequence[int]]
+) -> Iterator[RenderableType]:
+    yield plain(f"Ring: {engines} engines, each with {design}, on {device}")
+    table = new_table("Split layer", "Input channels of each engine")
+    for layer, counts in channels.items():
+        table.add_row(plain(layer), " + ".join(map(str, counts)))
+    yield table
+
+
+@group()
+def comparisons(found: Sequence["Comparison"]) -> Iterator[RenderableType]:
+    total = sum(each.compared_bytes for each in found)
+    differences = {
+        "the reference": [each.unlike_reference for each in found],
+        "one engine": [e.unlike_one_engine for e in found if e.unlike_one_engine is not None],
+    }
+    for other, counts in differences.items():
+        if counts:
+            yield f"Against {other}: {sum(counts):,} of {total:,} bytes differ"
 
 
 @group()

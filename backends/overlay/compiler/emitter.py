@@ -5,11 +5,13 @@ from math import prod
 from msgspec import structs
 
 from duolane.backends.overlay.compiler.memory import ChipPlan
+from duolane.backends.overlay.compiler.shares import Share
 from duolane.backends.overlay.compiler.tasks import Slice, Task, TaskList
 from duolane.backends.overlay.compiler.tiling import TaskTile, Tiler
 from duolane.backends.overlay.compiler.weights import pack
-from duolane.backends.overlay.design import Design
-from duolane.backends.overlay.isa import Instruction, MapView, Unit
+from duolane.backends.overlay.design import Array, Design
+from duolane.backends.overlay.isa import Instruction, MapView, Reduction, Unit
+from duolane.backends.overlay.layers import ConvLayer
 from duolane.backends.overlay.program import InstructionInfo
 from duolane.models.errors import UnsupportedModel
 
@@ -18,12 +20,14 @@ _MOST_INSTRUCTIONS = 1 << 16  # only tiles of a few pixels need more
 
 
 class Emitter:
-    def __init__(self, work: TaskList, plan: ChipPlan, design: Design, images: int) -> None:
+    def __init__(
+        self, work: TaskList, plan: ChipPlan, design: Design, images: int, share: Share
+    ) -> None:
         self.stream: list[Instruction] = []
         self.steps: list[InstructionInfo] = []
         self.weights = bytearray()
         self.frame_bytes = 0
-        self._work, self._plan, self._design = work, plan, design
+        self._work, self._plan, self._design, self._share = work, plan, design, share
         self._most_instructions = _MOST_INSTRUCTIONS // images
         self._packed: dict[Task, int] = {}
         self._on_card = {
@@ -69,20 +73,37 @@ class Emitter:
 
     def _compute(self, task: Task, tile: TaskTile, sources: list[MapView], target: MapView) -> None:
         source, other, *_ = *sources, MapView()
-        x, run, weights = tile.x, source.channels, 0
-        if task.filters and (array := task.instruction.array(self._design)):
-            # Where a line of the window is one run of bytes, its pixels share the array's rows.
-            if source.pixel == source.channels and x.dilation == 1:
-                x, run = structs.replace(x, taps=1), x.taps * source.channels
-            if task not in self._packed:
-                self._packed[task] = len(self.weights)
-                self.weights += pack(task.filters, array, run)
-            weights = self._packed[task]
         operands = {"source": source, "other": other, "target": target}
-        self._append(
-            structs.replace(task.instruction, **operands, y=tile.y, x=x, run=run, weights=weights),
-            InstructionInfo(task.layer, task.products_per_pixel * target.height * target.width),
+        instruction = structs.replace(
+            task.instruction, **operands, y=tile.y, x=tile.x, run=source.channels
         )
+        if task.filters and (array := instruction.array(self._design)):
+            instruction = self._convolution(task, task.filters, array, instruction)
+        per_pixel = task.products_per_pixel * instruction.source.channels // source.channels
+        self._append(
+            instruction, InstructionInfo(task.layer, per_pixel * target.height * target.width)
+        )
+
+    def _convolution(
+        self, task: Task, filters: ConvLayer, array: Array, plain: Instruction
+    ) -> Instruction:
+        instruction, source, x = plain, plain.source, plain.x
+        # Where a line of the window is one run of bytes, its pixels share the array's rows.
+        if source.pixel == source.channels and x.dilation == 1:
+            run = x.taps * source.channels
+            instruction = structs.replace(plain, x=structs.replace(x, taps=1), run=run)
+        label, passes = self._work.label(task.layer), instruction.words_per_window(array.rows)
+        if plain.unit == Unit.CONVOLVE and self._share.splits(label, filters, array, passes):
+            channels = self._share.channels(source.channels)
+            own = source.crop(range(source.height), range(source.width), channels)
+            instruction = structs.replace(
+                plain, source=own, run=own.channels, reduction=Reduction.RING_SUM
+            )
+        if task not in self._packed:
+            self._packed[task] = len(self.weights)
+            filters = self._share.filters(filters) if instruction.is_split else filters
+            self.weights += pack(filters, array, instruction.run)
+        return structs.replace(instruction, weights=self._packed[task])
 
     def _move(self, unit: Unit, source: MapView, target: MapView, layer: str) -> None:
         if source.pixel == target.pixel == source.channels:

@@ -10,6 +10,7 @@ from duolane.backends.overlay.compiler.emitter import Emitter
 from duolane.backends.overlay.compiler.flags import with_flags
 from duolane.backends.overlay.compiler.lowering import lower
 from duolane.backends.overlay.compiler.memory import plan_chip
+from duolane.backends.overlay.compiler.shares import Share
 from duolane.backends.overlay.compiler.tasks import plan_work
 from duolane.backends.overlay.design import Design, Schedule
 from duolane.backends.overlay.isa import Instruction, Unit
@@ -18,22 +19,35 @@ from duolane.backends.overlay.program import Executable, Program
 from duolane.models.errors import UnsupportedModel
 
 _ADDRESSES = 1 << 31
+_EVERYTHING = Share()
 
 
-def compile_part(part: Graph, design: Design, schedule: Schedule) -> Executable:
+def compile_part(
+    part: Graph, design: Design, schedule: Schedule, share: Share = _EVERYTHING
+) -> Executable:
     """Compile a part that `divide_graph` assigned to the device."""
     lowered = lower(part, design)
     if missing := set(part.outputs) - {edge.tensor for edge in lowered.outputs}:
         raise UnsupportedModel(f"No layer on the overlay computes the output {min(missing)!r}.")
-    program = compile_network(lowered.network, design, schedule, lowered.images)
+    program = compile_network(lowered.network, design, schedule, lowered.images, share)
     return Executable(program, lowered.inputs, lowered.outputs)
 
 
-def compile_network(network: LayerList, design: Design, schedule: Schedule, images: int) -> Program:
+def compile_ring(
+    network: LayerList, design: Design, schedule: Schedule, images: int, engines: int
+) -> list[Program]:
+    """A program for each engine of a ring."""
+    shares = (Share(engine, engines) for engine in range(engines))
+    return [compile_network(network, design, schedule, images, share) for share in shares]
+
+
+def compile_network(
+    network: LayerList, design: Design, schedule: Schedule, images: int, share: Share = _EVERYTHING
+) -> Program:
     on_stem = _for_stem(network, design) if schedule == "rate" else None
     work = plan_work(network, design.main, on_stem)
     plan = plan_chip(work, design.memory_bytes)
-    emitter = Emitter(work, plan, design, images)
+    emitter = Emitter(work, plan, design, images, share)
     emitter.emit()
     if max(images * emitter.frame_bytes, len(emitter.weights)) >= _ADDRESSES:
         raise UnsupportedModel("The overlay addresses 2 GiB of weights, and as much of images.")
@@ -47,6 +61,7 @@ def compile_network(network: LayerList, design: Design, schedule: Schedule, imag
         frame_bytes=emitter.frame_bytes,
         chip_bytes=plan.size_bytes,
         weights=bytes(emitter.weights),
+        engines=share.engines,
     )
 
 

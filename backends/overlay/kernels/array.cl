@@ -63,12 +63,7 @@ UNIT(NAME) {
                 PARALLEL for (int c = 0; c < COLUMNS; c++)
                     totals[c] += leaving[(COLUMNS - 1 - c) * COLUMNS + c];
                 if (++passes_out == passes) {
-                    PARALLEL for (int c = 0; c < COLUMNS; c++) {
-                        long value = ((long)totals[c] + (int)biases[bank][c]) * (int)gains[bank][c];
-                        word.lane[c] = requantize(value, shifts[bank][c], in.clamp);
-                        totals[c] = 0;
-                    }
-                    GIVE(ARRAY, word);
+                    // Here source.py puts give_bytes.cl, or in a ring give_sums.cl.
                     passes_out = 0;
                 }
             }

@@ -9,7 +9,7 @@ import pyopencl as cl
 
 from duolane.backends.opencl.runtime.driver import Driver
 from duolane.backends.overlay import isa
-from duolane.backends.overlay.design import Design
+from duolane.backends.overlay.design import MOST_ENGINES, Design
 from duolane.backends.overlay.isa import Instruction, Unit
 from duolane.backends.overlay.source import MAGIC, kernel_name, revision
 from duolane.models.spec import Tensor
@@ -35,24 +35,31 @@ def aligned(size: int) -> Tensor:
     return np.frombuffer(mmap.mmap(-1, size), np.uint8)
 
 
-class OverlayEngine:
-    def __init__(self, driver: Driver, binary: bytes, design: Design) -> None:
-        """Raises WrongBinary unless `binary` is this revision of the engine, built as `design`."""
+def launch(
+    queue: cl.CommandQueue,
+    kernel: cl.Kernel,
+    arguments: Sequence[cl.Buffer | np.int32],
+    after: Sequence[cl.Event] = (),
+) -> cl.Event:
+    kernel.set_args(*arguments)
+    event = cl.enqueue_nd_range_kernel(queue, kernel, _ONE, _ONE, wait_for=list(after))
+    queue.flush()  # other queues wait for it
+    return event
+
+
+class Card:
+    """A device that holds the overlay's binary, and that device's memory."""
+
+    def __init__(self, driver: Driver, binary: bytes, design: Design, engines: int) -> None:
         if not binary:
             raise WrongBinary("is empty")
         self._driver = driver
         self._transfers = cl.CommandQueue(driver.context)
         try:
-            program = driver.program(binary)
+            self._program = driver.program(binary)
         except cl.Error as error:
             raise WrongBinary(f"was not built for {driver.device.name.strip()}") from error
-        self.has_channels = self._check(program, design)
-        self._kernels = [cl.Kernel(program, kernel_name(unit)) for unit in Unit]
-        if self.has_channels:
-            self._kernels.append(cl.Kernel(program, "core"))
-        else:
-            self._chip = self.allocate(design.memory_bytes)
-        self._queues = [cl.CommandQueue(driver.context) for _ in self._kernels]
+        self.has_channels = self._check(design, engines)
 
     def allocate(self, size: int) -> cl.Buffer:
         return cl.Buffer(self._driver.context, cl.mem_flags.READ_WRITE, max(size, 1))
@@ -62,6 +69,49 @@ class OverlayEngine:
 
     def read(self, buffer: cl.Buffer, content: Tensor, offset: int = 0) -> None:
         cl.enqueue_copy(self._transfers, content, buffer, src_offset=offset)
+
+    def _check(self, design: Design, engines: int) -> bool:
+        """Ask the binary what it is. Returns whether its units are joined by channels."""
+        facts = np.zeros(64, np.int32)  # with room for what a later revision may say
+        buffer = self.allocate(facts.nbytes)
+        try:
+            self.write(buffer, facts)
+            describe = cl.Kernel(self._program, "describe")
+            describe.set_args(buffer)
+            cl.enqueue_nd_range_kernel(self._transfers, describe, _ONE, _ONE)
+            self.read(buffer, facts)
+        except cl.Error as error:
+            raise WrongBinary("is not Duolane's overlay") from error
+        finally:
+            buffer.release()
+        magic, found_revision, rows, columns, memory_kib, has_channels = facts[:6].tolist()
+        if magic != MAGIC:
+            raise WrongBinary("is not Duolane's overlay")
+        if found_revision != revision(engines):
+            for count in range(1, MOST_ENGINES + 1):
+                if found_revision == revision(count):
+                    raise WrongBinary(f"was exported with --engines {count}, not {engines}")
+            raise WrongBinary(
+                f"holds revision {found_revision:08x} of the engine, and this Duolane compiles for "
+                f"{revision(engines):08x}. Build it again from `duolane fpga export`"
+            )
+        if (found := Design(rows, columns, memory_kib)) != design:
+            raise WrongBinary(
+                f"has {found}, but the server expects {design}. To use it, give {found.flags}"
+            )
+        return bool(has_channels)
+
+
+class OverlayEngine(Card):
+    def __init__(self, driver: Driver, binary: bytes, design: Design) -> None:
+        """Raises WrongBinary unless `binary` is this revision of the engine, built as `design`."""
+        super().__init__(driver, binary, design, engines=1)
+        self._kernels = [cl.Kernel(self._program, kernel_name(unit)) for unit in Unit]
+        if self.has_channels:
+            self._kernels.append(cl.Kernel(self._program, "core"))
+        else:
+            self._chip = self.allocate(design.memory_bytes)
+        self._queues = [cl.CommandQueue(driver.context) for _ in self._kernels]
 
     def execute(self, stream: Sequence[Instruction], buffers: Buffers) -> None:
         """Returns when every unit has finished."""
@@ -83,36 +133,4 @@ class OverlayEngine:
     def _launch(
         self, index: int, *arguments: cl.Buffer | np.int32, after: Sequence[cl.Event] = ()
     ) -> cl.Event:
-        kernel, queue = self._kernels[index], self._queues[index]
-        kernel.set_args(*arguments)
-        event = cl.enqueue_nd_range_kernel(queue, kernel, _ONE, _ONE, wait_for=list(after))
-        queue.flush()  # other queues wait for it
-        return event
-
-    def _check(self, program: cl.Program, design: Design) -> bool:
-        """Ask the binary what it is. Returns whether its units are joined by channels."""
-        facts = np.zeros(64, np.int32)  # with room for what a later revision may say
-        buffer = self.allocate(facts.nbytes)
-        try:
-            self.write(buffer, facts)
-            describe = cl.Kernel(program, "describe")
-            describe.set_args(buffer)
-            cl.enqueue_nd_range_kernel(self._transfers, describe, _ONE, _ONE)
-            self.read(buffer, facts)
-        except cl.Error as error:
-            raise WrongBinary("is not Duolane's overlay") from error
-        finally:
-            buffer.release()
-        magic, found_revision, rows, columns, memory_kib, has_channels = facts[:6].tolist()
-        if magic != MAGIC:
-            raise WrongBinary("is not Duolane's overlay")
-        if found_revision != revision():
-            raise WrongBinary(
-                f"holds revision {found_revision:08x} of the engine, and this Duolane compiles for "
-                f"{revision():08x}. Build it again from `duolane fpga export`"
-            )
-        if (found := Design(rows, columns, memory_kib)) != design:
-            raise WrongBinary(
-                f"has {found}, but the server expects {design}. To use it, give {found.flags}"
-            )
-        return bool(has_channels)
+        return launch(self._queues[index], self._kernels[index], arguments, after)

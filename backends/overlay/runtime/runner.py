@@ -7,52 +7,53 @@ import numpy as np
 from duolane.backends.overlay import isa
 from duolane.backends.overlay.isa import MapView
 from duolane.backends.overlay.program import Edge, Program
-from duolane.backends.overlay.runtime.engine import Buffers, OverlayEngine, aligned
+from duolane.backends.overlay.runtime.engine import Buffers, Card, OverlayEngine, aligned
 from duolane.models.errors import BadInput
 from duolane.models.spec import Tensor, Tensors
 
 _CHUNK_BYTES = 2 << 20  # a few milliseconds of copying
 
 
-class LoadedProgram:
+class ProgramOnCard:
     """A program whose instructions and weights are in the card's memory."""
 
-    def __init__(self, engine: OverlayEngine, program: Program) -> None:
-        self._engine = engine
+    def __init__(self, card: Card, program: Program) -> None:
+        self._card = card
         self._stream = program.stream
         self._images, self._frame_bytes = program.images, program.frame_bytes
         self._inputs, self._outputs = program.inputs, program.outputs
         self._mirror = aligned(program.images * program.frame_bytes)
         sizes = (isa.encode(program.stream).nbytes, len(program.weights), self._mirror.nbytes)
-        self._buffers = Buffers(*map(engine.allocate, sizes))
+        self.buffers = Buffers(*map(card.allocate, sizes))
 
     def fill(self, weights: bytes) -> Iterator[None]:
         """Send the instructions and the weights, in short steps."""
         staging = aligned(_CHUNK_BYTES)
         for buffer, content in (
-            (self._buffers.stream, isa.encode(self._stream).tobytes()),
-            (self._buffers.weights, weights),
+            (self.buffers.stream, isa.encode(self._stream).tobytes()),
+            (self.buffers.weights, weights),
         ):
             for start in range(0, len(content), _CHUNK_BYTES):
                 chunk = np.frombuffer(content, np.uint8)[start : start + _CHUNK_BYTES]
                 staging[: len(chunk)] = chunk
-                self._engine.write(buffer, staging[: len(chunk)], start)
+                self._card.write(buffer, staging[: len(chunk)], start)
                 yield
 
-    def run(self, inputs: Tensors) -> Tensors:
+    def write_inputs(self, inputs: Tensors) -> None:
         """Inputs and outputs are uint8 [images, height, width, channels]."""
         for name, view in self._inputs.items():
             self._values(view)[...] = inputs[name]
             for span in self._spans(view):
-                self._engine.write(self._buffers.card, self._mirror[span], span.start)
-        self._engine.execute(self._stream, self._buffers)
+                self._card.write(self.buffers.card, self._mirror[span], span.start)
+
+    def read_outputs(self) -> Tensors:
         for view in self._outputs.values():
             for span in self._spans(view):
-                self._engine.read(self._buffers.card, self._mirror[span], span.start)
+                self._card.read(self.buffers.card, self._mirror[span], span.start)
         return {name: self._values(view).copy() for name, view in self._outputs.items()}
 
     def close(self) -> None:
-        for buffer in (self._buffers.stream, self._buffers.weights, self._buffers.card):
+        for buffer in (self.buffers.stream, self.buffers.weights, self.buffers.card):
             buffer.release()
 
     def _values(self, view: MapView) -> Tensor:
@@ -64,6 +65,19 @@ class LoadedProgram:
     def _spans(self, view: MapView) -> Iterator[slice]:
         for frame in range(0, self._mirror.nbytes, self._frame_bytes):
             yield slice(frame + view.address, frame + view.end)
+
+
+class LoadedProgram(ProgramOnCard):
+    """A program that runs on one engine."""
+
+    def __init__(self, engine: OverlayEngine, program: Program) -> None:
+        super().__init__(engine, program)
+        self._engine = engine
+
+    def run(self, inputs: Tensors) -> Tensors:
+        self.write_inputs(inputs)
+        self._engine.execute(self._stream, self.buffers)
+        return self.read_outputs()
 
 
 class OverlayRunner:

@@ -7,6 +7,7 @@ from duolane.backends.overlay.isa import Clamp, Reduction, Sweep, Term
 from duolane.backends.overlay.layers import ConcatLayer, ConvLayer, LayerList, PoolLayer, SumLayer
 
 KINDS = ("convolution", "grouped", "pool", "sum", "concat")
+POOLS = (Reduction.MAX, Reduction.MEAN, Reduction.MEAN_INSIDE)
 POINT, SAME = Sweep(), Sweep(3, before=1)
 
 
@@ -114,7 +115,7 @@ def random_network(seed, layers, sides=(1, 12), kinds=KINDS):
             groups = pick([g for g in range(1, shape[2] + 1) if shape[2] % g == 0][-2:])
             stack.convolution(source, groups * number(1, 2), groups=groups, **window())
         elif kind == "pool":
-            stack.pool(source, pick([*Reduction]), **window())
+            stack.pool(source, pick(POOLS), **window())
         elif kind == "sum":
             alike = [name for name, other in stack.shapes.items() if other == shape]
             stack.sum(source, *[pick(alike)][: number(0, 3)])

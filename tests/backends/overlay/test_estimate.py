@@ -1,11 +1,13 @@
 """The cycle model, on networks whose cycles can be counted by hand."""
 
+from dataclasses import replace
+
 import pytest
 
 from benchmarks import fpga
-from duolane.backends.overlay.compiler.pipeline import compile_network
+from duolane.backends.overlay.compiler.pipeline import compile_network, compile_ring
 from duolane.backends.overlay.design import Board, Design
-from duolane.backends.overlay.estimate import estimate
+from duolane.backends.overlay.estimate import estimate, ring_cost
 from duolane.backends.overlay.isa import Reduction, Sweep, Unit
 from duolane.backends.overlay.timing import simulate
 from tests.backends.overlay.networks import SAME, LayerStack
@@ -93,6 +95,30 @@ def test_each_schedule_is_the_better_at_what_it_is_named_for():
     )
     assert latency.latency_ms < rate.latency_ms
     assert rate.images_per_s > latency.images_per_s
+
+
+def on_ring(side, engines, board):
+    """A layer of 384 channels into one block. A 3x3 window takes 36 passes on one engine."""
+    stack = LayerStack(0, (side, side, 384))
+    stack.convolution("x", 32, SAME, SAME)
+    first = compile_ring(stack.network(), Design(), "latency", 1, engines)[:1]
+    return estimate(first, "latency", board).layers[1], ring_cost(first, board)
+
+
+def test_a_ring_shares_the_passes_and_adds_two_rounds_of_its_links():
+    board = replace(UNLIMITED, link_gbits=8, link_latency_us=0.5)  # a byte a cycle, 500 cycles
+    convolution, cost = on_ring(20, 4, board)
+    segment = 20 * 20 // 4
+    assert cost.link_bytes == 3 * segment * 32 * (4 + 1)
+    assert cost.cycles == pytest.approx(cost.link_bytes + 2 * 3 * 500 + segment + 20 * 20)
+    assert convolution.cycles == pytest.approx(9 + 9 * 96 + 20 * 20 * 9 + 126 + cost.cycles)
+
+
+def test_a_fast_link_hides_behind_the_array_and_a_slow_one_sets_the_pace():
+    fast, slow = (replace(UNLIMITED, link_gbits=rate, link_latency_us=0) for rate in (400, 1))
+    assert on_ring(64, 2, fast)[1].cycles == pytest.approx(on_ring(32, 2, fast)[1].cycles)
+    convolution, cost = on_ring(64, 2, slow)
+    assert convolution.cycles == pytest.approx(8 * cost.link_bytes, rel=0.01)
 
 
 @pytest.mark.slow

@@ -96,6 +96,8 @@ def test_estimate_follows_the_array_the_clock_and_the_bandwidth(model):
         (("--memory-kib", "0"), "memory is 0 KiB"),
         (("--clock-mhz", "nan"), "--clock-mhz is nan"),
         (("--bandwidth-gbps", "0"), "--bandwidth-gbps is 0"),
+        (("--link-gbits", "0"), "--link-gbits is 0"),
+        (("--link-latency-us", "-1"), "--link-latency-us is -1"),
         (("--shape", "1x3x9x9"), "not 1x3x9x9"),
         (("--host-node", "nowhere"), "no such node"),
     ],
@@ -103,6 +105,36 @@ def test_estimate_follows_the_array_the_clock_and_the_bandwidth(model):
 def test_a_bad_flag_is_named(model, flags, message):
     with pytest.raises(DuolaneError, match=message):
         fpga("estimate", model, *flags)
+
+
+def test_estimate_gives_a_rings_cost_for_its_links(model):
+    flags = ("estimate", model, "--array", "2x4", "--engines", 4)
+    fast, slower, useless = (
+        fpga(*flags, "--link-gbits", rate, "--link-latency-us", 0) for rate in (400, 10, 0.1)
+    )
+    assert "Ring, estimated: 4 engines, with links of 400 Gbit/s" in fast
+    assert [figure(each, "Split") for each in (fast, slower, useless)] == [1, 1, 0]
+    assert figure(slower, "Waiting for the ring") > figure(fast, "Waiting for the ring")
+    assert figure(fast, "Speed-up") > figure(slower, "Speed-up") > figure(useless, "Speed-up") == 1
+    assert "Ring" not in fpga("estimate", model)
+
+
+def test_export_writes_a_ring_only_for_intels_tools(tmp_path):
+    fpga("export", tmp_path, "--engines", 4)
+    assert (tmp_path / "overlay.cl").read_text() == engine_source(Design(), engines=4)
+    assert "check --binary overlay.aocx --engines 4" in (tmp_path / "build.sh").read_text()
+    with pytest.raises(DuolaneError, match="needs Intel's channels"):
+        fpga("export", tmp_path / "other", "--engines", 4, "--vendor", "xilinx")
+
+
+def test_check_refuses_a_model_that_would_leave_the_ring_idle(model):
+    with pytest.raises(DuolaneError, match="smaller --array"):
+        fpga("check", model)
+
+
+def test_check_says_where_to_get_channels():
+    with pytest.raises(DuolaneError, match="make fpga-emulator"):
+        fpga("check", "--device", "Portable Computing Language")
 
 
 def test_a_float_model_is_told_how_to_quantize(tmp_path):
