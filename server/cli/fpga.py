@@ -218,9 +218,13 @@ def _backend(setup: OverlaySetup, wanted: str | None) -> Iterator[tuple["Overlay
     import tempfile
 
     from duolane.backends.catalog import OVERLAY, Catalog
+    from duolane.backends.overlay.survey import choose_overlay
 
     with tempfile.TemporaryDirectory() as cache:
-        survey = Catalog(1, Path(cache), setup).survey(OVERLAY, wanted)
+        # Given a binary, the catalog would load it as one engine, and refuse a ring.
+        survey = Catalog(1, Path(cache), replace(setup, binary=None)).survey(OVERLAY, wanted)
+        if setup.binary:
+            survey = choose_overlay(survey.found, (), wanted, has_binary=True)
         if not survey.chosen:
             raise SetupError(" ".join(survey.notes))
         from duolane.backends.overlay.backend import OverlayBackend
