@@ -26,11 +26,13 @@ from duolane.server.scheduling.policy import MARGIN, TIGHT_RUNS, Policy, Timelin
 from duolane.server.scheduling.reservations import Claim
 from duolane.server.scheduling.timeline import GOOD_SHARE, NEVER, Timeline
 
-# The part of a pipeline's device time that may go to requests that then miss their deadline.
-# Within it, a request is admitted on an even chance. Beyond it, only if it is nearly sure to fit.
-TOLERATED_WASTE = 0.01
-WASTE_MEMORY = 128  # requests
+# Nobody knows how many crops a picture has until its detector has run. While little device time
+# goes to requests that then miss, one is admitted if a single crop would fit. Beyond the first of
+# these shares the usual number must fit, and beyond the second nearly the most, with a wider margin.
+SOME_WASTE, MUCH_WASTE = 0.008, 0.012
 CAUTIOUS_MARGIN = 0.2
+WASTE_MEMORY = 256  # requests
+LATE_WASTE = 0.25  # of a late answer's time. It may still be of use, and says little about crops
 
 # A step is given up once less than this part is left of what the later ones should take.
 SHORTEST_TAIL = 0.5
@@ -83,13 +85,14 @@ class Waste:
     def __init__(self) -> None:
         self._spent_ns = self._wasted_ns = 0.0
 
-    def note(self, device_ns: int, missed: bool) -> None:
+    def note(self, device_ns: int, failed: bool, is_late: bool = False) -> None:
+        lost = 1 if failed else LATE_WASTE * is_late
         self._spent_ns += device_ns - self._spent_ns / WASTE_MEMORY
-        self._wasted_ns += missed * device_ns - self._wasted_ns / WASTE_MEMORY
+        self._wasted_ns += lost * device_ns - self._wasted_ns / WASTE_MEMORY
 
     @property
-    def is_high(self) -> bool:
-        return self._wasted_ns > TOLERATED_WASTE * self._spent_ns
+    def share(self) -> float:
+        return self._wasted_ns / (self._spent_ns or 1)
 
 
 class Stage(Struct, frozen=True):
@@ -113,6 +116,7 @@ class Outlook(NamedTuple):
 _BEST = Outlook(Estimator.least_ns, attrgetter("least"))  # if every doubtful cost is too high
 _FASTEST = Outlook(Estimator.fastest_ns, attrgetter("least"))
 _USUAL = Outlook(Estimator.usual_ns, attrgetter("usual"))
+_HOPEFUL = Outlook(Estimator.predict_ns, attrgetter("least"))
 _LIKELY = Outlook(Estimator.predict_ns, attrgetter("usual"))
 _CAUTIOUS = Outlook(Estimator.predict_ns, attrgetter("high"))
 
@@ -148,7 +152,7 @@ class PipelinePolicy:
         self._policy = policy
 
     def admit(
-        self, whole: Request, stages: Sequence[Stage], now_ns: int, is_cautious: bool = False
+        self, whole: Request, stages: Sequence[Stage], now_ns: int, waste: float = 0
     ) -> Promise | Refused:
         """`whole` has the pipeline's deadline and priority. Its routes and rows are not read."""
         deadline_ns = whole.deadline_ns
@@ -166,9 +170,11 @@ class PipelinePolicy:
             is_tight = whole.allowed_ns < TIGHT_RUNS * (_end_ns(plan) - now_ns)
             lines = {name: _as_seen_by(whole, line) for name, line in lines.items()}
             busy_ns = {name: _ahead_ns(line, deadline_ns, now_ns) for name, line in lines.items()}
+            is_cautious = waste > MUCH_WASTE
             plan = _plan(stages, _CAUTIOUS if is_cautious else _LIKELY, now_ns, busy_ns)
+            needed = plan if waste > SOME_WASTE else _plan(stages, _HOPEFUL, now_ns, busy_ns)
             margin = CAUTIOUS_MARGIN if is_cautious else 0 if is_tight else MARGIN
-            fits = all(self._has_room(whole, plan, *each, margin, now_ns) for each in lines.items())
+            fits = all(self._has_room(whole, needed, *each, margin, now_ns) for each in lines.items())
         if not (fits or whole.run_late):
             return self._refusal(whole, stages, _end_ns(plan), now_ns)
         # A step that usually has no crops must still be left the time for one.

@@ -73,7 +73,7 @@ class _Run(ABC):
     def _answer(self, outputs: Tensors) -> None:
         call, whole_ns = self._call, allowed_ns(self._call)
         is_late = 0 < whole_ns < monotonic_ns() - call.record.arrived_ns
-        call.record.steps = self._steps.record(missed=is_late and not call.sla.run_late)
+        call.record.steps = self._steps.record(False, is_late and not call.sla.run_late)
         self._responder.answer([call], [outputs], self._steps.as_one())
 
     def _fail(self, index: int | None, error: Exception) -> None:

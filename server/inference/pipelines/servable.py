@@ -68,7 +68,7 @@ class PipelineServable:
         wait_ns: int,
     ) -> tuple[Sequence[Deployment], Promise]:
         record, sla, whole_ns = call.record, call.sla, allowed_ns(call)
-        now_ns, is_cautious = record.ready_ns, pipeline.pipeline.waste.is_high
+        now_ns, waste = record.ready_ns, pipeline.pipeline.waste.share
         after_ns = pipeline.handling.answering.usual_ns(0, now_ns)
         for chosen in options:
             whole = Request(
@@ -83,7 +83,7 @@ class PipelineServable:
                 priority=sla.priority,
             )
             stages = forecast.stages(chosen, sla.mode, call.hold.caller, wait_ns, now_ns)
-            verdict = self._dispatcher.pipelines.admit(whole, stages, now_ns, is_cautious)
+            verdict = self._dispatcher.pipelines.admit(whole, stages, now_ns, waste)
             if isinstance(verdict, Promise):
                 return chosen, verdict
             refused = verdict

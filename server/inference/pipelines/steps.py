@@ -134,7 +134,7 @@ class Steps:
             )
         return in_step(step.name, error)
 
-    def record(self, missed: bool) -> list[ServedStep]:
+    def record(self, expired: bool, is_late: bool = False) -> list[ServedStep]:
         """Each step that has ended, as the answer tells it. Also counts them for later."""
         served, device_ms, pipeline = [], 0.0, self.pipeline
         for index, progress in enumerate(self.progress):
@@ -142,7 +142,7 @@ class Steps:
                 served.append(step := self._served(index, progress))
                 device_ms += step.device_ms
         if self._promise and device_ms:
-            pipeline.pipeline.waste.note(int(1e6 * device_ms), missed)
+            pipeline.pipeline.waste.note(int(1e6 * device_ms), expired, is_late)
         return served
 
     def as_one(self) -> Completion:
