@@ -7,6 +7,7 @@ from msgspec import Struct
 from duolane.backends.base import Device, Survey
 from duolane.backends.sequences import Packing
 from duolane.server.execution.workers.arena import Placed
+from duolane.server.execution.workers.chain import Chain
 from duolane.server.execution.workers.child import Failure
 
 LARGEST_PACKET = 1 << 17
@@ -51,6 +52,7 @@ class Run(_Message, frozen=True):
     most_bytes: int  # of the outputs; 0 is no limit
     is_watched: bool  # `Ran.delay_ns` is wanted
     packing: Packing | None = None  # if the rows are sequences, and the outputs are to be flat
+    chain: Chain | None = None  # to run in place of `runner` alone
 
 
 class Done(_Message, frozen=True):

@@ -23,6 +23,7 @@ from duolane.models.spec import Tensors
 from duolane.server.background import Signal
 from duolane.server.execution.batching import merge
 from duolane.server.execution.workers.arena import Arena, Placed
+from duolane.server.execution.workers.chain import Chain
 from duolane.server.execution.workers.channel import Channel
 from duolane.server.execution.workers.child import Child, as_argument
 from duolane.server.execution.workers.faults import Cause, Crowded, Death, Interrupted, Unavailable
@@ -80,6 +81,7 @@ class Work(Struct):
     most_bytes: int  # of the outputs; 0 is no limit
     is_watched: bool  # see `Run`
     on_ran: OnRan
+    chain: Chain | None = None
 
 
 class WorkerProcess:
@@ -376,7 +378,13 @@ class WorkerProcess:
             self._fail_run(placed)
         else:
             run = Run(
-                work.runner, placed, work.sizes, work.most_bytes, work.is_watched, work.packing
+                work.runner,
+                placed,
+                work.sizes,
+                work.most_bytes,
+                work.is_watched,
+                work.packing,
+                work.chain,
             )
             self._channel.send(run)
 

@@ -26,6 +26,7 @@ from duolane.server.execution.batching import (
 )
 from duolane.server.execution.integrity import verify
 from duolane.server.execution.workers.arena import Arena
+from duolane.server.execution.workers.chain import run_chain
 from duolane.server.execution.workers.child import Failure, enter_child, from_argument
 from duolane.server.execution.workers.gpu_footprint import GpuFootprint
 from duolane.server.execution.workers.messages import (
@@ -147,15 +148,15 @@ class WorkerLoop:
             self._renew(run.runner)
 
     def _attempt(self, run: Run) -> Ran:
-        if run.runner not in self._runners:
-            raise WorkerFailed("The model is not in memory. Send the request again.")
         inputs = self._arena.view(run.inputs)
-        runner, load = self._runners[run.runner]
+        runner, load = self._held(run.runner)
         if load.device.kind == "gpu":
             self._gpu.begin_run(run.runner, size_of(inputs))
         delayed_ns = total_delay_ns() if run.is_watched else 0
         started_ns = time.monotonic_ns()
-        if run.packing:
+        if run.chain:
+            outputs = run_chain(run.chain, inputs, lambda number: self._held(number)[0])
+        elif run.packing:
             outputs = run_packed(runner, inputs, run.sizes, run.packing, load.device.kind)
         else:
             outputs = run_in_sizes(runner, inputs, run.sizes)
@@ -166,6 +167,11 @@ class WorkerLoop:
         del outputs
         grown_bytes = self._grown_bytes() if run_ns > WORTH_MEASURING_NS else 0
         return Ran(placed, run_ns, grown_bytes, None, delay_ns, self._gpu.end_run())
+
+    def _held(self, runner: int) -> tuple[Runner, Load]:
+        if runner not in self._runners:
+            raise WorkerFailed("The model is not in memory. Send the request again.")
+        return self._runners[runner]
 
     def _explain(self, error: Exception) -> Exception:
         if isinstance(error, OutOfMemory | MemoryError) and (mib := self._footprint.run_memory_mib):
