@@ -17,18 +17,18 @@ _COLDEST = 1e-30  # a temperature below this is 0
 
 def pick(step: Step, logits: Iterable[_Row]) -> Picks:
     """`logits` has a row for each sequence that wants a token, in their order."""
-    shape = (len(step.wanted), 1 + max(0, int(step.wanted.max())))
+    # A step has just swept the caches, so each NumPy function that is called here costs a lot.
+    wanted, sampling = step.wanted.tolist(), step.sampling.tolist()
+    shape = (len(wanted), 1 + max(0, *wanted))
     picks = Picks(np.zeros(shape, np.int32), np.zeros(shape, np.float32))
-    sequences = np.flatnonzero(step.wanted != NOTHING).tolist()
+    sequences = [sequence for sequence, count in enumerate(wanted) if count != NOTHING]
     for sequence, row in zip(sequences, logits, strict=True):
-        tokens = [sample(row, *step.sampling[sequence].tolist())]
-        if (wanted := int(step.wanted[sequence])) != TOKEN:
-            tokens += _likeliest(row, wanted)
-            shifted = row - row.max()
-            picks.logprobs[sequence, : len(tokens)] = shifted[tokens] - np.log(
-                np.exp(shifted).sum()
-            )
-        picks.tokens[sequence, : len(tokens)] = tokens
+        picks.tokens[sequence, 0] = token = sample(row, *sampling[sequence])
+        if wanted[sequence] != TOKEN:
+            tokens, shifted = [token, *_likeliest(row, wanted[sequence])], row - row.max()
+            total = np.log(np.exp(shifted).sum())
+            picks.tokens[sequence, : len(tokens)] = tokens
+            picks.logprobs[sequence, : len(tokens)] = shifted[tokens] - total
     return picks
 
 

@@ -58,7 +58,7 @@ def step_of(sequences, spans):
 def alone(generator, sequences):
     """The last logits of each sequence, from one step of its own."""
     steps = (step_of(sequences, {n: (0, len(ids))}) for n, ids in enumerate(sequences))
-    return np.stack([row for step in steps for row in generator.logits(step)])
+    return np.stack([row.copy() for step in steps for row in generator.logits(step)])
 
 
 def in_company(generator, sequences, seed):
@@ -70,7 +70,9 @@ def in_company(generator, sequences, seed):
             end = min(len(sequences[n]), done[n] + random.choice([1, 1, 2, 5, 17, 40, 63]))
             spans[n], done[n] = (done[n], end), end
         finished = [n for n in spans if done[n] == len(sequences[n])]
-        last |= zip(finished, generator.logits(step_of(sequences, spans)), strict=True)
+        last |= zip(
+            finished, map(np.copy, generator.logits(step_of(sequences, spans))), strict=True
+        )
     return np.stack([last[n] for n in range(len(sequences))])
 
 

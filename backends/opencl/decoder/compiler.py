@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from duolane.backends.graph.arena import Rows
-from duolane.backends.graph.decoder.layers import Attention, Decoder, Mlp, Norm
+from duolane.backends.graph.decoder.layers import Attention, Decoder, Matrix, Mlp, Norm
 from duolane.backends.graph.ir import Graph
 from duolane.backends.graph.packing.layout import COUNTS
 from duolane.backends.opencl.compiler.lowering import Grid, Lowering
@@ -56,6 +56,7 @@ class StepLowering:
         self._codes = self._is_cpu and layout.weight_type == "int8"
         self._coded_scales = self._tile_rows * GROUP // 2  # in floats, from the group's start
         self._coded_group = round_up(self._coded_scales + self._tile_rows, 16)
+        self._kind = TOKENS  # which rows the next calls work on
         self._width = round_up(decoder.embedding.inputs, GROUP)
 
         self.lowering = lowering = Lowering(Graph((), (), (), {}, {}, 0), target, {})
@@ -83,13 +84,19 @@ class StepLowering:
             else lowering.constant(self._layout.plain(decoder.embedding).data)
         )
         for number, (attention, mlp) in enumerate(decoder.layers):
-            stream = self._attention(stream, attention, self.cache.slice(1, number, 1))
-            stream = self._mlp(stream, mlp)
+            mixed = self._attention(stream, attention, self.cache.slice(1, number, 1))
+            lowering.layer = "output"
+            if attention is decoder.layers[-1][0]:  # from here on, no other row needs these
+                self._kind = WANTED
+                stream = self._prepared(stream, picks=True)
+            if self._codes or self._kind == WANTED:
+                mixed = self._prepared(mixed, picks=self._kind == WANTED, codes=self._codes)
+            stream = self._mlp(self._added(stream, mixed, attention.output), mlp)
         lowering.layer = "head"
-        x = self._prepared(stream, decoder.norm, WANTED)
+        x = self._prepared(stream, decoder.norm, codes=self._codes)
         shape = (MOST_SEQUENCES, round_up(decoder.head.outputs, GROUP))
         logits = lowering.scratch(shape, rows=Rows(WANTED, MOST_SEQUENCES))
-        self._product(x, head, "logits", {"w": head_weights}, {"y": logits}, WANTED)
+        self._product(x, head, "logits", {"w": head_weights}, {"y": logits})
         return logits
 
     def _embed(self, weights: View) -> View:
@@ -111,7 +118,7 @@ class StepLowering:
     def _attention(self, stream: View, attention: Attention, cache: View) -> View:
         decoder, lowering = self._decoder, self.lowering
         lowering.layer = "heads"
-        x = self._prepared(stream, attention.norm)
+        x = self._prepared(stream, attention.norm, codes=self._codes)
         q = lowering.scratch((MOST_STEP_TOKENS, decoder.heads * self._layout.head_width))
         panels, writes = self._layout.heads(attention), {"y": q, "cache": cache}
         self._product(x, panels, "heads", self._rotary, writes, has_rotary=bool(self._rotary))
@@ -131,38 +138,40 @@ class StepLowering:
             TEAM=team,
             MANY=self._tile_rows // 2,  # queries at once, with four sums each
         )
-        lowering.layer = "output"
-        return self._added(stream, mixed, self._layout.plain(attention.output))
+        return mixed
 
     def _mlp(self, stream: View, mlp: Mlp) -> View:
         self.lowering.layer = "up"
-        x = self._prepared(stream, mlp.norm)
+        x = self._prepared(stream, mlp.norm, codes=self._codes)
         inner = self._rows(round_up(mlp.up.outputs, GROUP))
         panels = self._layout.gated(mlp) if mlp.gate else self._layout.plain(mlp.up)
         finish = "gated" if mlp.gate else "activated"
         self._product(x, panels, finish, {}, {"y": inner}, activation=mlp.activation)
         self.lowering.layer = "down"
-        return self._added(stream, inner, self._layout.plain(mlp.down))
+        x = self._prepared(inner, codes=True) if self._codes else inner
+        return self._added(stream, x, mlp.down)
 
-    def _added(self, stream: View, x: View, panels: Panels) -> View:
+    def _added(self, stream: View, x: View, matrix: Matrix) -> View:
         """The stream plus a product."""
-        x, total = self._prepared(x, None) if self._codes else x, self._rows(self._width)
-        self._product(x, panels, "residual", {"stream": stream}, {"y": total})
+        total = self._rows(self._width)
+        self._product(x, self._layout.plain(matrix), "residual", {"stream": stream}, {"y": total})
         return total
 
-    def _prepared(self, x: View, norm: Norm | None, kind: int = TOKENS) -> View:
+    def _prepared(
+        self, x: View, norm: Norm | None = None, *, picks: bool = False, codes: bool = False
+    ) -> View:
         y = self._rows(x.shape[1])
         team = self._target.group_of(_GPU_TEAM)
         self._launch(
             "prepare",
             {"x": x} | ({"norm": self.lowering.constant(norm_table(norm))} if norm else {}),
             {"y": y},
-            Extent(kind, per=_PREPARED_ROWS if self._is_cpu else 1),
+            Extent(self._kind, per=_PREPARED_ROWS if self._is_cpu else 1),
             team,
             TEAM=team,
             ROWS_EACH=_PREPARED_ROWS,
-            picks=kind == WANTED,
-            codes=self._codes,
+            picks=picks,
+            codes=codes,
             has_norm=bool(norm),
             has_bias=norm and norm.bias is not None,
             is_centred=norm and norm.is_centred,
@@ -176,7 +185,6 @@ class StepLowering:
         finish: str,
         reads: dict[str, View],
         writes: dict[str, View],
-        kind: int = TOKENS,
         **parameters: Any,
     ) -> None:
         reads = {"x": x, **reads}
@@ -190,7 +198,7 @@ class StepLowering:
             "product",
             reads,
             writes,
-            Extent(kind, per=rows, times=len(panels.data)),
+            Extent(self._kind, per=rows, times=len(panels.data)),
             items,
             SLICES=items // self._layout.side,
             BAND_ROWS=rows,
@@ -216,10 +224,9 @@ class StepLowering:
         extent = replace(extent, times=extent.times * team)
         self.lowering.launch(
             f"decoder/{self._target.family}/{name}.cl",
-            {"step": self._table, **reads},
+            {"step": self._table, "count": self._table.slice(0, self._kind, 1), **reads},
             writes,
             Grid((extent.items(_MOST[extent.kind]),), (team,), extent),
-            KIND=extent.kind,
             COLUMNS=writes["y"].shape[1],
             **parameters,
         )

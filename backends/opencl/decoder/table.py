@@ -9,12 +9,9 @@ tiles     for each: the first of some tokens of one sequence, and their count
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from duolane.backends.graph.packing.layout import COUNTS
 from duolane.backends.steps import BLOCK_TOKENS, MOST_SEQUENCES, MOST_STEP_TOKENS, NOTHING, Step
 from duolane.models.errors import BadInput
-from duolane.models.spec import Tensors
 
 TABLE, LOGITS, CACHE = "table", "logits", "cache"  # the plan's ports
 TOKENS, WANTED, TILES, WORDS = range(4)  # the run-time counts
@@ -35,7 +32,7 @@ class Limits:
         return _HEADER + 3 * MOST_STEP_TOKENS + blocks + MOST_SEQUENCES + 2 * MOST_TILES
 
 
-def plan_inputs(step: Step, limits: Limits, fewest_wanted: int = 0) -> Tensors:
+def plan_inputs(step: Step, limits: Limits, fewest_wanted: int = 0) -> dict[str, list[int]]:
     """Kernels check no index, so this does. Lists are faster than arrays for so few numbers."""
     ids, counts = step.tokens.tolist(), step.counts.tolist()
     _require(0 < len(ids) == sum(counts) <= MOST_STEP_TOKENS, "count of tokens")
@@ -72,8 +69,7 @@ def plan_inputs(step: Step, limits: Limits, fewest_wanted: int = 0) -> Tensors:
         *wanted,
         *tiles,
     ]
-    sizes = (row, len(wanted), len(tiles) // 2, len(table))
-    return {COUNTS: np.array(sizes, np.int32), TABLE: np.array(table, np.int32)}
+    return {COUNTS: [row, len(wanted), len(tiles) // 2, len(table)], TABLE: table}
 
 
 def _require(is_right: bool, what: str) -> None:

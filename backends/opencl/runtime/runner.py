@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
-from typing import TypeAlias
+from mmap import mmap
+from typing import TypeAlias, cast
 
 import numpy as np
 import pyopencl as cl
@@ -44,6 +45,15 @@ class PlanRunner:
         for launch in self._launches(inputs):
             cl.enqueue_nd_range_kernel(self._queue, *launch)
         return self._download(inputs, copies)
+
+    def in_place(self, port: Port) -> Tensor:
+        """A persistent plan's own memory for a port, with room for all of its rows."""
+        assert self.plan.persistent
+        return np.ndarray(port.shape, port.dtype, cast(mmap, self._arena.hostbuf), port.offset)
+
+    def run_in_place(self) -> None:
+        """Run on what `in_place` holds. A copy would cost a trip to the driver's threads."""
+        cl.enqueue_nd_range_kernel(self._queue, *self._bound[0]).wait()
 
     @property
     def layers(self) -> list[str]:

@@ -166,9 +166,11 @@ def test_gpu_kernels_have_no_races_or_stray_accesses(tmp_path, family, int8, ite
     inputs = plan_inputs(step_of(sequences, {0: (0, 18), 1: (0, 1)}), limits)
     calls = []
     for call in step.lowering.calls:
-        size = call.extent.items(int(inputs[COUNTS][call.extent.kind]))
+        size = call.extent.items(inputs[COUNTS][call.extent.kind])
         calls.append(replace(call, grid=(size + -size % call.group[0],)))
-    contents = step.lowering.weights | {step.inputs[n].buffer: x for n, x in inputs.items()}
+    contents = step.lowering.weights | {
+        step.inputs[n].buffer: np.int32(x) for n, x in inputs.items()
+    }
     source = render_program((call.kernel for call in calls), target)
     outputs, complaints = Trial(target, source, calls, contents, step.outputs).grind(tmp_path)
     assert not complaints

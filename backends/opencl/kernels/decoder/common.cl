@@ -9,7 +9,7 @@ enum {
 
 typedef struct { int id, position, blocks; } Token;  // `blocks` is where in `step` its own are listed
 typedef struct { int first, count; } Tile;  // tokens of one sequence that attend together
-typedef struct { int rows[2], wanted, tiles; } Header;
+typedef struct { int tokens, wanted_rows, wanted, tiles; } Header;
 HELPER __global const Header *header(__global const int *step) { return (__global const Header *)step; }
 HELPER __global const Token *tokens(__global const int *step) { return (__global const Token *)(header(step) + 1); }
 

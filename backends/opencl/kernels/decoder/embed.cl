@@ -1,6 +1,6 @@
 // A token's column of the embedding, which is packed as a product's weights are, since it may be one.
 const int row = item / PIECES, first = item % PIECES * (WIDTH / PIECES);
-if (row >= header(step)->rows[0]) return;
+if (row >= header(step)->tokens) return;
 const Token token = tokens(step)[row];
 __global const uchar *panel = w + token.id / (2 * SIDE) * panel_bytes(WIDTH);
 for (int k = first; k < first + WIDTH / PIECES; k++) {

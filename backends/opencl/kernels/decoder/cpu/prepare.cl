@@ -1,6 +1,6 @@
 // Makes rows ready for a product: picks them, normalizes them and codes them as 16-bit integers,
 // each if asked to. `norm` holds the weights, the biases and epsilon.
-const int end = MIN((item + 1) * ROWS_EACH, header(step)->rows[KIND]);
+const int end = MIN((item + 1) * ROWS_EACH, *count);
 for (int row = item * ROWS_EACH; row < end; row++) {
     __global const float *line = x + at({{ "step[header(step)->wanted + row]" if picks else "row" }}, 0, COLUMNS);
 #define VALUES(column) load(line + at(0, column, COLUMNS))

@@ -1,6 +1,6 @@
 // An item is one panel for a band of rows. The panel stays in the cache while the band's tiles pass.
 const int panel = item % PANELS, first = item / PANELS * BAND_ROWS, lane = 0;
-const int end = MIN(first + BAND_ROWS, header(step)->rows[KIND]);
+const int end = MIN(first + BAND_ROWS, *count);
 for (int tile = first; tile < end; tile += TILE_ROWS) {
     const int rows = MIN(TILE_ROWS, end - tile);
     vec sums[TILE_ROWS][2];

@@ -9,7 +9,7 @@ UNROLL for (int part = 0; part < SPAN; part += 4 * LANES) {
         UNROLL for (int v = 0; v < 4; v++) {
             const int place = part + v * LANES;
             __global const cached *line = keys[place / BLOCK_TOKENS] + d * BLOCK_TOKENS + place % BLOCK_TOKENS;
-            if (place % BLOCK_TOKENS == 0) prefetch_line(line + HEAD_SIZE);
+            if (place % BLOCK_TOKENS == 0) fetch(line + HEAD_SIZE);
             const vec key = load_cached(line);
             UNROLL for (int i = 0; i < COUNT; i++) sums[i][v] += scaled[first + i].lane[d] * key;
         }
@@ -39,7 +39,7 @@ ROLLED for (int part = 0; part < VECTORS; part += ACROSS) {
         ROLLED for (int slot = 0; slot < MIN(BLOCK_TOKENS, seen - b * BLOCK_TOKENS); slot++) {
             UNROLL for (int v = 0; v < ACROSS; v++) {
                 const int place = slot * HEAD_WIDTH + (part + v) * LANES;
-                if (v * LANES % LINE == 0) prefetch_line(keys[BLOCKS + b] + place);
+                if (v * LANES % LINE == 0) fetch(keys[BLOCKS + b] + place);
                 const vec value = load_cached(keys[b] + HEAD_SIZE + place);
                 UNROLL for (int i = 0; i < COUNT; i++) sums[i][v] += shares[i].lane[b * BLOCK_TOKENS + slot] * value;
             }

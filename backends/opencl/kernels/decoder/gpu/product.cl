@@ -5,7 +5,7 @@ enum { RUN = 8 };
 __local float activations[TILE_ROWS][SLICES * RUN], partial[SLICES][2][SIDE];
 const int own = get_local_id(0), lane = own % SIDE, slice = own / SIDE;
 const int panel = get_group_id(0) % PANELS, first = get_group_id(0) / PANELS * TILE_ROWS;
-const int rows = MIN(TILE_ROWS, header(step)->rows[KIND] - first);
+const int rows = MIN(TILE_ROWS, *count - first);
 __global const uchar *packed = w + panel * panel_bytes(DEPTH);
 
 float sums[TILE_ROWS][2];
