@@ -81,7 +81,9 @@ def generation_notes(files: ModelFiles, settings: LibrarySettings) -> list[str]:
 
 def _chat_template(files: ModelFiles, tokenizer: Document) -> str | None:
     if path := files.nearest(CHAT_TEMPLATE):
-        return decode_text(files.read(path), CHAT_TEMPLATE, BadConfig).replace("\r\n", "\n")
+        if not (text := decode_text(files.read(path), CHAT_TEMPLATE, BadConfig)).strip():
+            raise BadConfig(f"{path!r:.200} is empty. Put the template in it, or remove it.")
+        return text.replace("\r\n", "\n")
     found = tokenizer.get("chat_template") or files.document(CHAT_TEMPLATE_JSON).get(
         "chat_template"
     )

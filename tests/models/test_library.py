@@ -561,6 +561,10 @@ def test_other_uses_of_a_decoder_do_not_generate(read, files, given):
     assert "generate" not in read(files, given)
 
 
+def test_an_empty_template_file_is_refused(read):
+    assert "'chat_template.jinja' is empty" in read(decoder() | {"chat_template.jinja": b""})
+
+
 def test_a_new_version_loses_the_last_ones_template_and_keeps_its_promises(unzipped):
     last = {"generate": {"context": 9, "chat_template": "a", "per_token_ms": 50}}
     config = unzipped(decoder(), inherited=ModelConfig.model_validate(last))

@@ -17,7 +17,7 @@ _Settings = TypeVar("_Settings")
 
 def read(document: Document, kind: type[_Settings]) -> _Settings:
     try:
-        return msgspec.convert(document, kind)
+        return msgspec.convert(document, kind, strict=False)
     except msgspec.ValidationError as error:
         raise BadConfig(f"A setting in config.json is malformed: {error}.") from error
 

@@ -29,6 +29,7 @@ CHATS = [
 
 def continued(source, requests):
     """For each request, the count of its prompt's tokens and Transformers' text after it."""
+    torch.set_num_threads(1)  # on a busy machine, its threads wait for each other at every layer
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     # The class that the model names may rebuild its tokenizer.json. Duolane runs that file.
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
