@@ -2,7 +2,7 @@
 
 from duolane.models.config import ModelConfig
 from duolane.server.protocols.oip.load_body import FILE, RepositoryRequest
-from duolane.server.protocols.openapi.examples import DOUBLE_IN_BASE64
+from duolane.server.protocols.openapi.examples import DOUBLE, DOUBLE_IN_BASE64, NEEDS_DOUBLE
 from duolane.server.protocols.openapi.parts import (
     BYTES,
     example,
@@ -12,6 +12,14 @@ from duolane.server.protocols.openapi.parts import (
     ref,
     request_body,
 )
+
+_TWICE = {
+    "steps": [
+        {"name": "a", "model": DOUBLE, "inputs": {"x": "request.x"}},
+        {"name": "b", "model": DOUBLE, "inputs": {"x": "a.y"}},
+    ],
+    "outputs": {"y": "b.y"},
+}
 
 UPLOAD = request_body(
     form_or_file(
@@ -33,7 +41,10 @@ UPLOAD = request_body(
         labels=file_field("The classes' names, one to a line or as JSON."),
         samples=file_field("A .npy or .npz of real inputs, to check and time the model with."),
     )
-    | json_content(ModelConfig)  # a pipeline
+    | json_content(
+        ModelConfig,
+        pipeline=example("A pipeline, which has no file", {"pipeline": _TWICE}, NEEDS_DOUBLE),
+    )
 )
 
 SAMPLES = request_body(

@@ -16,6 +16,7 @@ UPLOADED = "my-model"
 
 # The demo's tensors are too large to show, so the example of Triton's load call uploads this.
 DOUBLE = "double"
+NEEDS_DOUBLE = f'It needs the model `{DOUBLE}`, which the example of "Repository load" uploads.'
 # (float[N, 3] x) => (float[N, 3] y) { y = Add(x, x) }
 DOUBLE_IN_BASE64 = (
     "CAg6QQoQCgF4CgF4EgF5IgNBZGQ6ABIBZ1oUCgF4Eg8KDQgBEgkKAxIBTgoC"

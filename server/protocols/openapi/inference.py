@@ -14,7 +14,7 @@ from duolane.server.protocols.openai.completions.answers import (
     TextCompletion,
 )
 from duolane.server.protocols.openai.completions.body import ChatRequest, CompletionRequest
-from duolane.server.protocols.openapi.examples import DOUBLE, PREDICTION, small_photo
+from duolane.server.protocols.openapi.examples import NEEDS_DOUBLE, PREDICTION, small_photo
 from duolane.server.protocols.openapi.parts import (
     Json,
     example,
@@ -37,7 +37,6 @@ TYPES = (
     *(ChatRequest, ChatCompletion, ChatCompletionChunk, CompletionRequest, TextCompletion),
 )
 
-_NEEDS_DOUBLE = f'It needs the model `{DOUBLE}`, which the example of "Repository load" uploads.'
 _NEEDS_CHAT = (
     "It needs a language model named `chat`, and the demo has none: "
     "`duolane push chat hf:HuggingFaceTB/SmolLM2-135M-Instruct`."
@@ -79,7 +78,7 @@ def _predict() -> Json:
     content = json_content(
         PredictBody,
         picture=example("A picture", {"image": small_photo()}),
-        tensors=example("Tensors", {"inputs": {"x": [[1, 2, 3]]}}, _NEEDS_DOUBLE),
+        tensors=example("Tensors", {"inputs": {"x": [[1, 2, 3]]}}, NEEDS_DOUBLE),
         texts=example(
             "Texts", {"text": ["A cat sits on the mat."]}, _not_in_the_demo("a text model")
         ),
@@ -103,7 +102,7 @@ def _predict() -> Json:
 
 def _infer() -> Json:
     tensor = {"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [1, 2, 3]}
-    body = example("One tensor", {"inputs": [tensor]}, _NEEDS_DOUBLE)
+    body = example("One tensor", {"inputs": [tensor]}, NEEDS_DOUBLE)
     return {
         "operationId": "infer",
         "summary": "Infer, with JSON or binary tensors",

@@ -25,18 +25,17 @@ class Visitor:
             each["name"]: each["example"] for each in operation["parameters"] if "example" in each
         }
         content = operation.get("requestBody", {}).get("content", {})
-        bodies = [({}, {})]
+        bodies = []
         if as_json := content.get("application/json"):
-            bodies = []
             for key, example in as_json["examples"].items():
                 # An example that needs another model says so.
                 other = {"name": MODEL_FOR[key]} if key in MODEL_FOR else {}
                 assert not other or "It needs" in example["description"]
                 bodies.append(({"json": example["value"]}, other))
-        elif form := content.get("multipart/form-data"):
+        if (form := content.get("multipart/form-data")) and id.startswith(("upload", "quantize")):
             fields = self.api.schemas[form["schema"]["$ref"].rpartition("/")[2]]["required"]
-            bodies = [({"files": {key: FILES[key] for key in fields}}, {})]
-        for body, other in bodies:
+            bodies.append(({"files": {key: FILES[key] for key in fields}}, {}))
+        for body, other in bodies or [({}, {})]:
             path = operation["path"].format(**given | other | in_path)
             response = self.server.request(operation["method"], path, params=params, **body)
             answer = self.api.check(id, response)

@@ -18,8 +18,9 @@ export const isGeneration = (served) => "ended_by" in served;
 
 export function generationStory(served) {
   const { prompt_tokens: prompt, cached_tokens: cached, batch_size: streams } = served;
+  const saved = cached ? `, ${number(cached)} of them cached` : "";
   return [
-    `Its prompt had ${count(prompt, "token")}${cached ? `, ${number(cached)} of them cached` : ""}.`,
+    `Its prompt had ${count(prompt, "token")}${saved}.`,
     streams > 1 ? `It shared steps with up to ${count(streams - 1, "other")}.` : "It ran alone.",
     ENDINGS[served.ended_by],
     served.fallback && `ONNX Runtime ran it. ${served.fallback}`,
