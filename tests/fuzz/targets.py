@@ -32,6 +32,7 @@ from duolane.server.protocols.native.codec import parse_terms
 from duolane.server.protocols.oip import body as v2
 from duolane.server.protocols.oip.grpc import messages
 from duolane.server.protocols.oip.grpc.schema import MESSAGES
+from duolane.server.protocols.openai.completions.body import parse_chat, parse_completion
 from duolane.server.protocols.sla import parse_query
 from duolane.server.protocols.tf import body as tf
 from duolane.server.transport.status import error_reply
@@ -109,6 +110,7 @@ def grpc_seed(**fields):
 _ARRAYS = {"f": np.ones((1, 2), "f2"), "i": np.ones((1, 2), "i1"), "b": np.ones((1, 2), bool)}
 _ARRAYS["s"] = np.array([["a", "b"]])
 _SIZED = [described(name, parameters={"binary_data_size": len(raw)}) for name, raw in RAW.items()]
+_TURN = {"role": "user", "content": [{"type": "text", "text": "a"}], "tool_calls": None}
 _PICTURE = Image.new("RGB", (12, 9), "red")
 _GRAPH, _WEIGHTS = with_external_data(scale(2), "data/w.bin")
 _PART = b'--b\r\nContent-Disposition: form-data; name="%b"; filename="a"\r\n\r\nab\r\n'
@@ -169,6 +171,17 @@ TARGETS = {
             saved(_PICTURE, "JPEG", exif=oriented(6)),
             b"data:image/png;base64," + base64.b64encode(saved(_PICTURE)),
         ],
+    ),
+    "chat": (
+        lambda data: parse_chat(data, LIMITS),
+        [
+            as_json({"model": "m", "messages": [_TURN], "stop": ["a"], "n": 1, "seed": -1}),
+            as_json({"model": "m", "messages": [_TURN], "stream_options": {"include_usage": True}}),
+        ],
+    ),
+    "completion": (
+        lambda data: parse_completion(data, LIMITS),
+        [as_json({"model": "m", "prompt": p, "logprobs": 2}) for p in ("a", ["a"], [[1, 2]])],
     ),
     "query": (
         lambda data: parse_terms(parse_query(data), {}),
