@@ -52,6 +52,14 @@ def share_arena(alive: Mapping[Buffer, range]) -> Layout:
     return Layout(offsets, end + SLACK)
 
 
+def ends_first(ends: Iterable[Buffer], alive: Mapping[Buffer, range]) -> Layout:
+    """As `share_arena`, but `ends` lie before all the others, side by side, and share nothing."""
+    first = end_to_end(ends)
+    rest = share_arena({b: life for b, life in alive.items() if b not in first.offsets})
+    moved = {buffer: first.size_bytes + offset for buffer, offset in rest.offsets.items()}
+    return Layout({**first.offsets, **moved}, first.size_bytes + rest.size_bytes)
+
+
 def end_to_end(buffers: Iterable[Buffer]) -> Layout:
     offsets, end = {}, 0
     for buffer in dict.fromkeys(buffers):

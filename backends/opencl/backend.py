@@ -31,8 +31,10 @@ class OpenCLBackend:
         abilities = tuple(
             sorted(listed & {FP16, *HALF_FLAGS, *(n for dot in DOTS.values() for n in dot.needs)})
         )
-        self.target = replace(devices.target_of(handle, threads), abilities=abilities)
-        self.driver = Driver(handle, cache_dir / cache.PROGRAMS)
+        is_gpu = device.kind == "gpu"
+        target = devices.gpu_target(handle) if is_gpu else devices.target_of(handle, threads)
+        self.target = replace(target, abilities=abilities)
+        self.driver = Driver(handle, cache_dir / cache.PROGRAMS, is_gpu)
         self._cache_dir = cache_dir
 
     @cached_property

@@ -20,7 +20,7 @@ from duolane.backends.opencl.compiler.cpu.tiling import ROOM_ROWS
 from duolane.backends.opencl.compiler.families import NO_HALVES, obstacles
 from duolane.backends.opencl.compiler.pipeline import CompiledPlan, compile_graph, compile_within
 from duolane.backends.opencl.compiler.sharing import SharedWeights
-from duolane.backends.opencl.plan import FP16, Target
+from duolane.backends.opencl.plan import Target
 from duolane.backends.opencl.probe import find_dot
 from duolane.backends.opencl.runtime.driver import Driver
 from duolane.backends.opencl.runtime.folder import REST, share_weights, write_folder
@@ -91,7 +91,7 @@ class PlanBuilder:
             }
             graphs.append(prune(import_model(model, shapes)))
         target = self._with_dot(graphs[0]).target
-        if FP16 not in target.abilities and any(t.dtype == HALF for t in graphs[0].types.values()):
+        if not target.takes_halves and any(t.dtype == HALF for t in graphs[0].types.values()):
             raise UnsupportedModel(f"The OpenCL engine cannot run it: {NO_HALVES}.")
         graphs = [optimize(graph, COMMON_PASSES) for graph in graphs]
         if not sequences and not _has_only_vectors(graphs[0]):

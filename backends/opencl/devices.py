@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import pyopencl as cl
 
 BACKEND = "opencl"
+AS_GPU = "as-gpu"  # as the wanted device: the CPU, posing as a GPU, to test without one
 _EMULATOR = "FPGA Emulation"  # Intel's poses as an accelerator, but uses the host's cores
 _AVX512 = ("avx512f", "avx512vl", "avx512dq", "avx512bw")
 
@@ -47,6 +48,8 @@ def select(found: Sequence[Device], wanted: str | None, kinds: Sequence[str]) ->
 
     Where several drivers offer the same hardware, only one of them is chosen.
     """
+    if wanted == AS_GPU:
+        return tuple(map(posing_as_gpu, select(found, None, ("cpu",))))
     if wanted:
         matches = [d for d in found if wanted.lower() in f"{d.name} {d.driver} {d.kind}".lower()]
         if not matches:
@@ -61,6 +64,11 @@ def select(found: Sequence[Device], wanted: str | None, kinds: Sequence[str]) ->
     return tuple(chosen.values())
 
 
+def posing_as_gpu(device: Device) -> Device:
+    """A CPU that gets the kernels and the copies that a GPU does. They are slow there."""
+    return replace(device, kind="gpu", has_fp16=True)
+
+
 def has_compiler(device: Device) -> bool:
     """Whether the device's driver can compile kernels. An FPGA's only loads binaries."""
     return bool(find(device).compiler_available)
@@ -68,7 +76,8 @@ def has_compiler(device: Device) -> bool:
 
 def find(device: Device) -> cl.Device:
     for index, handle in enumerate(_handles()):
-        if _describe(index, handle) == replace(device, backend=BACKEND):
+        own = replace(_describe(index, handle), kind=device.kind, has_fp16=device.has_fp16)
+        if own == replace(device, backend=BACKEND):
             return handle
     raise SetupError(f"The OpenCL device {device.name} is gone. See `duolane devices`.")
 
@@ -136,7 +145,7 @@ def _describe(index: int, handle: cl.Device) -> Device:
     on_host = kind == "cpu" or _EMULATOR in handle.platform.name
     hardware = HOST if on_host else _pci_address(handle) or f"{BACKEND}:{index}"
     driver = f"{handle.platform.name.strip()} {handle.driver_version.strip()}"
-    has_fp16 = "cl_khr_fp16" in handle.extensions.split()
+    has_fp16 = kind == "gpu" or "cl_khr_fp16" in handle.extensions.split()
     return Device(BACKEND, index, handle.name.strip(), kind, driver, hardware, has_fp16)
 
 

@@ -35,8 +35,13 @@ class Target:
     dot: str | None = None  # one of dots.DOTS, once the builder has probed for it
 
     @property
+    def takes_halves(self) -> bool:
+        """A GPU's kernels only load and store them, which needs no extension."""
+        return self.family == "gpu" or FP16 in self.abilities
+
+    @property
     def has_half_arithmetic(self) -> bool:
-        return self.family == "gpu" or any(flag in self.abilities for flag in HALF_FLAGS)
+        return self.family == "cpu" and any(flag in self.abilities for flag in HALF_FLAGS)
 
     def group_of(self, items: int) -> int:
         """The largest power of two that is within both `items` and a work-group's limit."""

@@ -68,7 +68,7 @@ class Tuner:
         if not trials:
             return False
         challenger = compile_graph(graph, self._target, self.choices() | trials)
-        with explained("time the kernels"):
+        with explained("time the kernels"), self._driver.watched():
             before, after = self._race(champion, challenger)
         for signature, option in trials.items():
             if (after[signature] < _MARGIN * before[signature]).all():

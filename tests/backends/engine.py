@@ -32,6 +32,9 @@ class Engine:
             "arm": replace(own, lanes=4, registers=32, features=(), host_threads=False),
             "gpu": replace(gpu_target(backend.driver.device), abilities=own.abilities),
         }[kernels]
+        if kernels == "gpu":
+            backend.driver = copy(backend.driver)
+            backend.driver.is_host = False
         return replace(self, backend=backend)
 
     def build(self, net: Net, *outputs: str, **settings: object) -> Path:

@@ -28,7 +28,7 @@ def decline(node: Node, graph: Graph, target: Target) -> str | None:
     for name in (*node.reads, node.output):
         if name not in graph.types:
             return f"{node.op}: a shape is not known ahead of time"
-        if graph.types[name].dtype == HALF and FP16 not in target.abilities:
+        if graph.types[name].dtype == HALF and not target.takes_halves:
             return f"{node.op}: {NO_HALVES}"
         if graph.types[name].dtype not in C_TYPES:
             return f"{node.op}: {graph.types[name].dtype} is not supported"
@@ -38,7 +38,7 @@ def decline(node: Node, graph: Graph, target: Target) -> str | None:
 
 def obstacles(graph: Graph, target: Target) -> dict[int, str]:
     """The reason for each node of an imported graph that the target cannot run, by position."""
-    typed = as_floats(graph) if FP16 in target.abilities else graph
+    typed = as_floats(graph) if target.takes_halves else graph
     return unsupported_nodes(typed, partial(decline, target=target))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from duolane.backends.graph.arena import ALIGNMENT, Buffer, end_to_end, share_arena
+from duolane.backends.graph.arena import ALIGNMENT, Buffer, end_to_end, ends_first, share_arena
 from duolane.backends.graph.ir import Graph
 from duolane.backends.graph.packing.layout import COUNTS
 from duolane.backends.graph.tiling.tiler import Fitted, fit
@@ -126,7 +126,12 @@ def assemble(
     alive = lifetimes(
         calls, (view.buffer for view in inputs.values()), (view.buffer for view in read_back)
     )
-    arena = share_arena(alive)
+    if lowering.target.family == "gpu":
+        # One copy then carries them all. The largest is last, as a run may use only its start.
+        ends = (sorted(views, key=lambda view: view.size) for views in (inputs.values(), read_back))
+        arena = ends_first((view.buffer for views in ends for view in views), alive)
+    else:
+        arena = share_arena(alive)
     constants = dict.fromkeys(v.buffer for call in calls for v in call.reads if v.buffer.constant)
     borrowed, shared_bytes = _borrow(constants, lowering)
     weights = end_to_end(buffer for buffer in constants if buffer not in borrowed)

@@ -89,5 +89,7 @@ def render_program(kernels: Iterable[Kernel], target: Target) -> str:
     sources = [kernel.source for kernel in dict.fromkeys(kernels)]
     parts = ["prelude.cl", "bytes.cl"]
     parts += [part for part, use in _OPTIONAL.items() if any(map(use.search, sources))]
+    if target.family == "gpu":
+        parts = ["gpu/halves.cl" if part == "halves.cl" else part for part in parts]
     prelude = "".join(render(part, target=target, features=features) for part in parts)
     return "\n".join((prelude, *sources))

@@ -90,7 +90,7 @@ def _load_plan(folder: Path, driver: Driver, fingerprint: str) -> Generator[None
     plan = msgspec.json.decode(_read(folder, "plan.json", seal), type=Plan)
     binary = _read(folder, "program.bin", seal)
     weights = yield from _map_weights(folder, plan, seal)
-    with explained("load the model"), ExitStack() as unfinished:
+    with explained("load the model"), driver.watched(), ExitStack() as unfinished:
         runner = PlanRunner(driver, plan, weights if driver.is_host else None)
         unfinished.callback(runner.close)
         yield from runner.prepare(binary, () if driver.is_host else _chunks(weights))

@@ -1,6 +1,8 @@
 """Runs a plan with run-time sizes: packs sequences into its rows, as many at a time as fit."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
@@ -18,6 +20,8 @@ from duolane.backends.sequences import SequenceRunner, as_rows, with_length
 from duolane.models.errors import BadInput
 from duolane.models.spec import VARIABLE, Tensor, Tensors
 
+_RunEach: TypeAlias = Callable[[Iterable[Tensors]], Iterable[Tensors]]
+
 
 class PackedRunner(SequenceRunner):
     def __init__(self, runner: PlanRunner) -> None:
@@ -27,17 +31,17 @@ class PackedRunner(SequenceRunner):
         self._inputs = [port for port in self.plan.inputs if port.name in self._layout.forms]
 
     def run(self, inputs: Tensors) -> Tensors:
-        return self._run_rows(self._runner.run, inputs)
+        return self._run_rows(self._runner.run_each, inputs)
 
     def run_sequences(self, inputs: Tensors, lengths: Sequence[int]) -> Tensors:
-        return self._run_flat(self._runner.run, inputs, lengths)
+        return self._run_flat(self._runner.run_each, inputs, lengths)
 
     @property
     def layers(self) -> list[str]:
         return [name for name in self._runner.layers if name in self._layout.forms]
 
     def trace(self, inputs: Tensors, names: Collection[str]) -> Tensors:
-        return self._run_rows(lambda packed: self._runner.trace(packed, names), inputs)
+        return self._run_rows(partial(map, partial(self._runner.trace, names=names)), inputs)
 
     def pack(self, inputs: Tensors, lengths: Sequence[int]) -> Tensors:
         """The plan's own inputs, for sequences that fit it together."""
@@ -61,7 +65,7 @@ class PackedRunner(SequenceRunner):
     def close(self) -> None:
         self._runner.close()
 
-    def _run_rows(self, run: Callable[[Tensors], Tensors], inputs: Tensors) -> Tensors:
+    def _run_rows(self, run: _RunEach, inputs: Tensors) -> Tensors:
         first = next((p for p in self._inputs if p.rows == TOKENS), self._inputs[0])
         rows, length, *_ = *np.shape(inputs.get(first.name, ())), 1, 1
         lengths = [length if first.rows == TOKENS else 1] * rows
@@ -71,13 +75,17 @@ class PackedRunner(SequenceRunner):
         }
 
     def _run_flat(
-        self, run: Callable[[Tensors], Tensors], inputs: Tensors, lengths: Sequence[int]
+        self, run: _RunEach, inputs: Tensors, lengths: Sequence[int]
     ) -> Tensors:
         self._check(inputs, lengths)
         parts: dict[str, list[Tensor]] = {}
-        for rows in self._fills(lengths):
-            given = {port.name: inputs[port.name][rows] for port in self._inputs}
-            for name, packed in run(self.pack(given, lengths[rows])).items():
+        fills = [*self._fills(lengths)]
+        pieces = (
+            self.pack({port.name: inputs[port.name][rows] for port in self._inputs}, lengths[rows])
+            for rows in fills
+        )
+        for rows, outputs in zip(fills, run(pieces), strict=True):
+            for name, packed in outputs.items():
                 flat = _flatten(packed, self._layout.forms[name], lengths[rows])
                 parts.setdefault(name, []).append(flat)
         return {name: np.concatenate(p) if len(p) > 1 else p[0] for name, p in parts.items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from mmap import mmap
 from typing import TypeAlias, cast
 
@@ -11,6 +12,7 @@ import pyopencl as cl
 from duolane.backends.graph.packing.layout import COUNTS
 from duolane.backends.opencl.plan import Indices, Plan, Port, TracedTensor
 from duolane.backends.opencl.runtime.driver import Driver
+from duolane.backends.opencl.runtime.staging import Run, Staging
 from duolane.models.errors import BadInput
 from duolane.models.spec import Shape, Tensor, Tensors
 
@@ -23,12 +25,16 @@ class PlanRunner:
         self.plan = plan
         self._driver = driver
         self._queue = cl.CommandQueue(driver.context)
-        self._arena = driver.allocate(plan.arena_bytes)
+        self._arena = driver.resident(self._queue, plan.arena_bytes)
         self._weights = driver.borrow(mapped) if mapped else driver.allocate(plan.weight_bytes)
         self._state = driver.allocate(plan.persistent.state_bytes) if plan.persistent else None
         computed = (each.port for each in plan.indices if each.port not in plan.inputs)
         self._downloads = (*plan.outputs, *computed)
         self._bound: list[_Bound] = []
+        self._staging = None
+        if not driver.is_host:
+            ports = plan.inputs, self._downloads
+            self._staging = Staging(driver, self._queue, self._arena, *ports, bool(plan.packed))
 
     def prepare(self, binary: bytes, weights: Iterable[bytes | memoryview]) -> Iterator[None]:
         """Upload the weights and bind the kernels, yielding between short steps."""
@@ -40,6 +46,8 @@ class PlanRunner:
         yield from self._bind(self._driver.program(binary))
 
     def run(self, inputs: Tensors) -> Tensors:
+        if self._staging:
+            return self.run_each([inputs])[0]
         # Dropping the event of a copy waits for it, so they are all kept until the end.
         copies = self._upload(inputs)
         for launch in self._launches(inputs):
@@ -55,17 +63,28 @@ class PlanRunner:
         """Run on what `in_place` holds. A copy would cost a trip to the driver's threads."""
         cl.enqueue_nd_range_kernel(self._queue, *self._bound[0]).wait()
 
+    def run_each(self, pieces: Iterable[Tensors]) -> list[Tensors]:
+        """Several runs. On a GPU, one's inputs are made and copied while another computes."""
+        if not self._staging:
+            return [*map(self.run, pieces)]
+        with self._driver.watched():
+            return [*map(self._outputs, self._staging.run(map(self._staged, pieces)))]
+
     @property
     def layers(self) -> list[str]:
         return [layer.port.name for layer in self.plan.layers]
 
     def trace(self, inputs: Tensors, names: Collection[str]) -> Tensors:
         """The outputs and the layers in `names`, from a run that stops to read each of those."""
+        with self._driver.watched():
+            return self._trace(inputs, names)
+
+    def _trace(self, inputs: Tensors, names: Collection[str]) -> Tensors:
         copies, layers, done = self._upload(inputs), {}, 0
         for layer in sorted(self.plan.layers, key=lambda layer: layer.after):
             if layer.port.name in names:
                 self._launch(inputs, done, layer.after)
-                in_use = replace(layer.port, shape=_shape_in_use(layer.port, inputs))
+                in_use = _in_use(layer.port, inputs)
                 layers[layer.port.name] = self._read(replace(layer, port=in_use))
                 done = layer.after
         self._launch(inputs, done, len(self.plan.launches))
@@ -82,10 +101,26 @@ class PlanRunner:
         return self._split(times[0]) if self.plan.persistent else times
 
     def close(self) -> None:
-        self._queue.finish()
+        with self._driver.watched():
+            self._queue.finish()
         self._bound.clear()
         # Dropped, not released: on a CPU each object owns the memory that the device was lent.
-        del self._arena, self._weights, self._state
+        del self._arena, self._weights, self._state, self._staging
+
+    def _staged(self, inputs: Tensors) -> Run:
+        given = [(_in_use(port, inputs), check_input(port, inputs)) for port in self.plan.inputs]
+        self._check_indices(inputs)
+        launch = partial(self._launch, inputs, 0, len(self.plan.launches))
+        return Run(given, launch, [_in_use(port, inputs) for port in self._downloads])
+
+    def _outputs(self, tensors: Tensors) -> Tensors:
+        self._check_indices(tensors)
+        return {port.name: tensors[port.name] for port in self.plan.outputs}
+
+    def _check_indices(self, tensors: Tensors) -> None:
+        for indices in self.plan.indices:
+            if indices.port.name in tensors:
+                _check_range(indices, tensors[indices.port.name])
 
     def _bind(self, program: cl.Program) -> Iterator[None]:
         def kernel(name: str, *arguments: cl.Buffer | np.uint64 | None) -> cl.Kernel:
@@ -145,9 +180,7 @@ class PlanRunner:
             if (array := results[port.name]).size
         ]
         self._queue.finish()
-        for indices in self.plan.indices:
-            _check_range(indices, {**inputs, **results}[indices.port.name])
-        return {port.name: results[port.name] for port in self.plan.outputs}
+        return self._outputs({**inputs, **results})
 
     def _split(self, total_ns: int) -> list[int]:
         """Divide a persistent kernel's time among its launches. Overlap counts for the earlier."""
@@ -175,6 +208,10 @@ def _limit(persistent: cl.Kernel, start: int, stop: int) -> None:
 
 def _shape_in_use(port: Port, inputs: Tensors) -> Shape:
     return port.shape if port.rows is None else (int(inputs[COUNTS][port.rows]), *port.shape[1:])
+
+
+def _in_use(port: Port, inputs: Tensors) -> Port:
+    return port if port.rows is None else replace(port, shape=_shape_in_use(port, inputs))
 
 
 def check_input(port: Port, inputs: Tensors) -> Tensor:
