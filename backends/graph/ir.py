@@ -91,6 +91,8 @@ class Graph:
     constants: Mapping[str, Tensor]
     opset: int
     quantized: Mapping[str, Levels] = field(default_factory=dict)  # for some of the constants
+    # For each kind of run-time rows, the count to choose kernels for.
+    usual_rows: tuple[int, ...] = (1, 1)
 
     def shape(self, name: str) -> Shape:
         return self.types[name].shape

@@ -108,13 +108,15 @@ def _device_stage(
     kernels = tuple(
         KernelRun(
             launch.kernel,
-            launch.layer,
-            layers.get(launch.layer, ()),
-            launch.flops,
-            time_ns,
-            types.get(launch.layer, ""),
+            layer,
+            layers.get(layer, ()),
+            flops,
+            # Layers that share a launch share its time, by their arithmetic.
+            time_ns and time_ns * (flops + 1) / (launch.flops + len(launch.layers)),
+            types.get(layer, ""),
         )
         for launch, time_ns in zip_longest(plan.launches, times.get(runner, ()))
+        for layer, flops in launch.layers
     )
     if not plan.tiling:
         return DeviceStage(kernels, plan.arena_bytes, plan.weight_bytes, dot=plan.dot)

@@ -1,7 +1,8 @@
 """Builds a plan: compiles and tunes a graph, and writes the folder that the runtime loads."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import onnx
 from duolane.backends.base import BuildReport, BuildRequest
 from duolane.backends.graph.importer import import_model
 from duolane.backends.graph.ir import HALF, Graph
+from duolane.backends.graph.packing.batches import batch
+from duolane.backends.graph.packing.layout import SEQUENCES, PackedLayout
 from duolane.backends.graph.packing.rules import pack
 from duolane.backends.graph.passes import COMMON_PASSES, FUSIONS, optimize
 from duolane.backends.graph.passes.quantized import may_multiply_bytes
@@ -20,7 +23,9 @@ from duolane.backends.opencl.compiler.cpu.tiling import ROOM_ROWS
 from duolane.backends.opencl.compiler.families import NO_HALVES, obstacles
 from duolane.backends.opencl.compiler.pipeline import CompiledPlan, compile_graph, compile_within
 from duolane.backends.opencl.compiler.sharing import SharedWeights
-from duolane.backends.opencl.plan import Target
+from duolane.backends.opencl.group_limits import within_group_limits
+from duolane.backends.opencl.plan import Plan, Port, Target
+from duolane.backends.opencl.pocl3.version import POCL
 from duolane.backends.opencl.probe import find_dot
 from duolane.backends.opencl.runtime.driver import Driver
 from duolane.backends.opencl.runtime.folder import REST, share_weights, write_folder
@@ -28,9 +33,18 @@ from duolane.backends.opencl.runtime.weights import SHARED
 from duolane.backends.opencl.tuner import Tuner
 from duolane.models.errors import UnsupportedModel
 from duolane.models.onnx_file import read_whole_model
+from duolane.models.spec import Shapes
 
 _SHORT_LENGTH = 3  # the second length to import at: far from the first, so that little lies beyond
 _TOKENS, _SEQUENCES = 512, 128  # in one run of a packed plan. More would only spill the caches
+# A GPU's plan for batches of text holds more. Its blocks are chosen for usual counts of both.
+_GPU_TOKENS, _USUAL_ALONE, _USUAL_TOGETHER = 4096, (64, 1), (2048, 32)
+
+# A GPU's plan for other batches has about this much input in a run. A batch of 32 photos is then
+# two runs, of which the second is copied while the first computes.
+_RUN_BYTES = 16 << 20
+_FEWEST_ROWS, _MOST_ROWS = 4, 32  # in a run
+_BATCH_ARENA_BYTES = 1 << 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +59,7 @@ class PlanBuilder:
             raise UnsupportedModel("The OpenCL engine cannot leave nodes to the host.")
         model = read_whole_model(request.model)
         graph = prune(import_model(model, request.shapes))
-        if reasons := sorted(set(obstacles(graph, self.target).values())):
-            raise UnsupportedModel(f"The OpenCL engine cannot run {'; '.join(reasons)}.")
+        self._check(graph)
         compiled = self.build_graph(graph, request, folder)
         plan = compiled.plan
         return BuildReport(len(model.graph.node), 0, (), len(plan.launches), plan.activation_bytes)
@@ -77,11 +90,13 @@ class PlanBuilder:
         sequences: Collection[str],
         longest: int,
         folder: Path,
+        for_batches: bool = False,
     ) -> BuildReport:
         """Build one plan for any number of rows, from a request whose shapes are those of one.
 
         Axis 1 of the inputs in `sequences` may have any length up to `longest`. Without any, the
-        rows must be vectors: a larger one gains nothing from company.
+        rows must be vectors: a larger one gains nothing from company on a CPU. A GPU's plan suits
+        either one sequence or, `for_batches`, many.
         """
         lengths = (longest, _SHORT_LENGTH) if sequences else (0, 0)
         graphs = []
@@ -96,10 +111,13 @@ class PlanBuilder:
         graphs = [optimize(graph, COMMON_PASSES) for graph in graphs]
         if not sequences and not _has_only_vectors(graphs[0]):
             raise UnsupportedModel("The model's rows are not vectors.")
-        tokens = max(longest, _TOKENS) + ROOM_ROWS
+        tokens = max(longest, _GPU_TOKENS if for_batches else _TOKENS) + ROOM_ROWS
         capacity = (tokens, _SEQUENCES + ROOM_ROWS)
         graph, layout = pack(graphs[0], graphs[-1], lengths, capacity)
-        compiled = compile_graph(optimize(graph, FUSIONS), target, None, _shared(request, folder))
+        usual = _USUAL_TOGETHER if for_batches else _USUAL_ALONE
+        graph = replace(optimize(graph, FUSIONS), usual_rows=usual)
+        compile_ = partial(self._compile, graph, target, None, _shared(request, folder))
+        compiled = within_group_limits(self.driver, compile_)
         layout = replace(layout, capacity=(tokens - ROOM_ROWS, _SEQUENCES))
         plan, limit = replace(compiled.plan, packed=layout), target.max_buffer_bytes
         if (
@@ -110,6 +128,52 @@ class PlanBuilder:
         self._write(replace(compiled, plan=plan), folder)
         return BuildReport(len(model.graph.node), 0, (), len(plan.launches), plan.arena_bytes)
 
+    def build_batched(
+        self, model: onnx.ModelProto, request: BuildRequest, folder: Path
+    ) -> BuildReport:
+        """Build a GPU's plan for any number of rows, from a request whose shapes are those of one.
+
+        The model's rows must be independent.
+        """
+        one = prune(import_model(model, request.shapes))
+        self._check(one)
+        target, shared = self._with_dot(one).target, _shared(request, folder)
+        budget = min(target.max_buffer_bytes, request.memory_budget_bytes or _BATCH_ARENA_BYTES)
+        row_bytes = sum(prod(one.shape(n)) * one.types[n].dtype.itemsize for n in one.inputs)
+        row_arena_bytes = compile_graph(optimize(one), target).arena_bytes
+        most = min(max(_RUN_BYTES // max(1, row_bytes), _FEWEST_ROWS), budget // row_arena_bytes)
+        if most < _FEWEST_ROWS:
+            raise UnsupportedModel("A plan for batches needs more memory than it may have.")
+        capacity = min(1 << most.bit_length() - 1, _MOST_ROWS)
+        whole, half = (
+            optimize(import_model(model, _with_rows(request.shapes, rows)))
+            for rows in (capacity, capacity // 2)
+        )
+        graph, layout = batch(whole, half, capacity)
+        tuner = Tuner(self.driver, target, self.cache_dir)
+        tuner.tune(graph, request.tune_s)
+        compile_ = partial(self._compile, graph, target, tuner.choices(), shared)
+        compiled = within_group_limits(self.driver, compile_)
+        plan = _counted(compiled.plan, layout)
+        self._write(replace(compiled, plan=plan), folder)
+        return BuildReport(len(model.graph.node), 0, (), len(plan.launches), plan.arena_bytes)
+
+    def _check(self, graph: Graph) -> None:
+        if reasons := sorted(set(obstacles(graph, self.target).values())):
+            raise UnsupportedModel(f"The OpenCL engine cannot run {'; '.join(reasons)}.")
+
+    def _compile(
+        self,
+        graph: Graph,
+        target: Target,
+        choices: Mapping[str, str] | None,
+        shared: SharedWeights | None,
+        limits: Mapping[str, int],
+    ) -> CompiledPlan:
+        # PoCL miscompiles a kernel that has barriers in several branches.
+        merges = self.driver.device.platform.name != POCL
+        return compile_graph(graph, target, choices, shared, limits, merges)
+
     def _with_dot(self, graph: Graph) -> "PlanBuilder":
         if self.target.dot or not may_multiply_bytes(graph):
             return self
@@ -118,11 +182,14 @@ class PlanBuilder:
     def _fit(
         self, graph: Graph, request: BuildRequest, tuner: Tuner, shared: SharedWeights | None
     ) -> Fitted[CompiledPlan]:
-        def compile_(part: Graph) -> CompiledPlan:
-            return compile_graph(optimize(part), self.target, tuner.choices(), shared)
+        def fit(limits: Mapping[str, int]) -> Fitted[CompiledPlan]:
+            def compile_(part: Graph) -> CompiledPlan:
+                return self._compile(optimize(part), self.target, tuner.choices(), shared, limits)
+
+            return compile_within(graph, min(limit, request.memory_budget_bytes or limit), compile_)
 
         limit = self.target.max_buffer_bytes
-        fitted = compile_within(graph, min(limit, request.memory_budget_bytes or limit), compile_)
+        fitted = within_group_limits(self.driver, fit)
         weight_bytes = max(part.plan.weight_bytes for part in (fitted.main, fitted.rest) if part)
         if weight_bytes > limit:
             raise UnsupportedModel(
@@ -141,6 +208,29 @@ class PlanBuilder:
 def _shared(request: BuildRequest, folder: Path) -> SharedWeights | None:
     found = share_weights(request.earlier, folder) if request.earlier else None
     return SharedWeights(found[0], np.frombuffer(found[1], np.uint8)) if found else None
+
+
+def _with_rows(shapes: Shapes, rows: int) -> Shapes:
+    return {name: (rows, *shape[1:]) for name, shape in shapes.items()}
+
+
+def _counted(plan: Plan, layout: PackedLayout) -> Plan:
+    """The plan with only the rows in use copied and checked, even if its kernels compute all."""
+
+    def counted(port: Port) -> Port:
+        return replace(port, rows=SEQUENCES) if port.name in layout.forms else port
+
+    # The other rows hold what earlier runs left, whose bad indices must not fail this one.
+    if any(each.port.name not in layout.forms for each in plan.indices):
+        raise UnsupportedModel("The model looks up indices that do not have the batch's rows.")
+    return replace(
+        plan,
+        inputs=tuple(map(counted, plan.inputs)),
+        outputs=tuple(map(counted, plan.outputs)),
+        indices=tuple(replace(each, port=counted(each.port)) for each in plan.indices),
+        layers=tuple(replace(each, port=counted(each.port)) for each in plan.layers),
+        packed=layout,
+    )
 
 
 def _has_only_vectors(graph: Graph) -> bool:

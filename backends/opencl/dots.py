@@ -25,6 +25,7 @@ DOTS: Mapping[str, Dot] = {
     "avx2": Dot((8,), ("avx2",), narrow=True),
     "ssse3": Dot((4,), ("ssse3",), narrow=True),
     "arm-sdot": Dot((4,), ("asimddp",), "dotprod", shift=128),
+    "dp4a": Dot((1,), ("cl_nv_device_attribute_query",)),
     "khr": Dot((1,), ("cl_khr_integer_dot_product",)),
     "arm-cl": Dot((1,), ("cl_arm_integer_dot_product_int8",), shift=128),
     PORTABLE: Dot((1, 4, 8, 16)),

@@ -100,6 +100,11 @@ class Launch:
     layer: str  # the tensor that this launch helps to compute, by its name in the model
     flops: int  # arithmetic as performed, so after Winograd's savings
     extent: Extent | None = None  # without one, the whole grid runs
+    parts: tuple[tuple[str, int], ...] = ()  # each layer and its flops, if it computes several
+
+    @property
+    def layers(self) -> tuple[tuple[str, int], ...]:
+        return self.parts or ((self.layer, self.flops),)
 
 
 @dataclass(frozen=True, slots=True)

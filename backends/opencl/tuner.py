@@ -10,14 +10,17 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from duolane.backends.graph.ir import Graph
+from duolane.backends.graph.packing.layout import COUNTS
 from duolane.backends.opencl.cache import TUNING, Finding, read_findings, write_findings
 from duolane.backends.opencl.compiler.pipeline import CompiledPlan, compile_graph
+from duolane.backends.opencl.group_limits import within_group_limits
 from duolane.backends.opencl.plan import Plan, Target
 from duolane.backends.opencl.runtime.driver import Driver, explained
 from duolane.backends.opencl.runtime.runner import PlanRunner
@@ -55,7 +58,7 @@ class Tuner:
 
     def _round(self, graph: Graph) -> bool:
         findings = self.findings()
-        champion = compile_graph(graph, self._target, self.choices())
+        champion = self._compile(graph, self.choices())
         trials = {}
         for decision in champion.decisions:
             known = findings.get(decision.signature)
@@ -67,9 +70,9 @@ class Tuner:
                 )
         if not trials:
             return False
-        challenger = compile_graph(graph, self._target, self.choices() | trials)
+        challenger = self._compile(graph, self.choices() | trials)
         with explained("time the kernels"), self._driver.watched():
-            before, after = self._race(champion, challenger)
+            before, after = self._race(_sample_inputs(graph, champion.plan), champion, challenger)
         for signature, option in trials.items():
             if (after[signature] < _MARGIN * before[signature]).all():
                 findings[signature] = Finding(option, findings[signature].tried)
@@ -77,8 +80,12 @@ class Tuner:
         write_findings(self._path, merged)
         return True
 
-    def _race(self, *plans: CompiledPlan) -> list[dict[str, NDArray[np.float64]]]:
-        inputs = _sample_inputs(plans[0].plan)
+    def _compile(self, graph: Graph, choices: dict[str, str]) -> CompiledPlan:
+        """With a launch for each layer, so that each has a time of its own."""
+        compile_ = partial(compile_graph, graph, self._target, choices, None, merges=False)
+        return within_group_limits(self._driver, compile_)
+
+    def _race(self, inputs: Tensors, *plans: CompiledPlan) -> list[dict[str, NDArray[np.float64]]]:
         with self._loaded(plans[0]) as first, self._loaded(plans[1]) as second:
             turns: list[tuple[list[int], list[int]]] = []
             deadline = time.monotonic() + _RACE_S
@@ -113,10 +120,13 @@ def _by_signature(
     return totals
 
 
-def _sample_inputs(plan: Plan) -> Tensors:
+def _sample_inputs(graph: Graph, plan: Plan) -> Tensors:
     # Integers may be indices, for which only zero is sure to be in range.
     random = np.random.default_rng(0)
-    return {
+    inputs = {
         port.name: np.asarray(random.random(port.shape) * (port.dtype == "float32"), port.dtype)
         for port in plan.inputs
     }
+    if COUNTS in inputs:  # a plan for batches, whose usual one is full
+        inputs[COUNTS] = np.array(graph.usual_rows, np.int32)
+    return inputs

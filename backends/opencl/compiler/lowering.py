@@ -9,7 +9,7 @@ is right if it computes all of them, and fast if its launch has an extent that l
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,7 +28,7 @@ Option = TypeVar("Option")
 
 _ELEMENTS_PER_ITEM = 8192  # on a CPU: enough work to hide the cost of handing it out
 _PACKED_ELEMENTS_PER_ITEM = 3072  # less, since the last item runs on past the rows in use
-_GROUP_ITEMS = 64  # on a GPU: a whole number of every maker's warps
+GROUP_ITEMS = 256  # on a GPU: the same for most kernels, so that they can share a launch
 
 
 class Grid(NamedTuple):
@@ -49,6 +49,12 @@ class KernelCall:
     layer: str
     flops: int
     extent: Extent | None = None
+    parts: tuple["KernelCall", ...] = ()  # the calls that were merged into this one
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        """In the order of the kernel's arguments."""
+        return tuple(view for part in self.parts or (self,) for view in part.reads + part.writes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,17 +95,27 @@ class Lowering:
     ) -> None:
         self.shared = shared
         self.graph = graph
-        self.target = target
+        self.target = self._device = target
         self.calls: list[KernelCall] = []
         self.weights: dict[Buffer, Tensor] = {}
         self.decisions: list[Decision] = []
         self.indices: list[tuple[str, View, int]] = []  # to be checked, each against a size
-        self.layer = ""  # labels the calls; set by whoever walks the graph
+        self.layer = ""  # labels the calls
         self._choices = choices
         self.views: dict[str, View] = {}
         self._parts = _concat_parts(graph)
         self._places: dict[str, View] = {}
         self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
+
+    def begin(self, layer: str, group_items: int | None = None) -> None:
+        """Label the next calls, and keep their work-groups within `group_items`."""
+        self.layer, device = layer, self._device
+        self.target = replace(device, group_items=group_items) if group_items else device
+
+    def usually(self, count: int, view: View) -> int:
+        """How many of `count` things, spread over the view's rows, a usual run has."""
+        rows = view.buffer.rows
+        return max(1, count * self.graph.usual_rows[rows.kind] // rows.capacity) if rows else count
 
     def view(self, name: str) -> View:
         """A tensor, in whatever layout it has."""
@@ -190,7 +206,9 @@ class Lowering:
     def choose(self, signature: str, options: Sequence[Option]) -> Option:
         """The option whose weights are there to share, or that tuning found, or the first."""
         named = {repr(option): option for option in options}
-        sharing = self.shared and self.shared.option_for(self.layer, named)
+        # A GPU's blocks all read the same weights.
+        shared = self.shared if self.target.family == "cpu" else None
+        sharing = shared and shared.option_for(self.layer, named)
         chosen = sharing or self._choices.get(signature, "")
         chosen = chosen if chosen in named else repr(options[0])
         self.decisions.append(Decision(signature, (*named,), chosen, self.layer, len(self.calls)))
@@ -218,7 +236,7 @@ class Lowering:
             group = (1,)
         elif group is None:
             # Left to itself, a driver must find a group that divides the grid, which may be prime.
-            parameters["ITEMS"], group = grid[0], (self.target.group_of(_GROUP_ITEMS),)
+            parameters["ITEMS"], group = grid[0], (self.target.group_of(GROUP_ITEMS),)
             grid = (grid[0] + -grid[0] % group[0],)
         if isinstance(extent, Rows):
             extent = Extent(extent.kind, grid[0] // group[0], extent.capacity, group[0])

@@ -10,6 +10,7 @@ from duolane.backends.graph.ir import Graph
 from duolane.backends.graph.packing.layout import COUNTS
 from duolane.backends.graph.tiling.tiler import Fitted, fit
 from duolane.backends.opencl.compiler.families import FAMILIES, decline
+from duolane.backends.opencl.compiler.gpu.merging import merge_calls
 from duolane.backends.opencl.compiler.liveness import lifetimes
 from duolane.backends.opencl.compiler.lowering import Decision, Lowering
 from duolane.backends.opencl.compiler.persistent import persistent_kernel
@@ -59,9 +60,18 @@ def compile_graph(
     target: Target,
     choices: Mapping[str, str] | None = None,
     shared: SharedWeights | None = None,
+    limits: Mapping[str, int] | None = None,
+    merges: bool = True,
 ) -> CompiledPlan:
-    """`choices` holds the option to take for each decision's signature."""
-    return assemble(*lower_graph(graph, target, choices, shared))
+    """`choices` holds the option to take for each decision's signature.
+
+    On a GPU, `limits` holds the largest work-group of some layers, and layers that do not depend on
+    each other share launches if it `merges`.
+    """
+    lowering, inputs, outputs = lower_graph(graph, target, choices, shared, limits)
+    if merges and target.family == "gpu":
+        lowering.calls = merge_calls(lowering.calls)
+    return assemble(lowering, inputs, outputs)
 
 
 def compile_within(
@@ -81,15 +91,19 @@ def lower_graph(
     target: Target,
     choices: Mapping[str, str] | None = None,
     shared: SharedWeights | None = None,
+    limits: Mapping[str, int] | None = None,
 ) -> tuple[Lowering, dict[str, View], dict[str, View]]:
     """The calls, and the views of the inputs and of the outputs. Nothing has an address yet."""
     _check(graph, target)
-    lowering = Lowering(graph, target, choices or {}, shared)
+    lowering, limits = Lowering(graph, target, choices or {}, shared), limits or {}
     inputs = {name: lowering.output(name) for name in graph.inputs}
     for node in graph.nodes:
-        lowering.layer = node.output
+        lowering.begin(node.output, limits.get(node.output))
         FAMILIES[target.family][node.op].lower(node, lowering)
-    outputs = {name: _readable(name, lowering) for name in graph.outputs}
+    outputs = {}
+    for name in graph.outputs:
+        lowering.begin(name, limits.get(name))
+        outputs[name] = lowering.readable(lowering.view(name))
     return lowering, inputs, outputs
 
 
@@ -100,11 +114,6 @@ def _check(graph: Graph, target: Target) -> None:
     for name in (*graph.inputs, *graph.outputs):
         if name not in graph.types or graph.types[name].dtype not in C_TYPES:
             raise UnsupportedModel(f"The OpenCL engine does not support the type of {name!r}.")
-
-
-def _readable(name: str, lowering: Lowering) -> View:
-    lowering.layer = name
-    return lowering.readable(lowering.view(name))
 
 
 def _borrow(constants: Iterable[Buffer], lowering: Lowering) -> tuple[dict[Buffer, int], int]:
@@ -156,12 +165,13 @@ def assemble(
     launches = tuple(
         Launch(
             call.kernel.name,
-            tuple(map(address, (*call.reads, *call.writes))),
+            tuple(map(address, call.operands)),
             call.grid,
             call.group,
             call.layer,
             call.flops,
             call.extent,
+            tuple((part.layer, part.flops) for part in call.parts),
         )
         for call in calls
     )

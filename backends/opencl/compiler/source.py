@@ -7,7 +7,7 @@ rendered: nothing that a model names reaches the source.
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -49,10 +49,32 @@ _TEMPLATES = jinja2.Environment(
 
 
 @dataclass(frozen=True, slots=True)
+class Operand:
+    name: str
+    type: str  # of its elements
+    constant: bool
+
+    @property
+    def pointer(self) -> str:
+        return f"__global {'const ' if self.constant else ''}{self.type} *"
+
+
+@dataclass(frozen=True, slots=True)
+class Routine:
+    """On a GPU, a template's body as a function, so that one kernel can run several."""
+
+    name: str
+    source: str
+    operands: tuple[Operand, ...]
+    shared_words: int  # of local memory
+
+
+@dataclass(frozen=True, slots=True)
 class Kernel:
     name: str  # follows from the source, so that layers which are alike share one kernel
     source: str
     types: tuple[str, ...]  # of the elements of its operands
+    routines: tuple[Routine, ...] = ()  # that it calls
 
 
 def render_kernel(
@@ -63,21 +85,38 @@ def render_kernel(
     group: tuple[int, ...],
 ) -> Kernel:
     body = render(template, **parameters, target=target, LANES=target.lanes)
+    # A body that asks which group it is in may declare local memory, which only a kernel can.
+    is_routine = target.family == "gpu" and not re.search(r"get_(group|global)_id|__local \w+ \w+\[", body)
+    listed = tuple(Operand(n, C_TYPES[v.dtype], v.buffer.constant) for n, v in operands.items())
     source = render(
-        "frame.cl",
+        "gpu/routine.cl" if is_routine else "frame.cl",
         name=_NAME,
         body=body.strip(),
-        operands=[
-            {"name": name, "type": C_TYPES[view.dtype], "constant": view.buffer.constant}
-            for name, view in operands.items()
-        ],
+        operands=listed,
         constants={name: int(value) for name, value in parameters.items() if name.isupper()},
         target=target,
         group=group,
     )
-    name = f"{PurePosixPath(template).stem}_{hashlib.sha256(source.encode()).hexdigest()[:10]}"
-    types = tuple(C_TYPES[view.dtype] for view in operands.values())
-    return Kernel(name, source.replace(_NAME, name), types)
+    stem = PurePosixPath(template).stem
+    name, source = _named(stem, source)
+    if is_routine:
+        routine = Routine(name, source, listed, parameters.get("SHARED", 0))
+        return join_routines(stem, [routine], group[0])
+    return Kernel(name, source, tuple(operand.type for operand in listed))
+
+
+def join_routines(
+    stem: str, routines: Sequence[Routine], items: int, groups: Sequence[int] = ()
+) -> Kernel:
+    """A kernel whose work-groups of so many `items` run the routines. See gpu/launch.cl."""
+    source = render("gpu/launch.cl", name=_NAME, routines=routines, items=items, groups=groups)
+    types = tuple(operand.type for routine in routines for operand in routine.operands)
+    return Kernel(*_named(stem, source), types, tuple(routines))
+
+
+def _named(stem: str, source: str) -> tuple[str, str]:
+    name = f"{stem}_{hashlib.sha256(source.encode()).hexdigest()[:10]}"
+    return name, source.replace(_NAME, name)
 
 
 def render(template: str, **parameters: Any) -> str:
@@ -86,7 +125,7 @@ def render(template: str, **parameters: Any) -> str:
 
 def render_program(kernels: Iterable[Kernel], target: Target) -> str:
     features = [name for name in (*target.features, dot_of(target).feature) if name]
-    sources = [kernel.source for kernel in dict.fromkeys(kernels)]
+    sources = [*dict.fromkeys(part.source for each in kernels for part in (*each.routines, each))]
     parts = ["prelude.cl", "bytes.cl"]
     parts += [part for part, use in _OPTIONAL.items() if any(map(use.search, sources))]
     if target.family == "gpu":

@@ -5,9 +5,8 @@
   away from its loops, which halves the compile time and lets it use wider instructions. Where
   persistent.cl calls those functions, they need no kernels of their own.
 #}
-{% macro type(operand) %}__global {{ "const " if operand.constant }}{{ operand.type }} *{% endmacro %}
 {% macro address(operand) -%}
-({{ type(operand) }})({{ "weights" if operand.constant else "arena" }} + {{ operand.name }}_at)
+({{ operand.pointer }})({{ "weights" if operand.constant else "arena" }} + {{ operand.name }}_at)
 {%- endmacro %}
 {% macro signature() %}
 __kernel void {{ name }}(__global char *arena, __global const char *weights
@@ -25,7 +24,7 @@ __kernel void {{ name }}(__global char *arena, __global const char *weights
 {%- endmacro %}
 {% if target.family == "cpu" %}
 WIDE __attribute__((noinline)) void {{ name }}_item(const int item
-    {%- for operand in operands %}, {{ type(operand) }}restrict {{ operand.name }}{% endfor %}) {
+    {%- for operand in operands %}, {{ operand.pointer }}restrict {{ operand.name }}{% endfor %}) {
 {{ definition() }}
 }
 {% if not target.host_threads %}
@@ -42,7 +41,7 @@ __attribute__((reqd_work_group_size({{ (group + (1, 1))[:3] | join(", ") }})))
     if (item >= {{ constants.ITEMS }}) return;  // the grid is rounded up to whole groups
 {% endif %}
 {% for operand in operands %}
-    {{ type(operand) }}restrict {{ operand.name }} = {{ address(operand) }};
+    {{ operand.pointer }}restrict {{ operand.name }} = {{ address(operand) }};
 {% endfor %}
 {{ definition() }}
 }

@@ -8,3 +8,8 @@
 {% endfor -%}
 )
 {%- endmacro %}
+
+{# One element at `index`, or an aligned vector of four. The index may have been worked out unsigned. #}
+{% macro run_at(pointer, index, element, run) -%}
+*(__global const {{ element }}{{ 4 if run == 4 }} *)({{ pointer }} + (int)({{ index }}))
+{%- endmacro %}

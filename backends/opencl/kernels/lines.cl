@@ -49,7 +49,7 @@ for (int group = item * EACH; group < MIN(GROUPS, (item + 1) * EACH); group++) {
 vec {{ total }} = {{ neutral }};
 for (int block = 0; block < LENGTH; block += BLOCK) {
     vec part = {{ neutral }};
-    ROLLED for (int i = block + member; i < MIN(LENGTH, block + BLOCK); i += STEP) {
+    {{ "UNROLL_BY_8" if target.family == "gpu" else "ROLLED" }} for (int i = block + member; i < MIN(LENGTH, block + BLOCK); i += STEP) {
         vec v = {{ read("x") }};
 {% if caller is defined %}
         {{ caller() | trim | indent(8) }}
@@ -64,8 +64,14 @@ for (int block = 0; block < LENGTH; block += BLOCK) {
 {% if TEAM > 1 %}
 parts[member] = {{ total }};
 barrier(CLK_LOCAL_MEM_FENCE);
+{% set leaders = [TEAM, 16] | min %}
+if (member < {{ leaders }}) {  // first a few items combine a share each, and then all combine those
+    UNROLL for (int i = {{ leaders }}; i < TEAM; i += {{ leaders }}) {{ total }} = {{ combine }}({{ total }}, parts[member + i]);
+    parts[member] = {{ total }};
+}
+barrier(CLK_LOCAL_MEM_FENCE);
 {{ total }} = {{ neutral }};
-ROLLED for (int i = 0; i < TEAM; i++) {{ total }} = {{ combine }}({{ total }}, parts[i]);
+UNROLL for (int i = 0; i < {{ leaders }}; i++) {{ total }} = {{ combine }}({{ total }}, parts[i]);
 barrier(CLK_LOCAL_MEM_FENCE);  // the next fold writes there again
 {% elif along %}
 {{ total }} = {{ combine }}_of_lanes({{ total }});

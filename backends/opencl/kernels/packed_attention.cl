@@ -6,7 +6,7 @@
 {% macro at(name, row) %}{{ name }} + (long)({{ row }}) * {{ views[name].strides[0] }} + head * {{ views[name].strides[1] }}{% endmacro %}
 {% macro each(name, count) %}UNROLL for (int {{ name }} = 0; {{ name }} < {{ count }}; {{ name }}++){% endmacro %}
 {% set each_vector = each("n", "VECTORS") %}
-enum { BLOCK = VECTORS * LANES, CHUNK = {{ 16 if LANES > 1 else 1 }} * KEYS };
+enum { BLOCK = VECTORS * LANES, CHUNK = 16 * KEYS };
 typedef union { vec vectors[VECTORS]; float queries[BLOCK]; } Line;
 
 const int head = item % HEADS;
@@ -33,13 +33,11 @@ ROLLED for (int row = item / HEADS * BLOCK; row < MIN(counts[0], (item / HEADS +
             vec sums[KEYS][VECTORS] = {0};
             __global const float *rows[KEYS];
             {{ each("j", "KEYS") }} rows[j] = {{ at("k", "first + MIN(start + tile + j, length - 1)") }};
-{% if target.family == "cpu" %}
             // A head's keys and values lie too far apart for the processor to see them coming.
             {{ each("j", "KEYS") }} {
                 UNROLL for (int i = 0; i < DEPTH; i += 16) prefetch_line(rows[j] + 2 * KEYS * {{ views.k.strides[0] }} + i);
                 UNROLL for (int i = 0; i < WIDTH; i += 16) prefetch_line({{ at("v", "first + start + tile + j") }} + i);
             }
-{% endif %}
             UNROLL_BY_8 for (int i = 0; i < DEPTH; i++)
                 {{ each("j", "KEYS") }}
                     {{ each_vector }} sums[j][n] += rows[j][i] * queries[i].vectors[n];

@@ -2,6 +2,8 @@
 
 A model's first plan is made to serve as many shapes as it can. In order of preference, it has
 run-time sizes, or it is a few plans for padded lengths, or it is one for the sample's shape.
+
+A CPU's lanes share that plan. A GPU's throughput lane gets its own, with blocks for large launches.
 """
 
 import shutil
@@ -17,10 +19,13 @@ import numpy as np
 
 from duolane.backends.base import BuildReport, BuildRequest, Reach, Runner, load_now
 from duolane.backends.catalog import OVERLAY, Catalog
+from duolane.backends.graph.packing.layout import SEQUENCES
 from duolane.backends.graph.tiling.pictures import picture_sizes
 from duolane.backends.graph.tiling.sizes import PictureSizes, trial_shapes
 from duolane.backends.hybrid import HybridBackend, serve_lengths, serve_pictures
 from duolane.backends.inspection.reference import has_low_precision
+from duolane.backends.opencl.builder import PlanBuilder
+from duolane.backends.opencl.runtime.packed import PackedRunner
 from duolane.backends.ort.cpu import SessionRunner
 from duolane.backends.ort.session import open_session
 from duolane.backends.sequences import SequenceRunner, at_length
@@ -42,6 +47,8 @@ PADDED_LENGTHS = (32, 64, 128, 256)  # and the longest
 
 def compile_plan(job: Compile, folder: Path, catalog: Catalog) -> Compiled:
     build = _Build(job, folder, catalog)
+    if job.wants_rows and not job.is_first:
+        return build.packed(job.sequences, for_batches=True) if job.sequences else build.batched()
     if not job.is_first or job.device.backend == OVERLAY:
         return build.fixed(Reach())
     sequences, reason = job.sequences, None
@@ -77,6 +84,14 @@ class _Build:
     def _sample(self) -> Tensors:
         return sample_for(self._job, self._model, self._reference)
 
+    @property
+    def _builder(self) -> PlanBuilder:
+        """For plans with run-time sizes."""
+        if self._job.host_nodes:
+            raise UnsupportedModel("A plan with run-time sizes cannot leave nodes to the host.")
+        assert isinstance(self._compiler, HybridBackend)
+        return self._compiler.engine.builder
+
     def fixed(self, reach: Reach) -> Compiled:
         report = self._compiler.build(self._request, self._begin())
         inputs = self._check_layers(self._sample, self._plan)
@@ -86,22 +101,26 @@ class _Build:
         with closing(load_now(self._compiler, self._plan)) as runner:
             return Compiled(report, _time_ns(runner, inputs), reach, pictures)
 
-    def packed(self, sequences: Sequences | None) -> Compiled:
-        if self._job.host_nodes:
-            raise UnsupportedModel("A plan with run-time sizes cannot leave nodes to the host.")
-        assert isinstance(self._compiler, HybridBackend)
+    def batched(self) -> Compiled:
+        report = self._builder.build_batched(self._model, self._request, self._begin())
+        inputs = self._check_layers(self._sample, self._plan, is_packed=True)
+        with closing(load_now(self._compiler, self._plan)) as runner:
+            assert isinstance(runner, PackedRunner) and runner.plan.packed
+            self._check_rows(runner, inputs, runner.plan.packed.capacity[SEQUENCES] + 1)
+            return Compiled(report, _time_ns(runner, inputs), Reach(any_rows=True))
+
+    def packed(self, sequences: Sequences | None, for_batches: bool = False) -> Compiled:
         names, longest = (sequences.packing.inputs, sequences.longest) if sequences else ((), 0)
-        builder = self._compiler.engine.builder
-        report = builder.build_packed(self._model, self._request, names, longest, self._begin())
+        report = self._builder.build_packed(
+            self._model, self._request, names, longest, self._begin(), for_batches
+        )
         inputs = self._check_layers(self._sample, self._plan, is_packed=True)
         with closing(load_now(self._compiler, self._plan)) as runner:
             if sequences:
                 self._check_lengths(runner, sequences, CHECKED_LENGTHS)
                 self._check_company(runner, sequences)
             else:
-                scales = np.linspace(0.5, 1, CHECKED_ROWS)
-                rows = [{n: (x * k).astype(x.dtype) for n, x in inputs.items()} for k in scales]
-                self._check_outputs(runner, [merge(rows)])
+                self._check_rows(runner, inputs, CHECKED_ROWS)
             return Compiled(report, _time_ns(runner, inputs), Reach(longest, any_rows=True))
 
     def padded(self, sequences: Sequences, reason: str | None) -> Compiled:
@@ -141,6 +160,11 @@ class _Build:
     def _check_outputs(self, runner: Runner, trials: Iterable[Tensors]) -> None:
         for inputs in trials:
             check_outputs(self._model, self._reference, runner, inputs, self._catalog.threads)
+
+    def _check_rows(self, runner: Runner, row: Tensors, count: int) -> None:
+        scales = np.linspace(0.5, 1, count)
+        rows = [{name: (x * k).astype(x.dtype) for name, x in row.items()} for k in scales]
+        self._check_outputs(runner, [merge(rows)])
 
     def _check_lengths(self, runner: Runner, sequences: Sequences, shorter: Iterable[int]) -> None:
         longest = min(sequences.longest, LONGEST_PROBE)

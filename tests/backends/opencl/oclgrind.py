@@ -17,6 +17,7 @@ import numpy as np
 
 from duolane.backends.graph.arena import Buffer
 from duolane.backends.graph.passes import optimize
+from duolane.backends.opencl.compiler.gpu.merging import merge_calls
 from duolane.backends.opencl.compiler.lowering import KernelCall
 from duolane.backends.opencl.compiler.pipeline import lower_graph
 from duolane.backends.opencl.compiler.source import render_program
@@ -43,6 +44,7 @@ class Trial:
     @classmethod
     def of(cls, net: Net, target: Target, choices: Mapping[str, str] | None = None) -> Self:
         lowering, inputs, outputs = lower_graph(optimize(net.graph()), target, choices)
+        lowering.calls = merge_calls(lowering.calls)
         source = render_program((call.kernel for call in lowering.calls), target)
         feeds = {view.buffer: net.feeds[name] for name, view in inputs.items()}
         return cls(target, source, lowering.calls, lowering.weights | feeds, outputs)
@@ -54,7 +56,8 @@ class Trial:
             *("oclgrind", "--data-races", "--uniform-writes", "--max-errors", "5"),
             *("--max-wgsize", str(self.target.group_items)),
             *("--local-mem-size", str(self.target.local_bytes)),
-            *("--build-options", build_options),
+            # Inlined, `restrict` becomes an intrinsic that Oclgrind 21.10 cannot interpret.
+            *("--build-options", f"-Drestrict= {build_options}"),
             *(sys.executable, "-m", __name__, file),
         ]
         root = Path(__file__).parents[3]
@@ -89,7 +92,7 @@ def _run(trial: Trial) -> Tensors:
         return np.uint64(distance.item() + view.offset * view.dtype.itemsize)
 
     for call in trial.calls:
-        offsets = map(offset, (*call.reads, *call.writes))
+        offsets = map(offset, call.operands)
         kernels[call.kernel.name](queue, call.grid, call.group, origin, origin, *offsets)
     outputs = {name: np.empty(view.shape, view.dtype) for name, view in trial.outputs.items()}
     for name, view in trial.outputs.items():

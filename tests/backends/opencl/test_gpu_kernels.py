@@ -153,4 +153,4 @@ def test_blocks_stay_within_the_devices_limits(
 ) -> None:
     blocks = best_blocks(product, replace(DESKTOP, group_items=items, local_bytes=local_bytes))
     assert blocks
-    assert all(block.items <= items and block.local_bytes <= local_bytes for block in blocks)
+    assert all(block.items <= items and 4 * block.local_words <= local_bytes for block in blocks)

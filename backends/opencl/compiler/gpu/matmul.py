@@ -1,11 +1,12 @@
 """Gemm and MatMul."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
+from duolane.backends.graph.arena import Rows
 from duolane.backends.graph.ir import Node
 from duolane.backends.opencl.compiler.epilogue import Epilogue, lower_epilogue
-from duolane.backends.opencl.compiler.gpu.blocks import Block, best_blocks
+from duolane.backends.opencl.compiler.gpu.blocks import Block, best_blocks, run_along
 from duolane.backends.opencl.compiler.lowering import Grid, Lowering
 from duolane.backends.opencl.compiler.products import Product, product_operators
 from duolane.backends.opencl.compiler.view import View
@@ -22,9 +23,12 @@ class Strip:
     down: int
     across: int
 
-    def grid(self, product: Product) -> Grid:
-        strips = product.batch * product.rows * -(-product.columns // self.across)
-        return Grid((strips * self.down * self.across,), (self.down * self.across,))
+    def count(self, product: Product) -> int:
+        return product.batch * product.rows * -(-product.columns // self.across)
+
+    def grid(self, product: Product, rows: Rows | None, rows_first: bool) -> Grid:
+        items = self.down * self.across
+        return Grid((self.count(product) * items,), (items,), rows)
 
     def constants(self, product: Product) -> dict[str, int]:
         return {
@@ -41,7 +45,8 @@ def options(product: Product, target: Target) -> list[Strip | Block]:
     if product.rows > _FEW_ROWS:
         return [*blocks]
     items = target.group_of(256)
-    widths = dict.fromkeys(min(items, across) for across in (32, 8))
+    is_wide = Strip(1, 32).count(product) >= target.threads
+    widths = dict.fromkeys(min(items, across) for across in ((32, 8) if is_wide else (8, 32)))
     return [*(Strip(items // across, across) for across in widths), *blocks[:1]]
 
 
@@ -50,19 +55,24 @@ def multiply(lowering: Lowering, a: View, b: View | Tensor, y: View, epilogue: E
     *batch, rows, depth = a.shape
     product = Product(prod(batch), rows, depth, b.shape[-1])
     w = b.broadcast((*batch, *b.shape[-2:])) if isinstance(b, View) else lowering.constant(b)
-    signature = f"{product} transposed={a.strides[-1] != 1, w.strides[-1] != 1}"
-    cut = lowering.choose(signature, options(product, lowering.target))
+    rows_first = product.batch == 1
+    counted = "rows" if rows_first else "batch"
+    usual = replace(product, **{counted: lowering.usually(getattr(product, counted), y)})
+    signature = f"{usual} transposed={a.strides[-1] != 1, w.strides[-1] != 1}"
+    cut = lowering.choose(signature, options(usual, lowering.target))
     lowering.launch(
         "gpu/matvec.cl" if isinstance(cut, Strip) else "gpu/matmul.cl",
         {"a": a, "w": w, **epilogue.reads},
         {"y": y},
-        cut.grid(product) if isinstance(cut, Strip) else cut.grid(product, y.buffer.rows),
+        cut.grid(product, y.buffer.rows, rows_first),
         flops=product.flops,
         a=a,
         w=w,
         y=y,
         epilogue=epilogue,
         **cut.constants(product),
+        LEFT_RUN=run_along(a, -1, depth),
+        RIGHT_RUN=run_along(w, -1, product.columns),
         A_ROW=a.strides[-2],
         A_DEPTH=a.strides[-1],
         W_DEPTH=w.strides[-2],

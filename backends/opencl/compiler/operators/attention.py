@@ -7,6 +7,7 @@ from duolane.backends.graph.ir import Node
 from duolane.backends.graph.passes.attention import MAX_KEYS
 from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
 from duolane.backends.opencl.compiler.view import View
+from duolane.models.spec import Shape
 
 
 def _lower(node: Node, lowering: Lowering) -> None:
@@ -14,20 +15,13 @@ def _lower(node: Node, lowering: Lowering) -> None:
     *batch, queries, width = lowering.graph.shape(node.output)
     depth, keys = k.shape[-2:]
     q = q.broadcast((*batch, queries, depth))
-    # With its heads interleaved as those of q are, the result is ready for the layer after it.
-    last = len(batch) + 1
-    y = lowering.output(node.output, (*(axis for axis in q.order if axis != last), last))
+    y = result_like(q, node, lowering)
     reads = {
         "q": q,
         "k": _with_rows(k, lowering).broadcast((*batch, depth, keys)),
         "v": _with_rows(v, lowering).broadcast((*batch, keys, width)),
     }
-    constants = lowering.graph.constants
-    masks = {
-        f"mask{i}": lowering.view(mask).broadcast((*batch, queries, keys))
-        for i, mask in enumerate(node.inputs[3:])
-        if mask not in constants or constants[mask].any()  # an unpadded picture's is all zeros
-    }
+    masks = masks_of(node, lowering, (*batch, queries, keys))
     reads |= masks
     rows = max(1, min(queries, lowering.target.registers // 4, MAX_KEYS // keys))
     lowering.launch(
@@ -46,6 +40,21 @@ def _lower(node: Node, lowering: Lowering) -> None:
         WIDTH=width,
         ROWS=rows,
     )
+
+
+def result_like(q: View, node: Node, lowering: Lowering) -> View:
+    """With its heads interleaved as those of q are, the result is ready for the layer after it."""
+    last = len(q.shape) - 1
+    return lowering.output(node.output, (*(axis for axis in q.order if axis != last), last))
+
+
+def masks_of(node: Node, lowering: Lowering, scores: Shape) -> dict[str, View]:
+    constants = lowering.graph.constants
+    return {
+        f"mask{i}": lowering.view(mask).broadcast(scores)
+        for i, mask in enumerate(node.inputs[3:])
+        if mask not in constants or constants[mask].any()  # an unpadded picture's is all zeros
+    }
 
 
 def _with_rows(matrices: View, lowering: Lowering) -> View:

@@ -3,7 +3,7 @@
 from duolane.backends.graph.formulas import literal
 from duolane.backends.graph.ir import Graph, Node, softmax_axes
 from duolane.backends.opencl.compiler.coding import coding_of
-from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
+from duolane.backends.opencl.compiler.lowering import Grid, Lowering, Operator, floats_only
 from duolane.backends.opencl.compiler.operators.walks import lower_steps, walk_lines
 
 _MAX_LRN_FLOATS = 4096  # a pixel's squares lie in private memory
@@ -62,7 +62,7 @@ def _lrn(node: Node, lowering: Lowering) -> None:
         template,
         {"x": x},
         {"y": y},
-        items,
+        Grid((items,), extent=y.buffer.rows),
         flops=2 * size * y.size,
         factor=_lrn_factor(node),
         source=coding_of(node.inputs[0], lowering.graph),

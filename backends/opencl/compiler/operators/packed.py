@@ -55,13 +55,12 @@ def _attention(node: Node, lowering: Lowering) -> None:
         name: view if view.strides[-1] == 1 else lowering.row_major(view)
         for name, view in {"q": q, "k": k, "v": v}.items()
     }
-    target = lowering.target
-    vectors = 2 if target.family == "cpu" else 1
+    target, vectors = lowering.target, 2
     block, tallest = vectors * target.lanes, 4 if target.registers <= 16 else 8
     if mask := node.input(6):
         views["mask"] = lowering.view(mask)
     if bias := node.input(7):
-        views["bias"] = _bias_by_key(lowering.graph.constants[bias], block, lowering)
+        views["bias"] = bias_by_key(lowering.graph.constants[bias], block, lowering)
     extent = Extent(TOKENS, per=block, times=heads)
     y, counts = lowering.output(node.output), lowering.view(COUNTS)
     lowering.launch(
@@ -81,7 +80,7 @@ def _attention(node: Node, lowering: Lowering) -> None:
     )
 
 
-def _bias_by_key(bias: Tensor, spare: int, lowering: Lowering) -> View:
+def bias_by_key(bias: Tensor, spare: int, lowering: Lowering) -> View:
     """[head, query, key] as [head, key, query]. One that goes by distance alone is one line."""
     heads, length, _ = bias.shape
     if np.array_equal(bias[:, 1:, 1:], bias[:, :-1, :-1]):
@@ -94,7 +93,7 @@ def _bias_by_key(bias: Tensor, spare: int, lowering: Lowering) -> View:
     return replace(stored, shape=bias.shape, strides=strides, offset=offset)
 
 
-def _decline_attention(node: Node, graph: Graph) -> str | None:
+def decline_attention(node: Node, graph: Graph) -> str | None:
     tensors = [graph.types[name] for name in (*node.inputs[:3], *node.inputs[6:]) if name]
     if any(tensor.dtype != FLOAT or 0 in tensor.shape for tensor in tensors):
         return "only float32 is supported"
@@ -104,5 +103,5 @@ def _decline_attention(node: Node, graph: Graph) -> str | None:
 
 OPERATORS = {
     "Segment": Operator(_segment, _decline_segment),
-    "PackedAttention": Operator(_attention, _decline_attention),
+    "PackedAttention": Operator(_attention, decline_attention),
 }

@@ -6,7 +6,7 @@ from duolane.backends.graph.formulas import literal
 from duolane.backends.graph.ir import HALVES, Graph, Node
 from duolane.backends.graph.window import window_of
 from duolane.backends.opencl.compiler.coding import coding_of
-from duolane.backends.opencl.compiler.lowering import Lowering, Operator, floats_only
+from duolane.backends.opencl.compiler.lowering import Grid, Lowering, Operator, floats_only
 from duolane.backends.opencl.compiler.source import C_TYPES
 from duolane.models.spec import Shape
 
@@ -37,7 +37,7 @@ def lower_pool(node: Node, lowering: Lowering) -> None:
         template,
         {"x": x},
         {"y": y},
-        items * parts,
+        Grid((items * parts,), extent=y.buffer.rows),
         flops=y.size * window.taps,
         op=node.op,
         power=literal(node.attributes.get("p", 2)),

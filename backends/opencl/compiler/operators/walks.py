@@ -14,7 +14,7 @@ from duolane.backends.opencl.compiler.view import View, merge_axes
 from duolane.backends.opencl.plan import Target
 
 _VECTORS_PER_RUN = 256
-_SHORT_LINE, _MANY_LINES, _LARGEST_TEAM = 32, 1024, 64
+_SHORT_LINE, _MANY_LINES, _LARGEST_TEAM = 32, 1024, 256
 
 
 def walk_elements(
@@ -102,7 +102,7 @@ def _team(length: int, lines: int, along: bool, target: Target) -> int:
     """How many work-items share a line. With many lines, one item each already fills a GPU."""
     if target.family == "cpu" or length < _SHORT_LINE or (not along and lines >= _MANY_LINES):
         return 1
-    return target.group_of(min(length, _LARGEST_TEAM))
+    return target.group_of(min(max(_SHORT_LINE, length // 2), _LARGEST_TEAM))
 
 
 def _merged(views: Mapping[str, View], axes: Sequence[int]) -> dict[str, View]:

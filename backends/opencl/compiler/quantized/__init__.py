@@ -11,14 +11,14 @@ from duolane.backends.opencl.compiler.quantized.layer import (
     QuantizedLayer,
     layer_of,
 )
-from duolane.backends.opencl.plan import Target
 
 
-def options(layer: QuantizedLayer, target: Target) -> list[QuantizedAlgorithm]:
+def options(layer: QuantizedLayer, lowering: Lowering) -> list[QuantizedAlgorithm]:
+    target = lowering.target
     if special := depthwise.options(layer):
         return special
     if target.family == "gpu":
-        return gpu.options(layer, target)
+        return gpu.options(layer, lowering)
     return [
         *stem.options(layer, target),
         *winograd.options(layer, target),
@@ -28,7 +28,7 @@ def options(layer: QuantizedLayer, target: Target) -> list[QuantizedAlgorithm]:
 
 def _lower(node: Node, lowering: Lowering) -> None:
     layer = layer_of(node, lowering)
-    lowering.choose(layer.signature, options(layer, lowering.target)).lower(layer, lowering)
+    lowering.choose(layer.signature, options(layer, lowering)).lower(layer, lowering)
 
 
 def _quantize_rows(node: Node, lowering: Lowering) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from duolane.backends.opencl.compiler.lowering import Lowering
+from duolane.backends.opencl.compiler.lowering import Grid, Lowering
 from duolane.backends.opencl.compiler.quantized.layer import QuantizedAlgorithm, QuantizedLayer
 from duolane.backends.opencl.compiler.quantized.words import padded_image
 
@@ -36,7 +36,7 @@ class QuantizedDepthwise:
             "quantized/depthwise.cl",
             lowering,
             {"x": image, "w": weights},
-            items * parts,
+            Grid((items * parts,), extent=layer.y.buffer.rows),
             **window.constants,
             **dict(zip(("X_IMAGE", "X_CHANNEL", "X_LINE", "X_PIXEL"), image.strides, strict=True)),
             CHANNELS=layer.groups,

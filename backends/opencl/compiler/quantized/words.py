@@ -11,7 +11,7 @@ import numpy as np
 
 from duolane.backends.graph.ir import HALF
 from duolane.backends.graph.window import Window
-from duolane.backends.opencl.compiler.lowering import Lowering
+from duolane.backends.opencl.compiler.lowering import Grid, Lowering
 from duolane.backends.opencl.compiler.quantized.layer import QuantizedLayer
 from duolane.backends.opencl.compiler.source import C_TYPES
 from duolane.backends.opencl.compiler.view import View
@@ -53,7 +53,7 @@ def padded_copy(layer: QuantizedLayer, window: Window, lowering: Lowering) -> Vi
         "gpu/pad.cl" if on_gpu else "cpu/pad.cl",
         {"x": image},
         {"y": copy},
-        copy.size if on_gpu else items,
+        Grid((copy.size,), extent=layer.y.buffer.rows) if on_gpu else items,
         strides=image.strides,
         element=C_TYPES[image.dtype],
         **window.constants,

@@ -12,7 +12,7 @@ __global const float *right = w + {{ offset("batch", w.shape[:-2], w.strides) }}
 
 float sum = 0.0f;
 if (column < COLUMNS)
-    for (int k = down; k < DEPTH; k += DOWN)
+    UNROLL_BY_8 for (int k = down; k < DEPTH; k += DOWN)
         sum += left[k * A_DEPTH] * right[k * W_DEPTH + column * W_COLUMN];
 sums[down][across] = sum;
 barrier(CLK_LOCAL_MEM_FENCE);

@@ -41,6 +41,8 @@ HELPER ivec dot_bytes(ivec sum, ivec a, ivec w) {
     __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a ^ as_int(0x80808080u)), "w"(w));
 {% elif dot == "arm-cl" %}
     sum += arm_dot(as_char4(a ^ as_int(0x80808080u)), as_char4(w));
+{% elif dot == "dp4a" %}
+    __asm__("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(w));
 {% elif dot == "khr" %}
     sum += dot_4x8packed_us_int(as_uint(a), as_uint(w));
 {% else %}
