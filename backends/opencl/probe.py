@@ -50,7 +50,11 @@ def check_dot(driver: Driver, target: Target) -> str | None:
     lowering.launch("quantized/probe.cl", reads, {"y": y}, _VECTORS)
     compiled = assemble(lowering, {}, {"y": y})
     try:
-        with explained("run them"), driver.watched(), closing(PlanRunner(driver, compiled.plan)) as runner:
+        with (
+            explained("run them"),
+            driver.watched(),
+            closing(PlanRunner(driver, compiled.plan)) as runner,
+        ):
             for _ in runner.prepare(driver.compile(compiled.source), compiled.weights):
                 pass
             actual = runner.run({})["y"]

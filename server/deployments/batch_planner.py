@@ -1,9 +1,10 @@
 """Decides whether the throughput lane runs a model on its plan, in place of a session."""
 
 import asyncio
+import logging
 
 from duolane.backends.catalog import KERNELS, SESSIONS
-from duolane.models.errors import DuolaneError, UnsupportedModel
+from duolane.models.errors import BadInput, DuolaneError, UnsupportedModel
 from duolane.models.processing.tensor_files import load_tensors
 from duolane.server.background import is_temporary
 from duolane.server.build.builder import Urgency
@@ -13,7 +14,7 @@ from duolane.server.deployments.plans import LoadedPlan
 from duolane.server.deployments.profiling import Profiler, compare
 from duolane.server.deployments.sessions import token_profiler
 from duolane.server.execution.dispatcher import Dispatcher
-from duolane.server.execution.pool import WorkerPool
+from duolane.server.execution.pool import WorkerHandle, WorkerPool
 
 # With `auto`, a plan must take at most this share of the session's time for a batch.
 CLEARLY_FASTER = 0.97
@@ -22,6 +23,8 @@ BEYOND_NOISE, MOST_COMPARISONS = 1.5, 4
 # A quicker batch is mostly overhead, which a plan has more of than a session.
 WORTH_PLANNING_NS = 1_000_000
 COMPARED_TOKENS = 256
+
+log = logging.getLogger(__name__)
 
 
 class BatchPlanner:
@@ -72,7 +75,7 @@ class BatchPlanner:
         bound: list[Bound] = []
         try:
             for handle in handles:
-                bound.append(await self._loader.load(model, facts.home, handle, urgency, is_tuned))
+                bound.append(await self._load(model, handle, urgency, is_tuned))
                 with model.pins.take():
                     await self._time(model, bound[-1], is_auto and not model.plans.batched)
         except BaseException:
@@ -80,6 +83,23 @@ class BatchPlanner:
                 each.instance.unload()
             raise
         return LoadedPlan([each.instance for each in bound], bound[0].inputs)
+
+    async def _load(
+        self, model: LoadedModel, handle: WorkerHandle, urgency: Urgency, is_tuned: bool
+    ) -> Bound:
+        """A GPU's plan for whole batches if it can have one, or else the latency lane's plan."""
+        facts, home, device = model.facts, model.facts.home, handle.plan_device
+        assert home is not None and device
+        if device.kind == "gpu" and (facts.findings.sequences or facts.findings.batching.enabled):
+            # Tuning takes long, so it waits until an untuned plan serves.
+            tune = is_tuned and bool(
+                model.plans.batched or self._loader.cached(model, home, handle, True, True)
+            )
+            try:
+                return await self._loader.load(model, home, handle, urgency, tune, for_batches=True)
+            except (UnsupportedModel, BadInput) as error:
+                log.warning("%s runs its batches a row at a time: %s", model.label, error)
+        return await self._loader.load(model, home, handle, urgency, is_tuned)
 
     async def _time(self, model: LoadedModel, bound: Bound, must_win: bool) -> None:
         instance, facts, session = bound.instance, model.facts, model.throughput[0]

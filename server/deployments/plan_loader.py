@@ -47,9 +47,15 @@ class PlanLoader:
         self._settings = settings
 
     def cached(
-        self, model: LoadedModel, signature: Signature, handle: WorkerHandle, tune: bool
+        self,
+        model: LoadedModel,
+        signature: Signature,
+        handle: WorkerHandle,
+        tune: bool,
+        for_batches: bool = False,
     ) -> Compiled | None:
-        return read_result(self._cache.folder(self._job(model, signature, handle, tune)), Compiled)
+        job = self._job(model, signature, handle, tune, for_batches)
+        return read_result(self._cache.folder(job), Compiled)
 
     async def load(
         self,
@@ -59,8 +65,10 @@ class PlanLoader:
         urgency: Urgency,
         tune: bool,
         may_build: bool = True,
+        for_batches: bool = False,
     ) -> Bound:
-        job = self._job(model, signature, handle, tune)
+        """`for_batches` asks for a GPU's own plan for batches of the home shape."""
+        job = self._job(model, signature, handle, tune, for_batches)
         model.plans.keep_folder(folder := self._cache.folder(job), signature)
         if not may_build and not await self._builder.is_whole(folder):
             raise UnsupportedModel("It is damaged.")
@@ -80,13 +88,18 @@ class PlanLoader:
             if not may_build:
                 raise UnsupportedModel(str(error)) from error
             log.warning("Compiling %s again: its cached plan failed: %s", model.label, error)
-            return await self.load(model, signature, handle, urgency, tune)
-        if job.is_first:
+            return await self.load(model, signature, handle, urgency, tune, True, for_batches)
+        if job.is_first or job.sequences:
             model.plans.set_reach(compiled.reach, compiled.pictures)
         return Bound(instance, folder / "inputs.npz", compiled.run_ns or UNTIMED_NS)
 
     def _job(
-        self, model: LoadedModel, signature: Signature, handle: WorkerHandle, tune: bool
+        self,
+        model: LoadedModel,
+        signature: Signature,
+        handle: WorkerHandle,
+        tune: bool,
+        for_batches: bool,
     ) -> Compile:
         assert handle.plan_device
         facts, budget_mib = model.facts, self._settings.activation_mib
@@ -95,6 +108,7 @@ class PlanLoader:
         sequences = facts.findings.sequences if is_first else None
         listed = facts.samples if sequences and facts.lists_shapes else ()
         position = names.index(sequences.packing.inputs[0]) if sequences else 0
+        serves_both_lanes = is_first and handle.plan_device.kind != "gpu"
         return Compile(
             model=str(facts.file),
             device=handle.plan_device,
@@ -104,10 +118,10 @@ class PlanLoader:
             host_nodes=facts.host_nodes,
             memory_budget_bytes=budget_mib << 20 if budget_mib else None,
             tune_s=(self._settings.tune_s or 1) if tune else 0,
-            is_first=is_first,
+            is_first=is_first and not for_batches,
             sequences=sequences,
             lengths=tuple(shapes[position][1] for shapes in listed),
-            wants_rows=is_first and _wants_rows(facts),
+            wants_rows=for_batches or (serves_both_lanes and _wants_rows(facts)),
         )
 
     async def _bind(

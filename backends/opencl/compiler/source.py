@@ -86,7 +86,9 @@ def render_kernel(
 ) -> Kernel:
     body = render(template, **parameters, target=target, LANES=target.lanes)
     # A body that asks which group it is in may declare local memory, which only a kernel can.
-    is_routine = target.family == "gpu" and not re.search(r"get_(group|global)_id|__local \w+ \w+\[", body)
+    is_routine = target.family == "gpu" and not re.search(
+        r"get_(group|global)_id|__local \w+ \w+\[", body
+    )
     listed = tuple(Operand(n, C_TYPES[v.dtype], v.buffer.constant) for n, v in operands.items())
     source = render(
         "gpu/routine.cl" if is_routine else "frame.cl",
@@ -125,7 +127,8 @@ def render(template: str, **parameters: Any) -> str:
 
 def render_program(kernels: Iterable[Kernel], target: Target) -> str:
     features = [name for name in (*target.features, dot_of(target).feature) if name]
-    sources = [*dict.fromkeys(part.source for each in kernels for part in (*each.routines, each))]
+    texts = (text for k in kernels for text in (*(each.source for each in k.routines), k.source))
+    sources = [*dict.fromkeys(texts)]
     parts = ["prelude.cl", "bytes.cl"]
     parts += [part for part, use in _OPTIONAL.items() if any(map(use.search, sources))]
     if target.family == "gpu":

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
@@ -97,7 +98,7 @@ class Driver:
         binary, asked = self.compile(source), cl.kernel_work_group_info.WORK_GROUP_SIZE
         with explained("build the model's kernels"), self.watched():
             return {
-                kernel.function_name: kernel.get_work_group_info(asked, self.device)
+                kernel.function_name: cast(int, kernel.get_work_group_info(asked, self.device))
                 for kernel in self.program(binary).all_kernels()
             }
 
@@ -124,8 +125,8 @@ class Driver:
     def pinned(self, queue: cl.CommandQueue, size: int) -> Tensor:
         """Bytes on the host that are never paged out: those of a buffer that stays mapped."""
         buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, size)
-        access = cl.map_flags.READ | cl.map_flags.WRITE
-        memory: Tensor = cl.enqueue_map_buffer(queue, buffer, access, 0, (size,), np.uint8)[0]
+        access = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
+        memory, _ = cl.enqueue_map_buffer(queue, buffer, access, 0, (size,), np.dtype(np.uint8))
         return memory
 
     def borrow(self, memory: memoryview) -> cl.Buffer:

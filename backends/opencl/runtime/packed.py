@@ -74,9 +74,7 @@ class PackedRunner(SequenceRunner):
             for name, flat in self._run_flat(run, inputs, lengths).items()
         }
 
-    def _run_flat(
-        self, run: _RunEach, inputs: Tensors, lengths: Sequence[int]
-    ) -> Tensors:
+    def _run_flat(self, run: _RunEach, inputs: Tensors, lengths: Sequence[int]) -> Tensors:
         self._check(inputs, lengths)
         parts: dict[str, list[Tensor]] = {}
         fills = [*self._fills(lengths)]

@@ -86,7 +86,9 @@ class Staging:
             queue, place = (self._uploads, slot.inbox) if is_behind else (self._queue, self._arena)
             assert place
             source = slot.pinned[start:end]
-            events.append(cl.enqueue_copy(queue, place, source, dst_offset=start, is_blocking=False))
+            events.append(
+                cl.enqueue_copy(queue, place, source, dst_offset=start, is_blocking=False)
+            )
             if is_behind:
                 queue.flush()  # or the other queue could wait for this copy for ever
                 cl.enqueue_copy(
@@ -101,7 +103,11 @@ class Staging:
         run.launch()
         events += [
             cl.enqueue_copy(
-                self._queue, slot.pinned[start:end], self._arena, src_offset=start, is_blocking=False
+                self._queue,
+                slot.pinned[start:end],
+                self._arena,
+                src_offset=start,
+                is_blocking=False,
             )
             for start, end in spans(run.outputs)
         ]

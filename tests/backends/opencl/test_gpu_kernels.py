@@ -61,6 +61,7 @@ def products() -> Net:
         "Mul", net.add("MatMul", net.input(2, 3, 40), net.weights(2, 40, 1)), net.input(2, 3, 1)
     )
     net.add("MatMul", net.input(70, 19), net.weights(19, 67))
+    net.add("MatMul", net.input(9, 136), net.weights(136, 12))
     return net
 
 

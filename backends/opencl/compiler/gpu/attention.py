@@ -44,7 +44,9 @@ def query_blocks(queries: int, width: int, target: Target) -> list[QueryBlock]:
         if across**2 <= items and (across <= 8 or width > 32):
             blocks = (QueryBlock(items // across, across, each) for each in (2, 1))
             if fitting := [block for block in blocks if block.local_words <= local_words(target)]:
-                return fitting if queries >= 2 * target.threads * fitting[0].queries else fitting[::-1]
+                return (
+                    fitting if queries >= 2 * target.threads * fitting[0].queries else fitting[::-1]
+                )
     raise AssertionError("OpenCL gives every device 1 KiB of local memory")
 
 
@@ -75,7 +77,9 @@ def _lower_packed(node: Node, lowering: Lowering) -> None:
     if mask := node.input(6):
         views["mask"] = lowering.view(mask).broadcast((tokens, tokens, heads)).transpose((2, 0, 1))
     if bias := node.input(7):
-        views["bias"] = bias_by_key(lowering.graph.constants[bias], 0, lowering).transpose((0, 2, 1))
+        views["bias"] = bias_by_key(lowering.graph.constants[bias], 0, lowering).transpose(
+            (0, 2, 1)
+        )
     block = _choose(views, lowering)
     extent = Extent(TOKENS, per=block.queries, times=heads * block.items)
     grid = Grid((extent.items(tokens),), (block.items,), extent)

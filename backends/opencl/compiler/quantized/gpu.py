@@ -58,7 +58,9 @@ class InPlace:
 def _as_words(layer: QuantizedLayer) -> View | None:
     """The image with a word for every four channels, if those are aligned and all are bytes."""
     x, weights = layer.image, layer.weights
-    batch, channel, line, pixel = (n * (size > 1) for n, size in zip(x.strides, x.shape, strict=True))
+    batch, channel, line, pixel = (
+        n * (size > 1) for n, size in zip(x.strides, x.shape, strict=True)
+    )
     counts = (layer.inputs, x.offset, batch, line, pixel)
     if layer.in_halves or channel != 1 or any(n % WORD_BYTES for n in counts):
         return None
