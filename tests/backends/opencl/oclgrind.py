@@ -16,6 +16,7 @@ from typing import Self
 import numpy as np
 
 from duolane.backends.graph.arena import Buffer
+from duolane.backends.graph.ir import Graph
 from duolane.backends.graph.passes import optimize
 from duolane.backends.opencl.compiler.gpu.merging import merge_calls
 from duolane.backends.opencl.compiler.lowering import KernelCall
@@ -43,10 +44,16 @@ class Trial:
 
     @classmethod
     def of(cls, net: Net, target: Target, choices: Mapping[str, str] | None = None) -> Self:
-        lowering, inputs, outputs = lower_graph(optimize(net.graph()), target, choices)
+        return cls.of_graph(optimize(net.graph()), net.feeds, target, choices)
+
+    @classmethod
+    def of_graph(
+        cls, graph: Graph, given: Tensors, target: Target, choices: Mapping[str, str] | None = None
+    ) -> Self:
+        lowering, inputs, outputs = lower_graph(graph, target, choices)
         lowering.calls = merge_calls(lowering.calls)
         source = render_program((call.kernel for call in lowering.calls), target)
-        feeds = {view.buffer: net.feeds[name] for name, view in inputs.items()}
+        feeds = {view.buffer: given[name] for name, view in inputs.items()}
         return cls(target, source, lowering.calls, lowering.weights | feeds, outputs)
 
     def grind(self, folder: Path, build_options: str = "") -> tuple[Tensors, str]:

@@ -10,15 +10,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duolane.backends.graph.passes import optimize
+from duolane.backends.graph.importer import import_model
+from duolane.backends.graph.packing.layout import COUNTS, FIRSTS, LASTS, OWNERS, POSITIONS
+from duolane.backends.graph.packing.rules import pack
+from duolane.backends.graph.passes import COMMON_PASSES, FUSIONS, optimize
+from duolane.backends.inspection.reference import run_as_written
 from duolane.backends.opencl.compiler.gpu.blocks import best_blocks
 from duolane.backends.opencl.compiler.pipeline import compile_graph
 from duolane.backends.opencl.compiler.products import Product
 from duolane.backends.opencl.plan import Target
+from tests import onnx_models
 from tests.backends.engine import Engine, assert_agree, reference
 from tests.backends.graphs import Net
 from tests.backends.opencl.oclgrind import Trial
 from tests.backends.opencl.odd_shapes import FAMILIES, Draw, odd_net
+from tests.backends.opencl.test_halves import classifier as half_classifier
+from tests.encoders import LIMIT, by_distance, encoder, tokens
 
 DESKTOP = Target("gpu", 1, 64, 40, 1 << 30, group_items=1024, local_bytes=48 << 10)
 TINY = replace(DESKTOP, threads=1, group_items=24, local_bytes=1 << 10)
@@ -85,6 +92,17 @@ def light_operators() -> Net:
     return net
 
 
+def attention() -> Net:
+    """More keys than one chunk, a head that is wider than one slab, and masked keys."""
+    net = Net()
+    mask = np.where(np.arange(70) <= 3 * np.arange(19)[:, None], 0, -np.inf).astype(np.float32)
+    keys = net.add("Transpose", net.input(1, 70, 67), perm=[0, 2, 1])
+    scores = net.add("Mul", net.add("MatMul", net.input(1, 19, 67), keys), net.scalar(0.1))
+    shares = net.add("Softmax", net.add("Add", scores, net.feed(mask)))
+    net.add("MatMul", shares, net.input(1, 70, 69))
+    return net
+
+
 def every_option(net: Net, target: Target) -> list[dict[str, str]]:
     """Sets of choices that between them take each layer through all that the tuner may try."""
     decisions = compile_graph(optimize(net.graph()), target).decisions
@@ -92,21 +110,20 @@ def every_option(net: Net, target: Target) -> list[dict[str, str]]:
     return [{d.signature: d.options[turn % len(d.options)] for d in decisions} for turn in turns]
 
 
-NETS = pytest.mark.parametrize(
-    "net", [convolutions(), products(), light_operators()], ids=["conv", "matmul", "light"]
-)
+NETS = {"conv": convolutions(), "matmul": products(), "light": light_operators()}
+WIDE = pytest.param(attention(), id="attention", marks=pytest.mark.slow)
 
 
-@NETS
+@pytest.mark.parametrize("net", [*(pytest.param(n, id=name) for name, n in NETS.items()), WIDE])
 def test_a_built_plan_agrees_with_onnx_runtime(engine: Engine, net: Net) -> None:
     engine.posing_as("gpu").check(net)
 
 
 @needs_oclgrind
-@NETS
-def test_no_option_strays_or_races(net: Net, tmp_path: Path) -> None:
-    runs = [(TINY, None), *((DESKTOP, choices) for choices in every_option(net, DESKTOP))]
-    for target, choices in runs:
+@pytest.mark.parametrize("net", [*(pytest.param(n, id=name) for name, n in NETS.items()), WIDE])
+def test_no_option_strays_or_races(net: Net, exhaustive: bool, tmp_path: Path) -> None:
+    options = every_option(net, DESKTOP) if exhaustive else [None]
+    for target, choices in [(TINY, None), *((DESKTOP, choices) for choices in options)]:
         outputs, complaints = Trial.of(net, target, choices).grind(tmp_path)
         assert not complaints
         assert_agree(outputs, reference(net))
@@ -144,6 +161,60 @@ def test_oclgrind_catches_a_broken_kernel(
     trial = Trial.of(net, DESKTOP)
     _, complaints = replace(trial, source=trial.source.replace(sound, broken)).grind(tmp_path)
     assert complaint in complaints
+
+
+@needs_oclgrind
+@pytest.mark.slow
+def test_no_packed_kernel_strays_or_races(tmp_path: Path) -> None:
+    onnx_model = encoder(mask="biased", biases=by_distance())
+    members = [tokens(length, seed=length) for length in (1, 35, 2)]
+    lengths = [member["input_ids"].size for member in members]
+    graphs = [
+        optimize(import_model(onnx_model, dict.fromkeys(members[0], (1, n))), COMMON_PASSES)
+        for n in (LIMIT, 3)
+    ]
+    graph, _ = pack(*graphs, (LIMIT, 3), (sum(lengths), len(lengths)))
+    ends = np.cumsum(lengths, dtype=np.int32)
+    feeds = {name: np.concatenate([m[name] for m in members], axis=1) for name in members[0]} | {
+        COUNTS: np.int32([ends[-1], len(ends)]),
+        POSITIONS: np.int32([i for length in lengths for i in range(length)]),
+        OWNERS: np.repeat(np.int32(range(len(lengths))), lengths),
+        FIRSTS: np.int32(ends - lengths),
+        LASTS: ends - 1,
+    }
+    outputs, complaints = Trial.of_graph(optimize(graph, FUSIONS), feeds, DESKTOP).grind(tmp_path)
+    assert not complaints
+    expected = np.stack([onnx_models.reference(onnx_model, member)["pooled"] for member in members])
+    assert_agree({"pooled": outputs["pooled"]}, {"pooled": expected})
+
+
+@needs_oclgrind
+@pytest.mark.slow
+def test_no_kernel_for_halves_strays_or_races(tmp_path: Path) -> None:
+    net = half_classifier()
+    outputs, complaints = Trial.of(net, DESKTOP).grind(tmp_path)
+    assert not complaints
+    for name, expected in run_as_written(net.model(), net.feeds, 1).items():
+        np.testing.assert_allclose(outputs[name], expected, atol=4e-3 * np.abs(expected).max())
+
+
+def test_a_networks_branches_share_launches() -> None:
+    net = Net()
+    x = net.input(1, 16, 14, 14)
+    branches = [net.add("Conv", x, net.weights(8, 16, 1, 1))]
+    for side in (3, 5):
+        reduced = net.add("Relu", net.add("Conv", x, net.weights(8, 16, 1, 1)))
+        branches.append(net.add("Conv", reduced, net.weights(8, 8, side, side), pads=[side // 2] * 4))
+    net.add("GlobalAveragePool", net.add("Concat", *branches, axis=1))
+    launches = compile_graph(optimize(net.graph()), DESKTOP).plan.launches
+    assert [len(launch.layers) for launch in launches] == [3, 2, 1]
+
+
+def test_a_small_layer_is_spread_over_a_large_gpu_and_a_large_one_gets_large_blocks() -> None:
+    large_gpu = replace(DESKTOP, threads=132)
+    one, batch = (Product(1, 14 * 14 * rows, 9 * 256, 256) for rows in (1, 128))
+    assert best_blocks(one, large_gpu)[0].count(one) > large_gpu.threads / 2
+    assert best_blocks(batch, large_gpu)[0].rows_each == 8
 
 
 @given(

@@ -1,0 +1,56 @@
+"""A GPU's plans for each lane, on a real server whose CPU poses as one."""
+
+import json
+
+import pytest
+
+from tests.encoders import tokens
+from tests.live import assert_error, running
+from tests.onnx_models import assert_matches, model, normal, npy
+
+pytestmark = pytest.mark.slow
+OPENCL = {"backends": {"latency": "opencl", "throughput": "opencl"}}
+
+
+def built_for_batches(data_dir):
+    """For each plan in the cache, whether it has run-time sizes."""
+    plans = data_dir.rglob("plan/plan.json")
+    return sorted(json.loads(path.read_bytes())["packed"] is not None for path in plans)
+
+
+def test_the_throughput_lane_gets_a_plan_for_whole_batches(tmp_path):
+    pictures = model(
+        """(float[N, 4, 6, 6] x) => (float[N, 4, 4, 4] y) {
+            deep = Conv<group = 4>(x, w)
+            y = Relu(deep)
+        }""",
+        w=normal(4, 1, 3, 3),
+    )
+    with running(tmp_path, "--opencl-device", "as-gpu", "--tune-s", "0") as server:
+        server.upload("m", pictures, OPENCL)
+        assert built_for_batches(tmp_path) == [False, True]
+        for mode, rows in (("latency", 1), ("throughput", 1), ("throughput", 37)):
+            inputs = {"x": normal(rows, 4, 6, 6, seed=rows)}
+            answer = server.answer("m", npy(inputs["x"]), mode=mode)
+            assert (answer["served"]["backend"], answer["served"]["mode"]) == ("opencl", mode)
+            assert_matches(answer["outputs"], pictures, inputs)
+
+
+def test_both_lanes_pack_text_and_refuse_a_bad_index(tmp_path):
+    bag = model(
+        """(int64[N, L] input_ids) => (float[N, 8] y) {
+            words = Gather(table, input_ids)
+            y = ReduceMean<axes = [1], keepdims = 0>(words)
+        }""",
+        table=normal(1000, 8),
+    )
+    with running(tmp_path, "--opencl-device", "as-gpu", "--tune-s", "0") as server:
+        server.upload("m", bag, OPENCL)
+        assert built_for_batches(tmp_path) == [True, True]
+        for mode in ("latency", "throughput"):
+            inputs = {"input_ids": tokens(21)["input_ids"]}
+            answer = server.answer("m", inputs, mode=mode)
+            assert (answer["served"]["backend"], answer["served"]["mode"]) == ("opencl", mode)
+            assert_matches(answer["outputs"], bag, inputs)
+            bad = {"input_ids": inputs["input_ids"] + 1000}
+            assert_error(server.predict("m", bad, mode=mode), 400, "bad_input")
