@@ -15,7 +15,11 @@ def calls(monkeypatch, device):
 
         return noted
 
-    watched = {"launch": "enqueue_nd_range_kernel", "copy": "enqueue_copy", "wait": "wait_for_events"}
+    watched = {
+        "launch": "enqueue_nd_range_kernel",
+        "copy": "enqueue_copy",
+        "wait": "wait_for_events",
+    }
     for name, attribute in watched.items():
         monkeypatch.setattr(cl, attribute, noting(name, getattr(cl, attribute)))
     return made

@@ -103,6 +103,15 @@ def attention() -> Net:
     return net
 
 
+def packed_graph(onnx_model, token_shapes, capacity):
+    graphs = [
+        import_model(onnx_model, {name: (1, n, *shape) for name, shape in token_shapes.items()})
+        for n in (LIMIT, 3)
+    ]
+    graph, _ = pack(*(optimize(each, COMMON_PASSES) for each in graphs), (LIMIT, 3), capacity)
+    return optimize(graph, FUSIONS)
+
+
 def every_option(net: Net, target: Target) -> list[dict[str, str]]:
     """Sets of choices that between them take each layer through all that the tuner may try."""
     decisions = compile_graph(optimize(net.graph()), target).decisions
@@ -169,11 +178,7 @@ def test_no_packed_kernel_strays_or_races(tmp_path: Path) -> None:
     onnx_model = encoder(mask="biased", biases=by_distance())
     members = [tokens(length, seed=length) for length in (1, 35, 2)]
     lengths = [member["input_ids"].size for member in members]
-    graphs = [
-        optimize(import_model(onnx_model, dict.fromkeys(members[0], (1, n))), COMMON_PASSES)
-        for n in (LIMIT, 3)
-    ]
-    graph, _ = pack(*graphs, (LIMIT, 3), (sum(lengths), len(lengths)))
+    graph = packed_graph(onnx_model, dict.fromkeys(members[0], ()), (sum(lengths), len(lengths)))
     ends = np.cumsum(lengths, dtype=np.int32)
     feeds = {name: np.concatenate([m[name] for m in members], axis=1) for name in members[0]} | {
         COUNTS: np.int32([ends[-1], len(ends)]),
@@ -182,7 +187,7 @@ def test_no_packed_kernel_strays_or_races(tmp_path: Path) -> None:
         FIRSTS: np.int32(ends - lengths),
         LASTS: ends - 1,
     }
-    outputs, complaints = Trial.of_graph(optimize(graph, FUSIONS), feeds, DESKTOP).grind(tmp_path)
+    outputs, complaints = Trial.of_graph(graph, feeds, DESKTOP).grind(tmp_path)
     assert not complaints
     expected = np.stack([onnx_models.reference(onnx_model, member)["pooled"] for member in members])
     assert_agree({"pooled": outputs["pooled"]}, {"pooled": expected})
@@ -204,10 +209,34 @@ def test_a_networks_branches_share_launches() -> None:
     branches = [net.add("Conv", x, net.weights(8, 16, 1, 1))]
     for side in (3, 5):
         reduced = net.add("Relu", net.add("Conv", x, net.weights(8, 16, 1, 1)))
-        branches.append(net.add("Conv", reduced, net.weights(8, 8, side, side), pads=[side // 2] * 4))
+        branches.append(
+            net.add("Conv", reduced, net.weights(8, 8, side, side), pads=[side // 2] * 4)
+        )
     net.add("GlobalAveragePool", net.add("Concat", *branches, axis=1))
     launches = compile_graph(optimize(net.graph()), DESKTOP).plan.launches
     assert [len(launch.layers) for launch in launches] == [3, 2, 1]
+
+
+def test_a_merged_launch_has_every_group_of_its_layers_at_any_count() -> None:
+    onnx_model = onnx_models.model(
+        """(float[N, L, 8] x) => (float[N, 1, 8] y, float[N, L, 8] a, float[N, L, 8] b) {
+            a = MatMul(x, w)
+            b = MatMul(x, w)
+            low = ReduceMin<axes = [1]>(x)
+            high = ReduceMax<axes = [1]>(x)
+            y = Sub(high, low)
+        }""",
+        w=onnx_models.normal(8, 8),
+    )
+    graph = packed_graph(onnx_model, {"x": (8,)}, (512, 128))
+    merged, apart = (compile_graph(graph, DESKTOP, merges=m).plan.launches for m in (True, False))
+    assert len(merged) < len(apart)
+    for count in range(1, 129):
+        ours, wanted = (
+            sum(-(-each.extent.items(count) // each.group[0]) for each in launches)
+            for launches in (merged, apart)
+        )
+        assert ours == wanted
 
 
 def test_a_small_layer_is_spread_over_a_large_gpu_and_a_large_one_gets_large_blocks() -> None:

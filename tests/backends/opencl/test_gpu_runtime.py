@@ -92,7 +92,9 @@ def limit_kernels(monkeypatch, stem, items):
     asked = Driver.group_limits
 
     def limited(driver, source):
-        return {n: items if n.startswith(stem) else most for n, most in asked(driver, source).items()}
+        return {
+            n: items if n.startswith(stem) else most for n, most in asked(driver, source).items()
+        }
 
     monkeypatch.setattr(Driver, "group_limits", limited)
 

@@ -10,13 +10,15 @@ from duolane.backends.opencl.compiler.products import Product
 from duolane.backends.opencl.compiler.view import View
 from duolane.backends.opencl.plan import Extent, Target
 
-_REGISTER_TILES = ((8, 2), (8, 1), (4, 1))  # rows, and quads of columns
+# An item's rows and quads of columns, and the most slices that go with them. A small layer should
+# take few registers, as all the layers in its launch get as many.
+_REGISTER_TILES = {(8, 2): 1, (8, 1): 2, (4, 1): 16}
 _MOST_LOCAL_BYTES = 32 << 10  # so that several groups share a compute unit
 _MOST_FETCHED = 16  # words that an item holds in registers for the next step
 _RESULTS_EACH = 16  # that an item passes through local memory at a time
 _OPTIONS = 6
 # Rough costs in an item's instructions, which only set the order in which the tuner tries blocks.
-_LOCAL_LOAD, _FETCH, _STORE, _WAIT = 6, 8, 20, 150
+_LOCAL_LOAD, _FETCH, _STORE, _WAIT = 6, 14, 20, 150
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,9 +108,10 @@ def best_blocks(product: Product, target: Target) -> list[Block]:
         step = block.step / block.slices * (sums + _LOCAL_LOAD * loads) + _FETCH * block.fetched
         steps = -(-product.depth // block.step)
         finish = sums * (1 + _STORE / block.slices)
-        # A compute unit takes its groups in turn, but two of them can wait for memory at once.
+        # A compute unit takes its groups in turn. Those that it has registers for wait together.
         turns = -(-block.count(product) // target.threads)
-        return int(turns * (steps * step + finish) + -(-turns // 2) * (steps + 2) * _WAIT)
+        waits = -(-turns // (1 if block.quads_each > 1 else 2))
+        return int(turns * (steps * step + finish) + waits * (steps + 2) * _WAIT)
 
     blocks = next(filter(None, ([*_blocks(items, target)] for items in group_sizes(target))))
     best: dict[tuple[int, int], Block] = {}
@@ -121,9 +124,9 @@ def _blocks(items: int, target: Target) -> Iterator[Block]:
     choices = combinations((1, 2, 4, 8, 16), (16, 8, 4), _REGISTER_TILES, (16, 8, 4))
     for slices, wanted, tile, deep in choices:
         across = min(items, wanted)
-        if down := items // (slices * across):
+        if slices <= _REGISTER_TILES[tile] and (down := items // (slices * across)):
             block = Block(slices, down, across, *tile, slices * deep)
-            is_least = (slices, tile, deep) == (1, _REGISTER_TILES[-1], 4)
+            is_least = (slices, tile, deep) == (1, (4, 1), 4)
             if block.local_words <= local_words(target) and (
                 block.fetched <= _MOST_FETCHED or is_least
             ):

@@ -38,7 +38,8 @@ def _may_join(launch: Sequence[KernelCall], call: KernelCall) -> bool:
     if sum(len(each.operands) for each in calls) > _MOST_OPERANDS or first.group != call.group:
         return False
     if first.extent or call.extent:  # their groups take turns, so they must be equally many
-        return (first.extent, first.grid) == (call.extent, call.grid)
+        is_whole = call.extent and call.group and call.extent.times % call.group[0] == 0
+        return bool(is_whole) and (first.extent, first.grid) == (call.extent, call.grid)
     return max(first.grid[0], call.grid[0]) <= _MOST_ITEMS
 
 
