@@ -58,9 +58,7 @@ class PlanBuilder:
         if request.host_nodes:
             raise UnsupportedModel("The OpenCL engine cannot leave nodes to the host.")
         model = read_whole_model(request.model)
-        graph = prune(import_model(model, request.shapes))
-        self._check(graph)
-        compiled = self.build_graph(graph, request, folder)
+        compiled = self.build_graph(self._import(model, request.shapes), request, folder)
         plan = compiled.plan
         return BuildReport(len(model.graph.node), 0, (), len(plan.launches), plan.activation_bytes)
 
@@ -119,11 +117,8 @@ class PlanBuilder:
         compile_ = partial(self._compile, graph, target, None, _shared(request, folder))
         compiled = within_group_limits(self.driver, compile_)
         layout = replace(layout, capacity=(tokens - ROOM_ROWS, _SEQUENCES))
-        plan, limit = replace(compiled.plan, packed=layout), target.max_buffer_bytes
-        if (
-            plan.arena_bytes > min(limit, request.memory_budget_bytes or limit)
-            or plan.weight_bytes > limit
-        ):
+        plan, budget = replace(compiled.plan, packed=layout), self._budget(request, for_batches)
+        if plan.arena_bytes > budget or plan.weight_bytes > target.max_buffer_bytes:
             raise UnsupportedModel("A plan with run-time sizes needs more memory than it may have.")
         self._write(replace(compiled, plan=plan), folder)
         return BuildReport(len(model.graph.node), 0, (), len(plan.launches), plan.arena_bytes)
@@ -135,10 +130,9 @@ class PlanBuilder:
 
         The model's rows must be independent.
         """
-        one = prune(import_model(model, request.shapes))
-        self._check(one)
+        one = self._import(model, request.shapes)
         target, shared = self._with_dot(one).target, _shared(request, folder)
-        budget = min(target.max_buffer_bytes, request.memory_budget_bytes or _BATCH_ARENA_BYTES)
+        budget = self._budget(request, for_batches=True)
         row_bytes = sum(prod(one.shape(n)) * one.types[n].dtype.itemsize for n in one.inputs)
         row_arena_bytes = compile_graph(optimize(one), target).arena_bytes
         most = min(max(_RUN_BYTES // max(1, row_bytes), _FEWEST_ROWS), budget // row_arena_bytes)
@@ -146,7 +140,7 @@ class PlanBuilder:
             raise UnsupportedModel("A plan for batches needs more memory than it may have.")
         capacity = min(1 << most.bit_length() - 1, _MOST_ROWS)
         whole, half = (
-            optimize(import_model(model, _with_rows(request.shapes, rows)))
+            optimize(self._import(model, _with_rows(request.shapes, rows)))
             for rows in (capacity, capacity // 2)
         )
         graph, layout = batch(whole, half, capacity)
@@ -158,9 +152,17 @@ class PlanBuilder:
         self._write(replace(compiled, plan=plan), folder)
         return BuildReport(len(model.graph.node), 0, (), len(plan.launches), plan.arena_bytes)
 
-    def _check(self, graph: Graph) -> None:
+    def _import(self, model: onnx.ModelProto, shapes: Shapes) -> Graph:
+        graph = prune(import_model(model, shapes))
         if reasons := sorted(set(obstacles(graph, self.target).values())):
             raise UnsupportedModel(f"The OpenCL engine cannot run {'; '.join(reasons)}.")
+        return graph
+
+    def _budget(self, request: BuildRequest, for_batches: bool = False) -> int:
+        """The most bytes that the arena may have."""
+        limit = self.target.max_buffer_bytes
+        limit = min(limit, _BATCH_ARENA_BYTES) if for_batches else limit
+        return min(limit, request.memory_budget_bytes or limit)
 
     def _compile(
         self,
@@ -186,7 +188,7 @@ class PlanBuilder:
             def compile_(part: Graph) -> CompiledPlan:
                 return self._compile(optimize(part), self.target, tuner.choices(), shared, limits)
 
-            return compile_within(graph, min(limit, request.memory_budget_bytes or limit), compile_)
+            return compile_within(graph, self._budget(request), compile_)
 
         limit = self.target.max_buffer_bytes
         fitted = within_group_limits(self.driver, fit)

@@ -98,7 +98,7 @@ class BatchPlanner:
             try:
                 return await self._loader.load(model, home, handle, urgency, tune, for_batches=True)
             except (UnsupportedModel, BadInput) as error:
-                log.warning("%s runs its batches a row at a time: %s", model.label, error)
+                log.warning("%s has no plan for whole batches: %s", model.label, error)
         return await self._loader.load(model, home, handle, urgency, is_tuned)
 
     async def _time(self, model: LoadedModel, bound: Bound, must_win: bool) -> None:

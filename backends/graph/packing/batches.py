@@ -1,4 +1,4 @@
-"""Gives run-time rows to a graph that was imported for a whole batch, of pictures for one.
+"""Gives run-time rows to a graph that was imported for a whole batch, such as one of pictures.
 
 The model's rows are known to be independent. So the graph stays as it is, and only learns which
 tensors have a row for each of the batch's, so that their kernels can skip those not in use.
@@ -18,7 +18,8 @@ def batch(whole: Graph, half: Graph, capacity: int) -> tuple[Graph, PackedLayout
     """The graphs are one model's after all passes, for `capacity` rows and for half as many."""
     if [(n.op, n.outputs) for n in whole.nodes] != [(n.op, n.outputs) for n in half.nodes]:
         raise UnsupportedModel("The model's nodes depend on the size of the batch.")
-    names = (*whole.inputs, *(name for node in whole.nodes for name in node.outputs if name))
+    made = (name for node in whole.nodes for name in node.outputs if name in whole.types)
+    names = (*whole.inputs, *made)
     leading = [n for n in names if _leads(whole.shape(n), half.shape(n))]
     rows = [name for name in leading if whole.shape(name)[0] == capacity]
     if strays := {*whole.inputs, *whole.outputs} - {*rows}:

@@ -127,7 +127,7 @@ class Driver:
         buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, size)
         access = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
         memory, _ = cl.enqueue_map_buffer(queue, buffer, access, 0, (size,), np.dtype(np.uint8))
-        return memory
+        return np.asarray(memory)
 
     def borrow(self, memory: memoryview) -> cl.Buffer:
         """A buffer through which a CPU reads `memory` where it lies."""
