@@ -109,7 +109,7 @@ def packed_graph(onnx_model, token_shapes, capacity):
         for n in (LIMIT, 3)
     ]
     graph, _ = pack(*(optimize(each, COMMON_PASSES) for each in graphs), (LIMIT, 3), capacity)
-    return optimize(graph, FUSIONS)
+    return replace(optimize(graph, FUSIONS), usual_rows=capacity)
 
 
 def every_option(net: Net, target: Target) -> list[dict[str, str]]:
