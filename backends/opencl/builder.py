@@ -25,7 +25,6 @@ from duolane.backends.opencl.compiler.pipeline import CompiledPlan, compile_grap
 from duolane.backends.opencl.compiler.sharing import SharedWeights
 from duolane.backends.opencl.group_limits import within_group_limits
 from duolane.backends.opencl.plan import Plan, Port, Target
-from duolane.backends.opencl.pocl3.version import POCL
 from duolane.backends.opencl.probe import find_dot
 from duolane.backends.opencl.runtime.driver import Driver
 from duolane.backends.opencl.runtime.folder import REST, share_weights, write_folder
@@ -172,9 +171,7 @@ class PlanBuilder:
         shared: SharedWeights | None,
         limits: Mapping[str, int],
     ) -> CompiledPlan:
-        # PoCL miscompiles a kernel that has barriers in several branches.
-        merges = self.driver.device.platform.name != POCL
-        return compile_graph(graph, target, choices, shared, limits, merges)
+        return compile_graph(graph, target, choices, shared, limits, self.driver.can_merge)
 
     def _with_dot(self, graph: Graph) -> "PlanBuilder":
         if self.target.dot or not may_multiply_bytes(graph):

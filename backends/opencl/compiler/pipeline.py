@@ -1,6 +1,6 @@
 """An optimised graph to a plan: lower each node, then give every buffer an address."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -125,6 +125,17 @@ def _borrow(constants: Iterable[Buffer], lowering: Lowering) -> tuple[dict[Buffe
     return borrowed, shared.size_bytes + -shared.size_bytes % HUGE_PAGE if borrowed else 0
 
 
+def _ends(inputs: Collection[View], outputs: Iterable[View], read: Iterable[View]) -> list[Buffer]:
+    """The buffers that go to and from a GPU, in an order that lets one copy carry many.
+
+    The largest of each direction is last, since a run may use only its start. One that is both an
+    input and an output may be state that is never copied, so it lies beyond all the others.
+    """
+    state = {view.buffer for view in inputs} & {view.buffer for view in outputs}
+    ordered = (view for views in (inputs, read) for view in sorted(views, key=lambda v: v.size))
+    return sorted((view.buffer for view in ordered), key=state.__contains__)
+
+
 def assemble(
     lowering: Lowering, inputs: Mapping[str, View], outputs: Mapping[str, View]
 ) -> CompiledPlan:
@@ -136,9 +147,7 @@ def assemble(
         calls, (view.buffer for view in inputs.values()), (view.buffer for view in read_back)
     )
     if lowering.target.family == "gpu":
-        # One copy then carries them all. The largest is last, as a run may use only its start.
-        ends = (sorted(views, key=lambda view: view.size) for views in (inputs.values(), read_back))
-        arena = ends_first((view.buffer for views in ends for view in views), alive)
+        arena = ends_first(_ends(inputs.values(), outputs.values(), read_back), alive)
     else:
         arena = share_arena(alive)
     constants = dict.fromkeys(v.buffer for call in calls for v in call.reads if v.buffer.constant)

@@ -127,8 +127,7 @@ def render(template: str, **parameters: Any) -> str:
 
 def render_program(kernels: Iterable[Kernel], target: Target) -> str:
     features = [name for name in (*target.features, dot_of(target).feature) if name]
-    texts = (text for k in kernels for text in (*(each.source for each in k.routines), k.source))
-    sources = [*dict.fromkeys(texts)]
+    sources = [kernel.source for kernel in dict.fromkeys(kernels)]
     parts = ["prelude.cl", "bytes.cl"]
     parts += [part for part, use in _OPTIONAL.items() if any(map(use.search, sources))]
     if target.family == "gpu":

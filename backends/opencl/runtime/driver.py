@@ -14,7 +14,7 @@ import pyopencl as cl
 from duolane.backends.opencl.cache import write_atomically
 from duolane.backends.opencl.plan import HUGE_PAGE
 from duolane.backends.opencl.pocl3.linking import own_linker
-from duolane.backends.opencl.pocl3.version import is_bundled
+from duolane.backends.opencl.pocl3.version import POCL, is_bundled
 from duolane.models.errors import DeviceFull, DeviceLost, UnsupportedModel
 from duolane.models.spec import Tensor
 
@@ -48,6 +48,8 @@ class Driver:
         self.identity = " ".join(
             (device.platform.version, device.name, device.version, device.driver_version)
         )
+        # PoCL miscompiles a kernel that has barriers in several branches, as merged launches do.
+        self.can_merge = device.platform.name != POCL
         self._cache_dir = cache_dir
 
     @contextmanager

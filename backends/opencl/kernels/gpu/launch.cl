@@ -2,6 +2,12 @@
   A kernel that runs routines which do not depend on each other, each in work-groups of its own.
   Each has as many as `groups` says. Without that, all have equally many, and take turns.
 #}
+{% for routine in routines | unique(attribute="name") %}
+#ifndef HAS_{{ routine.name }}
+#define HAS_{{ routine.name }}
+{{ routine.source }}#endif
+
+{% endfor %}
 __attribute__((reqd_work_group_size({{ items }}, 1, 1)))
 __kernel void {{ name }}(__global char *arena, __global const char *weights
     {%- for routine in routines %}{% set number = loop.index0 %}
