@@ -146,7 +146,9 @@ def _describe(index: int, handle: cl.Device) -> Device:
     hardware = HOST if on_host else _pci_address(handle) or f"{BACKEND}:{index}"
     driver = f"{handle.platform.name.strip()} {handle.driver_version.strip()}"
     has_fp16 = kind == "gpu" or "cl_khr_fp16" in handle.extensions.split()
-    return Device(BACKEND, index, handle.name.strip(), kind, driver, hardware, has_fp16)
+    memory_bytes = handle.global_mem_size if kind == "gpu" else 0
+    name = handle.name.strip()
+    return Device(BACKEND, index, name, kind, driver, hardware, has_fp16, memory_bytes)
 
 
 def _kind(handle: cl.Device) -> Literal["cpu", "gpu", "accelerator"]:
