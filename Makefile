@@ -41,6 +41,9 @@ test-intel: $(READY) $(INTEL)/intel.icd  ## The engine's tests, on a second Open
 		$(BIN)/pytest $(ENGINE) --opencl-driver Intel $(ARGS)
 	LD_LIBRARY_PATH=$(INTEL)/lib OCL_ICD_VENDORS=$(INTEL) \
 		$(BIN)/pytest tests/server/admin/test_quantize.py -m slow -k opencl
+	LD_LIBRARY_PATH=$(INTEL)/lib OCL_ICD_VENDORS=$(INTEL) $(BIN)/pytest -m '' --exhaustive \
+		$(addprefix tests/backends/opencl/test_,gpu_batches.py gpu_runtime.py packed.py) \
+		--opencl-driver Intel --kernels gpu -k 'not other_devices' $(ARGS)
 
 # The runtime needs the compiler's libraries, but does not say so.
 $(INTEL)/intel.icd:
