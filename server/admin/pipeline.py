@@ -58,5 +58,5 @@ def describe_steps(pipeline: BoundPipeline) -> list[StepDescription]:
 
 
 def _ms_by_lane(step: Step) -> dict[str, float]:
-    targets = reversed(step.usual_targets)
+    targets = reversed(step.usual_routes.targets)
     return {each.worker.mode: round(each.costs.profiled_ns(1) / 1e6, 3) for each in targets}

@@ -26,6 +26,7 @@ from duolane.server.execution.batching import (
 )
 from duolane.server.execution.pool import WorkerPool
 from duolane.server.execution.refusals import expiry, failed_trial, queue_timeout, refusal
+from duolane.server.execution.workers.chain import Chain
 from duolane.server.execution.workers.faults import Interrupted, Unavailable, Withdrawn
 from duolane.server.execution.workers.process import OnRan, Work, WorkerProcess, as_run_error
 from duolane.server.scheduling.messages import (
@@ -69,6 +70,7 @@ class RunTarget(Route):
     packing: Packing | None = None  # if its rows are sequences, whose costs go by tokens
     fallback: str | None = None  # why this is not the lane's own backend
     has_strings: bool = False  # among its inputs
+    chain: Chain | None = None  # if the run is of several models, of which `runner` is the first
 
 
 class Completion(Struct, frozen=True):
@@ -400,7 +402,15 @@ class Dispatcher:
         if target.has_strings:
             size_bytes *= STRING_BYTES // 8
         work = Work(
-            runner, members, size_bytes, packing, target.sizes, most_bytes, is_watched, on_ran
+            runner,
+            members,
+            size_bytes,
+            packing,
+            target.sizes,
+            most_bytes,
+            is_watched,
+            on_ran,
+            target.chain,
         )
         try:
             self._processes[worker.id].run(work)

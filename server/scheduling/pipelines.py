@@ -28,8 +28,8 @@ from duolane.server.scheduling.timeline import GOOD_SHARE, NEVER, Timeline
 
 # Nobody knows how many crops a picture has until its detector has run. While little device time
 # goes to requests that then miss, one is admitted if a single crop would fit. Beyond the first of
-# these shares the usual number must fit, and beyond the second nearly the most, with a wider margin.
-SOME_WASTE, MUCH_WASTE = 0.008, 0.012
+# these shares the usual number must fit, and beyond the second nearly the most, with more margin.
+SOME_WASTE, MUCH_WASTE = 0.006, 0.009
 CAUTIOUS_MARGIN = 0.2
 WASTE_MEMORY = 256  # requests
 LATE_WASTE = 0.25  # of a late answer's time. It may still be of use, and says little about crops
@@ -174,7 +174,9 @@ class PipelinePolicy:
             plan = _plan(stages, _CAUTIOUS if is_cautious else _LIKELY, now_ns, busy_ns)
             needed = plan if waste > SOME_WASTE else _plan(stages, _HOPEFUL, now_ns, busy_ns)
             margin = CAUTIOUS_MARGIN if is_cautious else 0 if is_tight else MARGIN
-            fits = all(self._has_room(whole, needed, *each, margin, now_ns) for each in lines.items())
+            fits = all(
+                self._has_room(whole, needed, *each, margin, now_ns) for each in lines.items()
+            )
         if not (fits or whole.run_late):
             return self._refusal(whole, stages, _end_ns(plan), now_ns)
         # A step that usually has no crops must still be left the time for one.

@@ -155,6 +155,7 @@ class BoundPipeline(Deployment):
         self.has_crops = wiring.has_crops
         self.history = [pipeline.history[step.name] for step in self.steps]
         self.deployments = [step.deployment for step in self.steps]
+        self.own_models = [step.deployment.model for step in self.steps]  # without variants
         # For each step, by the power of two of the size of a row of the request.
         self.seen: list[dict[int, Seen]] = [{} for _ in self.steps]
         sources = [source for step in self.steps for source in step.inputs.values()]
@@ -174,7 +175,7 @@ class BoundPipeline(Deployment):
 
     @property
     def is_outdated(self) -> bool:
-        return any(step.deployment.model.why_closed for step in self.steps)
+        return any(model.why_closed for model in self.own_models)
 
     def lease(self) -> Lease:
         """Keeps the pipeline and all its steps' versions."""

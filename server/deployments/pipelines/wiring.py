@@ -20,10 +20,12 @@ from duolane.models.processing.tasks.detections import Detector
 from duolane.models.processing.tasks.embeddings import Embedder
 from duolane.models.spec import VARIABLE, Shape, TensorSpec
 from duolane.server.deployments.loaded_model import Deployment
-from duolane.server.execution.dispatcher import RunTarget
+from duolane.server.deployments.routes import Routes
 
 FROM_REQUEST = -1
 EMBEDDING = "embedding"  # an embedder's pooled vector, which steps read as if it were an output
+
+_UNTIMED = Routes((), ())
 
 
 class Source(NamedTuple):
@@ -54,12 +56,10 @@ class Step:
         return {key: each.name for key, each in self.inputs.items() if each.step == FROM_REQUEST}
 
     @property
-    def usual_targets(self) -> Sequence[RunTarget]:
-        """Its routes for the shape that its model was timed with, if it could be."""
+    def usual_routes(self) -> Routes:
+        """For the shape that its model was timed with. If it could not be, they have no targets."""
         model, max_batch = self.deployment.model, self.deployment.config.max_batch
-        return (
-            model.routes.for_shape(model.facts.home, max_batch).targets if model.facts.home else ()
-        )
+        return model.routes.for_shape(model.facts.home, max_batch) if model.facts.home else _UNTIMED
 
 
 @dataclass(frozen=True, slots=True)

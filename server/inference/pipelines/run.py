@@ -98,14 +98,24 @@ class _Run(ABC):
 
 class TensorRun(_Run):
     def __init__(
-        self, call: Call, steps: Steps, responder: Responder, values: TensorValues
+        self,
+        call: Call,
+        steps: Steps,
+        responder: Responder,
+        values: TensorValues,
+        trouble: Unavailable | None,
     ) -> None:
+        """`trouble` is that of an earlier attempt at its first step."""
         super().__init__(call, steps, responder)
         self._values = values
+        self._trouble = trouble
         self._is_alone = True  # no run so far was shared, so the next need not wait for company
 
     def _run(self, index: int) -> None:
         inputs = self._values.inputs(self._steps.pipeline.steps[index])
+        if self._trouble and index == 0:
+            self._in_task(index, self._recover(index, inputs, self._trouble))
+            return
         try:
             self._steps.submit(index, inputs, partial(self._ran, index, inputs), self._is_alone)
         except Unavailable:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from time import monotonic_ns
+from typing import cast
 
 from duolane.models.errors import BadInput
 from duolane.models.processing.media import Images, Media
@@ -10,9 +11,11 @@ from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.deployments.pipelines.pipeline import PICTURES, BoundPipeline
 from duolane.server.execution.dispatcher import Dispatcher
 from duolane.server.execution.refusals import refusal
+from duolane.server.execution.workers.faults import Interrupted
 from duolane.server.inference.call import Call, Responder
 from duolane.server.inference.pipelines.forecast import Forecast
 from duolane.server.inference.pipelines.run import MediaRun, TensorRun
+from duolane.server.inference.pipelines.short_cut import ShortCut
 from duolane.server.inference.pipelines.steps import Steps
 from duolane.server.inference.pipelines.values import MediaValues, TensorValues
 from duolane.server.inference.preprocessing import Preprocessors
@@ -34,17 +37,35 @@ class PipelineServable:
         self._submitter = submitter
         self._preprocessors = preprocessors
         self._responder = responder
+        self._short_cut = ShortCut(dispatcher, responder, self._try_again)
 
     def submit(self, call: Call, inputs: Tensors | Media) -> None:
-        pipeline, record = call.deployment, call.record
-        assert isinstance(pipeline, BoundPipeline)
-        record.ready_ns = monotonic_ns()
+        pipeline = cast(BoundPipeline, call.deployment)
+        call.record.ready_ns = monotonic_ns()
         if pipeline.has_crops and not isinstance(inputs, Media):
             inputs = Images(inputs[PICTURES.name].tolist())
         if isinstance(inputs, Media):
             pipeline.interpreter.reader(inputs)  # raises unless all its first steps take these
         elif pipeline.pools_embeddings:
             raise BadInput("This pipeline passes on an `embedding`, so send pictures or texts.")
+        elif self._short_cut.takes(call, pipeline, inputs):
+            return
+        self._start(call, pipeline, inputs)
+
+    def _try_again(self, call: Call, inputs: Tensors, death: Interrupted | None) -> None:
+        try:
+            self._start(call, cast(BoundPipeline, call.deployment), inputs, death)
+        except Exception as error:
+            self._responder.fail(call, error)
+
+    def _start(
+        self,
+        call: Call,
+        pipeline: BoundPipeline,
+        inputs: Tensors | Media,
+        death: Interrupted | None = None,
+    ) -> None:
+        record = call.record
         forecast, whole_ns = Forecast(pipeline, inputs), allowed_ns(call)
         record.rows, due_ns = forecast.rows, record.arrived_ns + (whole_ns or PATIENCE_NS)
         options, promise = _precisions(pipeline, call.sla.precision), None
@@ -57,7 +78,7 @@ class PipelineServable:
             values = MediaValues(pipeline, call, inputs, self._preprocessors, due_ns)
             MediaRun(call, steps, self._responder, values).start()
         else:
-            TensorRun(call, steps, self._responder, TensorValues(pipeline, inputs)).start()
+            TensorRun(call, steps, self._responder, TensorValues(pipeline, inputs), death).start()
 
     def _admit(
         self,
@@ -68,7 +89,7 @@ class PipelineServable:
         wait_ns: int,
     ) -> tuple[Sequence[Deployment], Promise]:
         record, sla, whole_ns = call.record, call.sla, allowed_ns(call)
-        now_ns, waste = record.ready_ns, pipeline.pipeline.waste.share
+        now_ns, waste = monotonic_ns(), pipeline.pipeline.waste.share
         after_ns = pipeline.handling.answering.usual_ns(0, now_ns)
         for chosen in options:
             whole = Request(

@@ -34,9 +34,10 @@ def factor(server, name, **params):
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 @pytest.mark.parametrize("sla", [{}, {"deadline_ms": 60000}])
 def test_every_protocol_gets_the_steps_outputs(server, diamond, protocol, sla):
-    outputs = PROTOCOLS[protocol](server, diamond, {"x": ROWS}, ["y", "four"], **sla).outputs
-    np.testing.assert_array_equal(outputs["y"], 2 * ROWS)
-    np.testing.assert_array_equal(outputs["four"], 4 * ROWS)
+    for rows in (ROWS, ROWS[:1]):  # one row takes the short cut, if the server is idle
+        outputs = PROTOCOLS[protocol](server, diamond, {"x": rows}, ["y", "four"], **sla).outputs
+        np.testing.assert_array_equal(outputs["y"], 2 * rows)
+        np.testing.assert_array_equal(outputs["four"], 4 * rows)
 
 
 def test_served_tells_each_steps_time_and_its_share_of_the_deadline(server, double, diamond):
