@@ -49,7 +49,9 @@ class Named:
 class Outcome:
     on_time: float
     goodput: float
-    wasted: float  # the part of the device's time that went to no on-time answer
+    # Parts of the device's time: for photos that then got no answer, and for late answers.
+    failed: float
+    late: float
 
 
 def main() -> None:
@@ -112,7 +114,7 @@ def faces(server: Server, figures: Figures, deadline: float, rounds: int, second
     photos = [_photo(count) for count in range(MOST_FACES + 1)]
     _check(server, photos)
     alone_s = 1 / run_loop(_closed_loop(server, photos, connections=1))
-    capacity = run_loop(_closed_loop(server, photos, connections=8))
+    capacity = run_loop(_closed_loop(server, photos, connections=4))
     deadline_s = deadline * alone_s
 
     def play(way: Way, rate: float, seed: int) -> Outcome:
@@ -142,7 +144,8 @@ def faces(server: Server, figures: Figures, deadline: float, rounds: int, second
                     {
                         "on time, %": 100 * outcome.on_time,
                         "on-time photos/s": outcome.goodput,
-                        "device time wasted, %": 100 * outcome.wasted,
+                        "device time of failures, %": 100 * outcome.failed,
+                        "of late answers, %": 100 * outcome.late,
                     },
                 )
 
@@ -190,10 +193,12 @@ async def _open_loop(
 ) -> Outcome:
     """Time counts from each photo's planned arrival, and a refusal is a miss."""
 
-    async def send(photo: bytes, due_s: float) -> Named | None:
-        named = await way(pool, server, photo, due_s)
-        return named if perf_counter() <= due_s else None
+    async def send(photo: bytes, due_s: float) -> None:
+        if named := await way(pool, server, photo, due_s):
+            (on_time if perf_counter() <= due_s else late).append(named.device_ms / 1000)
 
+    on_time: list[float] = []  # each answer's device time
+    late: list[float] = []
     draw, busy_before_s, tasks = random.Random(seed), _busy_s(server), []
     async with ConnectionPool(server.address, 32) as pool:
         started_s = perf_counter()
@@ -202,10 +207,10 @@ async def _open_loop(
             tasks.append(
                 asyncio.create_task(send(draw.choice(photos), started_s + at_s + deadline_s))
             )
-        on_time = [named for named in await asyncio.gather(*tasks) if named]
-    useful_s = sum(named.device_ms for named in on_time) / 1000
+        await asyncio.gather(*tasks)
     busy_s = _busy_s(server) - busy_before_s
-    return Outcome(len(on_time) / len(tasks), len(on_time) / seconds, 1 - useful_s / busy_s)
+    failed = 1 - (sum(on_time) + sum(late)) / busy_s
+    return Outcome(len(on_time) / len(tasks), len(on_time) / seconds, failed, sum(late) / busy_s)
 
 
 async def _closed_loop(server: Server, photos: Sequence[bytes], connections: int) -> float:

@@ -5,7 +5,6 @@ new requests must leave free. When a step's inputs exist, `release` and `place` 
 into an ordinary request. That is due once its share of the time that is then left has passed.
 """
 
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from duolane.server.scheduling.crops import Caution, Count
 from duolane.server.scheduling.estimator import Estimator
 from duolane.server.scheduling.messages import (
     OverloadCause,
@@ -26,73 +26,10 @@ from duolane.server.scheduling.policy import MARGIN, TIGHT_RUNS, Policy, Timelin
 from duolane.server.scheduling.reservations import Claim
 from duolane.server.scheduling.timeline import GOOD_SHARE, NEVER, Timeline
 
-# Nobody knows how many crops a picture has until its detector has run. While little device time
-# goes to requests that then miss, one is admitted if a single crop would fit. Beyond the first of
-# these shares the usual number must fit, and beyond the second nearly the most, with more margin.
-SOME_WASTE, MUCH_WASTE = 0.006, 0.009
 CAUTIOUS_MARGIN = 0.2
-WASTE_MEMORY = 256  # requests
-LATE_WASTE = 0.25  # of a late answer's time. It may still be of use, and says little about crops
 
 # A step is given up once less than this part is left of what the later ones should take.
 SHORTEST_TAIL = 0.5
-
-KEPT_COUNTS = 32
-KEPT_CALLERS = 256
-# A count that keeps requests out is never corrected, so it is forgotten after this long.
-STALE_COUNTS_NS = 5_000_000_000
-
-
-class Count(NamedTuple):
-    """How many rows or tokens something will have."""
-
-    least: int  # below which a deadline is too tight
-    usual: int
-    high: int
-
-    def times(self, other: "Count") -> "Count":
-        return Count(self.least * other.least, self.usual * other.usual, self.high * other.high)
-
-
-ONE = Count(1, 1, 1)
-
-
-class CropCounts:
-    """How many detections a picture has had lately. Each caller's pictures are counted apart."""
-
-    def __init__(self) -> None:
-        self._by_caller: dict[str, tuple[deque[int], int]] = {}  # with when it was last added to
-
-    def note(self, caller: str, crops: int, now_ns: int) -> None:
-        counts, _ = self._by_caller.pop(caller, (deque(maxlen=KEPT_COUNTS), 0))
-        counts.append(crops)
-        self._by_caller[caller] = counts, now_ns
-        if len(self._by_caller) > KEPT_CALLERS:
-            del self._by_caller[next(iter(self._by_caller))]
-
-    def expect(self, caller: str, now_ns: int) -> Count:
-        counts, seen_ns = self._by_caller.get(caller, ((), 0))
-        if not counts or now_ns - seen_ns > STALE_COUNTS_NS:
-            return ONE
-        ranked = sorted(counts)
-        usual = ranked[(len(ranked) - 1) // 2]
-        return Count(min(1, usual), usual, ranked[len(ranked) * 15 // 16])
-
-
-class Waste:
-    """The recent part of a pipeline's device time that went to requests that then missed."""
-
-    def __init__(self) -> None:
-        self._spent_ns = self._wasted_ns = 0.0
-
-    def note(self, device_ns: int, failed: bool, is_late: bool = False) -> None:
-        lost = 1 if failed else LATE_WASTE * is_late
-        self._spent_ns += device_ns - self._spent_ns / WASTE_MEMORY
-        self._wasted_ns += lost * device_ns - self._wasted_ns / WASTE_MEMORY
-
-    @property
-    def share(self) -> float:
-        return self._wasted_ns / (self._spent_ns or 1)
 
 
 class Stage(Struct, frozen=True):
@@ -152,7 +89,7 @@ class PipelinePolicy:
         self._policy = policy
 
     def admit(
-        self, whole: Request, stages: Sequence[Stage], now_ns: int, waste: float = 0
+        self, whole: Request, stages: Sequence[Stage], now_ns: int, caution: Caution
     ) -> Promise | Refused:
         """`whole` has the pipeline's deadline and priority. Its routes and rows are not read."""
         deadline_ns = whole.deadline_ns
@@ -170,9 +107,11 @@ class PipelinePolicy:
             is_tight = whole.allowed_ns < TIGHT_RUNS * (_end_ns(plan) - now_ns)
             lines = {name: _as_seen_by(whole, line) for name, line in lines.items()}
             busy_ns = {name: _ahead_ns(line, deadline_ns, now_ns) for name, line in lines.items()}
-            is_cautious = waste > MUCH_WASTE
+            is_cautious = caution is Caution.HIGH
             plan = _plan(stages, _CAUTIOUS if is_cautious else _LIKELY, now_ns, busy_ns)
-            needed = plan if waste > SOME_WASTE else _plan(stages, _HOPEFUL, now_ns, busy_ns)
+            needed = (
+                _plan(stages, _HOPEFUL, now_ns, busy_ns) if caution is Caution.HOPEFUL else plan
+            )
             margin = CAUTIOUS_MARGIN if is_cautious else 0 if is_tight else MARGIN
             fits = all(
                 self._has_room(whole, needed, *each, margin, now_ns) for each in lines.items()

@@ -1,7 +1,6 @@
 """Loading a pipeline. It has no files, so that means waiting for its steps' models."""
 
 import asyncio
-from contextlib import suppress
 from time import monotonic
 
 from duolane.models.config import ModelConfig
@@ -32,14 +31,19 @@ async def open_pipeline(
     report("waiting for its steps' models")
     models = {step.model for step in pipeline.graph.steps} - {name}
     limit_s = monotonic() + LONGEST_WAIT_S
-    while any(_is_loading(index, model) for model in models) and monotonic() < limit_s:
+    while True:
+        try:
+            await _wake_steps(index, pipeline)
+            return pipeline
+        except (BadConfig, NotReady):
+            if monotonic() > limit_s or not any(_is_loading(index, model) for model in models):
+                if checks:
+                    raise
+                return pipeline
         await asyncio.sleep(POLL_S)
-    with suppress(*(() if checks else (BadConfig, NotReady))):
-        await wake_steps(index, pipeline)
-    return pipeline
 
 
-async def wake_steps(index: VersionIndex, pipeline: Pipeline) -> None:
+async def _wake_steps(index: VersionIndex, pipeline: Pipeline) -> None:
     """Load the dormant versions that its steps name. Raises as `Pipeline.resolve` does."""
     while True:
         try:

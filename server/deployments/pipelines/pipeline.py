@@ -21,9 +21,9 @@ from duolane.server.deployments.loaded_model import Deployment, LoadedModel
 from duolane.server.deployments.pipelines.wiring import Wiring, wire_model, wire_pipeline
 from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.deployments.versions.states import DORMANT, VersionEntry
+from duolane.server.scheduling.crops import CropCounts, Outcomes
 from duolane.server.scheduling.estimator import RecentTimes
 from duolane.server.scheduling.messages import Mode
-from duolane.server.scheduling.pipelines import CropCounts, Waste
 
 DEEPEST = 4  # pipelines within pipelines, the outermost included
 KEPT_BINDINGS = 16  # a split alias gives several
@@ -75,7 +75,7 @@ class Pipeline(Deployment):
         self.name = name
         self.graph: PipelineConfig = config.pipeline
         self.history: defaultdict[str, StepHistory] = defaultdict(StepHistory)
-        self.waste = Waste()
+        self.outcomes = Outcomes()
         self._index = index
         self._bindings: dict[tuple[Deployment, ...], BoundPipeline] = {}
         # Steps that name the same alias get the same version.

@@ -118,12 +118,12 @@ class _Graph:
         sources: dict[str, Source] = {}
         if config.each:
             crops_of: int | None = self._detector(name, split_source(config.each)[0])
+            if not all(step.reads_media for step in part.first_steps):
+                raise _unfit(name, f"gets crops, but {config.model!r} takes only tensors")
         else:
             sources = self._sources(config, part)
             crops_of = self._common_crops(name, sources)
         reads_media = all(source.step == FROM_REQUEST for source in sources.values())
-        if part.has_crops and not reads_media:
-            raise _unfit(name, "cuts crops, so it takes the request's picture and no tensors")
 
         def moved(source: Source) -> Source:
             return source._replace(step=first + source.step)
@@ -156,6 +156,7 @@ class _Graph:
     def finish(self, config: PipelineConfig) -> Wiring:
         read = {name for step in config.steps if not step.each for name in step.after}
         cropped = {name for step in config.steps if step.each for name in step.after}
+        cropped |= {name for name, own in self._results.items() if own != self._own_results(name)}
         last = [step.name for step in config.steps if step.name not in read - cropped]
         results = sorted(step for name in last for step in self._results[name])
         wiring = Wiring(self._steps, self._inputs, {}, results)
@@ -168,9 +169,11 @@ class _Graph:
 
     def _sources(self, config: StepConfig, part: Wiring) -> dict[str, Source]:
         name, known = config.name, {**part.inputs, **part.optional_inputs}
-        if part.has_crops and not config.inputs:
+        if part.has_crops:
+            if config.inputs:
+                raise _unfit(name, "cuts crops from the request's picture, so it has no `inputs`")
             return {}
-        texts = config.inputs or {key: f"{REQUEST}.{key}" for key in part.inputs}
+        texts = config.inputs or {key: self._as_sent(name, t) for key, t in part.inputs.items()}
         for key in texts.keys() - known.keys():
             raise _unfit(name, f"gives {key!r:.150}, but the inputs are {list(part.inputs)}")
         for key in part.inputs.keys() - texts.keys():
@@ -192,6 +195,11 @@ class _Graph:
                 self._inputs[tensor] = replace(common, name=tensor)
             sources[key] = source
         return sources
+
+    def _as_sent(self, step: str, tensor: TensorSpec) -> str:
+        """Models that read the same picture may give one name to inputs of different sizes."""
+        is_free = _common(self._inputs.get(tensor.name, tensor), tensor)
+        return f"{REQUEST}.{tensor.name}" if is_free else f"{REQUEST}.{step}.{tensor.name}"
 
     def _output(self, reader: str, text: str) -> Output:
         step, tensor = split_source(text)

@@ -9,8 +9,9 @@ from duolane.models.spec import Tensors
 from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.deployments.pipelines.pipeline import BoundPipeline, Seen, in_step
 from duolane.server.deployments.routes import Routes
+from duolane.server.scheduling.crops import ONE, Count
 from duolane.server.scheduling.messages import Mode, Route
-from duolane.server.scheduling.pipelines import ONE, Count, Stage
+from duolane.server.scheduling.pipelines import Stage
 
 
 class Forecast:

@@ -89,7 +89,7 @@ class PipelineServable:
         wait_ns: int,
     ) -> tuple[Sequence[Deployment], Promise]:
         record, sla, whole_ns = call.record, call.sla, allowed_ns(call)
-        now_ns, waste = monotonic_ns(), pipeline.pipeline.waste.share
+        now_ns, outcomes = monotonic_ns(), pipeline.pipeline.outcomes
         after_ns = pipeline.handling.answering.usual_ns(0, now_ns)
         for chosen in options:
             whole = Request(
@@ -104,10 +104,12 @@ class PipelineServable:
                 priority=sla.priority,
             )
             stages = forecast.stages(chosen, sla.mode, call.hold.caller, wait_ns, now_ns)
-            verdict = self._dispatcher.pipelines.admit(whole, stages, now_ns, waste)
+            verdict = self._dispatcher.pipelines.admit(whole, stages, now_ns, outcomes.caution)
             if isinstance(verdict, Promise):
+                outcomes.note_verdict(None)
                 return chosen, verdict
             refused = verdict
+        outcomes.note_verdict(refused)
         if isinstance(refused, TooTight) and refused.fastest_ns < NEAR_MISS * whole_ns:
             for deployment in chosen:  # if their costs are too high, refusals will never show it
                 deployment.model.doubt_costs()

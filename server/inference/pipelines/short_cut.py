@@ -123,7 +123,8 @@ def _find_way(pipeline: BoundPipeline, routes: Sequence[Routes]) -> _Way:
     first, run_ns = targets[0], sum(target.costs.profiled_ns(1) for target in targets)
     if run_ns > QUICK_RUN_NS or any(target.worker != first.worker for target in targets):
         return _Way(routes)
-    links, shapes = [], {}
+    links = []
+    shapes: dict[str, Shape] = {}
     for step, target, each in zip(steps, targets, routes, strict=True):
         sources = {name: (source.step, source.name) for name, source in step.inputs.items()}
         links.append(Link(target.runner, target.sizes, sources))
@@ -164,8 +165,8 @@ def _served(
         share_ns = (deadline_ns - at_ns) * run_ns // (rest_ns or 1) if deadline_ns else 0
         named = step.name, step.model, step.version, 1, (at_ns - arrived_ns) // 1000 / 1000
         times = 0, 0, run_ms, 0, run_ms, run_ms, share_ns // 1000 / 1000
-        lane = "throughput", device.backend, device.name, target.precision, reason, target.fallback
-        served.append(ServedStep(*named, *times, 1, *lane))
+        lane = "throughput", device.backend, device.name, target.precision
+        served.append(ServedStep(*named, *times, 1, *lane, reason, target.fallback))
         own = structs.replace(run, started_ns=at_ns, ended_ns=(ended_ns := at_ns + run_ns))
         step.deployment.usage.count_answers(own, 1, 1, at_ns, at_ns, ended_ns)
         pipeline.history[index].runs.append(("throughput", 1, run_ns))

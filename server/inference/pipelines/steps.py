@@ -142,7 +142,7 @@ class Steps:
                 served.append(step := self._served(index, progress))
                 device_ms += step.device_ms
         if self._promise and device_ms:
-            pipeline.pipeline.waste.note(int(1e6 * device_ms), expired, is_late)
+            pipeline.pipeline.outcomes.note_end(int(1e6 * device_ms), expired, is_late)
         return served
 
     def as_one(self) -> Completion:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 
+from duolane.server.scheduling.crops import ONE, CropCounts, Outcomes
 from duolane.server.scheduling.messages import Admitted, Expire, Pause, Request, Resume, Start
-from duolane.server.scheduling.pipelines import ONE, CropCounts, Promise, Stage, Waste
+from duolane.server.scheduling.pipelines import Promise, Stage
 from duolane.server.scheduling.scheduler import Scheduler
 from duolane.server.scheduling.timeline import NEVER
 from tests.server.scheduling.scenes import MS, SHARED_CPU, Model
@@ -40,7 +41,7 @@ class Faces:
     def __init__(self, workers=SHARED_CPU, by_client=False, noise=0.0):
         self.scheduler, self.by_client = Scheduler(workers), by_client
         self.models = Model(workers, 4, {1: 5}), Model(workers, 10, {1: 11, 8: 80})
-        self.counts, self.waste = CropCounts(), Waste()
+        self.counts, self.outcomes = CropCounts(), Outcomes()
         self._ids, self._events, self._runs, self._steps = count(10**6), [], {}, {}
         self._pace = partial(random.Random(0).lognormvariate, 0, noise)
 
@@ -70,7 +71,8 @@ class Faces:
             crops = self.counts.expect("", now_ns)
             stages = [Stage(find, ONE), Stage(name, crops, [0], CUTTING_NS)]
             whole = self._request(photo, 0, now_ns)
-            verdict = self.scheduler.pipelines.admit(whole, stages, now_ns, self.waste.share)
+            verdict = self.scheduler.pipelines.admit(whole, stages, now_ns, self.outcomes.caution)
+            self.outcomes.note_verdict(None if isinstance(verdict, Promise) else verdict)
             if not isinstance(verdict, Promise):
                 return self._end(photo, "refused")
             photo.promise = verdict
@@ -130,7 +132,9 @@ class Faces:
         photo.ending = ending
         if photo.promise:
             photo.promise.release_all()
-            self.waste.note(photo.device_ns, ending in ("failed", "refused"), ending == "late")
+            self.outcomes.note_end(
+                photo.device_ns, ending in ("failed", "refused"), ending == "late"
+            )
 
 
 def on_time(played):

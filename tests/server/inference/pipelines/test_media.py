@@ -114,6 +114,13 @@ def test_a_crop_goes_on_through_further_steps_and_detectors(server, namer, embed
     assert square["detections"][3]["box"] == [90, 60, 120, 80]
 
 
+def test_models_of_different_sizes_read_one_picture_side_by_side(server, namer):
+    described = made(server, "pipe-both", [step("find", "squares"), step("whole", "colours")])
+    assert [each["name"] for each in described["inputs"]] == ["x", "whole.x"]
+    [result] = server.answer("pipe-both", photo(GREEN), deadline_ms=60000)["results"]
+    assert (len(result["detections"]), names([result])) == (1, ["green"])
+
+
 def test_a_step_that_would_add_nothing_to_a_detection_is_refused(server, namer):
     server.upload("mute-colours", COLOURS, {"image": {}, **NO_OPENCL})
     steps = [step("find", "squares"), step("name", "mute-colours", each="find")]
