@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.browser import press, region, run_copied, visit
@@ -51,6 +52,7 @@ def test_a_chat_shows_its_answers_and_their_pace_beside_the_promise(server, brow
         expect(page.get_by_role("dialog")).to_contain_text("Longest gap")
 
 
+@pytest.mark.slow
 def test_a_model_without_a_template_goes_on_with_a_text_until_it_is_stopped(server, browser):
     name = upload_talker(server, "try-plain", chat_template=None, end_tokens=[])
     with visit(browser, server, f"/#/try/{name}") as page:

@@ -91,6 +91,22 @@ def test_a_client_that_leaves_ends_its_generation_and_its_lease(server, is_strea
     server.delete(f"/models/{name}").raise_for_status()  # which waits for every lease
 
 
+def test_a_stream_that_has_no_room_gets_a_plain_429_until_another_leaves(server, talker):
+    def status():
+        with server.stream("POST", "/v1/completions", json={"model": talker, **ENDLESS}) as answer:
+            assert answer.is_success or answer.headers["retry-after"]
+            return answer.status_code
+
+    with ExitStack() as stack, steps_held(server):
+        request = completion_request(talker, **ENDLESS)
+        streams = [stack.enter_context(connected(server, request)) for _ in range(3)]
+        for connection in streams:  # which take a caller's share of the cache
+            assert connection.recv(12) == b"HTTP/1.1 200"
+        assert status() == 429
+        streams[0].close()
+        eventually(lambda: status() == 200)
+
+
 def test_a_slow_reader_holds_nobody_up_and_later_gets_every_event(server):
     name = upload_talker(server, "events-slow")
     with stalled(server, completion_request(name, **WORDY | {"max_tokens": 400})) as connection:

@@ -301,3 +301,19 @@ def test_answers_and_chunks_are_as_the_schema_says(server, client):
         for chunk in chunks:
             listed = operation["responses"]["200"]["content"]["text/event-stream"]
             api.validate(chunk, listed["schema"])
+
+
+@pytest.mark.slow
+def test_an_older_version_and_a_variant_answer_when_they_are_named(server, client, words, greedy):
+    name = upload_talker(server, "oa-versions")
+    upload_talker(server, name, max_tokens=3)
+    server.post(f"/models/{name}/quantize").raise_for_status()
+
+    def answer(model, **sla):
+        return client.completions.create(model=model, prompt=PROMPT, temperature=0, extra_body=sla)
+
+    assert (answer(name).version, answer(name).usage.completion_tokens) == (2, 3)
+    older = answer(f"{name}:1", max_tokens=LENGTH)
+    assert (older.version, older.choices[0].text) == (1, words.decode(greedy[1]))
+    assert answer(name, precision="int8").served["precision"] == "int8"
+    assert answer(name, precision="auto", per_token_ms=60_000).served["precision"] == "fp32"
