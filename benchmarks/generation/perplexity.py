@@ -12,7 +12,6 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import onnx
-import tokenizers
 
 from benchmarks.figures import Figures
 from benchmarks.generation.services import HUB_NAME, llama_command
@@ -21,6 +20,7 @@ from duolane.backends.base import Runner, load_now
 from duolane.backends.catalog import KERNELS, Catalog
 from duolane.backends.steps import BLOCK_TOKENS, NOTHING, GeneratorRequest, Picks, Step
 from duolane.models.importers.hub import import_from_hub
+from duolane.models.processing.tokenizer import Tokenizer
 from duolane.models.quantize.decoder import quantize_decoder
 
 CHUNK, CHUNKS = 512, 16
@@ -33,8 +33,8 @@ def measure(options: Namespace) -> Figures:
         folder = Path(name)
         (text := folder / "text.txt").write_text(TEXT)
         source = import_from_hub(HUB_NAME, folder)
-        tokenizer = tokenizers.Tokenizer.from_file(str(source.tokenizer))
-        chunks = np.reshape(tokenizer.encode(TEXT).ids[: CHUNKS * CHUNK], (CHUNKS, CHUNK))
+        ids = Tokenizer(source.tokenizer).encode(TEXT, CHUNKS * CHUNK)
+        chunks = np.reshape(ids, (CHUNKS, CHUNK))
         models = {"16-bit": source.model, "8-bit": folder / "int8.onnx"}
         onnx.save(quantize_decoder(onnx.load(source.model)), models["8-bit"])
         for precision in options.precisions:

@@ -69,9 +69,13 @@ class GenerationServable:
             await until_awake(call, within_ns)
         deployments = candidates(call, has_promise=bool(first_ms or gap_ms))
         ids = await self._tokenize(call, language, prompt, within_ns)
+        max_tokens = language.answer_tokens(len(ids), prompt.max_tokens)
+        if prompt.max_tokens is None:
+            room = call.deployment.model.generators[0].cache_tokens - len(ids)
+            max_tokens = max(1, min(max_tokens, room))
         generation = Generation(
             prompt=ids,
-            max_tokens=language.answer_tokens(len(ids), prompt.max_tokens),
+            max_tokens=max_tokens,
             end_tokens=() if prompt.ignores_end_tokens else config.end_tokens,
             temperature=prompt.temperature,
             top_p=prompt.top_p,

@@ -34,6 +34,8 @@ def test_the_description_and_the_metrics_show_the_cache(server, small_cache):
 def test_what_could_never_fit_in_the_cache_is_a_bad_request(server, small_cache):
     refused = complete(server, "small-cache", max_tokens=100)
     assert refused.status_code == 400 and "cache's 128" in refused.json()["message"]
+    unlimited = complete(server, "small-cache", max_tokens=None).json()
+    assert unlimited["usage"]["total_tokens"] == 128
 
 
 def test_a_language_model_still_takes_tensors(server, small_cache):
