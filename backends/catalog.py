@@ -59,7 +59,7 @@ class Inventory:
         if precision == "fp16" and not any(device.has_fp16 for device in used):
             names = ", ".join(f"{device.name} ({device.backend})" for device in used)
             raise BadInput(
-                "FP16 needs a CUDA GPU or an OpenCL device with cl_khr_fp16, and this server uses "
+                "FP16 needs a GPU or an OpenCL device with cl_khr_fp16, and this server uses "
                 f"neither: {names}. Ask for int8 instead."
             )
 
