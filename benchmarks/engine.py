@@ -91,10 +91,10 @@ def check(engines: Mapping[str, Run]) -> float:
     return errors["opencl"]
 
 
-def time_ms(run: Run, gap_s: float) -> float:
+def time_ms(run: Run, gap_s: float, seconds: float = ROUND_S) -> float:
     time.sleep(0.15)  # lets the threads of the engine before this one stop spinning
     run()
-    times, end = [], time.perf_counter() + ROUND_S
+    times, end = [], time.perf_counter() + seconds
     while len(times) < 5 or time.perf_counter() < end:
         if gap_s:
             time.sleep(gap_s)

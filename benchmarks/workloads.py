@@ -90,12 +90,13 @@ BUILDERS: dict[str, Callable[[], onnx.ModelProto]] = {
 }
 
 
-def model_file(name: str) -> Path:
+def model_file(name: str, builder: Callable[[], onnx.ModelProto] | None = None) -> Path:
+    """`builder` is for a model that is not one of BUILDERS."""
     path = user_cache_path("duolane") / "benchmarks" / f"{name}.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         staged = path.with_suffix(".partial")
-        staged.write_bytes(BUILDERS[name]().SerializeToString())
+        staged.write_bytes((builder or BUILDERS[name])().SerializeToString())
         staged.replace(path)
     return path
 

@@ -1,0 +1,1 @@
+"""`make gpu-check`: proves both lanes on a GPU, or without one rehearses that on the CPU."""
