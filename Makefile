@@ -10,11 +10,12 @@ ENGINE := $(addprefix tests/backends/,graph opencl overlay inspection test_hybri
 INTEL := $(CURDIR)/build/intel
 POCL := $(CURDIR)/build/pocl
 EMULATOR := $(CURDIR)/build/fpga
+CUDA_PINS := deploy/cuda-requirements.txt
 SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: openapi-client fuzz frameworks openvino run test test-slow test-export test-hub test-kernels test-intel test-pocl test-fpga fpga-emulator conformance lint format setup gpu kserve peers infinity llama-cpp text-models pins
+.PHONY: openapi-client fuzz frameworks openvino run test test-slow test-export test-hub test-kernels test-intel test-pocl test-fpga fpga-emulator conformance lint format setup gpu gpu-check kserve peers infinity llama-cpp text-models pins
 
 run: $(READY)  ## Serve the demo model. Flags go in ARGS, as in ARGS="--port 9000".
 	$(BIN)/duolane serve --demo $(ARGS)
@@ -102,11 +103,14 @@ $(READY): pyproject.toml constraints.txt
 
 # The two wheels hold the same files, so the GPU one must replace the other, not join it.
 gpu: $(READY)  ## Swap ONNX Runtime for its CUDA build, now and after each later install.
-	$(BIN)/pip install 'onnxruntime-gpu[cuda,cudnn]'
+	$(BIN)/pip install --constraint constraints.txt --requirement $(CUDA_PINS)
 	$(BIN)/pip uninstall --yes onnxruntime
-	$(BIN)/pip install --force-reinstall --no-deps onnxruntime-gpu
+	$(BIN)/pip install --force-reinstall --no-deps "$$(grep ^onnxruntime-gpu $(CUDA_PINS))"
 	@touch .venv/.gpu
 	$(BIN)/duolane devices
+
+gpu-check: $(READY)  ## Check and time both lanes on a GPU, in under 8 minutes. Without one, rehearse.
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 # Apart from .venv, because kserve needs an older psutil than Duolane does.
 kserve: $(READY)  ## Install kserve's clients and test them. From then on `make test` does too.

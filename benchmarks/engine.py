@@ -21,6 +21,7 @@ import numpy as np
 import onnxruntime as ort
 
 from benchmarks.peak import peak_meter
+from benchmarks.timing import TOLERANCE, time_ms
 from benchmarks.workloads import model_file
 from duolane.backends.base import BuildRequest, load_now
 from duolane.backends.opencl import devices
@@ -31,8 +32,6 @@ Run = Callable[[], list[Tensor]]
 
 MODELS = ("resnet18", "resnet50", "googlenet", "squeezenet", "ultraface", "minilm:16", "minilm:128")
 OPENVINO = Path(__file__).parent / ".peers/openvino"
-TOLERANCE = 1e-4  # of the largest output
-ROUND_S = 0.25  # for each engine
 
 
 def sample_inputs(session: ort.InferenceSession, tokens: int) -> Tensors:
@@ -89,19 +88,6 @@ def check(engines: Mapping[str, Run]) -> float:
         if not errors[name] < TOLERANCE:
             raise SystemExit(f"{name} is off by {errors[name]:.1e} of the largest output.")
     return errors["opencl"]
-
-
-def time_ms(run: Run, gap_s: float, seconds: float = ROUND_S) -> float:
-    time.sleep(0.15)  # lets the threads of the engine before this one stop spinning
-    run()
-    times, end = [], time.perf_counter() + seconds
-    while len(times) < 5 or time.perf_counter() < end:
-        if gap_s:
-            time.sleep(gap_s)
-        start = time.perf_counter()
-        run()
-        times.append(1e3 * (time.perf_counter() - start))
-    return median(times)
 
 
 def measure(case: str, backend: OpenCLBackend, folder: Path, arguments: argparse.Namespace) -> str:

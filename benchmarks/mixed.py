@@ -17,7 +17,6 @@ from benchmarks.servers import Server, duolane_serving
 from duolane.server.loadgen import wire
 from duolane.server.loadgen.arrivals import RequestClass, assign, poisson, tight_and_relaxed
 from duolane.server.loadgen.client import open_loop
-from duolane.server.loadgen.plot import panels
 from duolane.server.loadgen.report import TARGET, LoadReport, summarize
 
 OURS = "duolane"
@@ -169,6 +168,10 @@ def _note_capacities(history: Mapping[str, Rounds], figures: Figures) -> None:
 
 
 def _plot(history: Mapping[str, Rounds], figures: Figures, path: Path) -> None:
+    from duolane.server.loadgen.plot import (
+        panels,
+    )  # here, since others use `Run` without matplotlib
+
     path.parent.mkdir(parents=True, exist_ok=True)
     with panels(path, 3, "ResNet-18: 25% tight and 75% relaxed requests") as row:
         tight, relaxed, goodput = row

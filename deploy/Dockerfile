@@ -35,9 +35,9 @@ RUN /opt/duolane/bin/pip install --no-deps .
 
 # The two wheels hold the same files, so the GPU one must replace the other. It brings CUDA along.
 FROM build AS build-cuda
+COPY deploy/cuda-requirements.txt ./
 RUN /opt/duolane/bin/pip uninstall --yes onnxruntime \
-    && /opt/duolane/bin/pip install --constraint constraints.txt \
-        "onnxruntime-gpu[cuda,cudnn]==$(sed -n 's/^onnxruntime==//p' constraints.txt)"
+    && /opt/duolane/bin/pip install --constraint constraints.txt --requirement cuda-requirements.txt
 COPY . .
 RUN /opt/duolane/bin/pip install --no-deps .
 

@@ -1,5 +1,5 @@
 # docker compose -f deploy/compose.yaml up         on the CPU
-# docker compose -f deploy/compose.yaml up cuda    on NVIDIA GPUs
+# docker compose -f deploy/compose.yaml up cuda    on NVIDIA GPUs, with driver 580 or later
 name: duolane
 
 x-server: &server
@@ -26,6 +26,7 @@ services:
   cuda:
     <<: *server
     profiles: [cuda]
+    command: [serve, --demo, --strict-hosts, --cuda=required]
     image: duolane:0.1.0-cuda
     pull_policy: build
     build: {context: .., dockerfile: deploy/Dockerfile, target: cuda}

@@ -38,6 +38,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         environment = _environment(scratch)
+        if not options.rehearse:
+            environment = _nvidias_opencl(scratch) | environment
         Setup(scratch, must_rehearse=options.rehearse).save()
         for number, step in enumerate(STEPS):
             # Each gets its share of the time that is left, so what one spares goes to the others.
@@ -87,20 +89,18 @@ def _environment(scratch: Path) -> dict[str, str]:
     (described / "METADATA").write_text(f"Name: duolane\nVersion: {release}\n")
     given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("DUOLANE_")}
-    return (
-        _nvidias_opencl(scratch)
-        | inherited
-        | {
-            "PYTHONPATH": os.pathsep.join([str(site), *(str(Path(p).absolute()) for p in given)]),
-            "XDG_CACHE_HOME": str(scratch / "user-cache"),  # where `model_file` keeps the models
-            "ORT_DISABLE_TELEMETRY": "1",
-            "HF_HUB_OFFLINE": "1",
-        }
-    )
+    return inherited | {
+        "PYTHONPATH": os.pathsep.join([str(site), *(str(Path(p).absolute()) for p in given)]),
+        "XDG_CACHE_HOME": str(scratch / "user-cache"),  # where `model_file` keeps the models
+        "ORT_DISABLE_TELEMETRY": "1",
+        "HF_HUB_OFFLINE": "1",
+    }
 
 
 def _nvidias_opencl(scratch: Path) -> dict[str, str]:
     """A container gets NVIDIA's OpenCL library with the GPU, but no file that registers it."""
+    if any(Path("/etc/OpenCL/vendors").glob("*nvidia*")):
+        return {}
     try:
         ctypes.CDLL(NVIDIA_OPENCL)
     except OSError:

@@ -12,7 +12,6 @@ import msgspec
 import onnxruntime as ort
 
 from benchmarks import energy as counters
-from benchmarks.engine import TOLERANCE, time_ms
 from benchmarks.figures import in_turn
 from benchmarks.gpu_check.machine import catalog, kernel_device, session_device
 from benchmarks.gpu_check.models import Answers, file_of, inputs_of
@@ -27,6 +26,7 @@ from benchmarks.gpu_check.steps import (
     Lacking,
     Setup,
 )
+from benchmarks.timing import TOLERANCE, time_ms
 from duolane.backends.base import load_now
 from duolane.backends.ort.session import CPU, CUDA
 from duolane.backends.sequences import Packing

@@ -15,7 +15,7 @@ EVERYTHING = {
     "s3": S3["s3"] | {"endpoint": "http://s3:8333", "region": "eu-west-1", "existingSecret": "s3"},
     "settings": {"max-queue": 2_000_000, "log-requests": True, "demo": False, "tune-s": 0},
     "tls": {"existingSecret": "certificate"},
-    "gpu": {"count": 2},
+    "gpu": {"count": 2, "memoryBudgetMib": 12_000},
     "fpga": {"count": 1, "resourceName": "example.com/fpga", "overlayBinary": "/cards/a.aocx"},
     "ingress": {"enabled": True, "className": "x", "hosts": ["ai.example"], "tlsSecret": "edge"},
     "autoscaling": {"enabled": True, "targetCpuPercent": 80},

@@ -69,6 +69,16 @@ def test_cards_join_the_limits_and_an_nvidia_one_picks_the_cuda_image(default, f
     assert container["image"] == pod_of(default)["containers"][0]["image"] + "-cuda"
 
 
+def test_a_pod_that_is_given_an_nvidia_gpu_must_be_able_to_use_it(default, full):
+    others = render({"gpu": {"count": 1, "resourceName": "amd.com/gpu"}})
+    excused = render({"gpu": {"count": 1}, "settings": {"cuda": "none"}})
+    found = [
+        settings_of(pod_of(each)["containers"][0]) for each in (full, default, others, excused)
+    ]
+    assert [settings.cuda for settings in found] == ["required", "auto", "auto", "none"]
+    assert [settings.gpu_memory_budget_mib for settings in found] == [12_000, None, None, None]
+
+
 def test_the_autoscaler_owns_the_count_and_follows_deadline_pressure(full):
     assert "replicas" not in full["Deployment"]["spec"]
     assert full["HorizontalPodAutoscaler"]["spec"]["metrics"][0]["pods"] == {

@@ -1,9 +1,11 @@
 import json
+import re
 import tomllib
 
 import pytest
 import yaml
 
+from duolane.backends.ort.devices import NEEDS
 from duolane.models.errors import Forbidden
 from duolane.server.auth.gate import Gate
 from tests.deploy.chart import kserve_pod, settings_of
@@ -62,3 +64,15 @@ def test_kserves_callers_cannot_download_the_model(tmp_path):
     with running(tmp_path / "data", *flags) as server:
         for path in ("file", "versions/1/file", "versions/1/files/weights.bin"):
             assert_error(server.get(f"/models/m/{path}"), 403, "forbidden", "--no-downloads")
+
+
+def test_the_cuda_build_has_the_pinned_release_and_all_name_the_driver_that_it_needs():
+    pins = (DEPLOY / "cuda-requirements.txt").read_text()
+    release = re.search(
+        r"^onnxruntime(==.+)", (DEPLOY.parent / "constraints.txt").read_text(), re.M
+    )
+    assert f"onnxruntime-gpu[cuda,cudnn]{release[1]}\n" in pins
+    driver, capability, _ = NEEDS[re.search(r"nvidia-cuda-runtime==(\d+)", pins)[1]]
+    for file in (CHART / "values.yaml", CHART / "templates/NOTES.txt", DEPLOY / "../docs/gpu.md"):
+        assert f"driver {driver}" in file.read_text()
+        assert f"compute capability {capability}" in file.read_text()

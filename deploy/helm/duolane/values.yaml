@@ -52,9 +52,12 @@ readOnly: false
 resources:
   requests: {cpu: 2, memory: 4Gi}
   limits: {cpu: 2, memory: 4Gi}
+# An NVIDIA GPU needs driver 580 or later, and compute capability 7.5 or later: a T4, but no V100.
+# A pod that cannot use its GPU stays unready, and its log says why. See docs/gpu.md.
 gpu:
   count: 0
   resourceName: nvidia.com/gpu
+  memoryBudgetMib: 0 # for the models on each GPU. 0 is 80% of its memory; set it on a shared card
 fpga:
   count: 0
   resourceName: "" # as the card's device plugin lists it

@@ -31,7 +31,7 @@ metadata:
 {{- end }}
 
 {{- define "duolane.image" -}}
-{{- $cuda := and .Values.gpu.count (hasPrefix "nvidia.com/" .Values.gpu.resourceName) -}}
+{{- $cuda := include "duolane.hasCuda" . -}}
 {{- .Values.image.repository }}:{{ .Values.image.tag | default (print .Chart.AppVersion (ternary "-cuda" "" (not (not $cuda)))) -}}
 {{- end }}
 
@@ -43,7 +43,11 @@ metadata:
 {{- if .Values.tls.existingSecret }}https{{ else }}http{{ end -}}
 {{- end }}
 
-{{/* These three give "true" or nothing. */}}
+{{/* These four give "true" or nothing. */}}
+{{- define "duolane.hasCuda" -}}
+{{- if and .Values.gpu.count (hasPrefix "nvidia.com/" .Values.gpu.resourceName) }}true{{ end -}}
+{{- end }}
+
 {{- define "duolane.isStateless" -}}
 {{- if or .Values.s3.url (and .Values.modelRepository.volume .Values.readOnly) }}true{{ end -}}
 {{- end }}
@@ -83,6 +87,12 @@ metadata:
 {{- $_ = set $flags "read-only" $v.readOnly }}
 {{- $_ = set $flags "store" $v.s3.url }}
 {{- $_ = set $flags "overlay-binary" $v.fpga.overlayBinary }}
+{{- if include "duolane.hasCuda" . }}
+{{- $_ = set $flags "cuda" "required" }}
+{{- end }}
+{{- with $v.gpu.memoryBudgetMib }}
+{{- $_ = set $flags "gpu-memory-budget-mib" . }}
+{{- end }}
 {{- if $v.auth.disabled }}
 {{- $_ = set $flags "no-auth" true }}
 {{- else }}
