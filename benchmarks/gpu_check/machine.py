@@ -3,12 +3,12 @@
 import os
 import platform
 from contextlib import suppress
-from dataclasses import replace
 from importlib import import_module
 
 from benchmarks.gpu_check.steps import Lacking, Setup
 from duolane.backends.base import Device
 from duolane.backends.catalog import NO_DEVICE, ONNX_RUNTIME, OPENCL, Catalog
+from duolane.backends.opencl.devices import AS_GPU
 from duolane.backends.ort.nvidia import cuda_gpus
 
 THREADS = len(os.sched_getaffinity(0))
@@ -60,12 +60,10 @@ def _nvidia(setup: Setup) -> None:
 
 def kernel_device(setup: Setup) -> Device:
     """Where our GPU kernels run. In a rehearsal that is the CPU's OpenCL device."""
-    found = catalog(setup).survey(OPENCL)
-    for device in (*found.chosen, *found.found):
-        if device.hardware == setup.hardware:
+    found = catalog(setup).survey(OPENCL, None if setup.gpu else AS_GPU)
+    for device in found.chosen:
+        if not setup.gpu or device.hardware == setup.hardware:
             return device
-        if not setup.gpu and device.kind == "cpu":
-            return replace(device, kind="gpu")
     raise Lacking(" ".join(found.notes) or "OpenCL does not list this GPU.")
 
 

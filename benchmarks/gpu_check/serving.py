@@ -14,6 +14,8 @@ from benchmarks.gpu_check.steps import BATCH, ON_TIME, RIGHT, TIGHT_ON_TIME, Lac
 from benchmarks.mixed import CONTENDERS, OURS, Run
 from benchmarks.reference import Reference
 from benchmarks.servers import Server, free_address, running, upload
+from duolane.backends.catalog import NO_DEVICE
+from duolane.backends.opencl.devices import AS_GPU
 from duolane.server.loadgen import wire
 from duolane.server.loadgen.client import closed_loop, solo_ms
 from duolane.server.loadgen.report import OK, LoadReport
@@ -64,7 +66,7 @@ def _placement(setup: Setup) -> tuple[list[str], dict[str, str]]:
         sessions = session_device(setup)
     if not (kernels or sessions):
         raise Lacking("Neither OpenCL nor ONNX Runtime runs on this GPU.")
-    opencl = "none" if not kernels else kernels.name if setup.gpu else "as-gpu"
+    opencl = NO_DEVICE if not kernels else kernels.name if setup.gpu else AS_GPU
     flags = ["--opencl-device", opencl, "--cuda", "auto" if sessions and setup.gpu else "none"]
     return flags, {
         "latency": "opencl" if kernels else "onnxruntime",
