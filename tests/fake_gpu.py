@@ -138,7 +138,7 @@ class Session:
             raise RuntimeError(f"CUDA failure 999: unknown error {_WHERE}")
         model = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source)
         self._operators = {node.op_type for node in model.graph.node}
-        self._shapes, self._last_shapes, self._arena = set(), None, 0
+        self._shapes, self._last_shapes, self._largest_block = set(), None, 0
         card.take(weights := SCALE * sum(t.ByteSize() for t in model.graph.initializer))
         self._taken = weights
         self._real = _RealSession(_with_lenient_gathers(model).SerializeToString(), options)
@@ -168,13 +168,15 @@ class Session:
         return self._real.run(outputs, inputs, options)
 
     def _grow_arena(self, size):
-        if size > (limit := self._provider.get("gpu_mem_limit", size)):
+        """A size that no block holds gets a new one, and the old ones stay."""
+        if size <= self._largest_block:
+            return
+        if size > (left := self._provider.get("gpu_mem_limit", 1 << 62) - self._taken):
             raise RuntimeError(
-                f"{_ARENA}Available memory of {limit} is smaller than requested bytes of {size}"
+                f"{_ARENA}Available memory of {left} is smaller than requested bytes of {size}"
             )
-        if size > self._arena:
-            self._card.take(size - self._arena)
-            self._taken, self._arena = self._taken + size - self._arena, size
+        self._card.take(size)
+        self._taken, self._largest_block = self._taken + size, size
 
 
 def _with_lenient_gathers(model):

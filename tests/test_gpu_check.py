@@ -53,7 +53,8 @@ def test_the_full_networks_have_their_known_sizes_and_run(name, millions):
     assert round(sum(len(t.raw_data) for t in network.graph.initializer) / 4e6, 1) == millions
     output = reference(network, sample(name, 2, is_small=False))["output"]
     assert output.shape == (2, 1000)
-    assert 0.1 < abs(output).max() < 1000  # within FP16's range, and not died out
+    assert abs(output).max() < 1000  # well within FP16's range
+    assert abs(output[0] - output[1]).max() > 0.1 * abs(output).max()  # so mixed-up rows would show
 
 
 def test_on_a_gpu_a_miss_and_a_failure_count_and_a_lack_does_not(tmp_path):

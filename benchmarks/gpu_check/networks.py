@@ -31,6 +31,11 @@ def weights(name: str, shape: tuple[int, ...], spread: float, mean: float = 0) -
     return random.standard_normal(shape, np.float32) * np.float32(spread) + np.float32(mean)
 
 
+def conv_spread(inputs: int, size: int, relu: bool) -> float:
+    """So that the input's share of the output neither dies out nor outgrows FP16."""
+    return ((2 if relu else 0.25) / (inputs * size * size)) ** 0.5
+
+
 def googlenet(layers: Layers, x: Any, is_small: bool) -> Any:
     shrink = 8 if is_small else 1
     x = layers.lrn(layers.max_pool(layers.conv("stem", x, 64 // shrink, 7, 2), 2))
@@ -86,4 +91,6 @@ def sample(name: str, rows: int, is_small: bool) -> Tensors:
         ids = random.integers(0, WORDS, (rows, 12 if is_small else 128))
         return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     side = 32 if is_small else 224
-    return {"input": random.standard_normal((rows, 3, side, side), np.float32)}
+    # Of several contrasts, since all noise of one gets much the same answer.
+    contrasts = np.resize(np.float32([1, 0.5, 1.5, 0.75, 1.25]), (rows, 1, 1, 1))
+    return {"input": contrasts * random.standard_normal((rows, 3, side, side), np.float32)}

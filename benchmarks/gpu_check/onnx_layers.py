@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from benchmarks.gpu_check.networks import NETWORKS, PLACES, WORDS, sample, weights
+from benchmarks.gpu_check.networks import NETWORKS, PLACES, WORDS, conv_spread, sample, weights
 
 
 class Value(NamedTuple):
@@ -40,7 +40,7 @@ class OnnxLayers:
     def conv(
         self, name: str, x: Value, width: int, size: int, stride: int = 1, relu: bool = True
     ) -> Value:
-        kernel = weights(name, (width, x.width, size, size), (x.width * size * size) ** -0.5)
+        kernel = weights(name, (width, x.width, size, size), conv_spread(x.width, size, relu))
         window = {"kernel_shape": [size] * 2, "strides": [stride] * 2, "pads": [size // 2] * 4}
         y = Value(
             self._node("Conv", x, kernel, weights(f"{name}+", (width,), 0.1), **window), width

@@ -141,8 +141,12 @@ def _kernels(setup: Setup, name: str, rows: int) -> dict[str, Engine]:
         with setup.attempt(f"{TITLES[name]}, loading the plan", RIGHT):
             compiled = msgspec.json.decode((folder / "compiled.json").read_bytes(), type=Compiled)
             if compiled.report.nodes_on_host or (rows > 1 and not compiled.reach.any_rows):
-                why = " ".join(compiled.report.host_reasons) or compiled.reach.reason
-                setup.check(f"{TITLES[name]}, batch {rows}", f"{why}", "One plan takes it", False)
+                why = (
+                    " ".join(compiled.report.host_reasons)
+                    or compiled.reach.reason
+                    or "A row at a time"
+                )
+                setup.check(f"{TITLES[name]}, batch {rows}", why, "One plan takes it", False)
             runner = load_now(catalog(setup).compiler(kernel_device(setup)), folder / "plan")
             sizes = (rows if compiled.reach.any_rows else 1,)
             return {KERNELS: partial(run_in_sizes, runner, sizes=sizes)}
@@ -178,7 +182,7 @@ def _bare(setup: Setup, name: str) -> Engine:
 
 def _need(times: dict[str, float], *keys: str) -> None:
     if missing := [key for key in keys if key not in times]:
-        raise Lacking(f"There is no time for: {', '.join(missing)}.")
+        raise Lacking(f"Not timed: {', '.join(missing)}.")
 
 
 def _folder(setup: Setup, name: str, rows: int) -> Path:

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch.nn import functional
 
-from benchmarks.gpu_check.networks import NETWORKS, PLACES, WORDS, weights
+from benchmarks.gpu_check.networks import NETWORKS, PLACES, WORDS, conv_spread, weights
 from benchmarks.gpu_check.steps import Lacking
 from duolane.models.spec import Tensors
 
@@ -37,7 +37,7 @@ class TorchLayers:
 
     def conv(self, name, x, width, size, stride=1, relu=True):
         given = x.shape[1]
-        kernel = self._weights(name, (width, given, size, size), (given * size * size) ** -0.5)
+        kernel = self._weights(name, (width, given, size, size), conv_spread(given, size, relu))
         y = torch.conv2d(x, kernel, self._weights(f"{name}+", (width,), 0.1), stride, size // 2)
         return self.relu(y) if relu else y
 

@@ -29,6 +29,9 @@ BUSY_SHARE = 0.0025
 STILL_SHARE = 0.1
 NEEDED_SHARE = 0.025
 
+# More on CUDA, where the first run of a picture's size has cuDNN build its plans.
+PLANNING_SHARE = 0.1
+
 LONGEST_PAUSED_SHARE = 0.75
 
 
@@ -72,6 +75,8 @@ class _Stopwatch:
 class _Watch:
     def __init__(self, handle: WorkerHandle, dispatcher: Dispatcher, settings: Settings) -> None:
         self._worker, self._process = handle.worker, handle.process
+        has_cuda = handle.session_device is not None and handle.session_device.kind == "gpu"
+        self._planning_s = PLANNING_SHARE * settings.run_timeout_s if has_cuda else 0
         self._dispatcher = dispatcher
         self._settings = settings
         self._run: _WatchedRun | None = None
@@ -100,7 +105,7 @@ class _Watch:
             run.yielded_s += tick_s
         if self._worker.device in QUARANTINES:
             self._yield_processor()
-        over_s = run.ran_s - PREDICTIONS_ALLOWED * run.batch.cost_ns / 1e9
+        over_s = run.ran_s - PREDICTIONS_ALLOWED * run.batch.cost_ns / 1e9 - self._planning_s
         if over_s > timeout_s:
             process.kill("hung", f"hung, and was killed after {run.ran_s:.1f} s (--run-timeout-s)")
         elif self._worker.device == LONG_QUARANTINE:

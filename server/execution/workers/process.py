@@ -394,9 +394,12 @@ class WorkerProcess:
         # A generator is charged for its whole cache from the start.
         if (info := self._runners.get(work.runner)) and not info.load.generator_bytes:
             info.size_bytes += ran.grown_bytes
+            had_grown = info.gpu_grown_bytes > KEPT_GPU_BYTES
             info.gpu_grown_bytes += ran.gpu_grown_bytes
             if error and info.gpu_grown_bytes > KEPT_GPU_BYTES and isinstance(error, _NO_MEMORY):
                 self._renew(work.runner)
+                if had_grown and isinstance(error, TooLarge):  # it may fit without those leftovers
+                    error = Unavailable("The model is being loaded again.")
         if error:
             self._fail_run(self._retriable(error, work.runner))
             return

@@ -129,6 +129,14 @@ def test_a_gpu_that_another_program_fills_evicts_and_is_never_a_400(server, uplo
 
 
 @pytest.mark.slow
+def test_what_earlier_runs_left_in_a_session_does_not_refuse_a_larger_one(server, upload):
+    upload("growing", scale(2), batching=False)
+    for rows in (30_000, 40_000):  # 352 and 469 MiB, which together are over the budget
+        server.answer("growing", {"x": np.zeros((rows, 3))}, mode="throughput")
+    assert 460 * MIB < server.metric("duolane_gpu_memory_bytes") < 480 * MIB
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
 def test_no_batch_size_builds_a_plan_even_in_a_new_worker(server, upload, op):
     text = f"(float[N, 1, 5, 5] x) => (float[N, 1, H, W] y) {{ y = {op}(x, w) }}"
