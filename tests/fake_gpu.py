@@ -142,7 +142,7 @@ class Session:
         card.take(weights := SCALE * sum(t.ByteSize() for t in model.graph.initializer))
         self._taken = weights
         self._real = _RealSession(_with_lenient_gathers(model).SerializeToString(), options)
-        self.get_outputs = self._real.get_outputs
+        self.get_inputs, self.get_outputs = self._real.get_inputs, self._real.get_outputs
 
     def __del__(self):
         if self._taken:

@@ -6,11 +6,13 @@ import pynvml
 import pytest
 
 from duolane.backends.base import load_now
+from duolane.backends.catalog import SESSIONS, Catalog
 from duolane.backends.ort import devices
 from duolane.backends.ort.cuda.backend import CudaBackend
 from duolane.backends.ort.session import CUDA
 from duolane.models.errors import BadInput, DeviceFull, DeviceLost, TooLarge, WorkerFailed
 from tests import fake_gpu
+from tests.backends.generating import genai_file, generator_of, random_sequences, step_of
 from tests.fake_gpu import MIB, POISON, Card
 from tests.onnx_models import attention, model, normal, scale
 
@@ -54,6 +56,18 @@ def test_a_dead_context_is_told_from_a_bad_input_whatever_the_error_says(load):
         )
     with pytest.raises(DeviceLost, match=r"CUDNN_STATUS_EXECUTION_FAILED$"):  # without the host
         runner.run({"x": np.full((1, 3), POISON, np.float32)})
+
+
+def test_a_generator_tells_of_a_dead_context_too(opened, card, tmp_path):
+    card.set(mib=100_000)
+    catalog, step = Catalog(1, tmp_path), step_of(random_sequences(3), {0: (0, 3)})._asdict()
+    (device,) = catalog.survey(SESSIONS).chosen
+    network = genai_file(tmp_path / "model.onnx", np.float32)
+    with generator_of(catalog.generator(device), device, network) as (generator, _):
+        generator.run(step)
+        card.set(is_dead=True)
+        with pytest.raises(DeviceLost):
+            generator.run(step)
 
 
 def test_no_memory_is_the_callers_fault_only_past_the_whole_budget(load, card):
