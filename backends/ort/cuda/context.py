@@ -32,6 +32,7 @@ _FULL = re.compile(
     "Failed to allocate memory for requested buffer|CUDA failure 2:|cudaErrorMemoryAllocation"
     "|CUBLAS failure 3:|_ALLOC_FAILED|_ALLOCATION_FAILED"
 )
+_ASKED = re.compile(r"requested buffer of size (\d+)")
 _OVER_LIMIT = re.compile(r"Available memory of \d+ is smaller than requested bytes")
 # cuBLAS's codes are: not initialised, a mapping error, a failed execution, an internal error.
 _LIBRARY_FAULT = re.compile(
@@ -114,7 +115,10 @@ class Context:
         except Exception as again:
             if not _FULL.search(str(again)):
                 return DeviceLost(explain(error))
-        if _OVER_LIMIT.search(str(error)):
+        # A node that is left to the CPU has no limit, and no eviction would make that much room.
+        asked = _ASKED.search(str(error))
+        is_vast = asked and self._limit_bytes and int(asked[1]) > self._limit_bytes
+        if is_vast or _OVER_LIMIT.search(str(error)):
             mib = (self._limit_bytes or 0) >> 20
             return TooLarge(f"It needs more GPU memory than {mib} MiB (--gpu-memory-budget-mib).")
         if _FULL.search(str(error)):

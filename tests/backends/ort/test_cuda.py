@@ -87,6 +87,7 @@ def test_no_memory_is_the_callers_fault_only_past_the_whole_budget(load, card):
     [
         ("CUDA failure 2: out of memory", DeviceFull),
         ("CUDA error cudaErrorMemoryAllocation:out of memory", DeviceFull),
+        ("Failed to allocate memory for requested buffer of size 4503599627370496", TooLarge),
         ("CUBLAS failure 3: the resource allocation failed", DeviceFull),
         ("CUDNN failure 4004: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", DeviceFull),
         ("CUBLAS failure 13: the function failed to launch on the GPU", WorkerFailed),
