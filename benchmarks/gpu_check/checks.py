@@ -35,9 +35,9 @@ def kernels(setup: Setup) -> None:
     backend = OpenCLBackend(device, threads=THREADS, cache_dir=catalog(setup).cache_dir)
     engine = Engine(backend, setup.scratch)
     nets = {each.__name__: each for each in (heavy.convolutions, heavy.products)}
-    cases = 4 if setup.gpu else 1
-    families = FAMILIES if setup.gpu else FAMILIES[:2]
-    nets |= {family.__name__: partial(odd_net, family, cases) for family in families}
+    nets |= {family.__name__: partial(odd_net, family, 4) for family in FAMILIES}
+    if not setup.gpu:  # the tests run them all on the CPU
+        nets = {name: nets[name] for name in ("products", "lookup")}
     right = []
     for name, make in nets.items():
         with setup.attempt(f"Kernels, {name}", RIGHT):

@@ -31,13 +31,13 @@ def mixed(setup: Setup) -> None:
     name, address, data = workload("googlenet"), free_address(), setup.scratch / "server"
     file_of(setup, "googlenet")
     flags, backends = _placement(setup)
-    tune_s = TUNING_SHARE * setup.seconds if setup.gpu else 0.1
+    tune_s = TUNING_SHARE * setup.seconds if setup.gpu else 0
     command = [sys.executable, "-P", "-c", _SERVE, "serve", "--host", address.host, *flags]
     command += ["--port", address.port, "--grpc-port", 0, "--data-dir", data, "--tune-s", tune_s]
     with running(command, address, "/v2/health/ready", {}) as server:
         if (cache := catalog(setup).cache_dir).exists():
             shutil.copytree(cache, data / "cache", dirs_exist_ok=True)
-        wait = "tuned" if backends["latency"] == "opencl" else None
+        wait = "tuned" if tune_s and backends["latency"] == "opencl" else None
         upload(server, name, config={"backends": backends, "max_batch": BATCH}, wait=wait)
         _check_lanes(setup, server, reference := Reference(name))
 
@@ -70,7 +70,7 @@ def _placement(setup: Setup) -> tuple[list[str], dict[str, str]]:
     flags = ["--opencl-device", opencl, "--cuda", "auto" if sessions and setup.gpu else "none"]
     return flags, {
         "latency": "opencl" if kernels else "onnxruntime",
-        "throughput": "auto" if sessions else "opencl",
+        "throughput": "onnxruntime" if sessions else "opencl",
     }
 
 

@@ -47,6 +47,9 @@ ENERGY_S = 2  # NVML's counter moves about ten times a second
 def build(setup: Setup, name: str, rows: int) -> None:
     """As the server does for the latency lane, or for batches, with its checks of every layer."""
     device, file, row = kernel_device(setup), file_of(setup, name), inputs_of(setup, name, 1)
+    tune_s = TUNING_SHARE * setup.seconds
+    if not setup.gpu:  # each candidate has to be compiled, so a rehearsal tunes only one plan
+        tune_s = 0.1 if (name, rows) == ("resnet50", 1) else 0
     sequences = None
     if name == "encoder":
         outputs = {"output": (1, VARIABLE, ENCODERS[not setup.gpu][1])}
@@ -61,7 +64,7 @@ def build(setup: Setup, name: str, rows: int) -> None:
         sample=None,
         host_nodes=(),
         memory_budget_bytes=None,
-        tune_s=TUNING_SHARE * setup.seconds if setup.gpu else 0.1,
+        tune_s=tune_s,
         is_first=rows == 1,
         sequences=sequences,
         wants_rows=rows > 1,
