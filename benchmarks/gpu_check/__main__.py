@@ -22,6 +22,7 @@ from benchmarks.gpu_check.steps import STEPS, Setup, Step
 
 ROOT = Path(__file__).parents[2]
 NVIDIA_OPENCL = "libnvidia-opencl.so.1"
+BORROWED = 0.3  # of the later steps' time, by one that overruns. It may take twice its share
 STOPPING_S = 3  # for a step that is out of time to stop its server
 
 
@@ -44,11 +45,12 @@ def main() -> None:
         for number, step in enumerate(STEPS):
             # Each gets its share of the time that is left, so what one spares goes to the others.
             left_s = started_s + 60 * options.minutes - time.monotonic()
-            seconds = left_s * step.weight / sum(later.weight for later in STEPS[number:])
+            share_s = left_s * step.weight / sum(later.weight for later in STEPS[number:])
+            limit_s = share_s + min(share_s, BORROWED * (left_s - share_s)) - STOPPING_S
             print(f"{step.title} ...", file=sys.stderr, flush=True)
             setup = Setup.load(scratch)
             visible = {"CUDA_VISIBLE_DEVICES": setup.uuid} if setup.uuid else {}
-            if failure := _run(number, scratch, seconds, environment | visible):
+            if failure := _run((number, scratch, share_s), limit_s, environment | visible):
                 append(scratch, _failed(step, failure))
             findings = read(scratch)
             text = markdown(findings, Setup.load(scratch).gpu, time.monotonic() - started_s)
@@ -57,16 +59,15 @@ def main() -> None:
     sys.exit(any(finding.is_met is False for finding in findings))
 
 
-def _run(number: int, scratch: Path, seconds: float, environment: dict[str, str]) -> str | None:
+def _run(arguments: tuple[object, ...], limit_s: float, environment: dict[str, str]) -> str | None:
     """Run a step in a process of its own, since a driver may crash or hang. Says if it did."""
-    arguments = (number, scratch, seconds - STOPPING_S)
     command = [sys.executable, "-m", "benchmarks.gpu_check.steps", *map(str, arguments)]
     process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=sys.stderr)
     try:
-        status = process.wait(seconds - STOPPING_S)
+        status = process.wait(limit_s)
         return f"Its process ended with status {status}." if status else None
     except subprocess.TimeoutExpired:
-        return f"It took over its {seconds - STOPPING_S:.0f} s. See --minutes."
+        return f"It took over its {max(0, limit_s):.0f} s. See --minutes."
     finally:
         process.terminate()
         with suppress(subprocess.TimeoutExpired):

@@ -41,7 +41,7 @@ class Setup:
     gpu: str | None = None  # its name
     uuid: str | None = None  # if it is NVIDIA's
     hardware: str | None = None  # as in `Device.hardware`
-    seconds: float = 0  # that the present step has
+    seconds: float = 0  # that the present step should take
 
     @classmethod
     def load(cls, scratch: Path) -> Self:
