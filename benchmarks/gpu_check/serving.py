@@ -21,6 +21,7 @@ from duolane.server.loadgen.client import closed_loop, solo_ms
 from duolane.server.loadgen.report import OK, LoadReport
 
 LOAD = 0.5  # as in benchmarks/mixed.py: the rate of requests times T
+FEWEST_REQUESTS = 20
 BULK_CONNECTIONS = 3  # so that a full batch is always waiting
 TUNING_SHARE = 0.1  # of the step's time. Most of the tuning is cached from the steps before
 
@@ -42,7 +43,8 @@ def mixed(setup: Setup) -> None:
         _check_lanes(setup, server, reference := Reference(name))
 
         unit_ms = solo_ms(address, reference.requests(address, {"mode": "latency"}))
-        run = Run(reference, unit_ms, LOAD, seconds=6 if setup.gpu else 1, seed=0)
+        seconds = max(6 if setup.gpu else 0.5, FEWEST_REQUESTS / LOAD * unit_ms / 1000)
+        run = Run(reference, unit_ms, LOAD, seconds, seed=0)
         label = f"The mixed workload, load {LOAD}, T = {unit_ms:.3g} ms at the client"
         _note(setup, label, run.on(server, CONTENDERS[OURS]))
 
