@@ -14,8 +14,8 @@ from duolane.backends.steps import BLOCK_TOKENS, NOTHING, TOKEN, GeneratorReques
 from duolane.models.quantize.decoder import quantize_decoder
 from tests.models.decoders import Reference, imported_decoder
 
-CONTEXT = 256
-_BLOCKS_EACH = CONTEXT // BLOCK_TOKENS
+CONTEXT = 600
+_BLOCKS_EACH = -(-CONTEXT // BLOCK_TOKENS)
 
 
 class Unfused(Reference):
@@ -26,7 +26,9 @@ class Unfused(Reference):
 
 
 def decoder_file(scratch, *args, int8=False, **options):
-    path = imported_decoder(Path(tempfile.mkdtemp(dir=scratch)), *args, **options)[0]
+    path = imported_decoder(Path(tempfile.mkdtemp(dir=scratch)), *args, context=CONTEXT, **options)[
+        0
+    ]
     if int8:
         onnx.save(quantize_decoder(onnx.load(path)), path)
     return path

@@ -17,6 +17,7 @@ from duolane.backends.steps import BLOCK_TOKENS, GeneratorReport, GeneratorReque
 from duolane.models.errors import UnsupportedModel
 
 _LIMITS = "limits.json"
+_MOST_SPLITS = 8
 
 
 class DecoderBackend:
@@ -43,7 +44,9 @@ class DecoderBackend:
         # The cache shares one buffer with the activations.
         room = min(request.most_cache_bytes, target.max_buffer_bytes * 3 // 4)
         blocks = replace(request, most_cache_bytes=room).blocks(layout.token_bytes)
-        limits = Limits(decoder.head.outputs, request.context, max(blocks, fewest_blocks))
+        is_shared = target.family == "cpu" and target.threads > 1
+        splits = min(_MOST_SPLITS, -(-4 * target.threads // decoder.kv_heads)) if is_shared else 0
+        limits = Limits(decoder.head.outputs, request.context, max(blocks, fewest_blocks), splits)
         compiled = compile_decoder(decoder, layout, limits, target)
         plan = compiled.plan
         for what, size in (("weights", plan.weight_bytes), ("KV cache", plan.arena_bytes)):

@@ -23,12 +23,11 @@ from duolane.backends.opencl.decoder.layout import (
     padded_rows,
     round_up,
 )
-from duolane.backends.opencl.decoder.table import TILES, TOKENS, WANTED, WORDS, Limits
+from duolane.backends.opencl.decoder.table import SPLITS, TILES, TOKENS, WANTED, WORDS, Limits
 from duolane.backends.opencl.plan import Extent, Target
 from duolane.backends.steps import BLOCK_TOKENS, MOST_SEQUENCES, MOST_STEP_TOKENS
 
 _INT = np.dtype(np.int32)
-_MOST = {TOKENS: MOST_STEP_TOKENS, WANTED: MOST_SEQUENCES, TILES: table.MOST_TILES}
 _BAND_ROWS = 144  # on a CPU, the activations of so many rows stay in a core's own cache
 _PREPARED_ROWS = 6  # by one item on a CPU
 _GPU_TILE_ROWS, _GPU_SLICES, _GPU_TEAM = 8, 8, 64
@@ -56,14 +55,18 @@ class StepLowering:
         self._codes = self._is_cpu and layout.weight_type == "int8"
         self._coded_scales = self._tile_rows * GROUP // 2  # in floats, from the group's start
         self._coded_group = round_up(self._coded_scales + self._tile_rows, 16)
+        self._most, self._team = limits.counts, target.group_of(_GPU_TEAM)
         self._kind = TOKENS  # which rows the next calls work on
         self._width = round_up(decoder.embedding.inputs, GROUP)
 
         self.lowering = lowering = Lowering(Graph((), (), (), {}, {}, 0), target, {})
-        words = limits.table_words
+        words = limits.counts[WORDS]
         self._table = lowering.scratch((words,), _INT, rows=Rows(WORDS, words))
         self.cache = lowering.scratch((limits.blocks, *layout.block_shape), layout.cache_type)
-        self.inputs = {COUNTS: lowering.scratch((4,), _INT), table.TABLE: self._table}
+        self.inputs = {
+            COUNTS: lowering.scratch((len(limits.counts),), _INT),
+            table.TABLE: self._table,
+        }
         self._rotary = {}
         if decoder.rotary is not None:
             self._rotary["rotary"] = lowering.constant(layout.rotary(decoder.rotary))
@@ -126,18 +129,16 @@ class StepLowering:
         lowering.layer = "attention"
         mixed = self._rows(round_up(attention.output.inputs, GROUP))
         scale = lowering.constant(np.array([attention.scale * log2(np.e)], np.float32))
-        team = self._target.group_of(_GPU_TEAM)
-        self._launch(
-            "attend",
-            {"q": q, "cache": cache, "scale": scale},
-            {"y": mixed},
-            Extent(TILES, times=decoder.kv_heads)
-            if self._is_cpu
-            else Extent(TOKENS, times=decoder.heads),
-            team,
-            TEAM=team,
-            MANY=self._tile_rows // 2,  # queries at once, with four sums each
-        )
+        reads = {"q": q, "cache": cache, "scale": scale}
+        if not self._is_cpu:
+            extent = Extent(TOKENS, times=decoder.heads)
+            self._launch("attend", reads, {"y": mixed}, extent, self._team, TEAM=self._team)
+            return mixed
+        floats = self._layout.head_width + 2 * self._target.lanes
+        partials = {"partials": lowering.scratch((self._most[TILES], decoder.heads, floats))}
+        extent, many = Extent(TILES, times=decoder.kv_heads), self._tile_rows // 2
+        self._launch("attend", reads, {"y": mixed, **partials}, extent, MANY=many)
+        self._launch("join", partials, {"y": mixed}, Extent(SPLITS, times=decoder.heads))
         return mixed
 
     def _mlp(self, stream: View, mlp: Mlp) -> View:
@@ -161,14 +162,13 @@ class StepLowering:
         self, x: View, norm: Norm | None = None, *, picks: bool = False, codes: bool = False
     ) -> View:
         y = self._rows(x.shape[1])
-        team = self._target.group_of(_GPU_TEAM)
         self._launch(
             "prepare",
             {"x": x} | ({"norm": self.lowering.constant(norm_table(norm))} if norm else {}),
             {"y": y},
             Extent(self._kind, per=_PREPARED_ROWS if self._is_cpu else 1),
-            team,
-            TEAM=team,
+            self._team,
+            TEAM=self._team,
             ROWS_EACH=_PREPARED_ROWS,
             picks=picks,
             codes=codes,
@@ -216,7 +216,7 @@ class StepLowering:
         reads: dict[str, View],
         writes: dict[str, View],
         extent: Extent,
-        team: int,
+        team: int = 1,
         **parameters: Any,
     ) -> None:
         """`extent` counts a CPU's items. On a GPU, each is a work-group of `team` items."""
@@ -226,7 +226,7 @@ class StepLowering:
             f"decoder/{self._target.family}/{name}.cl",
             {"step": self._table, "count": self._table.slice(0, self._kind, 1), **reads},
             writes,
-            Grid((extent.items(_MOST[extent.kind]),), (team,), extent),
+            Grid((extent.items(self._most[extent.kind]),), (team,), extent),
             COLUMNS=writes["y"].shape[1],
             **parameters,
         )
@@ -251,6 +251,7 @@ class StepLowering:
             "GROUP_BYTES": layout.group_bytes,
             "TILE_ROWS": self._tile_rows,
             "TILE_TOKENS": table.TILE_TOKENS,
+            "SEGMENT": table.SEGMENT,
             "CODED_SCALES": self._coded_scales,
             "CODED_GROUP": self._coded_group,
         }

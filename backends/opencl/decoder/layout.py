@@ -25,6 +25,7 @@ from duolane.models.spec import Tensor
 
 GROUP = 64
 _GPU_SIDE = 32  # a warp
+_WIDEST_HEAD, _MOST_SHARING = 512, 8192  # values of queries, which attention keeps on its stack
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1}
 
 
@@ -51,6 +52,11 @@ class Layout:
     @classmethod
     def of(cls, decoder: Decoder, target: Target) -> Self:
         side = target.lanes if target.family == "cpu" else target.group_of(_GPU_SIDE)
+        width = round_up(decoder.head_width, 2 * side)
+        if width > _WIDEST_HEAD or decoder.heads // decoder.kv_heads * width > _MOST_SHARING:
+            raise UnsupportedModel(
+                "The decoder's heads are too wide, or too many share their keys."
+            )
         kind = _weight_type(list(decoder.matrices()))
         # Beside the rounding of 8-bit weights, that of a 16-bit cache is lost.
         is_half = decoder.has_half_cache or kind == "int8"

@@ -33,7 +33,7 @@ from tests.backends.generating import (
 )
 from tests.backends.opencl.oclgrind import Trial
 
-SEQUENCES = random_sequences(CONTEXT, 1, 16, 17, 64, 65, 150, 2, 3, 4, 5, 6, 7, 8)
+SEQUENCES = random_sequences(500, 257, 1, 16, 17, 64, 65, 2, 3, 4, 5, 6, 7, 8)
 ODD = {"width": 72, "heads": 3, "kv_heads": 1, "inner": 100, "vocabulary": 333}
 WIDE = {"width": 128, "heads": 7, "kv_heads": 1, "head_dim": 128, "tied": False}
 YARN = {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}}
@@ -72,6 +72,9 @@ def test_logits_are_right_and_the_same_in_any_company(
         np.testing.assert_allclose(logits, expected, atol=1e-2 if kept_as == "int8" else 1e-4)
         for seed in range(3):
             np.testing.assert_array_equal(in_company(generator, SEQUENCES, seed), logits)
+        # Last tokens with little company, whose long pasts are shared out among the cores.
+        again = step_of(SEQUENCES, {n: (len(SEQUENCES[n]) - 1, len(SEQUENCES[n])) for n in (0, 1)})
+        np.testing.assert_array_equal(generator.logits(again), logits[:2])
     assert report.weight_type == kept_as
 
 
@@ -117,7 +120,7 @@ def test_a_graph_that_only_looks_like_a_llama_fails_its_proof(backend, device, t
 
 
 def test_a_step_outside_the_limits_is_refused_before_it_runs():
-    limits, step = Limits(300, 40, 16), step_of(SEQUENCES[:1], {0: (0, 40)})
+    limits, step = Limits(300, 40, 38), step_of(SEQUENCES[:1], {0: (0, 40)})
     plan_inputs(step, limits)
     for field, change, what in [
         ("tokens", 300, "token id"),
@@ -126,7 +129,7 @@ def test_a_step_outside_the_limits_is_refused_before_it_runs():
         ("starts", 1, "position"),
         ("starts", -1, "position"),
         ("blocks", 1, "block"),
-        ("blocks", -14, "block"),
+        ("blocks", -36, "block"),
     ]:
         with pytest.raises(BadInput, match=what):
             plan_inputs(step._replace(**{field: getattr(step, field) + change}), limits)
@@ -160,7 +163,7 @@ def test_a_folder_with_other_limits_is_not_loaded(backend, device, tmp_path):
 def test_gpu_kernels_have_no_races_or_stray_accesses(tmp_path, family, int8, items):
     target = Target("gpu", 1, 64, 40, 1 << 30, group_items=items, local_bytes=16 << 10)
     model = decoder_file(tmp_path, family, "bfloat16", int8=int8, layers=1, width=48, inner=40)
-    sequences, limits = random_sequences(18, 1), Limits(320, CONTEXT, 32)
+    sequences, limits = random_sequences(18, 1), Limits(320, CONTEXT, 76)
     decoder = read_decoder(model, CONTEXT)
     step = StepLowering(decoder, Layout.of(decoder, target), limits, target)
     inputs = plan_inputs(step_of(sequences, {0: (0, 18), 1: (0, 1)}), limits)

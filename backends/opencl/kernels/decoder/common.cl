@@ -8,8 +8,9 @@ enum {
 };
 
 typedef struct { int id, position, blocks; } Token;  // `blocks` is where in `step` its own are listed
-typedef struct { int first, count; } Tile;  // tokens of one sequence that attend together
-typedef struct { int tokens, wanted_rows, wanted, tiles; } Header;
+typedef struct { int first, count, segment; } Tile;
+typedef struct { int row, first, count; } Split;
+typedef struct { int tokens, wanted_rows, wanted, tiles, splits; } Header;
 HELPER __global const Header *header(__global const int *step) { return (__global const Header *)step; }
 HELPER __global const Token *tokens(__global const int *step) { return (__global const Token *)(header(step) + 1); }
 
@@ -82,5 +83,6 @@ HELPER vec tanh_gelu(vec x) { return x / (1.0f + vexp(-1.59576912f * (x + 0.0447
 HELPER vec relu(vec x) { return maximum(x, (vec)0.0f); }
 {% if target.family == "cpu" %}
 {% include "decoder/cpu/multiply.cl" %}
+{% include "decoder/cpu/partial.cl" %}
 {% endif %}
 

@@ -1,4 +1,4 @@
-// COUNT queries from `first` attend to the span at `start`. The first of them fetch what comes next.
+// COUNT queries from `first` attend to the span at `start`. The keys fetch the values, and those the next keys.
 const int seen = MIN(SPAN, token.position + (MIN(first + COUNT, queries) - 1) / SHARING + 1 - start);
 if (seen <= 0) continue;
 union { vec all[SPAN / LANES]; float lane[SPAN]; } shares[COUNT];
@@ -20,21 +20,22 @@ UNROLL for (int part = 0; part < SPAN; part += 4 * LANES) {
 float kept[COUNT];  // how much the earlier spans still count
 UNROLL for (int i = 0; i < COUNT; i++) {
     const int visible = token.position + (first + i) / SHARING + 1 - start;
-    vec top = highest[first + i], sum = 0.0f;
+    Partial *own = running + first + i;
+    vec top = own->highest, sum = 0.0f;
     UNROLL for (int v = 0; v < SPAN / LANES; v++) {
         shares[i].all[v] = first_lanes(shares[i].all[v], MIN(visible, seen) - v * LANES, -INFINITY);
         top = MAX(top, shares[i].all[v]);
     }
     top = maximum_of_lanes(top);
     UNROLL for (int v = 0; v < SPAN / LANES; v++) sum += shares[i].all[v] = vexp2_negative(shares[i].all[v] - top);
-    kept[i] = vexp2_negative(highest[first + i] - top).s0;
-    highest[first + i] = top.s0;
-    totals[first + i] = totals[first + i] * kept[i] + sum;
+    kept[i] = vexp2_negative(own->highest - top).s0;
+    own->highest = top;
+    own->totals = own->totals * kept[i] + sum;
 }
 
 ROLLED for (int part = 0; part < VECTORS; part += ACROSS) {
     vec sums[COUNT][ACROSS];
-    UNROLL for (int i = 0; i < COUNT; i++) UNROLL for (int v = 0; v < ACROSS; v++) sums[i][v] = mixed[first + i][part + v] * kept[i];
+    UNROLL for (int i = 0; i < COUNT; i++) UNROLL for (int v = 0; v < ACROSS; v++) sums[i][v] = running[first + i].mixed[part + v] * kept[i];
     ROLLED for (int b = 0; b * BLOCK_TOKENS < seen; b++) {
         ROLLED for (int slot = 0; slot < MIN(BLOCK_TOKENS, seen - b * BLOCK_TOKENS); slot++) {
             UNROLL for (int v = 0; v < ACROSS; v++) {
@@ -45,5 +46,5 @@ ROLLED for (int part = 0; part < VECTORS; part += ACROSS) {
             }
         }
     }
-    UNROLL for (int i = 0; i < COUNT; i++) UNROLL for (int v = 0; v < ACROSS; v++) mixed[first + i][part + v] = sums[i][v];
+    UNROLL for (int i = 0; i < COUNT; i++) UNROLL for (int v = 0; v < ACROSS; v++) running[first + i].mixed[part + v] = sums[i][v];
 }
