@@ -44,8 +44,9 @@ def sample(logits: _Row, temperature: float, top_p: float, chance: float) -> int
     weights = np.zeros(len(logits) + -len(logits) % _GROUP, np.float32)
     scaled = weights[: len(logits)]
     np.subtract(logits, logits[best], out=scaled)
-    with np.errstate(over="ignore"):
-        scaled *= np.float32(1 / temperature)
+    if temperature != 1:
+        with np.errstate(over="ignore"):
+            scaled *= np.float32(1 / temperature)
     np.exp(scaled, out=scaled)
     token, total = _draw(weights, chance)
     if top_p >= 1:
@@ -61,7 +62,7 @@ def sample(logits: _Row, temperature: float, top_p: float, chance: float) -> int
 def _draw(weights: _Row, chance: float) -> tuple[int, float]:
     """The token at which the running sum passes `chance` of the total, and that total."""
     groups = weights.reshape(-1, _GROUP)
-    sums = groups.sum(axis=1)
+    sums = np.einsum("gt->g", groups)  # twice as fast as `sum`
     group, rest, total = _find(sums, chance)
     return group * _GROUP + _find(groups[group], rest)[0], total
 

@@ -33,7 +33,7 @@ def read_decoder(path: Path, context: int) -> Decoder:
         _check_sizes(decoder)
     except UnsupportedModel as error:
         raise UnsupportedModel(f"The engine does not know this decoder: {error}.") from error
-    except (ValueError, IndexError, TypeError, RecursionError) as error:
+    except (ValueError, LookupError, ArithmeticError, TypeError, RecursionError) as error:
         raise UnsupportedModel("The engine does not know this decoder: it is malformed.") from error
     return decoder
 

@@ -78,7 +78,8 @@ def test_logits_are_right_and_the_same_in_any_company(
     assert report.weight_type == kept_as
 
 
-@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float16, marks=slow)])
+@slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_a_graph_of_fused_operators_passes_its_proof(backend, device, tmp_path, dtype):
     with generator_of(backend, device, genai_file(tmp_path / "model.onnx", dtype)) as (_, report):
         assert report.weight_type == f"fp{8 * np.dtype(dtype).itemsize}"

@@ -32,11 +32,11 @@ def opened(tmp_path):
 def test_chunks_in_scattered_blocks_give_the_logits_of_a_whole_sequence(opened, tmp_path, family):
     model = decoder_file(tmp_path, family, "bfloat16")
     expected = np.stack([Reference(model).logits(ids)[-1] for ids in SEQUENCES])
-    with opened(model, cache_tokens=1000) as (generator, report):
+    with opened(model, cache_tokens=1990) as (generator, report):
         np.testing.assert_allclose(in_company(generator, SEQUENCES, 0), expected, atol=1e-4)
         picks = generator.run(step_of(SEQUENCES, {1: (0, 1), 0: (0, 9), 2: (0, 33)})._asdict())
     assert picks["tokens"][:, 0].tolist() == [expected[1].argmax(), 0, expected[2].argmax()]
-    assert (report.blocks, report.vocabulary, report.weight_type) == (63, 320, "bf16")
+    assert (report.blocks, report.vocabulary, report.weight_type) == (125, 320, "bf16")
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (np.float16, 3e-2)])
