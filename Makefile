@@ -15,7 +15,7 @@ SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: openapi-client fuzz frameworks openvino run test test-slow test-export test-hub test-kernels test-intel test-pocl test-fpga fpga-emulator conformance lint format setup gpu gpu-check kserve peers infinity llama-cpp text-models pins
+.PHONY: openapi-client fuzz frameworks openvino run test test-slow test-export test-hub test-optimum test-kernels test-intel test-pocl test-fpga fpga-emulator conformance lint format setup gpu gpu-check kserve peers infinity llama-cpp text-models pins
 
 run: $(READY)  ## Serve the demo model. Flags go in ARGS, as in ARGS="--port 9000".
 	$(BIN)/duolane serve --demo $(ARGS)
@@ -185,11 +185,17 @@ EXPORT = HF_HUB_DISABLE_TELEMETRY=1 build/optimum/bin/optimum-cli export onnx \
 	--library-name transformers --task feature-extraction
 
 # Apart from .venv, because Optimum brings PyTorch and needs an older tokenizers than Duolane does.
-text-models: $(READY)  ## Export e5-small and bert-base for benchmarks.text.
+build/optimum/.ready: | $(READY)
 	$(BIN)/python -m venv build/optimum
 	build/optimum/bin/pip install torch==2.13.0
 	build/optimum/bin/pip install optimum-onnx==0.1.0 optimum==2.1.0 transformers==4.57.6 \
 		onnx==1.24.0 onnxruntime==1.32.0 onnxscript==0.7.2
+	@touch $@
+
+test-optimum: $(READY) build/optimum/.ready  ## Build generators from Optimum's exports of tiny models.
+	$(BIN)/pytest -m slow tests/backends/opencl/test_optimum_decoders.py $(ARGS)
+
+text-models: $(READY) build/optimum/.ready  ## Export e5-small and bert-base for benchmarks.text.
 	$(EXPORT) --model intfloat/e5-small-v2 "$(EXPORTS)/e5-small"
 	$(EXPORT) --model google-bert/bert-base-uncased "$(EXPORTS)/bert-base"
 
