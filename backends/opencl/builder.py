@@ -36,8 +36,8 @@ from duolane.models.spec import Shapes
 
 _SHORT_LENGTH = 3  # the second length to import at: far from the first, so that little lies beyond
 _TOKENS, _SEQUENCES = 512, 128  # in one run of a packed plan. More would only spill the caches
-# A GPU's plan for batches of text holds more. Its blocks are chosen for usual counts of both.
-_GPU_TOKENS, _USUAL_ALONE, _USUAL_TOGETHER = 4096, (64, 1), (2048, 32)
+# A GPU's plan for batches of text holds more. Its blocks are chosen for a usual batch.
+_GPU_TOKENS, _USUAL_LENGTH, _USUAL_SEQUENCES = 4096, 64, 32
 
 # A GPU's plan for other batches has about this much input in a run. A batch of 32 photos is then
 # two runs, of which the second is copied while the first computes.
@@ -111,10 +111,10 @@ class PlanBuilder:
         tokens = max(longest, _GPU_TOKENS if for_batches else _TOKENS) + ROOM_ROWS
         capacity = (tokens, _SEQUENCES + ROOM_ROWS)
         graph, layout = pack(graphs[0], graphs[-1], lengths, capacity)
-        usual = _USUAL_TOGETHER if for_batches else _USUAL_ALONE
+        rows = _USUAL_SEQUENCES if for_batches else 1
+        usual = (rows * min(max(1, longest), _USUAL_LENGTH), rows)
         graph = replace(optimize(graph, FUSIONS), usual_rows=usual)
-        compile_ = partial(self._compile, graph, target, None, _shared(request, folder))
-        compiled = within_group_limits(self.driver, compile_)
+        compiled = self._compile_counted(graph, target, request, folder)
         layout = replace(layout, capacity=(tokens - ROOM_ROWS, _SEQUENCES))
         plan, budget = replace(compiled.plan, packed=layout), self._budget(request, for_batches)
         if plan.arena_bytes > budget or plan.weight_bytes > target.max_buffer_bytes:
@@ -130,8 +130,7 @@ class PlanBuilder:
         The model's rows must be independent.
         """
         one = self._import(model, request.shapes)
-        target, shared = self._with_dot(one).target, _shared(request, folder)
-        budget = self._budget(request, for_batches=True)
+        target, budget = self._with_dot(one).target, self._budget(request, for_batches=True)
         row_bytes = sum(prod(one.shape(n)) * one.types[n].dtype.itemsize for n in one.inputs)
         row_arena_bytes = compile_graph(optimize(one), target).arena_bytes
         most = min(max(_RUN_BYTES // max(1, row_bytes), _FEWEST_ROWS), budget // row_arena_bytes)
@@ -143,10 +142,7 @@ class PlanBuilder:
             for rows in (capacity, capacity // 2)
         )
         graph, layout = batch(whole, half, capacity)
-        tuner = Tuner(self.driver, target, self.cache_dir)
-        tuner.tune(graph, request.tune_s)
-        compile_ = partial(self._compile, graph, target, tuner.choices(), shared)
-        compiled = within_group_limits(self.driver, compile_)
+        compiled = self._compile_counted(graph, target, request, folder)
         plan = _counted(compiled.plan, layout)
         self._write(replace(compiled, plan=plan), folder)
         return BuildReport(len(model.graph.node), 0, (), len(plan.launches), plan.arena_bytes)
@@ -162,6 +158,17 @@ class PlanBuilder:
         limit = self.target.max_buffer_bytes
         limit = min(limit, _BATCH_ARENA_BYTES) if for_batches else limit
         return min(limit, request.memory_budget_bytes or limit)
+
+    def _compile_counted(
+        self, graph: Graph, target: Target, request: BuildRequest, folder: Path
+    ) -> CompiledPlan:
+        """Compile a graph with run-time sizes. Only a GPU's kernels are tuned, for usual ones."""
+        choices = None
+        if target.family == "gpu":
+            (tuner := Tuner(self.driver, target, self.cache_dir)).tune(graph, request.tune_s)
+            choices = tuner.choices()
+        compile_ = partial(self._compile, graph, target, choices, _shared(request, folder))
+        return within_group_limits(self.driver, compile_)
 
     def _compile(
         self,

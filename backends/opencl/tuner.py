@@ -23,6 +23,7 @@ from duolane.backends.opencl.compiler.pipeline import CompiledPlan, compile_grap
 from duolane.backends.opencl.group_limits import within_group_limits
 from duolane.backends.opencl.plan import Plan, Target
 from duolane.backends.opencl.runtime.driver import Driver, explained
+from duolane.backends.opencl.runtime.packed import bookkeeping
 from duolane.backends.opencl.runtime.runner import PlanRunner
 from duolane.models.spec import Tensors
 
@@ -121,12 +122,11 @@ def _by_signature(
 
 
 def _sample_inputs(graph: Graph, plan: Plan) -> Tensors:
-    # Integers may be indices, for which only zero is sure to be in range.
-    random = np.random.default_rng(0)
-    inputs = {
-        port.name: np.asarray(random.random(port.shape) * (port.dtype == "float32"), port.dtype)
-        for port in plan.inputs
-    }
-    if COUNTS in inputs:  # a plan for batches, whose usual one is full
-        inputs[COUNTS] = np.array(graph.usual_rows, np.int32)
-    return inputs
+    """With run-time sizes, they have the usual counts, in sequences that are equally long."""
+    random, inputs = np.random.default_rng(0), {}
+    for port in plan.inputs:
+        shape = port.shape if port.rows is None else (graph.usual_rows[port.rows], *port.shape[1:])
+        # Integers may be indices, for which only zero is sure to be in range.
+        inputs[port.name] = np.asarray(random.random(shape) * (port.dtype == "float32"), port.dtype)
+    tokens, sequences = graph.usual_rows
+    return inputs | bookkeeping([tokens // sequences] * sequences) if COUNTS in inputs else inputs

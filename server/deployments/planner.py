@@ -172,7 +172,8 @@ class Planner:
 
     def _is_worth_tuning(self, model: LoadedModel, signature: Signature) -> bool:
         declined, reach = model.plans.declined.get(signature), model.plans.reach
-        if reach.longest or reach.any_rows:  # no one size is the one to tune for
+        on_gpu = all(h.plan_device and h.plan_device.kind == "gpu" for h in model.plans.compilers)
+        if reach.padded_to or (reach.any_rows and not on_gpu):  # no one size is the one to tune for
             return False
         if declined and (declined.relative_cost or HOPELESS) >= HOPELESS:
             return False

@@ -6,7 +6,7 @@ if (sequence >= counts[1]) return;
 
 const long first = firsts[sequence], last = lasts[sequence];
 {{ type }} totals[SPAN];
-ROLLED for (long row = first; row <= last; row++)
+{{ "UNROLL_BY_8" if target.family == "gpu" else "ROLLED" }} for (long row = first; row <= last; row++)
     for (int i = 0; i < columns; i++) {
         const {{ type }} a = totals[i], b = x[row * WIDTH + column + i];
         totals[i] = row == first ? b : {{ combination }};

@@ -45,20 +45,10 @@ class PackedRunner(SequenceRunner):
 
     def pack(self, inputs: Tensors, lengths: Sequence[int]) -> Tensors:
         """The plan's own inputs, for sequences that fit it together."""
-        counts = np.array(lengths, np.int32)
-        ends = np.cumsum(counts, dtype=np.int32)
-        owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-        positions = np.arange(ends[-1], dtype=np.int32) - (ends - counts)[owners]
-        packed = {
-            COUNTS: np.array([ends[-1], len(counts)], np.int32),
-            POSITIONS: positions,
-            OWNERS: owners,
-            FIRSTS: ends - counts,
-            LASTS: ends - 1,
-        }
+        packed = bookkeeping(lengths)
         for port in self._inputs:
             tensor = inputs[port.name]
-            rows = tensor[owners, positions] if port.rows == TOKENS else tensor
+            rows = tensor[packed[OWNERS], packed[POSITIONS]] if port.rows == TOKENS else tensor
             packed[port.name] = rows.reshape(len(rows), *port.shape[1:])
         return packed
 
@@ -112,6 +102,20 @@ class PackedRunner(SequenceRunner):
                 start, tokens = row, 0
             tokens += length
         yield slice(start, len(lengths))
+
+
+def bookkeeping(lengths: Sequence[int]) -> dict[str, Tensor]:
+    """The inputs that say where sequences of these lengths lie."""
+    counts = np.array(lengths, np.int32)
+    ends = np.cumsum(counts, dtype=np.int32)
+    owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    return {
+        COUNTS: np.array([ends[-1], len(counts)], np.int32),
+        POSITIONS: np.arange(ends[-1], dtype=np.int32) - (ends - counts)[owners],
+        OWNERS: owners,
+        FIRSTS: ends - counts,
+        LASTS: ends - 1,
+    }
 
 
 def _flatten(packed: Tensor, form: Form, lengths: Sequence[int]) -> Tensor:

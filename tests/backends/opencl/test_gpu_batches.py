@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,12 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 from duolane.backends.base import BuildRequest, load_now
-from duolane.backends.graph.packing.layout import SEQUENCES
+from duolane.backends.graph.packing.layout import SEQUENCES, TOKENS
 from duolane.models.errors import BadInput, UnsupportedModel
 from duolane.server.build.jobs.quantize import int8_model
 from tests.backends.engine import assert_agree
+from tests.backends.opencl.test_packed import NAMES, together
+from tests.encoders import LIMIT, encoder, tokens
 from tests.onnx_models import model, normal, reference
 
 
@@ -22,6 +25,12 @@ def batched(engine, onnx_model, row, **settings):
     request = BuildRequest(folder, {name: x.shape for name, x in row.items()}, **settings)
     engine.backend.builder.build_batched(onnx_model, request, folder)
     return closing(load_now(engine.backend, folder))
+
+
+def in_halves(onnx_model):
+    variant = convert_float_to_float16(onnx_model, keep_io_types=True)
+    OnnxModel(variant).topological_sort()
+    return variant
 
 
 def pictures(rows):
@@ -67,11 +76,31 @@ def test_a_variant_takes_batches_too(engine, precision):
     if precision == "int8":
         variant = int8_model(classifier(), [{"x": row[None]} for row in pictures(35)["x"]])
     else:
-        variant = convert_float_to_float16(classifier(), keep_io_types=True)
-        OnnxModel(variant).topological_sort()
+        variant = in_halves(classifier())
     with batched(engine, variant, pictures(1)) as runner:
         actual, expected = runner.run(pictures(35))["y"], reference(variant, pictures(35))["y"]
     np.testing.assert_allclose(actual, expected, atol=0.02 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
+def test_a_tuned_plan_packs_a_variants_texts(engine, exhaustive, precision, tmp_path):
+    if not exhaustive:
+        pytest.skip("Slow: `make test-intel` runs it.")
+    samples = [tokens(20, seed=i) for i in range(8)]
+    variant = int8_model(encoder(), samples) if precision == "int8" else in_halves(encoder())
+    backend = engine.posing_as("gpu").backend
+    request = BuildRequest(tmp_path, {n: x.shape for n, x in samples[0].items()}, tune_s=0.1)
+    tuning = tmp_path / "cache"
+    builder = replace(backend.builder, cache_dir=tuning)
+    builder.build_packed(variant, request, NAMES, LIMIT, tmp_path, for_batches=True)
+    assert [*tuning.rglob("*.json")]
+    members = [tokens(length, seed=length) for length in (1, 33, LIMIT) * 25]
+    with closing(load_now(backend, tmp_path)) as runner:
+        assert sum(m["input_ids"].size for m in members) > runner.plan.packed.capacity[TOKENS]
+        answers = together(runner, members)
+    for member, answer in [*zip(members, answers, strict=True)][-3:]:
+        expected = reference(variant, member)["hidden"]
+        assert np.linalg.norm(answer["hidden"] - expected) < 0.005 * np.linalg.norm(expected)
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from duolane.backends.graph.importer import import_model
-from duolane.backends.graph.packing.layout import COUNTS, FIRSTS, LASTS, OWNERS, POSITIONS
 from duolane.backends.graph.packing.rules import pack
 from duolane.backends.graph.passes import COMMON_PASSES, FUSIONS, optimize
 from duolane.backends.inspection.reference import run_as_written
@@ -19,6 +18,7 @@ from duolane.backends.opencl.compiler.gpu.blocks import best_blocks
 from duolane.backends.opencl.compiler.pipeline import compile_graph
 from duolane.backends.opencl.compiler.products import Product
 from duolane.backends.opencl.plan import Target
+from duolane.backends.opencl.runtime.packed import bookkeeping
 from tests import onnx_models
 from tests.backends.engine import Engine, assert_agree, reference
 from tests.backends.graphs import Net
@@ -179,14 +179,8 @@ def test_no_packed_kernel_strays_or_races(tmp_path: Path) -> None:
     members = [tokens(length, seed=length) for length in (1, 35, 2)]
     lengths = [member["input_ids"].size for member in members]
     graph = packed_graph(onnx_model, dict.fromkeys(members[0], ()), (sum(lengths), len(lengths)))
-    ends = np.cumsum(lengths, dtype=np.int32)
-    feeds = {name: np.concatenate([m[name] for m in members], axis=1) for name in members[0]} | {
-        COUNTS: np.int32([ends[-1], len(ends)]),
-        POSITIONS: np.int32([i for length in lengths for i in range(length)]),
-        OWNERS: np.repeat(np.int32(range(len(lengths))), lengths),
-        FIRSTS: np.int32(ends - lengths),
-        LASTS: ends - 1,
-    }
+    feeds = {name: np.concatenate([m[name] for m in members], axis=1) for name in members[0]}
+    feeds |= bookkeeping(lengths)
     outputs, complaints = Trial.of_graph(graph, feeds, DESKTOP).grind(tmp_path)
     assert not complaints
     expected = np.stack([onnx_models.reference(onnx_model, member)["pooled"] for member in members])

@@ -12,6 +12,8 @@ from duolane.backends.opencl.compiler.quantized.layer import (
     layer_of,
 )
 
+_ROW_TEAM = 64  # on a GPU, the items that quantize one row
+
 
 def options(layer: QuantizedLayer, lowering: Lowering) -> list[QuantizedAlgorithm]:
     target = lowering.target
@@ -35,11 +37,16 @@ def _quantize_rows(node: Node, lowering: Lowering) -> None:
     x = lowering.rows(lowering.view(node.inputs[0]), -1)
     (rows, width), (y, steps) = x.shape, map(lowering.output, node.outputs)
     items, each = lowering.share(rows, width)
+    template, grid, shared = "rows", Grid((items,), extent=y.buffer.rows), {}
+    if lowering.target.family == "gpu":
+        team = lowering.target.group_of(_ROW_TEAM)
+        template, grid = "team_rows", Grid((rows * team,), (team,), y.buffer.rows)
+        shared = {"SHARED": team}
     lowering.launch(
-        "quantized/rows.cl",
+        f"quantized/{template}.cl",
         {"x": x, "smoothing": lowering.row_major(lowering.view(node.inputs[1]))},
         {"y": y, "steps": steps},
-        Grid((items,), extent=y.buffer.rows),
+        grid,
         flops=x.size,
         share=literal(node.attributes["share"]),
         least=literal(node.attributes["least"]),
@@ -47,6 +54,7 @@ def _quantize_rows(node: Node, lowering: Lowering) -> None:
         WIDTH=width,
         X_ROW=x.strides[0],
         EACH=each,
+        **shared,
     )
 
 
