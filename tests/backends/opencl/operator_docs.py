@@ -44,7 +44,7 @@ dependencies allow. `duolane inspect` shows them. A node runs on the host for on
 | Reason | Examples |
 |---|---|
 | The device has no kernel for it, or declines this use | If, Loop, LSTM, trees, strings |
-| It is in float16, and the device lacks `cl_khr_fp16` | Any such node, on PoCL 3 |
+| It is in float16, and the device is a CPU without `cl_khr_fp16` | Any such node, on PoCL 3 |
 | Its shape depends on the data | NonMaxSuppression, NonZero, and all that follows them |
 | `host_nodes` names it, or one of its outputs | `host_nodes = ["conv1"]` |
 | Its part would not pay for the crossing | A Relu between two nodes on the host |

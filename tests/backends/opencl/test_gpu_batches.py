@@ -12,6 +12,7 @@ from onnxruntime.transformers.onnx_model import OnnxModel
 
 from duolane.backends.base import BuildRequest, load_now
 from duolane.backends.graph.packing.layout import SEQUENCES, TOKENS
+from duolane.backends.opencl import builder
 from duolane.models.errors import BadInput, UnsupportedModel
 from duolane.server.build.jobs.quantize import int8_model
 from tests.backends.engine import assert_agree
@@ -83,22 +84,25 @@ def test_a_variant_takes_batches_too(engine, precision):
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp16"])
-def test_a_tuned_plan_packs_a_variants_texts(engine, exhaustive, precision, tmp_path):
+def test_a_tuned_plan_packs_a_variants_texts(engine, exhaustive, precision, tmp_path, monkeypatch):
     if not exhaustive:
         pytest.skip("Slow: `make test-intel` runs it.")
+    monkeypatch.setattr(builder, "_GPU_TOKENS", LIMIT)  # a CPU is slow on these kernels
+    monkeypatch.setattr(builder, "_USUAL_SEQUENCES", 2)
     samples = [tokens(20, seed=i) for i in range(8)]
     variant = int8_model(encoder(), samples) if precision == "int8" else in_halves(encoder())
     backend = engine.posing_as("gpu").backend
     request = BuildRequest(tmp_path, {n: x.shape for n, x in samples[0].items()}, tune_s=0.1)
     tuning = tmp_path / "cache"
-    builder = replace(backend.builder, cache_dir=tuning)
-    builder.build_packed(variant, request, NAMES, LIMIT, tmp_path, for_batches=True)
+    replace(backend.builder, cache_dir=tuning).build_packed(
+        variant, request, NAMES, LIMIT, tmp_path, for_batches=True
+    )
     assert [*tuning.rglob("*.json")]
-    members = [tokens(length, seed=length) for length in (1, 33, LIMIT) * 25]
+    members = [tokens(length, seed=length) for length in (1, 33, LIMIT, 70)]
     with closing(load_now(backend, tmp_path)) as runner:
         assert sum(m["input_ids"].size for m in members) > runner.plan.packed.capacity[TOKENS]
         answers = together(runner, members)
-    for member, answer in [*zip(members, answers, strict=True)][-3:]:
+    for member, answer in zip(members, answers, strict=True):
         expected = reference(variant, member)["hidden"]
         assert np.linalg.norm(answer["hidden"] - expected) < 0.005 * np.linalg.norm(expected)
 
