@@ -119,17 +119,19 @@ def every_option(net: Net, target: Target) -> list[dict[str, str]]:
     return [{d.signature: d.options[turn % len(d.options)] for d in decisions} for turn in turns]
 
 
-NETS = {"conv": convolutions(), "matmul": products(), "light": light_operators()}
+QUICK = pytest.param(products(), id="matmul"), pytest.param(light_operators(), id="light")
+CONV = pytest.param(convolutions(), id="conv")
+SLOW_CONV = pytest.param(convolutions(), id="conv", marks=pytest.mark.slow)  # for PoCL to compile
 WIDE = pytest.param(attention(), id="attention", marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("net", [*(pytest.param(n, id=name) for name, n in NETS.items()), WIDE])
+@pytest.mark.parametrize("net", [SLOW_CONV, *QUICK, WIDE])
 def test_a_built_plan_agrees_with_onnx_runtime(engine: Engine, net: Net) -> None:
     engine.posing_as("gpu").check(net)
 
 
 @needs_oclgrind
-@pytest.mark.parametrize("net", [*(pytest.param(n, id=name) for name, n in NETS.items()), WIDE])
+@pytest.mark.parametrize("net", [CONV, *QUICK, WIDE])
 def test_no_option_strays_or_races(net: Net, exhaustive: bool, tmp_path: Path) -> None:
     options = every_option(net, DESKTOP) if exhaustive else [None]
     for target, choices in [(TINY, None), *((DESKTOP, choices) for choices in options)]:

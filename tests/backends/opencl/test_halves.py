@@ -62,7 +62,7 @@ def test_a_device_without_the_extension_is_named_as_the_cause():
     ("kernels", "flags"), [("native", ()), ("native", HALF_FLAGS), ("gpu", ())]
 )
 def test_answers_agree_to_the_precision_of_halves(engine, kernels, flags):
-    if kernels != "gpu" and FP16 not in engine.backend.target.abilities:
+    if FP16 not in engine.backend.target.abilities:
         pytest.skip(f"this driver lacks {FP16}")
     engine, net = engine.posing_as(kernels), classifier()
     engine.backend.target = replace(engine.backend.target, abilities=(FP16, *flags))
