@@ -55,7 +55,7 @@ class Outcome:
 
 
 def main() -> None:
-    parser = flags("pipelines", __doc__, rounds=3, seconds=7)
+    parser = flags("pipelines", __doc__, rounds=3, seconds=6)
     parser.add_argument(
         "--deadline", type=float, default=5, help="in mean times of the pipeline on an idle server"
     )

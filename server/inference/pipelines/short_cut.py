@@ -127,8 +127,8 @@ def _find_way(pipeline: BoundPipeline, routes: Sequence[Routes]) -> _Way:
     shapes: dict[str, Shape] = {}
     for step, target, each in zip(steps, targets, routes, strict=True):
         sources = {name: (source.step, source.name) for name, source in step.inputs.items()}
-        links.append(Link(target.runner, target.sizes, sources))
         own = dict(zip([t.name for t in step.deployment.spec.inputs], each.signature, strict=True))
+        links.append(Link(target.runner, target.sizes, sources, own))
         shapes |= {name: own[key] for key, name in step.from_request.items()}
     outputs = {name: (s.step, s.name) for name, (s, _) in pipeline.wiring.outputs.items()}
     trip_ns = max(0, first.costs.fastest_ns(1) - first.costs.profiled_ns(1))
@@ -154,19 +154,15 @@ def _served(
     call: Call, pipeline: BoundPipeline, way: _Way, run: Completion, times_ns: Sequence[int]
 ) -> list[ServedStep]:
     served, at_ns, rest_ns = [], run.started_ns, sum(times_ns)
-    arrived_ns, deadline_ns, reason = (
-        call.record.arrived_ns,
-        run.request.deadline_ns,
-        run.admitted.reason,
-    )
+    arrived_ns, deadline_ns = call.record.arrived_ns, run.request.deadline_ns
     for index, step in enumerate(pipeline.steps):
         target, model, run_ns = way.targets[index], pipeline.own_models[index], times_ns[index]
         device, run_ms = target.device, run_ns // 1000 / 1000
-        share_ns = (deadline_ns - at_ns) * run_ns // (rest_ns or 1) if deadline_ns else 0
+        share_ns = max(0, deadline_ns - at_ns) * run_ns // (rest_ns or 1) if deadline_ns else 0
         named = step.name, step.model, step.version, 1, (at_ns - arrived_ns) // 1000 / 1000
         times = 0, 0, run_ms, 0, run_ms, run_ms, share_ns // 1000 / 1000
         lane = "throughput", device.backend, device.name, target.precision
-        served.append(ServedStep(*named, *times, 1, *lane, reason, target.fallback))
+        served.append(ServedStep(*named, *times, 1, *lane, run.admitted.reason, target.fallback))
         own = structs.replace(run, started_ns=at_ns, ended_ns=(ended_ns := at_ns + run_ns))
         step.deployment.usage.count_answers(own, 1, 1, at_ns, at_ns, ended_ns)
         pipeline.history[index].runs.append(("throughput", 1, run_ns))

@@ -16,6 +16,7 @@ from duolane.server.config import read_settings
 from duolane.server.telemetry.logs import JsonFormatter, TextFormatter
 from tests.live import NO_OPENCL, eventually, free_port, running
 from tests.onnx_models import scale
+from tests.pipelines import chain, made
 from tests.server.telemetry.collector import attributes, collecting
 
 BODY = '{"inputs": {"x": [[1, 2, 3]]}}'
@@ -139,6 +140,16 @@ def test_grpc_and_streams_continue_the_callers_trace_too(traced, collector):
         stream.recv()
     wanted = {"c" * 32, "d" * 32}
     eventually(lambda: wanted <= {span.trace_id.hex() for span in collector.spans}, seconds=20)
+
+
+def test_a_pipelines_trace_has_a_span_for_each_step(traced, collector):
+    made(traced, "twice", chain("m", "m"))
+    traced.post("/models/twice/predict", content=BODY, headers={"x-request-id": "piped"})
+    steps = collector.children(eventually(lambda: collector.root("piped")))
+    assert [(span.name, attributes(span)["duolane.model"]) for span in steps] == [
+        ("step s0", "m"),
+        ("step s1", "m"),
+    ]
 
 
 def test_a_refusal_is_an_error_span(traced, collector):

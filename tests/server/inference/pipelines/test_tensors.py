@@ -110,6 +110,16 @@ def test_a_step_that_fails_names_itself_and_nothing_stays_queued(server, double)
     assert server.answer("pipe-failing", {"i": [1]})["outputs"] == {"y": [[2, 2, 2]]}
 
 
+def test_a_shape_that_only_the_run_shows_is_checked_for_the_step_that_gets_it(server, double):
+    text = """(float[1, 3] x) => (float[1, K] y) {
+        flat = Squeeze(x) keep = Cast<to = 9>(flat) y = Compress<axis = 1>(x, keep) }"""
+    server.upload("pipe-nonzero", model(text), NO_OPENCL)
+    made(server, "pipe-unsure", chain("pipe-nonzero", double))
+    assert factor(server, "pipe-unsure") == 2
+    short = server.predict("pipe-unsure", {"x": [[1, 0, 1]]})
+    assert_error(short, 400, "bad_input", "Step 's1'", "[1, 2]")
+
+
 def test_pipelines_nest_four_deep_as_one_graph(server, double):
     inner = double
     for depth in range(1, 5):
