@@ -17,6 +17,7 @@ from duolane.models.library.settings import Document, LibrarySettings
 from duolane.models.library.text import token_limit
 from duolane.models.processing.synthetic import HOW_TO_EXPORT, why_no_decoder
 from duolane.models.signature import OnnxSignature, read_signature
+from duolane.models.spec import VARIABLE
 
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
 _NAMED_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -46,7 +47,7 @@ def is_causal(config: Document) -> bool:
 
 
 def read_generation(files: ModelFiles, model: OnnxSignature, settings: LibrarySettings) -> None:
-    if why_no_decoder(model.inputs, model.outputs) or files.nearest(MODULES):
+    if _why_not(model) or files.nearest(MODULES):
         return
     config, genai = files.config(), files.document(GENAI_CONFIG).get("model", {})
     tokenizer = files.document(TOKENIZER_CONFIG)
@@ -74,9 +75,24 @@ def generation_notes(files: ModelFiles, settings: LibrarySettings) -> list[str]:
             return [f"Not applied from the model's own settings: {', '.join(keys)}. {how}"]
     elif is_causal(files.config()) and not files.nearest(MODULES):
         model = read_signature(files.fetch(files.model))
-        if model and (reason := why_no_decoder(model.inputs, model.outputs)):
+        if model and (reason := _why_not(model)):
             return [f"It will answer tensors, but not generate text: {reason}. {HOW_TO_EXPORT}"]
     return []
+
+
+def _why_not(model: OnnxSignature) -> str | None:
+    """A graph whose cache no generator can keep is left to answer tensors."""
+    if reason := why_no_decoder(model.inputs, model.outputs):
+        return reason
+    forms = {
+        (past.datatype, len(past.shape), *past.shape[1::2])
+        for past in model.inputs
+        if past.shape and past.name.startswith("past_key_values")
+    }
+    (_, rank, heads, *_), *others = forms
+    if others or rank != 4 or heads == VARIABLE:
+        return "its keys and values are not all [batch, heads, positions, width] of one size"
+    return None
 
 
 def _chat_template(files: ModelFiles, tokenizer: Document) -> str | None:

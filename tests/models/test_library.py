@@ -550,6 +550,8 @@ def test_a_language_models_files_say_how_it_generates(read, files, expected):
         (decoder(architectures=["AnyForSequenceClassification"]), None),
         (decoder(is_encoder_decoder=True), None),
         (decoder("float[N, 2, 8, 4] past"), None),
+        (decoder("float[H, 4, P] past"), None),  # as BLOOM's
+        (decoder("float[N, H, P, 4] past"), None),
         (decoder("float[N, 2, P, 4] past, float[N, 4] pixels"), None),
         (decoder() | {"modules.json": modules()["modules.json"]}, None),
         (decoder(), {"generate": None}),
