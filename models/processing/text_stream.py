@@ -62,8 +62,13 @@ class TextStream:
     def add(self, id: int) -> str:
         """The text that is now safe to send: whole characters, and no part of a stop string."""
         tokens = self._tokens
-        if self.is_stopped or id in tokens.special:
+        if self.is_stopped:
             return ""
+        if id in tokens.special:  # which has no text, though a stop string may spell it
+            if tokens.within_text(id).decode().strip() not in self._stops:
+                return ""
+            text, self.is_stopped = self.finish(), True
+            return text
         data = tokens.starting_text(id) if self._starts_text else tokens.within_text(id)
         self._starts_text = False
         text = self._characters.decode(data)

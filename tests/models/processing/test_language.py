@@ -187,6 +187,14 @@ def test_no_part_of_a_stop_string_is_sent_and_nothing_else_is_held(language, tok
     assert (is_stopped, "".join(pieces)) == (False, "".join(plain))
 
 
+def test_a_stop_string_may_spell_a_special_token(language, tokenizer):
+    ids = [*tokenizer.encode("the", 9), 0, *tokenizer.encode("n", 9), 2, *tokenizer.encode("a", 9)]
+    whole, _ = streamed(language, [1], ids[: ids.index(2)])
+    pieces, is_stopped = streamed(language, [1], ids, [SPECIAL[2], "never"])
+    assert ("".join(pieces), is_stopped) == ("".join(whole), True) and whole[-2].endswith("n")
+    assert not streamed(language, [1], ids, [SPECIAL[1]])[1]
+
+
 def test_a_template_has_the_helpers_of_transformers():
     source = """\
 {% for m in messages * 2 %}
