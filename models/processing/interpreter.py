@@ -33,10 +33,6 @@ _NO_IMAGES = (
     "This model has no `image` config, so it takes no pictures. Set one, as in "
     'PATCH /models/{name}/config with {"image": "imagenet"}.'
 )
-_GENERATES = (
-    "This model generates text: send it to /v1/chat/completions or /v1/completions. Here it takes "
-    "only tensors."
-)
 _NO_TOKENIZER = "Upload the model with its tokenizer.json, as in -F tokenizer=@tokenizer.json."
 
 
@@ -83,8 +79,6 @@ class Interpreter:
             if self.images is None:
                 raise BadInput(_NO_IMAGES)
             return self.images
-        if self.language and not self.task:
-            raise BadInput(_GENERATES)
         if self.texts is None:
             raise BadInput(self._no_texts)
         if isinstance(media, Pairs | TokenIds) and self.task and self.task.needs_spans:

@@ -9,6 +9,7 @@ from duolane.models.errors import BadInput, DeadlineTooTight, DuolaneError, Over
 from duolane.models.processing.language import Language
 from duolane.models.processing.text_stream import TextStream
 from duolane.server.deployments.generators import Generators
+from duolane.server.deployments.loaded_model import Tally, Usage
 from duolane.server.execution.generations import Ending, Generation, Stream, Token
 from duolane.server.inference.call import Call, Responder
 from duolane.server.inference.model import until_awake
@@ -219,6 +220,7 @@ class _Answer:
             return
         call.end()
         self._record(served)
+        _count_usage(call.deployment.usage, served)
         on_end(reply)
 
     def _record(self, served: GenerationServed) -> None:
@@ -269,6 +271,20 @@ class _Answer:
             fallback=target.fallback,
             miss_cause=next(filter(misses.get, misses), None),
         )
+
+
+def _count_usage(usage: Usage, served: GenerationServed) -> None:
+    """For Triton's statistics, in which a generation is one run of one row."""
+    run_ns = round(1e6 * (served.prefill_ms + served.decode_ms))
+    usage.answers += 1
+    usage.rows += 1
+    usage.input_ns += round(1e6 * (served.receive_ms + served.preprocess_ms))
+    usage.queue_ns += round(1e6 * served.queue_ms)
+    usage.run_ns += run_ns
+    usage.last_run_ns = monotonic_ns()
+    runs = usage.batches.setdefault(1, Tally())
+    runs.count += 1
+    runs.ns += run_ns
 
 
 def _ms(ns: int) -> float:

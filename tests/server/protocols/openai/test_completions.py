@@ -17,7 +17,6 @@ from tests.chats import (
     talker_files,
     upload_talker,
 )
-from tests.live import assert_error
 from tests.models.decoders import SPECIAL, Reference
 
 MODEL, PROMPT, LENGTH = "oa-talker", "the cat sat on", 24
@@ -235,10 +234,30 @@ def test_the_wrong_kind_of_model_is_told_where_to_go(server, client, double):
         client.completions.create(model="nobody", prompt="a", stream=True)
     with pytest.raises(openai.BadRequestError, match="/v1/chat/completions"):
         client.embeddings.create(model=MODEL, input="a")
-    assert_error(server.predict(MODEL, b'{"text": "a"}'), 400, "bad_input", "/v1/chat/completions")
     plain = upload_talker(server, "oa-plain", chat_template=None)
     with pytest.raises(openai.BadRequestError, match="/v1/completions"):
         client.chat.completions.create(model=plain, messages=HELLO)
+
+
+def test_texts_sent_to_predict_get_the_graphs_own_outputs(server, client, words, reference):
+    texts = [PROMPT, "the dog"]
+    outputs = server.answer(MODEL, json.dumps({"text": texts}).encode())["outputs"]
+    for text, logits in zip(texts, outputs["logits"], strict=True):
+        expected = reference.logits(words.encode(text, CONTEXT))
+        np.testing.assert_allclose(logits, expected, atol=1e-4)
+
+
+def test_tritons_statistics_count_generations(server, client):
+    name = upload_talker(server, "oa-counted")
+    terms = GREEDY | {"model": name, "prompt": PROMPT}
+    whole = client.completions.create(**terms)
+    *_, last = client.completions.create(**terms, stream=True)
+    [counted] = server.get(f"/v2/models/{name}/stats").json()["model_stats"]
+    assert (counted["inference_count"], counted["execution_count"]) == (2, 2)
+    total_ns = 1e6 * (whole.served["total_ms"] + last.served["total_ms"])
+    success = counted["inference_stats"]["success"]
+    assert success == {"count": 2, "ns": pytest.approx(total_ns, abs=10_000)}
+    assert counted["last_inference"] // 1000 >= whole.created
 
 
 def test_promises_are_refused_at_once_or_shown_beside_what_happened_and_counted(server, client):
