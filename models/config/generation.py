@@ -15,7 +15,9 @@ class GenerateConfig(Section):
     """How a decoder-only model generates text. It needs a tokenizer."""
 
     context: Annotated[int, Field(gt=1, le=LONGEST_CONTEXT)] = Field(
-        description="The most tokens in a prompt and its answer together."
+        default=0,  # a config may be read before the files that fill it in
+        description="The most tokens in a prompt and its answer together. It is needed unless the "
+        "model's own files give it.",
     )
     end_tokens: tuple[NonNegativeInt, ...] = Field(
         default=(), description="The ids of the tokens that end an answer."

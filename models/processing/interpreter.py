@@ -116,6 +116,8 @@ def _check_text(config: ModelConfig, spec: ModelSpec, has_tokenizer: bool) -> No
         raise BadConfig(f"`text` needs a tokenizer. {_NO_TOKENIZER}")
     if config.text:
         declared_length(config.text, spec)
+    if config.generate and not config.generate.context:
+        raise BadConfig("`generate` needs `context`, which none of the model's files gives.")
     if config.generate and not has_tokenizer:
         raise BadConfig(f"`generate` needs a tokenizer. {_NO_TOKENIZER}")
     if config.generate and (reason := why_no_decoder(spec.inputs, spec.outputs)):

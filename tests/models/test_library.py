@@ -594,3 +594,9 @@ def test_a_push_names_the_sampling_settings_that_are_not_applied(tmp_path):
     steering = {"repetition_penalty": 1.1, "top_k": 20, "top_p": 1.0}
     write_files(tiny_decoder(tmp_path), as_files({"generation_config.json": steering}))
     assert ": top_k, repetition_penalty." in import_path(tmp_path, "", tmp_path).notes[-1]
+
+
+def test_a_config_may_set_one_key_of_generate_and_leave_the_rest_to_the_files(read):
+    files = decoder() | {"chat_template.jinja": b"a"}
+    given = {"generate": {"per_token_ms": 50, "chat_template": None}}
+    assert read(files, given)["generate"] == {"context": 64, "per_token_ms": 50}

@@ -62,3 +62,9 @@ def test_generating_needs_a_tokenizer_and_a_cache(server, tmp_path):
         files=files | {"model": tiny_encoder().SerializeToString(), "config": config},
     )
     assert_error(response, 400, "bad_config", "the model cannot", "text-generation-with-past")
+
+
+def test_generating_needs_a_context(server, tmp_path):
+    files = decoder_form(tmp_path) | {"config": b'{"generate": {"max_tokens": 8}}'}
+    response = server.post("/models/boundless", files=files)
+    assert_error(response, 400, "bad_config", "`generate` needs `context`")
