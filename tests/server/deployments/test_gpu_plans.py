@@ -18,7 +18,7 @@ def built_for_batches(data_dir):
     return sorted(json.loads(path.read_bytes())["packed"] is not None for path in plans)
 
 
-def test_the_throughput_lane_gets_a_plan_for_whole_batches(tmp_path):
+def test_the_throughput_lane_gets_a_plan_for_whole_batches_or_says_why_not(tmp_path):
     pictures = model(
         """(float[N, 4, 6, 6] x) => (float[N, 4, 4, 4] y) {
             deep = Conv<group = 4>(x, w)
@@ -34,6 +34,20 @@ def test_the_throughput_lane_gets_a_plan_for_whole_batches(tmp_path):
             answer = server.answer("m", npy(inputs["x"]), mode=mode)
             assert (answer["served"]["backend"], answer["served"]["mode"]) == ("opencl", mode)
             assert_matches(answer["outputs"], pictures, inputs)
+
+        partly = model(
+            """(float[N, 2, 2] x) => (float[N] y) {
+                product = MatMul(x, w)
+                y = Det(product)
+            }""",
+            w=normal(2, 2),
+        )
+        server.upload("partly", partly, OPENCL)
+        answer = server.answer("partly", inputs := {"x": normal(3, 2, 2)}, mode="throughput")
+        assert answer["served"]["backend"] == "opencl"
+        assert_matches(answer["outputs"], partly, inputs)
+    log = tmp_path.with_name(f"{tmp_path.name}.log").read_text()
+    assert "has no plan for whole batches: The OpenCL engine cannot run Det" in log
 
 
 def test_both_lanes_pack_text_and_refuse_a_bad_index(tmp_path):
