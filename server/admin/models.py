@@ -225,10 +225,11 @@ async def load_a_model(
     index: TheIndex,
     control: TheControl,
     describer: TheDescriber,
+    caller: Caller,
     version: str | None = None,
 ) -> Description:
     """Loads what is unloaded or has failed."""
-    await control.load(name, version)
+    await control.load(name, version, caller.sees)
     return describer.describe(index.find(name, version))
 
 

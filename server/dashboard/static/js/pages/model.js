@@ -65,7 +65,8 @@ function top(name, wanted) {
 }
 
 function details() {
-  if (state.shown.steps) return [stepsCard(), h("div.columns", tensorsCard(state.shown), curlCard())];
+  if (state.shown.steps)
+    return [stepsCard(), h("div.columns", tensorsCard(state.shown), curlCard())];
   const lanes = () => [state.shown.lanes, state.shown.batching];
   const times = ({ latency, throughput } = state.shown.lanes) => [
     latency.ms,
