@@ -11,6 +11,11 @@ from duolane.models.spec import Shapes, Tensors
 HOST = "cpu"
 
 
+def is_host(place: str) -> bool:
+    """Whether the scheduler's device of this name is made of the host's cores, as "cpu:1" is."""
+    return place.startswith(HOST)
+
+
 @dataclass(frozen=True, slots=True)
 class Device:
     backend: str

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from duolane.backends.base import Backend, Compiler, Device, Survey
 from duolane.backends.opencl import devices
@@ -12,6 +13,9 @@ from duolane.backends.overlay.design import OverlaySetup as OverlaySetup
 from duolane.backends.overlay.survey import BACKEND, choose_overlay
 from duolane.backends.steps import GeneratorBackend, GeneratorReport, GeneratorRequest
 from duolane.models.errors import BadInput
+
+if TYPE_CHECKING:
+    from duolane.backends.shards.parts import PartLoader
 
 ONNX_RUNTIME = "onnxruntime"
 OPENCL = devices.BACKEND
@@ -84,6 +88,7 @@ class Catalog:
     cache_dir: Path
     overlay: OverlaySetup = field(default_factory=OverlaySetup)
     gpu_budget_mib: int | None = None
+    cores: tuple[int, ...] = ()  # that a worker keeps to, if they are divided into devices
 
     def gpu_budget_bytes(self, device: Device) -> int | None:
         """The memory that models may hold on this GPU, or None if there is no telling."""
@@ -125,6 +130,14 @@ class Catalog:
         from duolane.backends.ort.generator import SessionGeneratorBackend
 
         return SessionGeneratorBackend(device, self.threads)
+
+    def part_loader(self, device: Device) -> "PartLoader":
+        """For a rank's parts of sharded models."""
+        devices.configure(self.threads, self.cache_dir)
+        from duolane.backends.opencl.backend import OpenCLBackend
+        from duolane.backends.shards.parts import PartLoader
+
+        return PartLoader(OpenCLBackend(device, threads=self.threads, cache_dir=self.cache_dir))
 
     def survey(self, backend: str, wanted: str | None = None) -> Survey:
         """`wanted` is a value of --opencl-device, --overlay-device or --cuda."""

@@ -16,7 +16,7 @@ from duolane.backends.opencl.decoder.generator import PlanGenerator
 from duolane.backends.steps import BLOCK_TOKENS, TOKEN, GeneratorReport, GeneratorRequest, Step
 from duolane.models.errors import BadInput, UnsupportedModel
 
-_BLOCKS = 3  # that the probes use
+PROOF_BLOCKS = 3  # that the probes use
 _PAST_BYTES = 128 << 20  # the longest past that ONNX Runtime is given, which it copies many times
 # Differences that are allowed, as shares of the range of a row's logits.
 _EXACT, _ROUNDED = 2e-4, 2e-2
@@ -24,14 +24,14 @@ _EXACT, _ROUNDED = 2e-4, 2e-2
 
 class ProvedDecoderBackend(DecoderBackend):
     def build(self, request: GeneratorRequest, folder: Path) -> GeneratorReport:
-        report = self.compile(request, folder, _BLOCKS)
+        report = self.compile(request, folder, PROOF_BLOCKS)
         with closing(load_now(self, folder)) as generator:
             assert isinstance(generator, PlanGenerator)
-            _prove(generator, request, report, self._threads)
+            prove(generator, request, report, self._threads)
         return report
 
 
-def _prove(
+def prove(
     generator: PlanGenerator, request: GeneratorRequest, report: GeneratorReport, threads: int
 ) -> None:
     # Imported here, so that a serving process never pays for ONNX Runtime.
@@ -47,7 +47,7 @@ def _prove(
     token_bytes = tensors * heads * width * decoder.no_past.itemsize
     longest = min(request.context, _PAST_BYTES // token_bytes)
     is_exact = decoder.no_past.dtype == np.float32 and report.weight_type != "int8"
-    with closing(SessionGenerator(decoder, _BLOCKS)) as reference:
+    with closing(SessionGenerator(decoder, PROOF_BLOCKS)) as reference:
         for step in _probes(report.vocabulary, longest):
             try:
                 expected = np.stack(list(reference.logits(step)))

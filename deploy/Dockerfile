@@ -5,18 +5,19 @@
 ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS system
-# PoCL comes from pip only on x86-64.
+# PoCL comes from pip only on x86-64. SSH is for ranks on other hosts, and runs only in their pods.
 RUN export DEBIAN_FRONTEND=noninteractive \
     && pocl=$([ "$(dpkg --print-architecture)" = amd64 ] || echo pocl-opencl-icd) \
     && apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates python3 tini $pocl \
-    && rm -rf /var/lib/apt/lists/* \
+        openssh-client openssh-server \
+    && rm -rf /var/lib/apt/lists/* /etc/ssh/ssh_host_* \
     && groupadd --gid 10001 duolane \
     && useradd --uid 10001 --gid 10001 --home-dir /data --no-create-home duolane \
     && install --directory --owner 10001 --group 0 --mode 0775 /data
 
 FROM system AS build
-ARG EXTRAS="s3 tracing"
+ARG EXTRAS="s3 shards tracing"
 ENV PIP_CERT=/etc/ssl/certs/ca-certificates.crt PIP_NO_CACHE_DIR=1
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends python3-venv \

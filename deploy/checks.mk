@@ -10,7 +10,7 @@ S3_TESTS := tests/models/registry/store tests/models/registry/test_shared_regist
 PROTOS := server/protocols/oip/grpc/inference.proto models/importers/triton_config.proto
 TARGET ?= cpu
 
-.PHONY: descriptors test-helm test-s3 test-alerts test-image image
+.PHONY: descriptors test-helm test-s3 test-shards test-alerts test-image image
 
 descriptors: $(READY)  ## Compile each .proto to the descriptor set beside it, which is committed.
 	for name in $(PROTOS:.proto=); do \
@@ -26,6 +26,10 @@ test-helm: $(READY)  ## Install and upgrade the chart on a real Kubernetes API s
 test-s3: $(READY)  ## Replicas that share a SeaweedFS bucket, behind haproxy.
 	@$(WITH_TOOLS) deploy/install-tools.sh weed haproxy
 	$(CHECK) $(S3_TESTS) $(ARGS)
+
+test-shards: $(READY)  ## Ranks in two network namespaces, joined by SSH and MPI, as root.
+	@$(WITH_TOOLS) deploy/install-tools.sh sshd ip
+	$(CHECK) tests/server/deployments/test_shard_hosts.py $(ARGS)
 
 test-alerts: $(READY)  ## The alert rules and the dashboard, on promtool and a real Prometheus.
 	@$(WITH_TOOLS) deploy/install-tools.sh promtool prometheus

@@ -11,6 +11,7 @@ for program in "$@"; do
         helm) conda+=("kubernetes-helm=4") ;;
         kubectl) conda+=("kubernetes-client=1.34") ;;
         kube-*) conda+=("kubernetes-server=1.34") ;;
+        sshd) conda+=(openssh) ;;
         weed) conda+=(seaweedfs) ;;
         etcd | docker-compose) conda+=("$program") ;;
         prom*) unpacked=(prometheus) ;; # installing it would start a service

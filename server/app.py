@@ -31,6 +31,7 @@ from duolane.server.deployments.maintenance import Maintenance
 from duolane.server.deployments.planner import Planner
 from duolane.server.deployments.residency import Residency
 from duolane.server.deployments.sessions import SessionLoader
+from duolane.server.deployments.sharding import ShardLoader
 from duolane.server.deployments.versions.control import ModelControl
 from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.deployments.versions.reconciler import Reconciler
@@ -82,7 +83,7 @@ async def serve(settings: Settings) -> None:
             listed = list_repository(root, settings.model_name)
 
         # Execution and building
-        catalog = Catalog(settings.threads, folder.cache, _overlay(settings))
+        catalog = Catalog(settings.device_threads, folder.cache, _overlay(settings))
         pool = await stack.enter_async_context(open_pool(catalog, settings))
         limits = QueueLimits(settings.max_queue, settings.max_queue_mib << 20)
         dispatcher = Dispatcher(pool, limits)
@@ -94,9 +95,9 @@ async def serve(settings: Settings) -> None:
         planner = Planner(pool, dispatcher, builder, cache, sessions, settings)
         residency = Residency(pool, dispatcher, settings.memory_budget_mib << 20)
         generators = Generators(pool, dispatcher, builder, cache, residency)
-        loader = Loader(
-            registry, dispatcher, builder, cache, sessions, planner, generators, residency, settings
-        )
+        shards = ShardLoader(pool, dispatcher, builder, cache, generators, residency)
+        engines = sessions, planner, generators, shards
+        loader = Loader(registry, dispatcher, builder, cache, *engines, residency, settings)
         stack.push_async_callback(loader.close)
         index = VersionIndex()
         warmer = Warmer(registry.blobs, loader, pool.inventory, index)
@@ -108,16 +109,7 @@ async def serve(settings: Settings) -> None:
         quarantine = Quarantine(pool, dispatcher, residency, limits, settings)
         recovery = Recovery(dispatcher, residency, quarantine, limits)
         maintenance = Maintenance(
-            index,
-            dispatcher,
-            builder,
-            cache,
-            sessions,
-            planner,
-            generators,
-            residency,
-            quarantine,
-            settings,
+            index, dispatcher, builder, cache, *engines, residency, quarantine, settings
         )
 
         # Telemetry

@@ -57,7 +57,7 @@ class PlanBuilder:
         if request.host_nodes:
             raise UnsupportedModel("The OpenCL engine cannot leave nodes to the host.")
         model = read_whole_model(request.model)
-        compiled = self.build_graph(self._import(model, request.shapes), request, folder)
+        compiled = self.build_graph(self.imported(model, request.shapes), request, folder)
         plan = compiled.plan
         return BuildReport(len(model.graph.node), 0, (), len(plan.launches), plan.activation_bytes)
 
@@ -95,32 +95,47 @@ class PlanBuilder:
         rows must be vectors: a larger one gains nothing from company on a CPU. A GPU's plan suits
         either one sequence or, `for_batches`, many.
         """
+        shapes = request.shapes
+        target, graph, layout = self.packed_graph(model, shapes, sequences, longest, for_batches)
+        compiled = self._compile_counted(optimize(graph, FUSIONS), target, request, folder)
+        plan, budget = replace(compiled.plan, packed=layout), self._budget(request, for_batches)
+        if plan.arena_bytes > budget or plan.weight_bytes > self.target.max_buffer_bytes:
+            raise UnsupportedModel("A plan with run-time sizes needs more memory than it may have.")
+        self._write(replace(compiled, plan=plan), folder)
+        return BuildReport(len(model.graph.node), 0, (), len(plan.launches), plan.arena_bytes)
+
+    def packed_graph(
+        self,
+        model: onnx.ModelProto,
+        shapes: Shapes,
+        sequences: Collection[str],
+        longest: int,
+        for_batches: bool = False,
+    ) -> tuple[Target, Graph, PackedLayout]:
+        """The graph that `build_packed` compiles, before its fusions, and the target for it."""
         lengths = (longest, _SHORT_LENGTH) if sequences else (0, 0)
         graphs = []
         for length in dict.fromkeys(lengths):
-            shapes = {
-                n: (1, length, *s[2:]) if n in sequences else s for n, s in request.shapes.items()
-            }
-            graphs.append(prune(import_model(model, shapes)))
+            sized = {n: (1, length, *s[2:]) if n in sequences else s for n, s in shapes.items()}
+            graphs.append(prune(import_model(model, sized)))
         target = self._with_dot(graphs[0]).target
-        if not target.takes_halves and any(t.dtype == HALF for t in graphs[0].types.values()):
+        if not self.target.takes_halves and any(t.dtype == HALF for t in graphs[0].types.values()):
             raise UnsupportedModel(f"The OpenCL engine cannot run it: {NO_HALVES}.")
         graphs = [optimize(graph, COMMON_PASSES) for graph in graphs]
         if not sequences and not _has_only_vectors(graphs[0]):
             raise UnsupportedModel("The model's rows are not vectors.")
-        tokens = max(longest, _GPU_TOKENS if for_batches else _TOKENS) + ROOM_ROWS
-        capacity = (tokens, _SEQUENCES + ROOM_ROWS)
+        tokens = max(longest, _GPU_TOKENS if for_batches else _TOKENS)
+        capacity = (tokens + ROOM_ROWS, _SEQUENCES + ROOM_ROWS)
         graph, layout = pack(graphs[0], graphs[-1], lengths, capacity)
         rows = _USUAL_SEQUENCES if for_batches else 1
         usual = (rows * min(max(1, longest), _USUAL_LENGTH), rows)
-        graph = replace(optimize(graph, FUSIONS), usual_rows=usual)
-        compiled = self._compile_counted(graph, target, request, folder)
-        layout = replace(layout, capacity=(tokens - ROOM_ROWS, _SEQUENCES))
-        plan, budget = replace(compiled.plan, packed=layout), self._budget(request, for_batches)
-        if plan.arena_bytes > budget or plan.weight_bytes > target.max_buffer_bytes:
-            raise UnsupportedModel("A plan with run-time sizes needs more memory than it may have.")
-        self._write(replace(compiled, plan=plan), folder)
-        return BuildReport(len(model.graph.node), 0, (), len(plan.launches), plan.arena_bytes)
+        layout = replace(layout, capacity=(tokens, _SEQUENCES))
+        return target, replace(graph, usual_rows=usual), layout
+
+    def compile(self, graph: Graph) -> CompiledPlan:
+        """Compile an optimised graph whole, without tuning."""
+        compile_ = partial(self._compile, graph, self.target, None, None)
+        return within_group_limits(self.driver, compile_)
 
     def build_batched(
         self, model: onnx.ModelProto, request: BuildRequest, folder: Path
@@ -129,7 +144,7 @@ class PlanBuilder:
 
         The model's rows must be independent.
         """
-        one = self._import(model, request.shapes)
+        one = self.imported(model, request.shapes)
         target, budget = self._with_dot(one).target, self._budget(request, for_batches=True)
         row_bytes = sum(prod(one.shape(n)) * one.types[n].dtype.itemsize for n in one.inputs)
         row_arena_bytes = compile_graph(optimize(one), target).arena_bytes
@@ -138,7 +153,7 @@ class PlanBuilder:
             raise UnsupportedModel("A plan for batches needs more memory than it may have.")
         capacity = min(1 << most.bit_length() - 1, _MOST_ROWS)
         whole, half = (
-            optimize(self._import(model, _with_rows(request.shapes, rows)))
+            optimize(self.imported(model, _with_rows(request.shapes, rows)))
             for rows in (capacity, capacity // 2)
         )
         graph, layout = batch(whole, half, capacity)
@@ -147,7 +162,8 @@ class PlanBuilder:
         self._write(replace(compiled, plan=plan), folder)
         return BuildReport(len(model.graph.node), 0, (), len(plan.launches), plan.arena_bytes)
 
-    def _import(self, model: onnx.ModelProto, shapes: Shapes) -> Graph:
+    def imported(self, model: onnx.ModelProto, shapes: Shapes) -> Graph:
+        """Raises UnsupportedModel unless all its nodes can run on the device."""
         graph = prune(import_model(model, shapes))
         if reasons := sorted(set(obstacles(graph, self.target).values())):
             raise UnsupportedModel(f"The OpenCL engine cannot run {'; '.join(reasons)}.")

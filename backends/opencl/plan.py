@@ -123,6 +123,19 @@ class PersistentKernel:
 
 
 @dataclass(frozen=True, slots=True)
+class AllReduce:
+    """Floats in the arena that the ranks of a sharded model replace with their sum."""
+
+    after: int  # when this many launches have run
+    offset: int
+    floats: int  # in all, or in a row if a run-time count says how many are in use
+    rows: int | None = None
+    tile: tuple[int, int] | None = (
+        None  # rows and columns, if it lies in tiles, row of tiles by row
+    )
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     """A compiled model: for fixed input shapes, or with `packed` rows of any number."""
 
@@ -139,6 +152,7 @@ class Plan:
     dot: str | None = None  # how it multiplies bytes, if it does
     layers: tuple[TracedTensor, ...] = ()
     packed: PackedLayout | None = None
+    all_reduces: tuple[AllReduce, ...] = ()  # of one rank's part, in running order
     shared_bytes: int = 0  # where its own weights begin, behind those of another plan
     # What a later plan needs to share these weights: the offset and size of each in the first
     # file, and for each layer the option that decided their order.

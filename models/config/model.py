@@ -116,6 +116,9 @@ class ModelConfig(Section):
         description="The most rows in a batch. Without it, the server measures, up to 32.",
     )
     backends: Backends = Field(default=Backends(), description="The engine of each lane.")
+    shards: Annotated[int, Field(gt=0)] = Field(
+        default=1, description="The number of devices that one run of a Transformer is spread over."
+    )
     host_nodes: tuple[str, ...] = Field(
         default=(),
         description="Nodes to keep off the OpenCL device, by their names or their outputs'.",

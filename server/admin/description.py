@@ -12,6 +12,7 @@ from duolane.models.quantize.report import Report
 from duolane.server.admin.generation import GenerationDescription
 from duolane.server.admin.pipeline import StepDescription, describe_steps
 from duolane.server.admin.rollout import Rollout, VersionSummary, summarize
+from duolane.server.admin.shards import ShardsDescription
 from duolane.server.deployments.instance import Instance, Signature, powers_of_two_to
 from duolane.server.deployments.loaded_model import Deployment, LoadedModel
 from duolane.server.deployments.pipelines.pipeline import BoundPipeline
@@ -125,7 +126,9 @@ class Description(VersionSummary):
     outputs: list[TensorDescription] = Field(default=[], description="The tensors that it gives.")
     batching: BatchingDescription | None = Field(default=None, description="Once it has loaded.")
     lanes: Lanes | None = Field(
-        default=None, description="Left out for a version not yet loaded since the server started."
+        default=None,
+        description="Left out for a version not yet loaded since the server started, and for a "
+        "sharded language model.",
     )
     generation: GenerationDescription | None = Field(
         default=None, description="Of a language model that is loaded. `lanes` are for tensors."
@@ -134,6 +137,9 @@ class Description(VersionSummary):
         default=None,
         description="Of a pipeline, which has no `lanes`. Empty while its models are not ready or "
         "do not fit, and `reason` then says why.",
+    )
+    shards: ShardsDescription | None = Field(
+        default=None, description="Of a model with `shards` that is loaded."
     )
     variants: dict[str, VariantDescription] = Field(
         default={}, description="Its quantized copies, by precision."
@@ -196,11 +202,14 @@ def _describe(entry: VersionEntry, index: VersionIndex, inventory: Inventory) ->
         if not deployment.model.is_cold:
             description.lanes = _lanes(deployment, inventory)
             description.generation = GenerationDescription.of(deployment.model.generators)
+            description.shards = ShardsDescription.of(deployment.model)
     return description
 
 
-def _lanes(deployment: Deployment, inventory: Inventory) -> Lanes:
+def _lanes(deployment: Deployment, inventory: Inventory) -> Lanes | None:
     model = deployment.model
+    if not model.takes_tensors:
+        return None
     signature = next(iter(model.facts.samples), None)
     return Lanes(
         latency=_latency_lane(model, signature),

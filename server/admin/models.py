@@ -225,11 +225,10 @@ async def load_a_model(
     index: TheIndex,
     control: TheControl,
     describer: TheDescriber,
-    caller: Caller,
     version: str | None = None,
 ) -> Description:
     """Loads what is unloaded or has failed."""
-    await control.load(name, version, caller.sees)
+    await control.load(name, version)
     return describer.describe(index.find(name, version))
 
 

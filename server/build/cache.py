@@ -12,7 +12,7 @@ from uuid import uuid4
 import msgspec
 
 from duolane.models.errors import Damaged
-from duolane.server.build.messages import BuildGenerator, Compile, Examine, Link
+from duolane.server.build.messages import BuildGenerator, Compile, Examine, Link, Shard
 from duolane.server.execution.integrity import verify_folder
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class BuildCache:
         """Remove nothing more: the server is stopping, and its next start can use all of it."""
         self._is_frozen = True
 
-    def folder(self, job: Link | Examine | Compile | BuildGenerator) -> Path:
+    def folder(self, job: Link | Examine | Compile | BuildGenerator | Shard) -> Path:
         if isinstance(job, Link):
             return self._root / job.digest / "linked"
         # By content, so that moving the data folder or changing a label rebuilds nothing.
@@ -40,6 +40,8 @@ class BuildCache:
             key = msgspec.structs.replace(job, model="", samples=samples, tokenizer=tokenizer)
         elif isinstance(job, BuildGenerator):
             key = msgspec.structs.replace(job, model="")
+        elif isinstance(job, Shard):
+            key = msgspec.structs.replace(job, model="", sample=None)
         else:
             key = msgspec.structs.replace(
                 job, model="", sample=None, earlier=None, tune_s=bool(job.tune_s)

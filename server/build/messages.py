@@ -20,6 +20,7 @@ PROGRESS_FILE = "progress.json"
 SAMPLE_FILE = "sample.npz"
 VARIANT_FILE = "variant.onnx"
 GENERATOR_FOLDER = "generator"
+SHARDS_FOLDER = "shards"
 
 MOST_TOKENS = 8192  # that one plan for any length is built for
 
@@ -113,6 +114,38 @@ class BuiltGenerator(Struct, frozen=True):
     report: GeneratorReport
 
 
+class Shard(_BuildJob, frozen=True):
+    """Leaves SHARDS_FOLDER and, for a model that takes tensors, what `check_plan` reads."""
+
+    model: str
+    sample: str | None = None
+    shapes: tuple[Shape, ...] = ()  # the sample's
+    sequences: Sequences | None = None
+    # Of a language model. See GeneratorRequest.
+    context: int = 0
+    cache_tokens: int | None = None
+    most_cache_bytes: int = 0
+    devices: tuple[Device, ...] = ()  # of each rank
+    compilers: tuple[str, ...] = ()
+    revision: int = 1  # raise it when old folders are no longer good enough
+
+
+class PartSize(Struct, frozen=True):
+    weight_bytes: int
+    other_bytes: int  # its intermediates, or its KV cache
+
+
+class Sharded(Struct, frozen=True):
+    sizes: tuple[PartSize, ...]  # of each rank
+    all_reduces: int  # in one run
+    compiled: Compiled | None = None
+    generator: GeneratorReport | None = None  # rank 0's
+
+    @property
+    def rank_bytes(self) -> list[int]:
+        return [size.weight_bytes + size.other_bytes for size in self.sizes]
+
+
 class Outline(_BuildJob, frozen=True):
     """Reports the model's graph as it runs on `device`, or without one on ONNX Runtime."""
 
@@ -158,4 +191,4 @@ class Demo(Struct, frozen=True):
     labels: tuple[str, ...]
 
 
-Job: TypeAlias = Link | Examine | Compile | BuildGenerator | Outline | Quantize | BuildDemo
+Job: TypeAlias = Link | Examine | Compile | BuildGenerator | Shard | Outline | Quantize | BuildDemo

@@ -3,6 +3,7 @@
 import math
 import os
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,24 @@ def available_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
         if quota.isdecimal():
             cores = min(cores, max(1, math.floor(int(quota) / int(period))))
     return cores
+
+
+def divide_cores(
+    devices: int, system: Path = Path("/sys/devices/system/cpu")
+) -> list[tuple[int, ...]]:
+    """Even shares, in which a socket's cores and a core's threads stay together if they can."""
+
+    def position(core: int) -> list[int]:
+        with suppress(OSError):
+            names = ("physical_package_id", "core_id")
+            return [int((system / f"cpu{core}/topology/{name}").read_text()) for name in names]
+        return []
+
+    cores = sorted(sorted(os.sched_getaffinity(0)), key=position)
+    if devices > len(cores):
+        return [(cores[number % len(cores)],) for number in range(devices)]
+    starts = (number * len(cores) // devices for number in range(devices + 1))
+    return [tuple(cores[start:stop]) for start, stop in pairwise(starts)]
 
 
 def available_mib(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

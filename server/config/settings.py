@@ -19,6 +19,10 @@ def _default_limit_mib() -> int:
     return min(8192, available_mib() // 2)
 
 
+def _listed(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="DUOLANE_", frozen=True, env_ignore_empty=True)
 
@@ -85,6 +89,18 @@ class Settings(BaseSettings):
         default_factory=available_cores,
         gt=0,
         description="Threads for each lane. Default: the cores that the server may use.",
+    )
+    cpu_devices: int = Field(
+        1,
+        gt=0,
+        le=64,
+        description="Divide the cores, the threads and the memory budget into so many devices, "
+        "each with its own workers.",
+    )
+    shard_hosts: str = Field(
+        "",
+        description="Other hosts, separated by commas, each of which is one more device for "
+        "sharded models. MPI reaches them by SSH, and then listens without authentication.",
     )
     memory_budget_mib: int = Field(
         default_factory=lambda: available_mib() * 3 // 5,
@@ -175,6 +191,24 @@ class Settings(BaseSettings):
         description="Share of requests to trace, of those without a traceparent. "
         "Default: OTEL_TRACES_SAMPLER, or all.",
     )
+
+    @property
+    def device_threads(self) -> int:
+        return max(1, self.threads // self.cpu_devices)
+
+    @property
+    def hosts(self) -> list[str]:
+        return _listed(self.shard_hosts)
+
+    @field_validator("shard_hosts")
+    @classmethod
+    def _check_hosts(cls, text: str) -> str:
+        hosts = _listed(text)
+        if len({*hosts}) < len(hosts) or not all(
+            re.fullmatch(r"\w[\w.-]*", h, re.A) for h in hosts
+        ):
+            raise ValueError("give each host's name or IPv4 address once, separated by commas")
+        return text
 
     @field_validator("data_dir")
     @classmethod

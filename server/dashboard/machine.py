@@ -7,7 +7,7 @@ from time import monotonic
 import psutil
 from msgspec import Struct
 
-from duolane.backends.base import HOST
+from duolane.backends.base import HOST, is_host
 from duolane.backends.catalog import BOARDS, gpu_memory
 from duolane.server.config.engine import available_mib
 from duolane.server.execution.pool import QUARANTINES, WorkerHandle, WorkerPool
@@ -39,8 +39,8 @@ class Machine:
 
     def __init__(self, pool: WorkerPool) -> None:
         self._handles = pool.handles
-        self._generating = pool.generation
-        self._on_demand = {*pool.generation, pool.quarantine, pool.long_quarantine}
+        self._generating = pool.generating
+        self._on_demand = {*pool.handles} - {*pool.latency, *pool.throughput, *pool.boards}
         self._measuring: asyncio.Task[list[Hardware]] | None = None
         self._measured_s = 0.0
 
@@ -57,13 +57,19 @@ class Machine:
                 places.setdefault(handle.worker.device, []).append(handle)
         has_gpu = any(place.startswith("pci:") for place in places)
         memory = {k: Memory(*sizes) for k, sizes in (gpu_memory() if has_gpu else {}).items()}
-        memory[HOST] = self._host_memory()
+        memory[HOST] = memory[f"{HOST}:0"] = self._host_memory()
         found = []
         for place, handles in places.items():
             device = handles[-1].session_device or handles[-1].plan_device
             assert device
             kind = BOARDS if device.backend == BOARDS else device.kind
-            name = f"{place.capitalize()} worker" if place in QUARANTINES else device.name
+            name = device.name
+            if place in QUARANTINES:
+                name = f"{place.capitalize()} worker"
+            elif held := handles[-1].worker.devices:
+                name = f"Shards on {', '.join(held)}"
+            elif is_host(place) and place != HOST:
+                name = f"{name} ({place})"
             workers = [
                 WorkerInfo(handle.worker.id, handle.worker.mode, handle in self._generating)
                 for handle in handles
@@ -74,7 +80,7 @@ class Machine:
     def _host_memory(self) -> Memory:
         """What the server and its workers hold, of what the machine or the container allows."""
         used = psutil.Process().memory_info().rss
-        for pid in filter(None, (handle.process.pid for handle in self._handles)):
+        for process in (each for handle in self._handles for each in handle.process.processes()):
             with suppress(psutil.Error):  # it has just been replaced
-                used += psutil.Process(pid).memory_info().rss
+                used += process.memory_info().rss
         return Memory(used, available_mib() << 20)

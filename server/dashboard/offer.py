@@ -79,7 +79,7 @@ def offer_of(deployment: Deployment) -> Offer:
 def _timed(deployment: Deployment) -> tuple[dict[str, Shape], Costs | None]:
     """The shapes that a model was timed with, and their costs."""
     model, names = deployment.model, [tensor.name for tensor in deployment.spec.inputs]
-    if (signature := next(iter(model.facts.samples), None)) is None:
+    if (signature := model.facts.home) is None or not model.takes_tensors:
         return {}, None
     targets = model.routes.for_shape(signature, deployment.config.max_batch).targets
     return dict(zip(names, signature, strict=True)), costs_of(targets)

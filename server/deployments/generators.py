@@ -6,7 +6,7 @@ from time import monotonic_ns
 
 from duolane.backends.base import Device
 from duolane.backends.catalog import KERNELS, SESSIONS
-from duolane.backends.steps import BLOCK_TOKENS
+from duolane.backends.steps import BLOCK_TOKENS, GeneratorReport
 from duolane.models.config.generation import GenerateConfig
 from duolane.models.errors import BadConfig, BadInput, NotReady, Overloaded, UnsupportedModel
 from duolane.server.build.builder import Builder
@@ -45,6 +45,7 @@ class Generators:
         self._cache = cache
         self._residency = residency
         self._generations = Generations(pool, dispatcher)
+        self.most_cache_bytes = min(MOST_CACHE_BYTES, int(CACHE_SHARE * residency.budget_bytes))
 
     async def prepare(self, model: LoadedModel, config: GenerateConfig) -> None:
         """On our engine if it can take the graph, and otherwise on ONNX Runtime."""
@@ -101,23 +102,37 @@ class Generators:
             handle.compiler,
             config.context,
             config.cache_tokens,
-            min(MOST_CACHE_BYTES, int(CACHE_SHARE * self._residency.budget_bytes)),
+            self.most_cache_bytes,
         )
         model.plans.keep_folder(folder := self._cache.folder(job))
         report = (await self._builder.run(job, folder, BuiltGenerator)).report
+        self.check_cache(report)
+        size_bytes = report.weight_bytes + report.cache_bytes
+        await self._residency.make_room(size_bytes)
+        runner = await handle.process.load(
+            device, folder / GENERATOR_FOLDER, generator_bytes=size_bytes
+        )
+        await self.open(model, config, Instance(handle, device, runner), report, fallback)
+
+    def check_cache(self, report: GeneratorReport) -> None:
         if report.cache_bytes > self._residency.budget_bytes:
             raise BadConfig(
                 f"A cache of {report.blocks * BLOCK_TOKENS} tokens takes "
                 f"{report.cache_bytes >> 20} MiB, which is over --memory-budget-mib. "
                 "Lower generate.cache_tokens."
             )
-        size_bytes = report.weight_bytes + report.cache_bytes
-        await self._residency.make_room(size_bytes)
-        runner = await handle.process.load(
-            device, folder / GENERATOR_FOLDER, generator_bytes=size_bytes
-        )
+
+    async def open(
+        self,
+        model: LoadedModel,
+        config: GenerateConfig,
+        instance: Instance,
+        report: GeneratorReport,
+        fallback: str | None = None,
+    ) -> None:
+        """Time a generator that has been loaded, and give it to the model."""
         generator = Generator(
-            Instance(handle, device, runner),
+            instance,
             report,
             config.context,
             model.facts.spec.precision,

@@ -16,6 +16,7 @@ Signature: TypeAlias = tuple[Shape, ...]
 
 BUCKETS_PER_OCTAVE = 4
 DEFAULT_MAX_BATCH = 32
+ANY_ROWS = 1 << 20
 
 # A batch of sequences that requests share takes about this long, within these bounds on its tokens.
 SHARED_TOKENS_NS = 100_000_000

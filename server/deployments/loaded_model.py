@@ -16,10 +16,12 @@ from duolane.server.deployments.faults.suspects import Suspects
 from duolane.server.deployments.generator import Generator
 from duolane.server.deployments.instance import DEFAULT_MAX_BATCH, Instance
 from duolane.server.deployments.leases import Leases
+from duolane.server.deployments.parts import Parts
 from duolane.server.deployments.plans import ModelFacts, Plans
 from duolane.server.deployments.routes import Routes, RouteTable
 from duolane.server.execution.dispatcher import Completion
 from duolane.server.execution.pool import WorkerHandle
+from duolane.server.execution.workers.group import GroupProcess
 from duolane.server.scheduling.estimator import HandlingTimes
 
 _ids = itertools.count()  # the scheduler's names, for loaded models and deployments alike
@@ -84,6 +86,7 @@ class LoadedModel:
         self.throughput: list[Instance] = []
         self.fallbacks: list[Instance] = []
         self.generators: list[Generator] = []  # of a language model, which has no plans
+        self.parts: Parts | None = None  # of a sharded model, which has no sessions
         self.plans = Plans(facts, cache, self.background)
         self.routes = RouteTable(facts, self.throughput, self.fallbacks, self.plans)
         self.suspects = Suspects()
@@ -101,6 +104,20 @@ class LoadedModel:
         """Those that are in memory whenever the model is."""
         sessions = (each for each in (*self.throughput, *self.fallbacks) if not each.is_standby)
         return [*sessions, *self.plans.instances, *(each.instance for each in self.generators)]
+
+    @property
+    def takes_tensors(self) -> bool:
+        return not (self.parts and self.generators)
+
+    @property
+    def sharded_ns(self) -> tuple[int, int]:
+        """The time of all its runs in groups so far, and the part of that spent in all-reduce."""
+        residents = [
+            process.residents[runner]
+            for process, runner in {(each.process, each.runner) for each in self.instances}
+            if isinstance(process, GroupProcess) and runner in process.residents
+        ]
+        return sum(r.run_ns for r in residents), sum(r.all_reduce_ns for r in residents)
 
     def can_spare(self, handle: WorkerHandle) -> bool:
         """Whether a plan in this worker, or a generator, takes all usual requests."""

@@ -31,11 +31,12 @@ from duolane.server.deployments.planner import Planner
 from duolane.server.deployments.plans import ModelFacts
 from duolane.server.deployments.residency import Residency
 from duolane.server.deployments.sessions import SessionLoader
+from duolane.server.deployments.sharding import ShardLoader
 from duolane.server.execution.dispatcher import Dispatcher
 
 # The parts of a config that change what examining finds, and those that change what is loaded.
 _EXAMINED = {"batching", "shapes", "image", "text", "host_nodes", "reshape", "outputs"}
-_LOADED = _EXAMINED - {"image", "text"} | {"backends"}
+_LOADED = _EXAMINED - {"image", "text"} | {"backends", "shards"}
 _GENERATOR_SIZES = {"context", "cache_tokens"}
 
 LANES = 2  # each may need its own copy of the weights
@@ -65,6 +66,7 @@ class Loader:
         sessions: SessionLoader,
         planner: Planner,
         generators: Generators,
+        shards: ShardLoader,
         residency: Residency,
         settings: Settings,
     ) -> None:
@@ -75,6 +77,7 @@ class Loader:
         self._sessions = sessions
         self._planner = planner
         self._generators = generators
+        self._shards = shards
         self._residency = residency
         self._settings = settings
         self._shared: dict[LoadedModel, _Shared] = {}
@@ -88,6 +91,7 @@ class Loader:
         Only an upload is refused for a task that would fail. A stored version still serves tensors.
         """
         config = contents.config
+        self._shards.check(config)
         if is_upload:
             file = await asyncio.to_thread(self._registry.blobs.fetch, contents.file)
             await asyncio.to_thread(check_declared, config, file, TOKENIZER in contents.companions)
@@ -233,6 +237,7 @@ class Loader:
             most_output_bytes=self._settings.max_output_mib << 20,
             allows_batching=config.batching,
             lists_shapes=bool(config.shapes),
+            shards=config.shards,
         )
         return LoadedModel(label, facts, config.max_batch, self._cache)
 
@@ -251,7 +256,10 @@ class Loader:
         self, model: LoadedModel, generate: GenerateConfig | None, report: OnProgress
     ) -> None:
         try:
-            if generate:
+            if model.facts.shards > 1:
+                report("splitting the model")
+                await self._shards.fill(model, generate)
+            elif generate:
                 report("preparing the generator")
                 await self._generators.prepare(model, generate)
                 model.plans.why_none = "A language model's tensors are run by ONNX Runtime."

@@ -20,6 +20,7 @@ from duolane.server.deployments.loaded_model import LoadedModel
 from duolane.server.deployments.planner import Planner
 from duolane.server.deployments.residency import Residency
 from duolane.server.deployments.sessions import SessionLoader
+from duolane.server.deployments.sharding import ShardLoader
 from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.execution.dispatcher import Dispatcher
 
@@ -62,6 +63,7 @@ class Maintenance:
         sessions: SessionLoader,
         planner: Planner,
         generators: Generators,
+        shards: ShardLoader,
         residency: Residency,
         quarantine: Quarantine,
         settings: Settings,
@@ -73,6 +75,7 @@ class Maintenance:
         self._sessions = sessions
         self._planner = planner
         self._generators = generators
+        self._shards = shards
         self._residency = residency
         self._quarantine = quarantine
         self._settings = settings
@@ -145,6 +148,8 @@ class Maintenance:
                 await self._sessions.time_again(model)
                 if model.generators:
                     await self._generators.time_again(model)
+                elif model.parts:
+                    await self._shards.time_again(model)
                 else:
                     await self._planner.review(model, builds_too=is_second_timing)
         except asyncio.CancelledError:

@@ -14,7 +14,7 @@ from duolane.server.build.cache import BuildCache
 from duolane.server.build.messages import Compile, Compiled
 from duolane.server.build.plan_check import check_plan
 from duolane.server.config import Settings
-from duolane.server.deployments.instance import Instance, Signature
+from duolane.server.deployments.instance import ANY_ROWS, Instance, Signature
 from duolane.server.deployments.loaded_model import LoadedModel
 from duolane.server.deployments.plans import ModelFacts
 from duolane.server.deployments.profiling import Profiler
@@ -26,7 +26,6 @@ UNTIMED_NS = 10_000_000_000
 
 # A smaller model's batch is mostly overhead, which a plan has more of than a session.
 WORTH_BATCHING_BYTES = 1 << 20
-ANY_ROWS = 1 << 20
 
 log = logging.getLogger(__name__)
 

@@ -33,6 +33,7 @@ class ModelFacts:
     throughput_backend: str
     allows_batching: bool  # by its config
     lists_shapes: bool
+    shards: int = 1
 
     @property
     def home(self) -> Signature | None:

@@ -1,8 +1,8 @@
-"""Keeps the models within the host's and each GPU's memory budget, by evicting and reloading."""
+"""Keeps the models within the host's and each device's memory budget, by evicting and reloading."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import monotonic_ns
 from typing import TypeAlias
 from weakref import WeakKeyDictionary, WeakSet
@@ -43,6 +43,10 @@ class Residency:
         self._turn = asyncio.Lock()  # room is made, and taken, in the order of asking
         self.budget_bytes = budget_bytes
         self.gpu_budgets = pool.gpu_budgets
+        # Devices that are made of cores share the host's budget evenly. Another host gets as much.
+        share_bytes = budget_bytes // max(1, len(pool.cpu_devices))
+        shares = dict.fromkeys((*pool.cpu_devices, *pool.other_hosts), share_bytes)
+        self.device_budgets = {**shares, **pool.gpu_budgets}
         self._relieved_ns: dict[str, int] = {}  # when a full GPU last had models evicted
         self.evictions = 0
         self.gpu_exhaustions = 0
@@ -55,9 +59,9 @@ class Residency:
     def held_bytes(self) -> int:
         return sum(process.held_bytes for process in self._processes)
 
-    def held_gpu_bytes(self, gpu: str) -> int:
+    def held_on(self, device: str) -> int:
         return sum(
-            each.process.held_gpu_bytes for each in self._handles if each.worker.device == gpu
+            each.process.device_bytes(device) for each in self._handles if device in each.places
         )
 
     @property
@@ -81,6 +85,10 @@ class Residency:
         async with self._turn:
             await self._make_room(size_bytes, None)
 
+    async def make_room_on(self, bytes_by_device: Mapping[str, int]) -> None:
+        async with self._turn:
+            await self._make_room_on(bytes_by_device, None)
+
     async def admit(self, model: LoadedModel) -> None:
         """Start tracking a newly loaded model, evicting others if over budget."""
         async with self._turn:
@@ -90,7 +98,7 @@ class Residency:
     async def keep_budget(self) -> None:
         while True:
             await asyncio.sleep(CHECK_S)
-            is_over = (self.held_gpu_bytes(gpu) > most for gpu, most in self.gpu_budgets.items())
+            is_over = (self.held_on(each) > most for each, most in self.device_budgets.items())
             if self.held_bytes > self.budget_bytes or any(is_over):
                 async with self._turn:
                     latest = max(self._models, key=lambda m: m.used_ns, default=None)
@@ -149,11 +157,10 @@ class Residency:
     async def _load(self, model: LoadedModel, process: WorkerProcess) -> list[Done | DuolaneError]:
         async with self._turn:
             absent = [r for r in _missing(model, process) if not process.holds(r)]
-            gpu = next(each.worker.device for each in self._handles if each.process is process)
-            size_bytes, gpu_bytes = process.size_bytes(absent), process.gpu_bytes(absent)
-            await self._make_room(size_bytes, model)
-            if gpu in self.gpu_budgets:
-                await self._shrink_gpu(gpu, self.gpu_budgets[gpu] - gpu_bytes, model)
+            places = next(each.places for each in self._handles if each.process is process)
+            wanted = {place: process.device_bytes(place, absent) for place in places}
+            await self._make_room(process.size_bytes(absent), model)
+            await self._make_room_on(wanted, model)
             if model.why_closed or not process.unstuck.is_set():
                 return []
             loads = [process.warm(runner) for runner in _missing(model, process)]
@@ -167,13 +174,16 @@ class Residency:
             asyncio.get_running_loop().call_later(GRACE_S, self._arriving.remove, model)
 
     async def _make_room(self, size_bytes: int, spared: LoadedModel | None) -> None:
-        """Evict until `size_bytes` fit on the host, and every GPU is within its budget."""
+        """Evict until `size_bytes` fit on the host, and every device is within its budget."""
         await self._evict_while(lambda: self.held_bytes + size_bytes > self.budget_bytes, spared)
-        for gpu, most_bytes in self.gpu_budgets.items():
-            await self._shrink_gpu(gpu, most_bytes, spared)
+        await self._make_room_on(dict.fromkeys(self.device_budgets, 0), spared)
 
-    async def _shrink_gpu(self, gpu: str, most_bytes: int, spared: LoadedModel | None) -> None:
-        await self._evict_while(lambda: self.held_gpu_bytes(gpu) > most_bytes, spared, gpu)
+    async def _make_room_on(self, wanted: Mapping[str, int], spared: LoadedModel | None) -> None:
+        for device in wanted.keys() & self.device_budgets:
+            await self._shrink(device, self.device_budgets[device] - wanted[device], spared)
+
+    async def _shrink(self, device: str, most_bytes: int, spared: LoadedModel | None) -> None:
+        await self._evict_while(lambda: self.held_on(device) > most_bytes, spared, device)
 
     async def _relieve(self, device: Device, runner: int, failed_ns: int) -> bool:
         """Evict from a GPU that the runner found full. False if nothing has left it since."""
@@ -181,9 +191,9 @@ class Residency:
         self.gpu_exhaustions += 1
         async with self._turn:
             if self._relieved_ns.get(gpu, 0) < failed_ns:  # once for all that failed together
-                evictions, most_bytes = self.evictions, self.held_gpu_bytes(gpu)
+                evictions, most_bytes = self.evictions, self.held_on(gpu)
                 most_bytes -= int(EVICTED_SHARE * most_bytes) + 1
-                await self._shrink_gpu(gpu, most_bytes, self.owner(runner))
+                await self._shrink(gpu, most_bytes, self.owner(runner))
                 if self.evictions == evictions:
                     return False
                 await asyncio.sleep(GRACE_S)  # the other lane's worker frees its part meanwhile
@@ -191,11 +201,11 @@ class Residency:
         return True
 
     async def _evict_while(
-        self, is_over: Callable[[], bool], spared: LoadedModel | None, gpu: str | None = None
+        self, is_over: Callable[[], bool], spared: LoadedModel | None, device: str | None = None
     ) -> None:
-        """Evict the least recently used, of all or of those on a GPU, while there are any."""
+        """Evict the least recently used, of all or of those on a device, while there are any."""
         while is_over():
-            held = [m for m in self._models if m is not spared and _is_held(m, gpu)]
+            held = [m for m in self._models if m is not spared and _is_held(m, device)]
             held = [model for model in held if not model.pins.count]
             if not held:
                 return
@@ -222,11 +232,11 @@ class Residency:
         log.debug("%s left memory.", model.label)
 
 
-def _is_held(model: LoadedModel, gpu: str | None = None) -> bool:
-    instances = (each for each in model.instances if gpu in (None, each.device.hardware))
+def _is_held(model: LoadedModel, device: str | None = None) -> bool:
+    instances = (each for each in model.instances if device in (None, *each.handle.places))
     return any(instance.process.holds(instance.runner) for instance in instances)
 
 
 def _missing(model: LoadedModel, process: WorkerProcess) -> list[int]:
     runners = [instance.runner for instance in model.instances if instance.process is process]
-    return [runner for runner in runners if not process.can_run(runner)]
+    return [runner for runner in dict.fromkeys(runners) if not process.can_run(runner)]

@@ -160,7 +160,12 @@ class RouteTable:
             self.target(instance, signature, is_rows=False, fallback=OVERRIDING)
             for instance in (*self._throughput, *self._fallbacks)
         ]
+        self._check_served(targets)
         return Routes(signature, targets)
+
+    def _check_served(self, targets: Sequence[RunTarget]) -> None:
+        if self._facts.shards > 1 and not targets:
+            raise BadInput(self._plans.why_none or "")
 
     def _make_routes(self, asked: Signature, is_packed: bool, max_batch: int | None) -> Routes:
         facts, plans = self._facts, self._plans
@@ -201,6 +206,7 @@ class RouteTable:
             is_refused = is_final and facts.latency_backend != "auto"
             instances = plan.instances if plan else () if is_refused else self._fallbacks
             latency = [target(each, fallback=None if is_as_asked else why) for each in instances]
+        self._check_served(shared)
         padded_to = plans.reach.padded_to if asked == _IN_REACH and (plan or batched) else ()
         return Routes(signature, [*shared, *latency], plan, lacks_plan, batched, packing, padded_to)
 
@@ -236,7 +242,7 @@ class RouteTable:
             self._plans.batched and signature == self._facts.home
         )
         speedup = 1.0
-        if instance.report and instance.handle.worker.mode == "throughput":
+        if instance.report and instance.handle.worker.mode == "throughput" and self._throughput:
             ours, theirs = (each.costs(signature) for each in (instance, self._throughput[0]))
             speedup = max(speedup, theirs.profiled_ns(1) / ours.profiled_ns(1))
         return RunTarget(

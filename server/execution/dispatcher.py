@@ -10,7 +10,7 @@ from typing import TypeAlias, cast
 
 from msgspec import Struct, structs
 
-from duolane.backends.base import HOST, Device
+from duolane.backends.base import Device, is_host
 from duolane.backends.sequences import Packing
 from duolane.models.errors import (
     DuolaneError,
@@ -393,7 +393,7 @@ class Dispatcher:
         now_ns: int,
     ) -> None:
         worker, runner, packing = target.worker, target.runner, target.packing
-        if worker.device == HOST:
+        if is_host(worker.device):
             self.runs_on_host[worker.mode] += 1
         self.running += 1
         self.batches += 1
@@ -424,7 +424,7 @@ class Dispatcher:
         ended_ns, paused_ns, run_ns, delay_ns = ran
         self.running -= 1
         self.last_run_ns = ended_ns
-        if target.worker.device == HOST:
+        if is_host(target.worker.device):
             self.runs_on_host[target.worker.mode] -= 1
         self._scheduler.finish(target.worker, run_ns or None, ended_ns)
         if delay_ns is not None and target.costs.doubt > 1:

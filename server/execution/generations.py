@@ -100,7 +100,7 @@ class Generations:
         self._streams: dict[TokenSequence, Stream] = {}
         self._background = Background()
         dispatcher.step_due.connect(self._start_step)
-        for handle in pool.generation:
+        for handle in pool.generating:
             handle.process.died.connect(partial(self._on_death, handle.worker))
 
     def start(

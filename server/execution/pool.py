@@ -1,21 +1,27 @@
-"""Which workers there are: one for each lane and piece of hardware."""
+"""Which workers there are: one for each lane and device, and groups that span several devices."""
 
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 
-from duolane.backends.base import HOST, Device, Survey
+from msgspec import structs
+
+from duolane.backends.base import HOST, Device, Survey, is_host
 from duolane.backends.catalog import BOARDS, KERNELS, NO_DEVICE, SESSIONS, Catalog, Inventory
 from duolane.models.errors import SetupError, WorkerFailed
 from duolane.server.config import Settings
+from duolane.server.config.engine import divide_cores
 from duolane.server.execution.workers.child import BACKGROUND_NICENESS
+from duolane.server.execution.workers.group import GroupProcess
+from duolane.server.execution.workers.messages import Rank
 from duolane.server.execution.workers.process import WorkerProcess
 from duolane.server.scheduling.messages import Worker
 
 QUARANTINE, LONG_QUARANTINE = QUARANTINES = "quarantine", "long-quarantine"
+MOST_SHARDS = 16
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +36,23 @@ class WorkerHandle:
     plan_device: Device | None = None  # what plans are compiled for
     compiler: str = ""  # that compiler's fingerprint
 
+    @property
+    def places(self) -> Sequence[str]:
+        """The devices whose memory it uses."""
+        if isinstance(self.process, GroupProcess):
+            return [rank.place for rank in self.process.ranks]
+        return (self.worker.device,)
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """Some devices, and their workers for sharded models. Each starts when it is needed."""
+
+    ranks: Sequence[Rank]
+    compilers: tuple[str, ...]
+    tensors: WorkerHandle  # for both lanes
+    generation: WorkerHandle
+
 
 @dataclass(frozen=True, slots=True)
 class WorkerPool:
@@ -40,16 +63,23 @@ class WorkerPool:
     generation: tuple[WorkerHandle, ...]
     boards: tuple[WorkerHandle, ...]  # latency workers too, for the models that are sent there
     # For the requests that may kill a worker, and for those of them that have run far too long.
-    # Each starts when it is needed.
-    quarantine: WorkerHandle
-    long_quarantine: WorkerHandle
+    # There is a pair for each number of shards, and each starts when it is needed.
+    quarantines: Mapping[int, tuple[WorkerHandle, ...]]
+    groups: tuple[Group, ...]
+    cpu_devices: tuple[str, ...]  # none unless the cores are divided
+    other_hosts: tuple[str, ...]
     inventory: Inventory
     gpu_budgets: Mapping[str, int]  # in bytes, by `Device.hardware`
 
     @property
     def handles(self) -> tuple[WorkerHandle, ...]:
-        lanes = *self.latency, *self.throughput, *self.generation
-        return *lanes, *self.boards, self.quarantine, self.long_quarantine
+        lanes = *self.latency, *self.throughput, *self.generating
+        groups = (group.tensors for group in self.groups)
+        return *lanes, *self.boards, *groups, *itertools.chain(*self.quarantines.values())
+
+    @property
+    def generating(self) -> tuple[WorkerHandle, ...]:
+        return *self.generation, *(group.generation for group in self.groups)
 
     @property
     def workers(self) -> list[Worker]:
@@ -59,14 +89,17 @@ class WorkerPool:
 @asynccontextmanager
 async def open_pool(catalog: Catalog, settings: Settings) -> AsyncIterator[WorkerPool]:
     catalog = replace(catalog, gpu_budget_mib=settings.gpu_memory_budget_mib)
+    cores = _cpu_devices(settings)
     with ExitStack() as stack:
 
-        def spawn(role: str, niceness: int = 0) -> WorkerProcess:
-            process = WorkerProcess(catalog, settings.run_memory_mib, role, niceness)
+        def spawn(role: str, niceness: int = 0, place: str = "") -> WorkerProcess:
+            own = replace(catalog, cores=cores.get(place, ()))
+            process = WorkerProcess(own, settings.run_memory_mib, role, niceness)
             return stack.enter_context(closing(process))
 
         # Each role's first worker looks for devices, so that no driver is loaded in the server.
-        first = {role: spawn(role) for role in ("latency", "throughput", BOARDS)}
+        first = {role: spawn(role, place=f"{HOST}:0") for role in ("latency", "throughput")}
+        first[BOARDS] = spawn(BOARDS)
         for_kernels, for_sessions = await asyncio.gather(
             _survey(first["latency"], KERNELS, settings.opencl_device),
             first["throughput"].survey(SESSIONS, settings.cuda),
@@ -77,30 +110,34 @@ async def open_pool(catalog: Catalog, settings: Settings) -> AsyncIterator[Worke
         for note in (*for_sessions.notes, *for_kernels.notes):
             log.warning("%s", note)
 
-        def take(role: str) -> WorkerProcess:
-            return first.pop(role) if role in first else spawn(role)
+        def take(role: str, place: str = "") -> WorkerProcess:
+            return first.pop(role) if role in first else spawn(role, place=place)
+
+        def places(hardware: Iterable[str]) -> list[tuple[str, str]]:
+            """Each device as the scheduler names it, with its hardware."""
+            return [(p, h) for h in hardware for p in (cores if cores and h == HOST else [h])]
 
         ids = itertools.count()
         sessions = {device.hardware: device for device in for_sessions.chosen}
         compilers = _by_hardware(for_kernels)
         latency = tuple(
             WorkerHandle(
-                Worker(next(ids), "latency", hardware),
-                take("latency"),
+                Worker(next(ids), "latency", place),
+                take("latency", place),
                 sessions.get(hardware),
                 *compilers.get(hardware, (None, "")),
             )
-            for hardware in compilers | sessions
+            for place, hardware in places(compilers | sessions)
         )
         throughput, generation = (
             tuple(
                 WorkerHandle(
-                    Worker(next(ids), "throughput", hardware, pausable=hardware == HOST),
-                    take(role),
+                    Worker(next(ids), "throughput", place, pausable=hardware == HOST),
+                    take(role, place),
                     sessions.get(hardware),
                     *compilers.get(hardware, (None, "")),
                 )
-                for hardware in sessions | compilers
+                for place, hardware in places(sessions | compilers)
             )
             for role in ("throughput", "generation")
         )
@@ -116,7 +153,7 @@ async def open_pool(catalog: Catalog, settings: Settings) -> AsyncIterator[Worke
         )
         # The quarantine workers have their own timelines too, so an endless run delays no lane.
         cpu = next(device for device in for_sessions.found if device.hardware == HOST)
-        quarantine, long_quarantine = (
+        quarantine = tuple(
             WorkerHandle(
                 Worker(next(ids), "throughput", name, pausable=True),
                 spawn(name, BACKGROUND_NICENESS),
@@ -124,17 +161,59 @@ async def open_pool(catalog: Catalog, settings: Settings) -> AsyncIterator[Worke
             )
             for name in QUARANTINES
         )
+
+        def group_handle(ranks: Sequence[Rank], role: str) -> WorkerHandle:
+            held = tuple(rank.place for rank in ranks)
+            # A signal does not reach another host, and does not stop a GPU.
+            worker = Worker(next(ids), "throughput", "+".join(held), all(map(is_host, held)), held)
+            niceness = BACKGROUND_NICENESS if role in QUARANTINES else 0
+            if role in QUARANTINES:
+                worker = structs.replace(worker, device=role, devices=())
+            process = GroupProcess(catalog, settings.run_memory_mib, role, ranks, niceness)
+            return WorkerHandle(
+                worker, stack.enter_context(closing(process)), None, ranks[0].device
+            )
+
+        ranks = [Rank(p, compilers[h][0], cores.get(p, ())) for p, h in places(compilers)]
+        ranks += [Rank(f"host:{h}", r.device, host=h) for r in ranks[:1] for h in settings.hosts]
+        groups, quarantines = [], {1: quarantine}
+        for members in _possible_groups(ranks):
+            fingerprints = tuple(compilers[rank.device.hardware][1] for rank in members)
+            handles = (group_handle(members, role) for role in ("shards", "generation"))
+            groups.append(Group(members, fingerprints, *handles))
+            if len(members) not in quarantines:
+                quarantines[len(members)] = tuple(group_handle(members, q) for q in QUARANTINES)
         gpus = (d for d in (*for_kernels.chosen, *for_sessions.chosen) if d.kind == "gpu")
         yield WorkerPool(
             latency,
             throughput,
             generation,
             boards,
-            quarantine,
-            long_quarantine,
+            quarantines,
+            tuple(groups),
+            tuple(cores),
+            tuple(rank.place for rank in ranks if rank.host),
             Inventory(for_sessions, for_kernels, for_boards),
             {gpu.hardware: size for gpu in gpus if (size := catalog.gpu_budget_bytes(gpu))},
         )
+
+
+def _cpu_devices(settings: Settings) -> dict[str, tuple[int, ...]]:
+    """Their cores, by their names."""
+    if settings.cpu_devices == 1:
+        return {}
+    shares = divide_cores(settings.cpu_devices)
+    if len({*shares}) < len(shares):
+        log.warning("--cpu-devices is more than there are cores, so devices share them, slowly.")
+    return {f"{HOST}:{number}": share for number, share in enumerate(shares)}
+
+
+def _possible_groups(ranks: Sequence[Rank]) -> Iterator[Sequence[Rank]]:
+    """For each size, as many groups as the devices make up. Each is led from this host."""
+    for size in range(2, min(len(ranks), MOST_SHARDS) + 1):
+        for start in range(0, len(ranks) - size + 1, size):
+            if not ranks[start].host:
+                yield ranks[start : start + size]
 
 
 async def _survey(process: WorkerProcess, backend: str, wanted: str | None) -> Survey:

@@ -8,9 +8,7 @@ import asyncio
 from dataclasses import dataclass
 from time import monotonic_ns
 
-import psutil
-
-from duolane.backends.base import HOST
+from duolane.backends.base import is_host
 from duolane.server.config import Settings
 from duolane.server.execution.dispatcher import Dispatcher
 from duolane.server.execution.pool import LONG_QUARANTINE, QUARANTINES, WorkerHandle, WorkerPool
@@ -119,7 +117,7 @@ class _Watch:
             self._dispatcher.sideline(self._worker)
 
     def _is_stuck(self, run: _WatchedRun, over_s: float) -> bool:
-        timeout_s, cpu_s = self._settings.run_timeout_s, self._cpu_s()
+        timeout_s, cpu_s = self._settings.run_timeout_s, self._process.cpu_s()
         if run.overdue_cpu_s is None:
             run.overdue_cpu_s = cpu_s
         # The server's own runs are on inputs that are known to end, and their costs are guesses.
@@ -142,7 +140,7 @@ class _Watch:
             process.kill("overran", f"{how} as predicted, and others needed it")
             return
         self._expect_end(run)
-        if run.is_busy and self._worker.device == HOST:
+        if run.is_busy and is_host(self._worker.device):
             self._yield_processor()
 
     def _expect_end(self, run: _WatchedRun) -> None:
@@ -158,7 +156,7 @@ class _Watch:
         run = self._run
         if run is None or run.batch is not self._dispatcher.current_run(self._worker):
             return
-        others = sum(self._dispatcher.runs_on_host.values()) - (self._worker.device == HOST)
+        others = sum(self._dispatcher.runs_on_host.values()) - is_host(self._worker.device)
         may_wait = run.yielded_s < max(1, LONGEST_PAUSED_SHARE * (run.ran_s + run.yielded_s))
         self._process.set_paused(others > 0 and may_wait)
 
@@ -166,12 +164,8 @@ class _Watch:
         """Kill a worker whose load has stopped using the CPU, or exceeds the build timeout."""
         process, call, settings = self._process, self._process.oldest_command, self._settings
         loaded_s = self._load.tick(call, tick_s)
-        still_s = self._stillness.tick(call and (call, self._cpu_s()), tick_s)
+        still_s = self._stillness.tick(call and (call, self._process.cpu_s()), tick_s)
         if still_s > settings.run_timeout_s:
             process.kill("hung", f"hung for {still_s:.1f} s while loading (--run-timeout-s)")
         elif loaded_s > settings.build_timeout_s:
             process.kill("hung", f"took over {loaded_s:.0f} s to load a model (--build-timeout-s)")
-
-    def _cpu_s(self) -> float:
-        times = psutil.Process(self._process.pid).cpu_times()
-        return times.user + times.system

@@ -41,7 +41,7 @@ class Cadence(Struct, frozen=True):
     def finishes_ns(self, spans: Sequence[Span], now_ns: int) -> Iterator[int]:
         """When each of these would end, with the steps that must come in between."""
         step_ns, slack_ns, start_by_ns = self.step_ns, self.slack_ns, self.start_by_ns
-        ahead_of_step = next((i for i, span in enumerate(spans) if span.kind is Kind.STEP), -1)
+        ahead_of_step = max([-1, *(i for i, span in enumerate(spans) if span.kind is Kind.STEP)])
         for index, span in enumerate(spans):
             room_ns = max(0, start_by_ns - now_ns)
             if index <= ahead_of_step:

@@ -23,6 +23,7 @@ class Worker(Struct, frozen=True):
     mode: Mode
     device: str  # workers that name the same device take turns on it
     pausable: bool = False
+    devices: tuple[str, ...] = ()  # of a group of ranks, which holds them all. `device` names it
 
 
 @dataclass(frozen=True, slots=True, eq=False)

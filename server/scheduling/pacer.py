@@ -5,6 +5,7 @@ batch on the timeline, due with its first token, and while it is first each step
 """
 
 from bisect import bisect_right
+from collections.abc import Collection, Iterable
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -41,7 +42,8 @@ class Pacer:
         self._demand = demand
         self.routes: list[StepRoute] = []  # those with sequences
         self._prompts: dict[Batch, TokenSequence] = {}
-        self._stepping: Batch | None = None
+        # By worker. There are several only just after timelines were joined.
+        self._stepping: dict[int, Batch] = {}
         self._turn_used_ns = 0  # by steps, while other work waited
         self._stepped_ns = 0
         self._chunk_ns = PIECE_NS
@@ -50,6 +52,34 @@ class Pacer:
     @property
     def is_idle(self) -> bool:
         return not (self.routes or self._stepping)
+
+    @property
+    def devices(self) -> set[str]:
+        ways = (*(r.decoding for r in self.routes), *(b.route for b in self._stepping.values()))
+        return {way.worker.device for way in ways}
+
+    def keeps_pace(self, now_ns: int) -> bool:
+        """Whether the steps that it has taken over can follow each other as was promised."""
+        if (cadence := self._timeline.cadence) is None:
+            return True
+        # A step that began beside other generators' steps has left no time for those.
+        steps = self._stepping.values() if len(self.devices) > 1 else ()
+        return (
+            cadence.step_ns <= STEPS_SHARE * cadence.gap_ns
+            and all(now_ns + step.left_ns(now_ns) <= cadence.start_by_ns for step in steps)
+            and not self._is_blocked(cadence, now_ns)
+        )
+
+    def take_over(self, pacers: Iterable["Pacer"], devices: Collection[str], now_ns: int) -> None:
+        """Go on with others' generations on these devices, as timelines are joined or parted."""
+        for other in pacers:
+            self.routes += [r for r in other.routes if r.decoding.worker.device in devices]
+            self._prompts |= {b: s for b, s in other._prompts.items() if s.route in self.routes}
+            steps = other._stepping.items()
+            self._stepping |= {id: b for id, b in steps if b.route.worker.device in devices}
+            self._stepped_ns = max(self._stepped_ns, other._stepped_ns)
+            self._chunk_ns = min(self._chunk_ns, other._chunk_ns)
+        self._timeline.cadence = self._cadence(now_ns) if self.routes else None
 
     def admit(self, sequence: TokenSequence, route: StepRoute, now_ns: int) -> Unpromised | None:
         """Give the sequence its blocks and its prompt a place, or say why not."""
@@ -63,6 +93,8 @@ class Pacer:
         total = cache.blocks_for(sequence.longest)
         if shortage := _lack_of_room(sequence, route, cache.free_after(found, total)):
             return self._refuse(shortage, route)
+        if not (self._timeline.cadence or self._timeline.can_go_in_turn(now_ns)):
+            return self._refuse("others", route, self._timeline.backlog_ns(now_ns))
         prompt = _prompt_batch(sequence, route, now_ns)
         cadence = self._cadence(now_ns, (sequence, route))
         if refusal := self._place(prompt, sequence, route, cadence, now_ns):
@@ -114,9 +146,8 @@ class Pacer:
 
     def advance(self, step: StartStep, picked: list[int], now_ns: int) -> None:
         """Record a step's tokens, or none if it failed. A sequence ends here if it is done."""
-        assert self._stepping
-        self._turn_used_ns += self._stepping.ran_ns(now_ns)
-        self._stepping, self._stepped_ns = None, now_ns
+        self._turn_used_ns += self._stepping.pop(step.route.worker.id).ran_ns(now_ns)
+        self._stepped_ns = now_ns
         timeline = self._timeline
         timeline.batches += [prompt for prompt in self._prompts if prompt not in timeline.batches]
         for sequence, count, token in zip(step.sequences, step.counts, picked, strict=False):
@@ -139,6 +170,11 @@ class Pacer:
         batches = self._timeline.batches
         batches[:] = [batch for batch in batches if batch not in self._prompts]
         self._timeline.cadence = None
+
+    def _is_blocked(self, cadence: Cadence, now_ns: int) -> bool:
+        """Whether a run that cannot be paused will go on beyond the next step's start."""
+        blocking_ns = (run.span(now_ns).blocking_ns for run in self._timeline.runs)
+        return any(ns and now_ns + ns > cadence.start_by_ns for ns in blocking_ns)
 
     def _drop_prompt(self, sequence: TokenSequence) -> None:
         [prompt] = [batch for batch, each in self._prompts.items() if each is sequence]
@@ -189,10 +225,13 @@ class Pacer:
             return self._refuse("per_token" if is_own else "others", route, new.step_ns)
         if any(span.blocking_ns > new.slack_ns for span in spans if span.due_ns > now_ns):
             return self._refuse("per_token", route, max(span.blocking_ns for span in spans))
+        if route not in self.routes and self._is_blocked(new, now_ns):
+            return self._refuse("others", route, new.step_ns)
         before_ns = timeline.finishes_ns(spans, now_ns)
         allowed_ns = sequence.first_token_ns or PATIENCE_NS
         usable = 1 - max(MARGIN, self._demand.reserve(allowed_ns, now_ns))
-        places = [timeline.position(prompt.route, prompt.due_ns)]
+        behind_steps = (i + 1 for i, span in enumerate(spans) if span.kind is Kind.STEP)
+        places = [max([timeline.position(prompt.route, prompt.due_ns), *behind_steps])]
         if not sequence.first_token_ns:
             places.append(len(spans))
         for index in places:
@@ -258,8 +297,9 @@ class Pacer:
             way = route.decoding
         request = _request(rows, way, route, size)
         due_ns = min(due_ns, now_ns + PATIENCE_NS + STRETCH * size * UNIT_NS)
-        self._stepping = Batch(way, Ticket(request, due_ns, False), False, Kind.STEP)
-        return self._stepping, StartStep(way, rows, counts)
+        batch = Batch(way, Ticket(request, due_ns, False), False, Kind.STEP)
+        self._stepping[way.worker.id] = batch
+        return batch, StartStep(way, rows, counts)
 
 
 def _token_due_ns(route: StepRoute) -> int:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from duolane.server.scheduling.crops import Caution, Count
 from duolane.server.scheduling.estimator import Estimator
+from duolane.server.scheduling.groups import Devices
 from duolane.server.scheduling.messages import (
     OverloadCause,
     Refused,
@@ -22,7 +23,7 @@ from duolane.server.scheduling.messages import (
     TooBusy,
     TooTight,
 )
-from duolane.server.scheduling.policy import MARGIN, TIGHT_RUNS, Policy, Timelines
+from duolane.server.scheduling.policy import MARGIN, TIGHT_RUNS, Policy
 from duolane.server.scheduling.reservations import Claim
 from duolane.server.scheduling.timeline import GOOD_SHARE, NEVER, Timeline
 
@@ -84,8 +85,8 @@ class _Planned(Struct, frozen=True):
 
 
 class PipelinePolicy:
-    def __init__(self, timelines: Timelines, policy: Policy) -> None:
-        self._timelines = timelines
+    def __init__(self, devices: Devices, policy: Policy) -> None:
+        self._devices, self._timelines = devices, devices.timelines
         self._policy = policy
 
     def admit(
@@ -95,6 +96,8 @@ class PipelinePolicy:
         deadline_ns = whole.deadline_ns
         assert deadline_ns is not None
         lines = {}
+        for stage in stages:
+            self._devices.reach(stage.routes, now_ns)
         for stage in stages:
             for route in stage.routes:
                 route.costs.age(now_ns)
@@ -122,7 +125,8 @@ class PipelinePolicy:
         costs_ns = [each.cost_ns or each.route.costs.usual_ns(1) for each in plan]
         promise = Promise(stages, deadline_ns, _end_ns(plan), _tails_ns(stages, costs_ns))
         for index, planned in enumerate(plan if fits else ()):
-            line = self._timelines[planned.route.worker.device]
+            device = planned.route.worker.device
+            line = self._timelines[device].own(device)
             claim = Claim(deadline_ns - promise.tails_ns[index], _kept_ns(stages[index], planned))
             line.reserved.add(claim)
             promise.reserved[index] = line, claim

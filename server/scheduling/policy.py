@@ -242,7 +242,7 @@ class Policy:
         now_ns: int,
         overtakes: bool = False,
     ) -> Slot | None:
-        best = None
+        best, best_ns = None, NEVER
         for route in request.routes:
             if route.worker.mode == mode:
                 timeline = timelines[route.worker.device]
@@ -251,8 +251,8 @@ class Policy:
                     slot = _between_steps(request, slot, timeline, now_ns)
                 if slot and timeline.reserved.claims and not timeline.spares_reserved(slot, now_ns):
                     continue
-                if slot and (best is None or slot.finish_ns < best.finish_ns):
-                    best = slot
+                if slot and (finish_ns := timeline.likely_finish_ns(slot, now_ns)) < best_ns:
+                    best, best_ns = slot, finish_ns
         return best
 
     def _fit(
@@ -272,6 +272,12 @@ class Policy:
 
         demand = self.devices[route.worker.device]
         longest_ns = NEVER if route.worker.pausable else demand.longest_batch_ns(now_ns)
+        if route.worker.devices:  # a group's own tight requests cannot pause it either
+            waiting = (
+                route.worker.device,
+                *(() if route.worker.pausable else route.worker.devices),
+            )
+            longest_ns = min(self.devices[each].longest_batch_ns(now_ns) for each in waiting)
         if timeline.cadence and not route.worker.pausable:
             longest_ns = min(longest_ns, timeline.cadence.slack_ns)
         if request.rows > 1 and piece_size(request, route):

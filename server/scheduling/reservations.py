@@ -16,14 +16,19 @@ class Reservations:
     def __init__(self) -> None:
         self.claims: list[Claim] = []  # the earliest first
         self.total_ns = 0
+        self.mirror: Reservations | None = None  # those of the joint timeline that it is part of
 
     def add(self, claim: Claim) -> None:
         insort(self.claims, claim)
         self.total_ns += claim.cost_ns
+        if self.mirror:
+            self.mirror.add(claim)
 
     def remove(self, claim: Claim) -> None:
         del self.claims[bisect_left(self.claims, claim)]
         self.total_ns -= claim.cost_ns
+        if self.mirror:
+            self.mirror.remove(claim)
 
     def due_by_ns(self, due_ns: int) -> int:
         """The time kept for what is due no later. With equal deadlines, that is nearly all."""

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from msgspec.structs import replace
 
 from duolane.server.scheduling.demand import Congestion
+from duolane.server.scheduling.groups import Devices
 from duolane.server.scheduling.messages import (
     Action,
     Admitted,
@@ -29,6 +30,7 @@ from duolane.server.scheduling.occupancy import Occupancy, QueueLimits
 from duolane.server.scheduling.pacer import Pacer
 from duolane.server.scheduling.pipelines import PipelinePolicy
 from duolane.server.scheduling.policy import (
+    PATIENCE_NS,
     Choice,
     Policy,
     allowed_routes,
@@ -45,14 +47,14 @@ _Decision = tuple[Choice, Sequence[Request], bool]  # with those it displaces, a
 
 class Scheduler:
     def __init__(self, workers: Iterable[Worker], limits: QueueLimits | None = None) -> None:
-        self._timelines = {worker.device: Timeline() for worker in workers}
         self._policy = Policy()
-        self.pipelines = PipelinePolicy(self._timelines, self._policy)
+        self._devices = Devices(list(workers), self._policy)
+        self._timelines, self._pacers = self._devices.timelines, self._devices.pacers
+        self.pipelines = PipelinePolicy(self._devices, self._policy)
         self._congestion = Congestion()
         self._occupancy = Occupancy(limits or QueueLimits())
         self._waiting: dict[int, tuple[Ticket, Batch]] = {}
         self._started: dict[int, Batch] = {}  # by worker
-        self._pacers: dict[str, Pacer] = {}  # of the devices that have generations
         self._actions: list[Action | StartStep] = []
         self._idle_since_ns = dict.fromkeys(self._timelines, 0)
         self._expiry_ns = NEVER  # no waiting request expires before this
@@ -104,22 +106,25 @@ class Scheduler:
         """
         refusals = []
         for route in sorted(routes, key=lambda route: len(route.sequences)):
+            if not self._devices.reach([route.decoding], now_ns):
+                refusals.append(Unpromised("others", 0, 0, PATIENCE_NS))
+                continue
             device = route.decoding.worker.device
             timeline, demand = self._timelines[device], self._policy.devices[device]
-            pacer = self._pacers.get(device) or Pacer(timeline, demand)
+            pacer = self._pacers.get(timeline) or Pacer(timeline, demand)
             if (refusal := pacer.admit(sequence, route, now_ns)) is None:
-                self._pacers[device] = pacer
+                self._pacers[timeline] = pacer
                 return None
             refusals.append(refusal)
         return min(refusals, key=lambda refusal: (refusal.fastest_ns, refusal.retry_after_ns))
 
     def end(self, sequence: TokenSequence, now_ns: int) -> None:
         if sequence.route:
-            self._pacers[sequence.route.decoding.worker.device].end(sequence, now_ns)
+            self._pacer(sequence.route.decoding.worker).end(sequence, now_ns)
 
     def advance(self, step: StartStep, picked: list[int], now_ns: int) -> None:
         """Give a step's sequences their tokens, or none if it failed. Then call `finish`."""
-        self._pacers[step.route.worker.device].advance(step, picked, now_ns)
+        self._pacer(step.route.worker).advance(step, picked, now_ns)
 
     def generating_runners(self) -> set[int]:
         return {route.decoding.runner for pacer in self._pacers.values() for route in pacer.routes}
@@ -133,6 +138,8 @@ class Scheduler:
             return None
         for route in request.routes:
             route.costs.age(now_ns)
+            if route.worker.devices:
+                self._devices.join(route.worker, now_ns)
         if (choice := self._policy.choose(request, self._timelines, now_ns)) is None:
             return None
         self._policy.note_arrival(request, now_ns)
@@ -140,8 +147,8 @@ class Scheduler:
         worker = slot.route.worker
         timeline = self._timelines[worker.device]
         batch = timeline.place(Ticket(request, slot.due_ns, False), slot)
-        timeline.running = self._started[worker.id] = batch
-        batch.started_ns = now_ns
+        timeline.take(batch)
+        batch.started_ns, self._started[worker.id] = now_ns, batch
         return Admitted(slot.route, reason, 0, slot.finish_ns)
 
     def screen(self, request: Request, now_ns: int) -> Refused | None:
@@ -151,7 +158,9 @@ class Scheduler:
 
     def can_afford(self, request: Request, deployment: int, now_ns: int) -> bool:
         """Whether the request fits on deployment `deployment`, or needs a cheaper precision."""
-        routes = allowed_routes(request)
+        routes = self._devices.reach(allowed_routes(request), now_ns)
+        if not routes:
+            return False
         devices = {route.worker.device for route in routes}
         backlog_ns = min(self._timelines[device].backlog_ns(now_ns) for device in devices)
         if self._choose(request, now_ns)[1] is None:
@@ -167,10 +176,10 @@ class Scheduler:
     def sideline(self, worker: Worker, now_ns: int) -> None:
         """Free the device of a stuck run. Submit nothing to its worker until the run ends."""
         timeline = self._timelines[worker.device]
-        if timeline.running is (run := self._started[worker.id]):
+        if (run := self._started[worker.id]) in timeline.runs:
             self._vacate(run, now_ns)
             if run.kind:
-                self._pacers[worker.device].sideline()
+                self._pacer(worker).sideline()
 
     def cancel(self, request: int) -> bool:
         """Remove a request from the queue. False if it was not queued."""
@@ -187,7 +196,7 @@ class Scheduler:
         """
         batch = self._started.pop(worker.id)
         timeline = self._timelines[worker.device]
-        if timeline.running is batch:
+        if timeline.running is batch or batch in timeline.runs:
             self._vacate(batch, now_ns)
         elif batch.paused_since_ns is not None:
             timeline.batches.remove(batch)
@@ -209,24 +218,29 @@ class Scheduler:
         if now_ns > self._expiry_ns:
             self._expire_waiting(now_ns)
         self.wake_ns = NEVER
-        for device, timeline in self._timelines.items():
-            if device in self._pacers:
-                self._pace(device, timeline, now_ns)
-            while timeline.batches and timeline.batches[0] is not timeline.running:
-                if not self._advance(timeline, self._idle_since_ns[device], now_ns):
+        if self._devices.joints:
+            self._devices.part_idle(now_ns)
+        for timeline in self._devices.lines:
+            if timeline in self._pacers:
+                self._pace(timeline, now_ns)
+            while timeline.batches and (batch := timeline.next_up()):
+                if not self._advance(timeline, batch, now_ns):
                     break
         if self._waiting:
             self.wake_ns = min(self.wake_ns, self._expiry_ns + 1)
         actions, self._actions = self._actions, []
         return actions
 
-    def _pace(self, device: str, timeline: Timeline, now_ns: int) -> None:
+    def _pacer(self, worker: Worker) -> Pacer:
+        return self._pacers[self._timelines[worker.device]]
+
+    def _pace(self, timeline: Timeline, now_ns: int) -> None:
         """Give a device that has generations to a step, or else to its first batch."""
-        pacer = self._pacers[device]
+        pacer = self._pacers[timeline]
         while not (due := pacer.next_step(now_ns)):
-            if not timeline.batches or timeline.batches[0] is timeline.running or pacer.is_idle:
+            if pacer.is_idle or not (batch := timeline.next_up()):
                 break
-            self._advance(timeline, 0, now_ns)
+            self._advance(timeline, batch, now_ns)
         if due:
             batch, step = due
             timeline.batches.insert(0, batch)
@@ -235,18 +249,16 @@ class Scheduler:
             self._actions.append(step)
         self.wake_ns = min(self.wake_ns, pacer.wake_ns)
         if pacer.is_idle:
-            del self._pacers[device]
+            del self._pacers[timeline]
 
     def _take_device(self, timeline: Timeline, batch: Batch, now_ns: int) -> None:
-        if timeline.running is not None:
-            timeline.running.paused_since_ns = now_ns
-            self._actions.append(Pause(timeline.running.route.worker))
-        timeline.running = batch
+        for run in timeline.take(batch):
+            run.paused_since_ns = now_ns
+            self._actions.append(Pause(run.route.worker))
 
     def _vacate(self, running: Batch, now_ns: int) -> None:
         device = running.route.worker.device
-        self._timelines[device].batches.remove(running)
-        self._timelines[device].running = None
+        self._timelines[device].vacate(running)
         self._idle_since_ns[device] = now_ns
 
     def _choose(self, request: Request, now_ns: int) -> tuple[bool, Choice | None]:
@@ -258,6 +270,12 @@ class Scheduler:
         return True, self._policy.choose(request, self._timelines, now_ns)
 
     def _decide(self, request: Request, now_ns: int) -> _Decision | Refused:
+        if self._devices.joints:
+            self._devices.part_idle(now_ns)
+        if request.routes[0].worker.devices:
+            if not (routes := self._devices.reach(request.routes, now_ns)):
+                return self._overloaded(request, "backlog", now_ns)
+            request = replace(request, routes=routes)
         has_room, choice = self._choose(request, now_ns)
         if not choice and has_room and request.share_ns:
             choice = self._policy.choose_as_promised(request, self._timelines, now_ns)
@@ -344,9 +362,8 @@ class Scheduler:
         finish_ns = now_ns + backlog_ns + cost_ns
         return TooBusy(cause, finish_ns, max(backlog_ns // 2, cost_ns), cost_ns)
 
-    def _advance(self, timeline: Timeline, idle_since_ns: int, now_ns: int) -> bool:
-        """Give the device to the first batch. False if that batch waits for more requests."""
-        batch = timeline.batches[0]
+    def _advance(self, timeline: Timeline, batch: Batch, now_ns: int) -> bool:
+        """Give the batch its device. False if it waits for more requests."""
         worker = batch.route.worker
         if batch.started_ns is None:
             finish_ns = now_ns + batch.route.costs.usual_ns(batch.size)
@@ -356,7 +373,8 @@ class Scheduler:
                 if late:
                     self._expire([min(late, key=lambda ticket: ticket.due_ns)])
                     return True
-            if len(timeline.batches) == 1 and worker.device not in self._pacers:
+            if len(timeline.batches) == 1 and timeline not in self._pacers:
+                idle_since_ns = self._idle_since_ns[worker.device]
                 hold_until_ns = self._policy.hold_until_ns(batch, idle_since_ns)
                 if now_ns < hold_until_ns:
                     self.wake_ns = min(self.wake_ns, hold_until_ns)

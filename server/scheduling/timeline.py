@@ -116,6 +116,8 @@ class Slot(Struct, frozen=True):
 
 
 class Timeline:
+    is_joint = False  # see groups.py
+
     def __init__(self) -> None:
         self.batches: list[Batch] = []
         self.running: Batch | None = None
@@ -125,6 +127,34 @@ class Timeline:
     @property
     def is_idle(self) -> bool:
         return not (self.batches or self.reserved.claims or self.cadence)
+
+    @property
+    def runs(self) -> Sequence[Batch]:
+        return (self.running,) if self.running else ()
+
+    def own(self, device: str) -> "Timeline":
+        """The timeline that one of its devices has when it is not joint."""
+        return self
+
+    def next_up(self) -> Batch | None:
+        """The batch that should be given its device now, if it does not have it."""
+        return self.batches[0] if self.batches and self.batches[0] is not self.running else None
+
+    def take(self, batch: Batch) -> Sequence[Batch]:
+        """Give the batch its device. Returns the runs that must pause for it."""
+        paused, self.running = self.running, batch
+        return (paused,) if paused else ()
+
+    def vacate(self, run: Batch) -> None:
+        self.batches.remove(run)
+        self.running = None
+
+    def likely_finish_ns(self, slot: Slot, now_ns: int) -> int:
+        """What routes are compared by."""
+        return slot.finish_ns
+
+    def can_go_in_turn(self, now_ns: int) -> bool:
+        return True
 
     def claims(self, now_ns: int) -> list[Claim]:
         return [Claim(batch.due_ns, batch.left_ns(now_ns)) for batch in self.batches]
@@ -278,7 +308,7 @@ class Timeline:
                 is_lost = before_ns > time_left_ns and (
                     batch.tickets[0].expires or batch.ran_ns(now_ns) > 2 * batch.cost_ns
                 )
-                if joins or not is_lost:
+                if joins or not is_lost or self.is_joint:  # where it may only seem to be
                     return None
         return Slot(route, index, joins, added_ns, wait_ns, now_ns + span_ns, due_ns)
 
@@ -297,7 +327,7 @@ class Timeline:
     def without(self, requests: Collection[int], holders: Collection[Batch]) -> "Timeline":
         """A view, to try what would fit if these requests were gone from these batches."""
         trial = Timeline()
-        trial.reserved = self.reserved
+        trial.reserved, trial.is_joint = self.reserved, self.is_joint
         trial.cadence = self.cadence
         for batch in self.batches:
             if batch in holders:

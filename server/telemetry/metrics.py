@@ -171,7 +171,7 @@ class Metrics:
         self._others = others
         self.api_errors = Counter({DuolaneError.code: 0, StorageFull.code: 0})  # on any route
         self._lanes: defaultdict[LaneKey, LaneMetrics] = defaultdict(LaneMetrics)
-        self._busy_ns = {(worker.device, worker.mode): 0 for worker in workers}
+        self._busy_ns = {(d, w.mode): 0 for w in workers for d in w.devices or (w.device,)}
         self._errors: Counter[tuple[str, str]] = Counter()
         self._late_causes: Counter[tuple[str, str]] = Counter()
         self._steps = StepMetrics()
@@ -229,8 +229,10 @@ class Metrics:
                 del counter[key]
 
     def _count_run(self, run: EndedRun) -> None:
-        key = run.target.worker.device, run.target.worker.mode
-        self._busy_ns[key] = self._busy_ns.get(key, 0) + run.busy_ns
+        worker = run.target.worker
+        for device in worker.devices or (worker.device,):
+            key = device, worker.mode
+            self._busy_ns[key] = self._busy_ns.get(key, 0) + run.busy_ns
 
     async def render(self) -> bytes:
         """Render /metrics in slices, so that requests are served in between."""

@@ -70,15 +70,32 @@ class ServerMetrics:
         yield Gauge("duolane_model_memory_bytes", "Held by loaded versions.", residency.held_bytes)
         yield Gauge("duolane_model_memory_budget_bytes", "Its limit.", residency.budget_bytes)
         yield from self._generators()
-        for name, about, measure in (
-            ("bytes", "Held on a GPU by loaded versions.", residency.held_gpu_bytes),
-            ("budget_bytes", "Its limit.", residency.gpu_budgets.__getitem__),
-        ):
-            family = Gauge(f"duolane_gpu_memory_{name}", about, labels=("gpu",))
-            for gpu in residency.gpu_budgets:
-                family.add_metric((gpu,), measure(gpu))
-            yield family
+        yield from self._shards()
+        budgets, gpus = residency.device_budgets, residency.gpu_budgets
+        for kind, devices in (("gpu", [*gpus]), ("device", [d for d in budgets if d not in gpus])):
+            for name, about, measure in (
+                ("bytes", "Held there by loaded versions.", residency.held_on),
+                ("budget_bytes", "Its limit.", budgets.__getitem__),
+            ):
+                family = Gauge(f"duolane_{kind}_memory_{name}", about, labels=(kind,))
+                for device in devices:
+                    family.add_metric((device,), measure(device))
+                yield family
         yield from self.process.collect()
+
+    def _shards(self) -> Iterator[Metric]:
+        times_ns = {
+            (name, str(number)): [model.sharded_ns for model in entry.deployment.models]
+            for name, versions in self.index.models.items()
+            for number, entry in versions.items()
+            if entry.deployment and entry.deployment.config.shards > 1
+        }
+        for column, name, about in (
+            (0, "sharded_run", "Time of a sharded version's runs and steps."),
+            (1, "all_reduce", "The part of that spent in all-reduce, or waiting for a rank."),
+        ):
+            seconds = ((key, sum(ns[column] for ns in all) / 1e9) for key, all in times_ns.items())
+            yield counters(f"duolane_{name}_seconds", about, ("model", "version"), seconds)
 
     def _generators(self) -> Iterator[Metric]:
         by_name = {

@@ -10,6 +10,7 @@ from duolane.server.config import read_settings
 from tests.deploy.programs import CHART, DEPLOY, output
 
 S3 = {"s3": {"url": "s3://models/live"}}
+SHARDED = {"shards": {"hosts": 2}}
 FROM_GIT = {"modelRepository": {"volume": {"emptyDir": {}}, "path": "onnx"}, "readOnly": True}
 EVERYTHING = {
     "s3": S3["s3"] | {"endpoint": "http://s3:8333", "region": "eu-west-1", "existingSecret": "s3"},
@@ -31,10 +32,14 @@ EVERYTHING = {
 }
 
 
+def render_all(values):
+    text = output("helm", "template", "duolane", CHART, "-f", "-", input=json.dumps(values))
+    return [*filter(None, yaml.safe_load_all(text))]
+
+
 def render(values=None):
     """Its objects, by kind."""
-    text = output("helm", "template", "duolane", CHART, "-f", "-", input=json.dumps(values or {}))
-    return {found["kind"]: found for found in yaml.safe_load_all(text) if found}
+    return {found["kind"]: found for found in render_all(values or {})}
 
 
 def pod_of(objects):

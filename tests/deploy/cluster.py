@@ -85,7 +85,7 @@ def control_plane(folder):
 
         eventually(is_ready)
         start("""kube-controller-manager --kubeconfig=config --secure-port=0 --leader-elect=false
-            --controllers=deployment,replicaset,serviceaccount,disruption""")
+            --controllers=deployment,replicaset,statefulset,serviceaccount,disruption""")
         cluster.run("kubectl", "create", "namespace", NAMESPACE)
         standard = "pod-security.kubernetes.io/enforce=restricted"
         cluster.run("kubectl", "label", "namespace", NAMESPACE, standard)

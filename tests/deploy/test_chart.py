@@ -5,7 +5,16 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.deploy.chart import EVERYTHING, FROM_GIT, S3, pod_of, render, settings_of
+from tests.deploy.chart import (
+    EVERYTHING,
+    FROM_GIT,
+    S3,
+    SHARDED,
+    pod_of,
+    render,
+    render_all,
+    settings_of,
+)
 from tests.deploy.programs import CHART, needs, output
 
 pytestmark = needs("test-helm", "helm")
@@ -21,7 +30,7 @@ def full():
     return render(EVERYTHING)
 
 
-@pytest.mark.parametrize("values", [{}, EVERYTHING, FROM_GIT])
+@pytest.mark.parametrize("values", [{}, EVERYTHING, FROM_GIT, SHARDED])
 def test_helm_finds_nothing_to_lint(values):
     output("helm", "lint", "--strict", CHART, "-f", "-", input=json.dumps(values))
 
@@ -140,3 +149,45 @@ def test_keys_may_be_the_users_own_or_none():
 def test_values_that_cannot_work_are_refused(values, message):
     with pytest.raises(AssertionError, match=message):
         render(values)
+
+
+def test_a_sharded_group_s_hosts_are_its_pods_and_ssh_takes_its_key(default, tmp_path):
+    objects = render_all(SHARDED)
+    by_kind = {each["kind"]: each for each in objects}
+    name, spec = (by_kind["StatefulSet"][key] for key in ("metadata", "spec"))
+    hosts = [f"{name['name']}-{number}.{spec['serviceName']}" for number in range(spec["replicas"])]
+    assert settings_of(pod_of(by_kind)["containers"][0]).hosts == hosts and len(hosts) == 2
+    [key] = [each["data"]["key"] for each in objects if "key" in each.get("data", ())]
+    (tmp_path / "key").write_bytes(b64decode(key))
+    (tmp_path / "key").chmod(0o600)
+    assert output("ssh-keygen", "-y", "-f", tmp_path / "key").startswith("ecdsa")
+    assert not {"StatefulSet", "NetworkPolicy"} & default.keys()
+    with pytest.raises(AssertionError, match="belong to one server"):
+        render(SHARDED | S3 | {"replicaCount": 2})
+
+
+def test_only_the_group_may_reach_any_port_but_the_server_s_own():
+    objects = render_all(SHARDED)
+    labels = {
+        each["kind"]: each["spec"]["template"]["metadata"]["labels"]
+        for each in objects
+        if each["kind"] in ("Deployment", "StatefulSet")
+    }
+    server, rank = labels["Deployment"], labels["StatefulSet"]
+
+    def selects(selector, pod):
+        return selector["podSelector"]["matchLabels"].items() <= pod.items()
+
+    def is_open(source, target, port):
+        policies = [each["spec"] for each in objects if each["kind"] == "NetworkPolicy"]
+        [rules] = [policy["ingress"] for policy in policies if selects(policy, target)]
+        return any(
+            ("from" not in rule or any(selects(peer, source) for peer in rule["from"]))
+            and ("ports" not in rule or port in [each["port"] for each in rule["ports"]])
+            for rule in rules
+        )
+
+    assert is_open(server, rank, 2222) and is_open(rank, server, 40000) and is_open(rank, rank, 1)
+    for stranger in ({}, rank | {"app.kubernetes.io/instance": "another"}):
+        assert is_open(stranger, server, 8000) and is_open(stranger, server, 8001)
+        assert not (is_open(stranger, server, 40000) or is_open(stranger, rank, 2222))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.deploy.chart import EVERYTHING, FROM_GIT, S3, kserve_pod, render
+from tests.deploy.chart import EVERYTHING, FROM_GIT, S3, SHARDED, kserve_pod, render
 from tests.deploy.cluster import PROGRAMS, control_plane
 from tests.deploy.programs import CHART, needs
 from tests.live import eventually
@@ -59,6 +59,16 @@ def test_a_release_with_the_longest_name_serves_a_repository(cluster):
     values = FROM_GIT | {"replicaCount": 2, "grafanaDashboard": {"enabled": True}}
     deploy(cluster, release, values | {"service": {"grpcPort": 0}, "auth": {"disabled": True}})
     eventually(lambda: len(owned(cluster, release)) == 2)
+
+
+def test_a_sharded_group_s_pods_are_admitted_and_its_key_outlasts_an_upgrade(cluster):
+    release = "b" * 53
+    deploy(cluster, release, SHARDED)
+    eventually(lambda: len(owned(cluster, release)) == 3)
+    assert len(owned(cluster, release, "networkpolicies")) == 2
+    secrets = [each["data"] for each in owned(cluster, release, "secrets")]
+    deploy(cluster, release, {"shards": {"hosts": 3}})
+    assert [each["data"] for each in owned(cluster, release, "secrets")] == secrets
 
 
 def test_the_test_pod_and_kserves_are_admitted_and_a_root_one_is_not(cluster):

@@ -70,6 +70,14 @@ class Mlp:
     activation: Activation
 
 
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """What makes a decoder one rank's part. The stream is the sum of all ranks' streams."""
+
+    rank: int  # only the first adds to the stream that a layer was given
+    words: range  # those that its embedding and its head have
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Decoder:
     """Each layer adds its attention to the stream, and then its MLP."""
@@ -84,6 +92,7 @@ class Decoder:
     head: Matrix
     head_width: int
     has_half_cache: bool  # the graph keeps its keys and values in FP16
+    shard: Shard | None = None
 
     @property
     def heads(self) -> int:

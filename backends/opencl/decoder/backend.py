@@ -3,6 +3,7 @@
 from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -11,10 +12,14 @@ from duolane.backends.opencl.backend import OpenCLBackend
 from duolane.backends.opencl.decoder.generator import PlanGenerator
 from duolane.backends.opencl.decoder.table import Limits
 from duolane.backends.opencl.devices import processor_flags
+from duolane.backends.opencl.plan import Target
 from duolane.backends.opencl.runtime.folder import load_folder, write_folder
 from duolane.backends.opencl.runtime.runner import PlanRunner
 from duolane.backends.steps import BLOCK_TOKENS, GeneratorReport, GeneratorRequest
 from duolane.models.errors import UnsupportedModel
+
+if TYPE_CHECKING:
+    from duolane.backends.opencl.decoder.layout import Layout
 
 _LIMITS = "limits.json"
 _MOST_SPLITS = 8
@@ -33,19 +38,12 @@ class DecoderBackend:
         from duolane.backends.graph.decoder.reader import read_decoder
         from duolane.backends.opencl.decoder.compiler import compile_decoder
         from duolane.backends.opencl.decoder.layout import Layout
-        from duolane.backends.opencl.probe import find_dot
 
-        driver, target = self.engine.driver, self.engine.target
+        driver = self.engine.driver
         decoder = read_decoder(request.model, request.context)
-        layout = Layout.of(decoder, target)
-        if layout.weight_type == "int8" and target.family == "cpu":
-            target = replace(target, dot=find_dot(driver, target))
-        target = replace(target, abilities=(*target.abilities, *processor_flags() & {"f16c"}))
-        # The cache shares one buffer with the activations.
-        room = min(request.most_cache_bytes, target.max_buffer_bytes * 3 // 4)
-        blocks = replace(request, most_cache_bytes=room).blocks(layout.token_bytes)
-        is_shared = target.family == "cpu" and target.threads > 1
-        splits = min(_MOST_SPLITS, -(-4 * target.threads // decoder.kv_heads)) if is_shared else 0
+        layout = Layout.of(decoder, self.engine.target)
+        target = target_for(self.engine, layout)
+        blocks, splits = count_blocks(request, layout, target), count_splits(layout, target)
         limits = Limits(decoder.head.outputs, request.context, max(blocks, fewest_blocks), splits)
         compiled = compile_decoder(decoder, layout, limits, target)
         plan = compiled.plan
@@ -78,3 +76,23 @@ class DecoderBackend:
     def _fingerprint(self, limits: bytes) -> str:
         """The limits keep kernels within their buffers, so the seal covers them too."""
         return f"{self.engine.fingerprint} {limits.hex()}"
+
+
+def target_for(engine: OpenCLBackend, layout: "Layout") -> Target:
+    from duolane.backends.opencl.probe import find_dot
+
+    target = engine.target
+    if layout.weight_type == "int8" and target.family == "cpu":
+        target = replace(target, dot=find_dot(engine.driver, target))
+    return replace(target, abilities=(*target.abilities, *processor_flags() & {"f16c"}))
+
+
+def count_blocks(request: GeneratorRequest, layout: "Layout", target: Target) -> int:
+    """The cache shares one buffer with the activations."""
+    room = min(request.most_cache_bytes, target.max_buffer_bytes * 3 // 4)
+    return replace(request, most_cache_bytes=room).blocks(layout.token_bytes)
+
+
+def count_splits(layout: "Layout", target: Target) -> int:
+    is_shared = target.family == "cpu" and target.threads > 1
+    return min(_MOST_SPLITS, -(-4 * target.threads // layout.kv_heads)) if is_shared else 0

@@ -24,7 +24,7 @@ from duolane.backends.opencl.decoder.layout import (
     round_up,
 )
 from duolane.backends.opencl.decoder.table import SPLITS, TILES, TOKENS, WANTED, WORDS, Limits
-from duolane.backends.opencl.plan import Extent, Target
+from duolane.backends.opencl.plan import AllReduce, Extent, Target, TracedTensor
 from duolane.backends.steps import BLOCK_TOKENS, MOST_SEQUENCES, MOST_STEP_TOKENS
 
 _INT = np.dtype(np.int32)
@@ -41,7 +41,10 @@ def compile_decoder(
     kept = {table.CACHE: step.cache}
     compiled = assemble(step.lowering, step.inputs | kept, step.outputs | kept)
     plan = compiled.plan
-    return replace(compiled, plan=replace(plan, inputs=plan.inputs[:-1], outputs=plan.outputs[:-1]))
+    plan = replace(plan, inputs=plan.inputs[:-1], outputs=plan.outputs[:-1])
+    if decoder.shard:
+        plan = replace(plan, all_reduces=tuple(map(step.all_reduce, plan.layers)))
+    return replace(compiled, plan=plan)
 
 
 class StepLowering:
@@ -57,6 +60,7 @@ class StepLowering:
         self._coded_group = round_up(self._coded_scales + self._tile_rows, 16)
         self._most, self._team = limits.counts, target.group_of(_GPU_TEAM)
         self._kind = TOKENS  # which rows the next calls work on
+        self._streams: dict[str, int] = {}  # the kind of each one's rows
         self._width = round_up(decoder.embedding.inputs, GROUP)
 
         self.lowering = lowering = Lowering(Graph((), (), (), {}, {}, 0), target, {})
@@ -75,6 +79,19 @@ class StepLowering:
         first = lowering.calls[0]
         kernel = replace(first.kernel, source=self._common() + first.kernel.source)
         lowering.calls[0] = replace(first, kernel=kernel)
+
+    def all_reduce(self, stream: TracedTensor) -> AllReduce:
+        tile = (self._tile_rows, GROUP) if self._is_cpu else None
+        kind = self._streams[stream.port.name]
+        return AllReduce(stream.after, stream.port.offset, self._width, kind, tile)
+
+    def _stream(self) -> View:
+        """Memory for the stream's next values. A shard's are named, to be found and summed."""
+        stream = self._rows(self._width)
+        if self._decoder.shard:
+            self._streams[name := f"stream {len(self._streams)}"] = self._kind
+            self.lowering.define(name, stream)
+        return stream
 
     def _logits(self) -> View:
         decoder, lowering = self._decoder, self.lowering
@@ -104,7 +121,7 @@ class StepLowering:
 
     def _embed(self, weights: View) -> View:
         self.lowering.layer = "embedding"
-        reads, stream = {"step": self._table, "w": weights}, self._rows(self._width)
+        reads, stream = {"step": self._table, "w": weights}, self._stream()
         if (positions := self._decoder.positions) is not None:
             reads["positions"] = self.lowering.constant(padded_rows(positions))
         pieces = self._width // GROUP if self._is_cpu else self._width
@@ -115,6 +132,7 @@ class StepLowering:
             Grid((MOST_STEP_TOKENS * pieces,), extent=Extent(TOKENS, times=pieces)),
             PIECES=pieces,
             has_positions=positions is not None,
+            shard=self._decoder.shard,
         )
         return stream
 
@@ -154,8 +172,11 @@ class StepLowering:
 
     def _added(self, stream: View, x: View, matrix: Matrix) -> View:
         """The stream plus a product."""
-        total = self._rows(self._width)
-        self._product(x, self._layout.plain(matrix), "residual", {"stream": stream}, {"y": total})
+        total, panels = self._stream(), self._layout.plain(matrix)
+        if self._decoder.shard and self._decoder.shard.rank:
+            self._product(x, panels, "activated", {}, {"y": total}, activation="")
+        else:
+            self._product(x, panels, "residual", {"stream": stream}, {"y": total})
         return total
 
     def _prepared(

@@ -1,6 +1,6 @@
 """A plan bound to a device: arguments are set once, and a run only replays the launches."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from mmap import mmap
@@ -10,7 +10,7 @@ import numpy as np
 import pyopencl as cl
 
 from duolane.backends.graph.packing.layout import COUNTS
-from duolane.backends.opencl.plan import Indices, Plan, Port, TracedTensor
+from duolane.backends.opencl.plan import AllReduce, Indices, Plan, Port, TracedTensor
 from duolane.backends.opencl.runtime.driver import Driver
 from duolane.backends.opencl.runtime.staging import Run, Staging
 from duolane.models.errors import BadInput
@@ -99,6 +99,35 @@ class PlanRunner:
         queue.finish()
         times = [event.profile.end - event.profile.start for event in events]
         return self._split(times[0]) if self.plan.persistent else times
+
+    def run_part(self, inputs: Tensors) -> Generator[Tensor, None, Tensors]:
+        """Run one rank's part. It yields each partial sum, for the caller to complete in place."""
+        copies, done = self._upload(inputs), 0
+        for all_reduce in self.plan.all_reduces:
+            self._launch(inputs, done, all_reduce.after)
+            yield from self._lend(all_reduce, inputs)
+            done = all_reduce.after
+        self._launch(inputs, done, len(self.plan.launches))
+        return self._download(inputs, copies)
+
+    def _lend(self, all_reduce: AllReduce, inputs: Tensors) -> Iterator[Tensor]:
+        rows = 1 if all_reduce.rows is None else int(inputs[COUNTS][all_reduce.rows])
+        height, width = all_reduce.tile or (1, all_reduce.floats)
+        shape = (-(-rows // height) * all_reduce.floats // width, height, width)
+        if self._driver.is_host:
+            self._queue.finish()
+            arena = cast(mmap, self._arena.hostbuf)
+            memory = np.ndarray(shape, np.float32, arena, all_reduce.offset)
+        else:
+            memory = np.empty(shape, np.float32)
+            cl.enqueue_copy(self._queue, memory, self._arena, src_offset=all_reduce.offset)
+        if rows < height:
+            yield (in_use := memory[:, :rows].copy())
+            memory[:, :rows] = in_use
+        else:
+            yield memory
+        if not self._driver.is_host:
+            cl.enqueue_copy(self._queue, self._arena, memory, dst_offset=all_reduce.offset)
 
     def close(self) -> None:
         with self._driver.watched():

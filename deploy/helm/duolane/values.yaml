@@ -64,6 +64,12 @@ fpga:
   overlayBinary: "" # a path in the pod, for --overlay-binary
 runtimeClassName: ""
 
+# For models with `shards`. Each host is one more device: a pod like the server's, which runs ranks.
+# It needs nodes of one kind, and a network plugin that enforces NetworkPolicy. See docs/shards.md.
+shards:
+  hosts: 0
+  interface: eth0 # of the pods, for MPI
+
 service:
   type: ClusterIP
   port: 8000

@@ -99,7 +99,7 @@ class _Build:
             return Compiled(report, 0)
         pictures = self._pictures() if self._job.is_first else None
         with closing(load_now(self._compiler, self._plan)) as runner:
-            return Compiled(report, _time_ns(runner, inputs), reach, pictures)
+            return Compiled(report, time_ns(runner, inputs), reach, pictures)
 
     def batched(self) -> Compiled:
         report = self._builder.build_batched(self._model, self._request, self._begin())
@@ -107,7 +107,7 @@ class _Build:
         with closing(load_now(self._compiler, self._plan)) as runner:
             assert isinstance(runner, PackedRunner) and runner.plan.packed
             self._check_rows(runner, inputs, runner.plan.packed.capacity[SEQUENCES] + 1)
-            return Compiled(report, _time_ns(runner, inputs), Reach(any_rows=True))
+            return Compiled(report, time_ns(runner, inputs), Reach(any_rows=True))
 
     def packed(self, sequences: Sequences | None, for_batches: bool = False) -> Compiled:
         names, longest = (sequences.packing.inputs, sequences.longest) if sequences else ((), 0)
@@ -121,7 +121,7 @@ class _Build:
                 self._check_company(runner, sequences)
             else:
                 self._check_rows(runner, inputs, CHECKED_ROWS)
-            return Compiled(report, _time_ns(runner, inputs), Reach(longest, any_rows=True))
+            return Compiled(report, time_ns(runner, inputs), Reach(longest, any_rows=True))
 
     def padded(self, sequences: Sequences, reason: str | None) -> Compiled:
         packing, longest = sequences.packing, sequences.longest
@@ -146,7 +146,7 @@ class _Build:
         with closing(load_now(self._compiler, self._plan)) as runner:
             self._check_lengths(runner, sequences, [1, *(length - 1 for length in lengths)])
             reach = Reach(longest, tuple(lengths), reason=reason)
-            return Compiled(_total(reports), _time_ns(runner, self._sample), reach)
+            return Compiled(_total(reports), time_ns(runner, self._sample), reach)
 
     def _begin(self) -> Path:
         shutil.rmtree(self._plan, ignore_errors=True)
@@ -203,7 +203,7 @@ def _total(reports: list[BuildReport]) -> BuildReport:
     return replace(reports[0], activation_bytes=sum(each.activation_bytes for each in reports))
 
 
-def _time_ns(runner: Runner, inputs: Tensors) -> int:
+def time_ns(runner: Runner, inputs: Tensors) -> int:
     times_ns = []
     for _ in range(RUNS):
         started_ns = time.monotonic_ns()

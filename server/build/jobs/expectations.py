@@ -120,7 +120,7 @@ class _CheckInputs:
     """
 
     def __init__(self, reference: Runner, sample: Tensors) -> None:
-        self._pending = _usable(reference, sample)
+        self._pending = usable_variations(reference, sample)
         self.first = next(self._pending, None) or (sample, reference.run(sample))
         self._found = [self.first]
 
@@ -134,7 +134,7 @@ class _CheckInputs:
             yield found
 
 
-def _usable(reference: Runner, sample: Tensors) -> Iterator[tuple[Tensors, Tensors]]:
+def usable_variations(reference: Runner, sample: Tensors) -> Iterator[tuple[Tensors, Tensors]]:
     for inputs in _variations(sample):
         try:
             outputs = reference.run(inputs)

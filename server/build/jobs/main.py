@@ -26,6 +26,7 @@ from duolane.server.build.messages import (
     Link,
     Outline,
     Quantize,
+    Shard,
 )
 from duolane.server.execution.integrity import verify
 from duolane.server.execution.workers.child import Failure, enter_child, from_argument
@@ -50,6 +51,10 @@ def do(job: Job, folder: Path, catalog: Catalog) -> msgspec.Struct:
             return compile_plan(job, folder, catalog)
         case BuildGenerator():
             return _build_generator(job, folder / GENERATOR_FOLDER, catalog)
+        case Shard():
+            from duolane.server.build.jobs.shard import shard
+
+            return shard(job, folder, catalog)
         case Outline():
             return _outline(job, folder, catalog)
         case Quantize():

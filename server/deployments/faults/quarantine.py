@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from math import ceil
 from time import monotonic_ns
 
@@ -27,7 +28,7 @@ from duolane.server.scheduling.occupancy import Occupancy, QueueLimits
 
 FALLBACK = (
     "A request from this caller to this model has lately crashed or held up a worker, so its "
-    "requests run on ONNX Runtime, in a worker of their own."
+    "requests run in a worker of their own: on ONNX Runtime, unless the model is sharded."
 )
 
 IDLE_NS = 60_000_000_000  # after which a model leaves the worker, and an empty worker ends
@@ -69,7 +70,7 @@ class Quarantine:
         limits: QueueLimits,
         settings: Settings,
     ) -> None:
-        self._first, self._second = pool.quarantine, pool.long_quarantine
+        self._pairs = pool.quarantines
         self._dispatcher = dispatcher
         self._residency = residency
         self._settings = settings
@@ -122,7 +123,7 @@ class Quarantine:
                 del self._sessions[handle, model]
                 if not _has_failed(session.loading):
                     session.loading.result().unload()
-        for handle in {self._first, self._second} - {handle for handle, _ in self._sessions}:
+        for handle in {*chain(*self._pairs.values())} - {handle for handle, _ in self._sessions}:
             handle.process.stop_if_empty()
 
     async def _run(
@@ -136,10 +137,11 @@ class Quarantine:
             case = _Quarantined(
                 model, request, inputs, arrived_ns, await asyncio.to_thread(_digest, inputs)
             )
+            first, second = self._pairs[model.facts.shards]
             if not is_long:
                 with suppress(_Overran):
-                    return await self._run_in(self._first, case)
-            return await self._run_in(self._second, case)
+                    return await self._run_in(first, case)
+            return await self._run_in(second, case)
         finally:
             self._waiting.remove(request)
 
@@ -233,6 +235,11 @@ class Quarantine:
         return done
 
     async def _load(self, handle: WorkerHandle, model: LoadedModel) -> Instance:
+        if model.parts:
+            await self._residency.make_room_on(model.parts.bytes_by_device(handle))
+            instance = await model.parts.load_in(handle)
+            instance.take_costs_of(model.routes.batchers[0])
+            return instance
         assert handle.session_device
         await self._residency.make_room(model.facts.file.stat().st_size)
         runner = await handle.process.load(handle.session_device, model.facts.file)

@@ -1,6 +1,6 @@
 """Which models stored pipelines need: who may store one, what may go, and what loads first."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
 from duolane.models.config import ModelConfig
@@ -49,10 +49,6 @@ def refuse_deleting(models: Stored, name: str, version: str | None, sees: Sees) 
             raise Conflict(f"{what} is needed by {who}. Delete that first.")
 
 
-def models_named(versions: Iterable[Version]) -> set[str]:
-    return {step.model for version in versions for step in _steps(version.contents.config)}
-
-
 def in_loading_order(models: Stored) -> list[str]:
     """Models first, and each pipeline after all that its steps name."""
     depths: dict[str, int] = {}
@@ -60,7 +56,8 @@ def in_loading_order(models: Stored) -> list[str]:
     def depth(name: str) -> int:
         if name not in depths and name in models:
             depths[name] = 0  # which ends a cycle
-            named = models_named(models[name].versions.values())
+            configs = [version.contents.config for version in models[name].versions.values()]
+            named = {step.model for config in configs for step in _steps(config)}
             depths[name] = max((1 + depth(model) for model in named), default=0)
         return depths.get(name, 0)
 

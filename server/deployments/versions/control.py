@@ -134,7 +134,7 @@ class ModelControl:
                     if hidden:
                         await self._warmer.unload(hidden)
 
-    async def reread(self, name: str, sees: Sees = sees_none) -> None:
+    async def reread(self, name: str) -> None:
         """Serve what the model repository now holds of one model, if there is a repository."""
         if self._repository is None:
             return
@@ -146,10 +146,6 @@ class ModelControl:
                     f"{name!r} is no longer in the model repository, so nothing was changed. "
                     "To stop serving it, unload it."
                 )
-            # As in Triton, loading an ensemble loads the models that it lacks.
-            for model in filter(sees, needs.models_named(found) - {name}):
-                if model not in self._index.models or not self._index.find(model).answers:
-                    await self.load(model, sees=lambda other: other != name and sees(other))
             await self._remount(name, found)
 
     async def _remount(self, name: str, found: Sequence[Version]) -> None:
@@ -284,9 +280,9 @@ class ModelControl:
                         raise Conflict(f"An alias can name only ready versions. {why}")
                 await self._route(name, change, check)
 
-    async def load(self, name: str, version: str | None = None, sees: Sees = sees_none) -> None:
+    async def load(self, name: str, version: str | None = None) -> None:
         """Load one stored version or all again. Raises if none of them is ready afterwards."""
-        await self.reread(name, sees)
+        await self.reread(name)
         async with self._changing(name):
             chosen = self._index.chosen(name, version)
             failures = []

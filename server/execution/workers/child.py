@@ -91,9 +91,13 @@ def from_argument(text: str, kind: type[Value]) -> Value:
     return msgspec.json.decode(text, type=kind, dec_hook=lambda _, path: Path(path))
 
 
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def enter_child() -> list[str]:
     """Arrange to die with the server, and return the arguments given to `Child`."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     if os.getppid() != int(sys.argv[1]):
         sys.exit("The server has ended already.")
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # or writing to the terminal could stop us

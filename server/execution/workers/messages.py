@@ -5,12 +5,30 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from duolane.backends.base import Device, Survey
+from duolane.backends.catalog import Catalog
 from duolane.backends.sequences import Packing
 from duolane.server.execution.workers.arena import Placed
 from duolane.server.execution.workers.chain import Chain
 from duolane.server.execution.workers.child import Failure
 
 LARGEST_PACKET = 1 << 17
+CRASH_STATUS = 70  # of a rank that has met an error
+
+
+class Rank(Struct, frozen=True):
+    place: str  # its device, as the scheduler names it
+    device: Device
+    cores: tuple[int, ...] = ()  # none is all
+    host: str | None = None  # if it is not the server's
+
+
+class GroupSetup(Struct, frozen=True):
+    """On the command line of every rank."""
+
+    catalog: Catalog
+    ranks: tuple[Rank, ...]
+    run_memory_mib: int
+    niceness: int
 
 
 class _Message(Struct, tag=True, array_like=True, frozen=True):
@@ -73,6 +91,7 @@ class Ran(_Message, frozen=True):
     failure: Failure | None = None
     delay_ns: int | None = None  # for which the run's threads, summed, waited for a processor
     gpu_grown_bytes: int = 0
+    all_reduce_ns: int = 0  # of `run_ns`, in a group
 
 
 Command: TypeAlias = Look | Load | Unload | Run

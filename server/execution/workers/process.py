@@ -13,9 +13,10 @@ from pathlib import Path
 from time import monotonic_ns
 from typing import TypeAlias, TypeVar
 
+import psutil
 from msgspec import Struct, structs
 
-from duolane.backends.base import Device, Survey
+from duolane.backends.base import Device, Survey, is_host
 from duolane.backends.catalog import Catalog
 from duolane.backends.sequences import Packing
 from duolane.models.errors import DeviceFull, DeviceLost, DuolaneError, TooLarge, WorkerFailed
@@ -142,14 +143,25 @@ class WorkerProcess:
     def size_bytes(self, runners: Collection[int]) -> int:
         return sum(self._runners[runner].size_bytes for runner in runners)
 
-    @property
-    def held_gpu_bytes(self) -> int:
-        grown = sum(self._runners[runner].gpu_grown_bytes for runner in self._held)
-        return self.gpu_bytes(self._held) + grown
-
-    def gpu_bytes(self, runners: Collection[int]) -> int:
-        """What these take of the worker's GPU when they are loaded."""
+    def device_bytes(self, place: str, runners: Collection[int] | None = None) -> int:
+        """What these take of the worker's device when they are loaded, or what it holds now."""
+        if is_host(place):
+            return self.size_bytes(self._held if runners is None else runners)
+        if runners is None:
+            return sum(
+                self._runners[r].gpu_bytes + self._runners[r].gpu_grown_bytes for r in self._held
+            )
         return sum(self._runners[runner].gpu_bytes for runner in runners)
+
+    def processes(self) -> list[psutil.Process]:
+        """Those that do its work on this host."""
+        with suppress(psutil.Error):
+            return [psutil.Process(self.pid)] if self.pid else []
+        return []
+
+    def cpu_s(self) -> float:
+        """The processor time that it has used."""
+        return sum(map(used_cpu_s, self.processes()))
 
     def wait_ns(self, runners: Collection[int]) -> int:
         """How long it should take until all of these can run."""
@@ -188,7 +200,10 @@ class WorkerProcess:
     async def load(
         self, device: Device, source: Path, is_shared: bool = False, generator_bytes: int = 0
     ) -> int:
-        runner = self.register(device, source, is_shared, generator_bytes)
+        return await self.first_load(self.register(device, source, is_shared, generator_bytes))
+
+    async def first_load(self, runner: int) -> int:
+        """A runner that fails to load is forgotten."""
         try:
             with suppress(Interrupted):  # another model may have been the cause
                 await self.until_ready(runner)
@@ -307,12 +322,17 @@ class WorkerProcess:
         try:
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             with theirs:
-                descriptors = theirs.fileno(), self._arena.descriptor
-                self._child = Child(MAIN, *descriptors, *self._arguments, descriptors=descriptors)
+                self._child = self._spawn((theirs.fileno(), self._arena.descriptor))
         except OSError as error:
             raise WorkerFailed(f"A worker process could not start: {error.strerror}.") from error
         self._channel = Channel(ours, self._receive, self._on_end)
         self._started_ns, self._has_answered = monotonic_ns(), False
+
+    def _spawn(self, descriptors: tuple[int, int]) -> Child:
+        return Child(MAIN, *descriptors, *self._arguments, descriptors=descriptors)
+
+    def _death(self, status: int | None) -> Death:
+        return Death.of(status, self._running_runner)
 
     def _stop(self, patience_s: float = 0) -> int | None:
         if self._child is None:
@@ -447,7 +467,7 @@ class WorkerProcess:
         asyncio.get_running_loop().run_in_executor(self._copier, attempt).add_done_callback(go_on)
 
     def _on_end(self) -> None:
-        self._replace(Death.of(self._stop(EXIT_S), self._running_runner))
+        self._replace(self._death(self._stop(EXIT_S)))
 
     def _replace(self, death: Death) -> None:
         log.error("A worker process %s. Starting another.", death.how)
@@ -461,6 +481,12 @@ class WorkerProcess:
             with suppress(WorkerFailed):
                 self._start()
         self._fail_run(Interrupted(death))
+
+
+def used_cpu_s(process: psutil.Process) -> float:
+    with suppress(psutil.Error):  # it has just died
+        return sum(process.cpu_times()[:2])
+    return 0
 
 
 async def _no_room(device: Device, runner: int, failed_ns: int) -> bool:

@@ -136,7 +136,7 @@ class WorkerLoop:
         while run.runner in self._loading:  # only after `_renew`
             self._step(run.runner)
         try:
-            self._send(self._attempt(run))
+            self._send(self.attempt(run))
             return
         except Exception as error:
             failure = self._failure(self._explain(error))
@@ -147,7 +147,7 @@ class WorkerLoop:
         if (is_spoiled or grown_bytes > KEPT_AFTER_FAILURE) and run.runner in self._runners:
             self._renew(run.runner)
 
-    def _attempt(self, run: Run) -> Ran:
+    def attempt(self, run: Run) -> Ran:
         inputs = self._arena.view(run.inputs)
         runner, load = self._held(run.runner)
         if load.device.kind == "gpu":
@@ -191,6 +191,11 @@ class WorkerLoop:
         except Exception as error:
             return Done(look.call, failure=self._failure(error))
 
+    def open_backend(self, load: Load) -> Backend:
+        return (self._catalog.generator if load.generator_bytes else self._catalog.open)(
+            load.device
+        )
+
     def _load(self, load: Load) -> Steps:
         source, footprint = Path(load.source), self._footprint
         self._close(load.call)
@@ -198,8 +203,7 @@ class WorkerLoop:
             footprint.run_memory_mib = None  # a driver may reserve any amount of address space
         if load.device not in self._backends:
             footprint.uncap()  # or PoCL would take the cap for the size of its device's memory
-            open_backend = self._catalog.generator if load.generator_bytes else self._catalog.open
-            self._backends[load.device] = open_backend(load.device)
+            self._backends[load.device] = self.open_backend(load)
             self._gpu.watch(load.device)
         started_ns = time.monotonic_ns()
         yield from verify(source)
@@ -277,6 +281,8 @@ def main() -> None:
     channel, arena, _, described, run_memory_mib, niceness = enter_child()
     os.nice(int(niceness))
     catalog, footprint = from_argument(described, Catalog), Footprint(int(run_memory_mib))
+    if catalog.cores:
+        os.sched_setaffinity(0, catalog.cores)
     WorkerLoop(socket.socket(fileno=int(channel)), Arena(int(arena)), catalog, footprint).serve()
 
 

@@ -82,7 +82,7 @@ class RepositoryLoads:
                 name, lambda old: parse_config(settings, old), caller.sees
             )
         else:
-            await self.control.load(name, sees=caller.sees)
+            await self.control.load(name)
 
     async def _upload(self, name: str, config: object, files: Mapping[str, File]) -> None:
         limit_mib = self.max_upload_mib

@@ -154,7 +154,6 @@ def test_at_twice_its_capacity_little_time_goes_to_requests_that_then_miss():
     assert useful_ns > 0.9 * pipeline[-1].arrived_ns
 
 
-@pytest.mark.slow
 def test_below_its_capacity_it_keeps_up_with_a_client_that_sees_the_crops_before_it_asks():
     pipeline, client = (
         Faces(by_client=by_client, noise=0.15).play(photos(MEAN_MS / 0.6, 190, 1500))

@@ -39,6 +39,23 @@ metadata:
 {{- .Values.auth.existingSecret | default (print (include "duolane.name" .) "-keys") -}}
 {{- end }}
 
+{{/* Short enough for the labels that Kubernetes makes of a StatefulSet's name. */}}
+{{- define "duolane.ranksName" -}}
+{{- include "duolane.name" . | trunc 46 | trimSuffix "-" }}-ranks
+{{- end }}
+
+{{- define "duolane.shardMounts" -}}
+- {name: shards, mountPath: /etc/duolane/shards, readOnly: true}
+- {name: shards-key, mountPath: /etc/duolane/shards-key, readOnly: true}
+{{- end }}
+
+{{- define "duolane.shardVolumes" -}}
+- name: shards
+  configMap: {name: {{ include "duolane.name" . }}-shards, defaultMode: 365} # 0555
+- name: shards-key
+  secret: {secretName: {{ include "duolane.name" . }}-shards, defaultMode: 288}
+{{- end }}
+
 {{- define "duolane.scheme" -}}
 {{- if .Values.tls.existingSecret }}https{{ else }}http{{ end -}}
 {{- end }}
@@ -63,6 +80,9 @@ metadata:
 {{- define "duolane.check" -}}
 {{- if and (include "duolane.isSeveral" .) (not (include "duolane.isStateless" .)) }}
 {{- fail "Several replicas need a shared store, or each would have models of its own. Set s3.url, or modelRepository.volume with readOnly." }}
+{{- end }}
+{{- if and .Values.shards.hosts (include "duolane.isSeveral" .) }}
+{{- fail "shards.hosts belong to one server. For more groups, install more releases on one bucket." }}
 {{- end }}
 {{- if and .Values.auth.disabled .Values.auth.existingSecret }}
 {{- fail "Set auth.disabled or auth.existingSecret, not both." }}
@@ -105,6 +125,12 @@ metadata:
 {{- if $v.modelRepository.volume }}
 {{- $_ = set $flags "model-repository" (clean (print "/models/" $v.modelRepository.path)) }}
 {{- end }}
+{{- $hosts := list }}
+{{- range $number := until (int $v.shards.hosts) }}
+{{- $name := include "duolane.ranksName" $ }}
+{{- $hosts = append $hosts (printf "%s-%d.%s" $name $number $name) }}
+{{- end }}
+{{- $_ = set $flags "shard-hosts" (join "," $hosts) }}
 {{- if $v.ingress.enabled }}
 {{- $_ = set $flags "allowed-hosts" (join "," $v.ingress.hosts) }}
 {{- end }}

@@ -60,8 +60,12 @@ spec:
           imagePullPolicy: {{ $v.image.pullPolicy }}
           args:
             {{- include "duolane.args" . | nindent 12 }}
-          {{- if or $v.s3.endpoint $v.s3.region $v.extraEnv }}
+          {{- if or $v.s3.endpoint $v.s3.region $v.extraEnv $v.shards.hosts }}
           env:
+            {{- if $v.shards.hosts }}
+            - {name: HYDRA_LAUNCHER_EXEC, value: /etc/duolane/shards/ssh}
+            - {name: HYDRA_IFACE, value: {{ quote $v.shards.interface }}}
+            {{- end }}
             {{- with $v.s3.endpoint }}
             - {name: AWS_ENDPOINT_URL, value: {{ quote . }}}
             {{- end }}
@@ -108,6 +112,9 @@ spec:
             {{- if $v.modelRepository.volume }}
             - {name: models, mountPath: /models, readOnly: true}
             {{- end }}
+            {{- if $v.shards.hosts }}
+            {{- include "duolane.shardMounts" . | nindent 12 }}
+            {{- end }}
             {{- with $v.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -135,6 +142,9 @@ spec:
         {{- with $v.modelRepository.volume }}
         - name: models
           {{- toYaml . | nindent 10 }}
+        {{- end }}
+        {{- if $v.shards.hosts }}
+        {{- include "duolane.shardVolumes" . | nindent 8 }}
         {{- end }}
         {{- with $v.extraVolumes }}
         {{- toYaml . | nindent 8 }}

@@ -82,7 +82,6 @@ def test_a_picture_with_nothing_gives_an_empty_list_beside_others(server, namer)
     assert [names(each["detections"]) for each in results] == [["blue"], [], ["red", "green"]]
 
 
-@pytest.mark.slow
 def test_crops_are_capped_and_may_run_one_by_one(server, namer):
     server.upload("two-squares", FINDER, FINDS | {"detect": {"max_detections": 2}})
     server.upload("lone-colours", COLOURS, NAMES | {"batching": False})
@@ -122,7 +121,6 @@ def test_models_of_different_sizes_read_one_picture_side_by_side(server, namer):
     assert (len(result["detections"]), names([result])) == (1, ["green"])
 
 
-@pytest.mark.slow
 def test_a_step_that_would_add_nothing_to_a_detection_is_refused(server, namer):
     server.upload("mute-colours", COLOURS, {"image": {}, **NO_OPENCL})
     steps = [step("find", "squares"), step("name", "mute-colours", each="find")]

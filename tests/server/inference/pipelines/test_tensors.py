@@ -171,7 +171,6 @@ def test_a_file_from_a_windows_editor_is_the_same_pipeline(server, double, encod
     assert (again.status_code, again.json()["version"]) == (200, first["version"])
 
 
-@pytest.mark.slow
 def test_what_only_a_model_has_is_refused_plainly(server, double):
     pipeline = made(server, "pipe-bare", chain(double))["config"]
     assert_error(server.get("/models/pipe-bare/file"), 404, "not_found", "pipeline")
@@ -184,7 +183,6 @@ def test_what_only_a_model_has_is_refused_plainly(server, double):
     assert factor(server, "pipe-bare") == 5
 
 
-@pytest.mark.slow
 def test_steps_follow_new_versions_and_aliases_and_what_they_need_cannot_be_deleted(server):
     for number in (2, 3):
         server.upload("pipe-moving", scale(number), NO_OPENCL)
@@ -216,7 +214,6 @@ def test_steps_follow_new_versions_and_aliases_and_what_they_need_cannot_be_dele
         server.delete(f"/models/{name}").raise_for_status()
 
 
-@pytest.mark.slow
 def test_a_request_keeps_the_versions_that_it_began_with(server, double):
     server.upload("pipe-held", scale(3), NO_OPENCL)
     server.upload("pipe-held", scale(5), NO_OPENCL)

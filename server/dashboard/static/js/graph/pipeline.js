@@ -11,7 +11,7 @@ const ASPECT = 2;
 
 export function stepsCard() {
   const about =
-    "Each step's usual lane and time in the latest requests. Before any, its time for one row.";
+    "The usual lane and run time of each step in the latest requests. Before any, its time for one row.";
   const steps = () => state.shown.steps;
   return card(
     "Steps",
@@ -78,19 +78,9 @@ function stepsTable(steps) {
     const { lane, time } = usual(step);
     const runs = step.each ? `For each detection of ${step.each}` : step.after.join(", ");
     const rows = step.recent ? number(step.recent.rows) : NONE;
-    return [
-      h("code", step.name),
-      modelLink(step),
-      runs || NONE,
-      lane ? laneTag(lane) : NONE,
-      rows,
-      ms(time),
-    ];
+    return [h("code", step.name), modelLink(step), runs || NONE, lane ? laneTag(lane) : NONE, rows, ms(time)];
   }
-  return table(
-    ["Step", "Model", "After.wide", "Lane", "Rows.number.wide", "Run.number"],
-    steps.map(row),
-  );
+  return table(["Step", "Model", "After.wide", "Lane", "Rows.number.wide", "Run.number"], steps.map(row));
 }
 
 /** From an answer's `served.steps`. */
@@ -102,8 +92,5 @@ export function servedSteps(steps) {
     ms(step.queue_ms),
     ms(step.run_ms),
   ];
-  return table(
-    ["Step", "Lane", "Size.number.wide", "Waiting.number", "Running.number"],
-    steps.map(row),
-  );
+  return table(["Step", "Lane", "Size.number.wide", "Waiting.number", "Running.number"], steps.map(row));
 }

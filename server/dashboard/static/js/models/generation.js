@@ -31,6 +31,5 @@ export function generationHeadline(generation) {
       ),
     ),
     generation.reason && notice("advice", `It generates on ONNX Runtime. ${generation.reason}`),
-    h("p.caption", "The lanes and costs below are those of plain tensor requests."),
   ];
 }

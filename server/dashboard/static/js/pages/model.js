@@ -9,6 +9,7 @@ import { costsCard, headline, lanesCard } from "../models/costs.js";
 import { exampleCall } from "../models/example.js";
 import { generationHeadline } from "../models/generation.js";
 import { quantizeCard } from "../models/quantize.js";
+import { shardsCard } from "../models/shards.js";
 import { whileReady, whileStored } from "../models/shown.js";
 import { taskBadge } from "../models/task.js";
 import { trafficNow } from "../models/traffic.js";
@@ -65,8 +66,15 @@ function top(name, wanted) {
 }
 
 function details() {
-  if (state.shown.steps)
-    return [stepsCard(), h("div.columns", tensorsCard(state.shown), curlCard())];
+  if (state.shown.steps) return [stepsCard(), h("div.columns", tensorsCard(state.shown), curlCard())];
+  const shards = follow(
+    () => state.shown.shards,
+    (found) => found && shardsCard(found),
+  );
+  if (!state.shown.lanes) {
+    const generation = follow(() => state.shown.generation, generationHeadline);
+    return [generation, shards, curlCard(), quantizeCard()];
+  }
   const lanes = () => [state.shown.lanes, state.shown.batching];
   const times = ({ latency, throughput } = state.shown.lanes) => [
     latency.ms,
@@ -78,6 +86,9 @@ function details() {
       ([offer, generation]) =>
         generation ? generationHeadline(generation) : headline(state.shown, offer),
     ),
+    state.shown.generation &&
+      h("p.caption", "The lanes and costs below are those of plain tensor requests."),
+    shards,
     h(
       "div.columns",
       follow(times, () => costsCard(state.shown)),
