@@ -1,11 +1,19 @@
 """The servable for generations: a prompt in, and its answer out, token by token."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
 from time import monotonic_ns, thread_time_ns
 from typing import Protocol, cast
 
-from duolane.models.errors import BadInput, DeadlineTooTight, DuolaneError, Overloaded
+from duolane.models.errors import (
+    BadInput,
+    DeadlineExceeded,
+    DeadlineTooTight,
+    DuolaneError,
+    Overloaded,
+)
 from duolane.models.processing.language import Language
 from duolane.models.processing.text_stream import TextStream
 from duolane.server.deployments.generators import Generators
@@ -96,9 +104,10 @@ class GenerationServable:
         for deployment in deployments:  # with `precision=auto`, the first that can promise it
             call.lease = deployment.leases.take(beside=call.lease)
             try:
-                stream = await self._generators.start(
-                    deployment, generation, call.record.arrived_ns, answer
-                )
+                async with _in_time(call, within_ns):
+                    stream = await self._generators.start(
+                        deployment, generation, call.record.arrived_ns, answer
+                    )
             except (DeadlineTooTight, Overloaded):
                 if deployment is deployments[-1]:
                     raise
@@ -120,6 +129,20 @@ class GenerationServable:
         )
         times.note(size, spent_ns, monotonic_ns())
         return ids
+
+
+@asynccontextmanager
+async def _in_time(call: Call, within_ns: int) -> AsyncIterator[None]:
+    """Limits the wait for a model that has left memory, whose room other streams may hold."""
+    left_s = (call.record.arrived_ns + within_ns - monotonic_ns()) / 1e9
+    try:
+        async with asyncio.timeout(left_s if within_ns and not call.sla.run_late else None):
+            yield
+    except TimeoutError:
+        raise DeadlineExceeded(
+            "The model took longer than expected to come back into memory, so its first token "
+            f"cannot come within {_ms(within_ns):g} ms. Send the request again."
+        ) from None
 
 
 def _timed_ids(language: Language, source: Chat | str) -> tuple[list[int], int]:

@@ -198,6 +198,22 @@ def test_keys_tls_cors_traces_a_workers_death_and_the_drain(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_promise_bounds_the_wait_for_memory_that_a_stream_holds(tmp_path):
+    with running(
+        tmp_path / "data", "--opencl-device", "none", "--memory-budget-mib", "50"
+    ) as server:
+        upload_talker(server, "evicted", cache_tokens=65_536)  # 32 MiB
+        request = completion_request(upload_talker(server, "m", cache_tokens=65_000), **ENDLESS)
+        with connected(server, request) as connection:
+            begun(connection)
+            with steps_held(server):
+                body = {"model": "evicted", "first_token_ms": 1000, **SHORT}
+                refusal = server.post("/v1/completions", json=body, timeout=15)
+            assert refusal.status_code in (429, 504)  # the first if loading alone takes longer
+        assert server.post("/v1/completions", json={"model": "evicted", **SHORT}).is_success
+
+
+@pytest.mark.slow
 def test_a_stream_that_outlasts_the_drain_ends_with_an_error_event(tmp_path):
     flags = ("--opencl-device", "none", "--shutdown-delay-s", "0", "--shutdown-timeout-s", "0.1")
     with running(tmp_path / "data", *flags) as server:
