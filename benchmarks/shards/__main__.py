@@ -15,13 +15,13 @@ import numpy as np
 import onnxruntime
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
-from tokenizers import Tokenizer
 
 from benchmarks import shards
 from benchmarks.figures import Figures, flags, in_turn
 from benchmarks.generation.services import HUB_NAME
 from benchmarks.servers import Server, duolane, send_model
 from benchmarks.shards.projection import Measured, Shape, table
+from benchmarks.text.bare import Bare
 from benchmarks.text.corpus import mixed_texts
 from benchmarks.workloads import text_files
 from duolane.server.execution.workers.group import RANK_MAIN, find_mpiexec
@@ -62,12 +62,9 @@ def main() -> None:
 
 def encoder(servers: dict[str, Server], figures: Figures, rounds: int) -> Measured:
     files = text_files("bert-base")
-    ids = Tokenizer.from_file(str(files["tokenizer.json"])).encode(" ".join(mixed_texts(20))).ids
-    inputs = {"input_ids": np.array([ids[:TOKENS]])}
-    inputs |= {
-        "attention_mask": np.ones((1, TOKENS), int),
-        "token_type_ids": np.zeros((1, TOKENS), int),
-    }
+    text = Bare("bert-base").inputs(" ".join(mixed_texts(20)))
+    inputs = {name: ids[:, :TOKENS] for name, ids in text.items()}
+    assert inputs["input_ids"].size == TOKENS
     [expected] = onnxruntime.InferenceSession(files["model.onnx"]).run(None, inputs)
     body = {
         "inputs": [
