@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from time import perf_counter
@@ -26,7 +27,7 @@ from benchmarks.text.corpus import mixed_texts
 from benchmarks.workloads import text_files
 from duolane.server.execution.workers.group import RANK_MAIN, find_mpiexec
 
-ONE, TWO, BOTH = "one device", "two shards", "one device of both cores"
+ONE, TWO, BOTH = "one device of one core", "two shards", "one device of both cores"
 TOKENS, RUNS, ANSWER = 128, 8, 64
 BUDGET_MIB = 600  # so that a device has 300, and BERT-base's weights are 415
 PROMPTS = ("Why is the sky blue?", "Write a story about a lighthouse.", "Explain binary search.")
@@ -46,7 +47,7 @@ def main() -> None:
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         own_flags = {
-            ONE: ("--cpu-devices", 2),
+            ONE: ("--threads", 1),
             TWO: ("--cpu-devices", 2, "--memory-budget-mib", BUDGET_MIB),
             BOTH: (),
         }
@@ -73,8 +74,10 @@ def encoder(servers: dict[str, Server], figures: Figures, rounds: int) -> Measur
         ],
         "parameters": {"mode": "latency", "binary_data_output": True},
     }
-    for name, server in servers.items():
-        send_model(server, "bert", files["model.onnx"].read_bytes(), _config(name))
+    # One device runs the same kernels as the shards do. Only its latency lane is used.
+    whole = {"backends": {"latency": "opencl", "throughput": "onnxruntime"}}
+    model = files["model.onnx"].read_bytes()
+    _on_all(servers, whole, lambda server, config: send_model(server, "bert", model, config))
 
     def run(server: Server) -> dict[str, float]:
         times_ms, errors = [], []
@@ -104,13 +107,15 @@ def encoder(servers: dict[str, Server], figures: Figures, rounds: int) -> Measur
 
 
 def decoder(servers: dict[str, Server], figures: Figures, rounds: int) -> Measured:
-    for name, server in servers.items():
-        with tempfile.NamedTemporaryFile("w", suffix=".json") as config:
-            json.dump(_config(name) | {"generate": {"cache_tokens": 2048}}, config)
-            config.flush()
+    def push(server: Server, config: dict[str, Any]) -> None:
+        with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+            json.dump(config | {"generate": {"cache_tokens": 2048}}, file)
+            file.flush()
             command = [Path(sys.executable).with_name("duolane"), "push", "smol", f"hf:{HUB_NAME}"]
-            command += ["--config", config.name, "--url", server.address.url]
+            command += ["--config", file.name, "--url", server.address.url]
             subprocess.run(command, check=True, stdout=sys.stderr)
+
+    _on_all(servers, {"backends": {"throughput": "opencl"}}, push)
 
     def chat(server: Server, prompt: str, tokens: int) -> tuple[str, float]:
         body = {"model": "smol", "messages": [{"role": "user", "content": prompt}]}
@@ -187,9 +192,13 @@ def all_reduces(figures: Figures) -> float:
     return min(times_us("ring", "self,tcp")) / 2 / 1000
 
 
-def _config(name: str) -> dict[str, Any]:
-    # One device runs the same kernels as the shards do.
-    return {"shards": 2} if name == TWO else {"backends": {"latency": "opencl"}}
+def _on_all(
+    servers: dict[str, Server], whole: dict[str, Any], upload: Callable[[Server, Any], object]
+) -> None:
+    """Upload to all at once, with the config `whole` where there are no shards."""
+    configs = [{"shards": 2} if name == TWO else whole for name in servers]
+    with ThreadPoolExecutor(len(servers)) as threads:
+        list(threads.map(upload, servers.values(), configs))
 
 
 def _client(server: Server) -> httpx.Client:

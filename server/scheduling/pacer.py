@@ -104,6 +104,7 @@ class Pacer:
         route.sequences.append(sequence)
         if route not in self.routes:
             self.routes.append(route)
+            route.stepped_ns = now_ns  # its turn comes after those that have been waiting
         self._timeline.cadence, self._chunk_ns = cadence, cadence.chunk_ns
         return None
 

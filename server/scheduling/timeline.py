@@ -246,6 +246,11 @@ class Timeline:
             return None
         if makes_late(spans, self.finishes_ns(spans, now_ns), after_ns, now_ns, usable):
             return None
+        if others_ns := self.cadence.others_ns:  # to pause a step delays other generators' too
+            last_ns = self.cadence.start_by_ns + self.cadence.step_ns - others_ns
+            passed = zip(spans[index:], after_ns[index:], strict=True)
+            if any(span.kind is Kind.STEP and end_ns > last_ns for span, end_ns in passed):
+                return None
         return replace(slot, finish_ns=finish_ns)
 
     def _last_waiting(self, route: Route, index: int) -> int | None:

@@ -27,8 +27,7 @@ LAUNCH = "duolane.server.execution.workers.exec_main"
 RANK_MAIN = "duolane.server.execution.workers.rank_main"
 WATCH_S = 1
 
-# The operator's own values of these come first.
-_MPI = {"MPIR_CVAR_ALLREDUCE_INTRA_ALGORITHM": "ring", "UCX_ERROR_SIGNALS": ""}
+_ALGORITHM = "MPIR_CVAR_ALLREDUCE_INTRA_ALGORITHM"
 _SSH = "-o BatchMode=yes -o ConnectTimeout=5 -o ServerAliveInterval=2 -o ServerAliveCountMax=2"
 # Of the server's environment, which may hold secrets, only these go to other hosts.
 _PASSED = ("MPIR_CVAR_", "UCX_", "FI_", "PYTHONPATH", "OPENBLAS_NUM_THREADS")
@@ -116,7 +115,10 @@ class GroupProcess(WorkerProcess):
 
     def _spawn(self, descriptors: tuple[int, int]) -> Child:
         hosts = [rank.host or "localhost" for rank in self.ranks]
-        env = _MPI | {"HYDRA_LAUNCHER_EXTRA_ARGS": _SSH}
+        # The operator's own values of these come first.
+        env = {_ALGORITHM: "ring", "UCX_ERROR_SIGNALS": "", "HYDRA_LAUNCHER_EXTRA_ARGS": _SSH}
+        if not any(rank.host for rank in self.ranks) and len(hosts) == 2:
+            env[_ALGORITHM] = "reduce_scatter_allgather"  # see benchmarks.shards
         if any(rank.host for rank in self.ranks):
             launcher = [find_mpiexec("mpiexec.hydra"), "-hosts", ",".join(hosts), "-wdir", "/"]
             passed = (name for name in {*env, *os.environ} if name.startswith(_PASSED))
