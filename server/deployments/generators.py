@@ -6,7 +6,7 @@ from time import monotonic_ns
 
 from duolane.backends.base import Device
 from duolane.backends.catalog import KERNELS, SESSIONS
-from duolane.backends.steps import BLOCK_TOKENS, GeneratorReport
+from duolane.backends.steps import BLOCK_TOKENS, MOST_SEQUENCES, GeneratorReport
 from duolane.models.config.generation import GenerateConfig
 from duolane.models.errors import BadConfig, BadInput, NotReady, Overloaded, UnsupportedModel
 from duolane.server.build.builder import Builder
@@ -26,6 +26,9 @@ from duolane.server.scheduling.sequences import StepRoute
 # A cache that the config does not size takes at most this, and this part of the memory budget.
 MOST_CACHE_BYTES = 1 << 30
 CACHE_SHARE = 0.25
+
+# A smaller cache is timed only at load, since timing would take the blocks that requests need.
+SPARE_BLOCKS = 4 * MOST_SEQUENCES
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +75,8 @@ class Generators:
 
     async def time_again(self, model: LoadedModel) -> None:
         for generator in model.generators:
+            if generator.cache.blocks < SPARE_BLOCKS:
+                continue
             if not await StepProfiler(self._dispatcher, model.id, generator).run():
                 model.doubt_costs()
 
@@ -149,6 +154,12 @@ class Generators:
     async def _bring_back(self, model: LoadedModel, asked: Generation, arrived_ns: int) -> None:
         if model.why_closed:
             raise NotReady(f"{model.label} cannot run. {model.why_closed}")
+        if self._residency.is_kept_out(model):
+            raise Overloaded(
+                "The model has left memory, and those that are generating leave it no room "
+                "(--memory-budget-mib). Retry later.",
+                retry_after_ms=1000,
+            )
         wakes = self._residency.wake(model)
         processes = [generator.instance.process for generator in model.generators]
         wait_ns = min(self._residency.wait_ns(model, process) for process in processes)

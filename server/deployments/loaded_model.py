@@ -151,6 +151,11 @@ class LoadedModel:
     def is_in_use(self) -> bool:
         return bool(self.pins.count) or any(each.leases.count for each in self.deployments)
 
+    @property
+    def is_generating(self) -> bool:
+        """Then it is not evicted: its streams would hold up every load for minutes."""
+        return any(generator.streams for generator in self.generators)
+
     def note_use(self) -> None:
         self.used_ns = monotonic_ns()
 

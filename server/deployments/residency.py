@@ -132,6 +132,13 @@ class Residency:
             if is_idle and model in self._models and _is_held(model):
                 await self._evict(model)
 
+    def is_kept_out(self, model: LoadedModel) -> bool:
+        """Whether it could come back only in place of models whose generations are under way."""
+        busy = [other for other in self._models if other.is_generating and other is not model]
+        instances = [each for other in (model, *busy) for each in other.instances]
+        size_bytes = sum(each.process.size_bytes([each.runner]) for each in instances)
+        return bool(busy) and not model.is_in_memory and size_bytes > self.budget_bytes
+
     def wait_ns(self, model: LoadedModel, process: WorkerProcess) -> int:
         """How long until this worker should be able to run the model."""
         return process.wait_ns(_missing(model, process))
@@ -206,7 +213,7 @@ class Residency:
         """Evict the least recently used, of all or of those on a device, while there are any."""
         while is_over():
             held = [m for m in self._models if m is not spared and _is_held(m, device)]
-            held = [model for model in held if not model.pins.count]
+            held = [model for model in held if not (model.pins.count or model.is_generating)]
             if not held:
                 return
             if settled := [m for m in held if m not in self._arriving]:

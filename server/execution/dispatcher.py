@@ -256,8 +256,7 @@ class Dispatcher:
         self._start(cast(RunTarget, step.route), [inputs], 0, 0, False, on_ran, now_ns)
 
     def queued_runners(self) -> set[int]:
-        waiting = {job.admitted.route.runner for job in self._waiting.values()}
-        return waiting | self._scheduler.generating_runners()
+        return {job.admitted.route.runner for job in self._waiting.values()}
 
     def withdraw(self, is_closed: Callable[[Route], bool], why: str) -> None:
         """Fail the requests queued on these routes with Withdrawn, so that they are retried."""

@@ -126,14 +126,17 @@ class Generations:
             asked.end_tokens,
         )
         refused = self._dispatcher.admit(sequence, routes)
+        deadline_ms = asked.deadline_ms
         if refused and asked.run_late:
+            if refused.shortage == "first_token" and first_ms == deadline_ms:
+                deadline_ms = 0  # it would end the answer before it began
             sequence.first_token_ns = sequence.per_token_ns = 0
             refused = self._dispatcher.admit(sequence, routes)
         if refused:
             raise broken_promise(refused, sequence)
         stream = self._streams[sequence] = Stream(self, asked, sequence, listener)
-        if asked.deadline_ms:
-            left_ns = arrived_ns + 1e6 * asked.deadline_ms - ANSWERING_NS - monotonic_ns()
+        if deadline_ms:
+            left_ns = arrived_ns + 1e6 * deadline_ms - ANSWERING_NS - monotonic_ns()
             stream.timer = self._loop.call_later(left_ns / 1e9, self.end, stream, "deadline")
         self._dispatcher.start_due_runs()
         return stream

@@ -126,9 +126,6 @@ class Scheduler:
         """Give a step's sequences their tokens, or none if it failed. Then call `finish`."""
         self._pacer(step.route.worker).advance(step, picked, now_ns)
 
-    def generating_runners(self) -> set[int]:
-        return {route.decoding.runner for pacer in self._pacers.values() for route in pacer.routes}
-
     def start_if_idle(self, request: Request, now_ns: int) -> Admitted | None:
         """A short cut for `submit` and `poll` on an idle server, for a request of one row.
 

@@ -38,6 +38,12 @@ def test_what_could_never_fit_in_the_cache_is_a_bad_request(server, small_cache)
     assert unlimited["usage"]["total_tokens"] == 128
 
 
+def test_a_deadline_that_is_to_be_missed_does_not_end_the_answer(server, small_cache):
+    assert complete(server, "small-cache", deadline_ms=0.001).status_code == 422
+    late = complete(server, "small-cache", deadline_ms=0.001, on_miss="run").json()
+    assert (late["usage"]["completion_tokens"], late["served"]["deadline_met"]) == (8, False)
+
+
 def test_a_language_model_still_takes_tensors(server, small_cache):
     reference = Reference(small_cache[0]["model"])
     inputs = [
@@ -53,9 +59,8 @@ def test_a_language_model_still_takes_tensors(server, small_cache):
 @pytest.mark.slow
 def test_a_cache_that_left_memory_is_not_trusted_when_the_model_comes_back(tmp_path):
     """Each model's cache is 32 MiB, so the budget holds one of them."""
-    forms = [
-        decoder_form(tmp_path / n, seed=ord(n), generate={"cache_tokens": 65536}) for n in "ab"
-    ]
+    sizes = {"width": 128, "generate": {"cache_tokens": 32768}}
+    forms = [decoder_form(tmp_path / name, seed=ord(name), **sizes) for name in "ab"]
     flags = "--memory-budget-mib", "50", "--tune-s", "0"
     with running(tmp_path / "data", *flags) as server:
         server.put("/models/a", files=forms[0]).raise_for_status()
@@ -70,6 +75,13 @@ def test_a_cache_that_left_memory_is_not_trusted_when_the_model_comes_back(tmp_p
         assert server.metric("duolane_model_evictions_total") == 1
         assert text_and_cached(server, "a") == (text, 0)
         assert 32 << 20 < server.metric("duolane_model_memory_bytes") <= 50 << 20
+
+        endless = {"model": "a", "prompt": [9], "max_tokens": 250, "ignore_eos": True}
+        server.worker("generation").suspend()
+        with server.stream("POST", "/v1/completions", json=endless | {"stream": True}):
+            crowded_out = complete(server, "b")
+            server.worker("generation").resume()
+        assert crowded_out.status_code == 429 and "no room" in crowded_out.json()["message"]
 
         huge = decoder_form(tmp_path / "c", generate={"cache_tokens": 1 << 18})
         assert_error(server.put("/models/c", files=huge), 400, "bad_config", "--memory-budget-mib")
