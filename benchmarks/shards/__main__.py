@@ -161,7 +161,7 @@ def _compare(
             rows[name] = run(servers[name])
             if name == TWO:
                 summing_s, running_s = _sharded_seconds(servers[name], model) - before
-                rows[name]["in all-reduce, %"] = 100 * summing_s / running_s
+                rows[name]["in all-reduce, %"] = float(100 * summing_s / running_s)
         for name in servers:
             figures.add((what, name), {"speed": rows[ONE]["ms"] / rows[name]["ms"], **rows[name]})
     return Measured(
