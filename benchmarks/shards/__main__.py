@@ -32,6 +32,14 @@ TOKENS, RUNS, ANSWER = 128, 8, 64
 BUDGET_MIB = 600  # so that a device has 300, and BERT-base's weights are 415
 PROMPTS = ("Why is the sky blue?", "Write a story about a lighthouse.", "Explain binary search.")
 ALGORITHMS = ("ring", "reduce_scatter_allgather", "recursive_doubling", "auto")
+SHARED_MEMORY = {"UCX_TLS": "self,sm"}
+# Through libfabric, since MPICH's UCX does not take loopback for a network.
+LOOPBACK_TCP = {
+    "MPIR_CVAR_CH4_NETMOD": "ofi",
+    "MPIR_CVAR_NOLOCAL": "1",
+    "FI_PROVIDER": "tcp",
+    "FI_TCP_IFACE": "lo",
+}
 
 BERT, SMOL = f"BERT-base, {TOKENS} tokens", "SmolLM2-135M, a token"
 SHAPES = {
@@ -177,19 +185,17 @@ def all_reduces(figures: Figures) -> float:
     """Times MPI's algorithms in shared memory. Returns the milliseconds of a hop over TCP."""
     floats = [shape.summed_bytes // 4 for shape in SHAPES.values()]
 
-    def times_us(algorithm: str, transports: str) -> list[float]:
-        env = {"MPIR_CVAR_ALLREDUCE_INTRA_ALGORITHM": algorithm, "UCX_TLS": transports}
-        if "tcp" in transports:
-            env |= {"UCX_NET_DEVICES": "lo", "MPIR_CVAR_NOLOCAL": "1"}
+    def times_us(algorithm: str, transport: dict[str, str]) -> list[float]:
+        env = {"MPIR_CVAR_ALLREDUCE_INTRA_ALGORITHM": algorithm, **transport}
         command = [find_mpiexec(), "-n", 2, sys.executable, "-m", "benchmarks.shards.rank", *floats]
         printed = subprocess.check_output([*map(str, command)], env=os.environ | env, timeout=60)
         return json.loads(printed)
 
     for round_ in range(3):
         for algorithm in in_turn(ALGORITHMS, round_):
-            for count, us in zip(floats, times_us(algorithm, "self,sm"), strict=True):
+            for count, us in zip(floats, times_us(algorithm, SHARED_MEMORY), strict=True):
                 figures.add((f"All-reduce of {count} floats", algorithm), {"microseconds": us})
-    return min(times_us("ring", "self,tcp")) / 2 / 1000
+    return min(times_us("ring", LOOPBACK_TCP)) / 2 / 1000
 
 
 def _on_all(
