@@ -3,7 +3,8 @@
 // Each sum runs over k in order however many rows there are, so no row depends on its company.
 // Into the second-level cache, which can wait for more lines at once than the first.
 #define fetch(p) __builtin_prefetch((const void *)(size_t)(p), 0, 2)
-enum { AHEAD = 3072 };  // bytes by which the weights are fetched before their use
+// One row reads so fast that the processor's own prefetcher does better alone.
+HELPER void fetch_ahead(__global const uchar *weights, int rows) { if (rows > 1) fetch(weights + 3072); }
 // With `rows` as its bound, the loop would be unrolled before that is known, and only in part.
 #define EACH_ROW UNROLL for (int r = 0; r < TILE_ROWS; r++) if (r < rows)
 
@@ -19,7 +20,7 @@ HELPER void multiply_tile(const int rows, __global const float *x, __global cons
         EACH_ROW dots[r][0] = dots[r][1] = 0;
         _Pragma("unroll 2") for (int pair = 0; pair < GROUP / 2; pair++) {
             __global const uchar *pairs = w + pair * 4 * SIDE;
-            fetch(pairs + AHEAD);
+            fetch_ahead(pairs, rows);
             const ivec left = widened(pairs), right = widened(pairs + 2 * SIDE);
             EACH_ROW {
                 const ivec a = ((__global const int *)x)[r * GROUP / 2 + pair];
@@ -27,7 +28,7 @@ HELPER void multiply_tile(const int rows, __global const float *x, __global cons
                 dots[r][1] = dot_shorts(dots[r][1], a, right);
             }
         }
-        fetch(w + GROUP * 2 * SIDE + AHEAD);
+        fetch_ahead(w + GROUP * 2 * SIDE, rows);
         const ivec scales = load_ints((__global const int *)(w + GROUP * 2 * SIDE));
         EACH_ROW {
             const float scale = x[CODED_SCALES + r];
@@ -42,7 +43,7 @@ HELPER void multiply_tile(const int rows, __global const float *x, __global cons
     EACH_ROW totals[r][0] = totals[r][1] = 0.0f;
     ROLLED for (int group = 0; group < depth / GROUP; group++, x += TILE_ROWS * GROUP) {
         _Pragma("unroll 2") for (int k = 0; k < GROUP; k++, w += GROUP_BYTES / GROUP) {
-            UNROLL for (int line = 0; line < GROUP_BYTES / GROUP; line += 64) fetch(w + line + AHEAD);
+            UNROLL for (int line = 0; line < GROUP_BYTES / GROUP; line += 64) fetch_ahead(w + line, rows);
 {% if weight_type == "bf16" %}
             const ivec words = *(__global const ivec *)w;
             const vec left = low_bf16(words), right = high_bf16(words);
