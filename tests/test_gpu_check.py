@@ -5,10 +5,12 @@ import site
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.gpu_check import __main__ as entry
+from benchmarks.gpu_check import speed
 from benchmarks.gpu_check.networks import sample
 from benchmarks.gpu_check.onnx_layers import as_onnx
 from benchmarks.gpu_check.report import markdown, read
@@ -59,13 +61,26 @@ def test_the_full_networks_have_their_known_sizes_and_run(name, millions):
 
 def test_on_a_gpu_a_miss_and_a_failure_count_and_a_lack_does_not(tmp_path):
     setup = Setup(tmp_path, gpu="Card")
-    for error in (RuntimeError("a | b"), Lacking("No PyTorch.")):
+    for error in (RuntimeError("a | b"), ModuleNotFoundError(name="msgspec"), Lacking("No torch.")):
         with setup.attempt("Step", "Right"):
             raise error
     setup.race("Speed", "2 ms", "Under 1 ms", False)
     text = markdown(read(tmp_path), setup.gpu, 1)
-    assert "0 met, 2 MISSED, 1 not judged" in text
+    assert "0 met, 3 MISSED, 1 not judged" in text
     assert "| Step | Failed: RuntimeError: a \\| b | Right | MISSED |" in text
+
+
+@pytest.mark.parametrize(("build_s", "tuning_s"), [(5, [0, 15]), (11, [0])])
+def test_on_a_gpu_a_plan_is_built_before_any_time_goes_to_tuning(
+    tmp_path, monkeypatch, build_s, tuning_s
+):
+    asked, setup = [], Setup(tmp_path, gpu="Card", seconds=30)
+    monkeypatch.setattr(speed, "_compile", lambda setup, name, rows, tune_s: asked.append(tune_s))
+    monkeypatch.setattr(speed, "time", SimpleNamespace(monotonic=lambda: build_s * len(asked)))
+    with setup.attempt("Step"):
+        speed.build(setup, "googlenet", 1)
+    assert asked == tuning_s
+    assert ("timed untuned" in markdown(read(tmp_path), setup.gpu, 1)) == (len(asked) == 1)
 
 
 def test_a_step_that_overruns_is_stopped_and_the_next_still_run(tmp_path):

@@ -2,7 +2,7 @@
 
 It needs no network and no installed Duolane: run it from the root of a checkout. Without a GPU it
 rehearses every step on the CPU, at small sizes. It exits with 1 if a step fails or a target is
-missed, and a step that lacks its package is only left out.
+missed. An engine that is not installed is only left out.
 """
 
 import ctypes

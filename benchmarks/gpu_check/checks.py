@@ -2,7 +2,6 @@
 
 import time
 from contextlib import closing
-from functools import partial
 from statistics import median
 
 import numpy as np
@@ -29,22 +28,19 @@ def kernels(setup: Setup) -> None:
 
     from duolane.backends.opencl.backend import OpenCLBackend
     from tests.backends.engine import Engine
-    from tests.backends.opencl import test_gpu_kernels as heavy
-    from tests.backends.opencl.odd_shapes import FAMILIES, odd_net
+    from tests.backends.opencl.card_checks import card_checks
 
     backend = OpenCLBackend(device, threads=THREADS, cache_dir=catalog(setup).cache_dir)
-    engine = Engine(backend, setup.scratch)
-    nets = {each.__name__: each for each in (heavy.convolutions, heavy.products)}
-    nets |= {family.__name__: partial(odd_net, family, 4) for family in FAMILIES}
+    checks = card_checks(Engine(backend, setup.scratch))
     if not setup.gpu:  # the tests run them all on the CPU
-        nets = {name: nets[name] for name in ("products", "lookup")}
+        checks = {name: checks[name] for name in ("whole_quotients", "odd lookup")}
     right = []
-    for name, make in nets.items():
+    for name, check in checks.items():
         with setup.attempt(f"Kernels, {name}", RIGHT):
-            engine.check(make())
+            check()
             right.append(name)
-    told = f"{len(right)} of {len(nets)} graphs agree with ONNX Runtime"
-    setup.check("Kernels", told, RIGHT, len(right) == len(nets))
+    told = f"{len(right)} of {len(checks)} graphs agree with ONNX Runtime"
+    setup.check("Kernels", told, RIGHT, len(right) == len(checks))
 
 
 def sessions(setup: Setup) -> None:

@@ -4,6 +4,7 @@ import os
 import platform
 from contextlib import suppress
 from importlib import import_module
+from importlib.util import find_spec
 
 from benchmarks.gpu_check.steps import Lacking, Setup
 from duolane.backends.base import Device
@@ -39,6 +40,8 @@ def survey(setup: Setup) -> None:
         else:
             setup.note("ONNX Runtime", told)
     with setup.attempt("PyTorch"):
+        if not find_spec("torch"):
+            raise Lacking("It is not installed.")
         torch = import_module("torch")
         setup.note("PyTorch", f"{torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
 

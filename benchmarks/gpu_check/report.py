@@ -10,8 +10,8 @@ _LONGEST_CELL = 400
 
 REHEARSAL = (
     "**No GPU was used.** This is a rehearsal on the CPU, with small stand-ins for the models. It "
-    "shows that every step runs and that the answers are right. Its speeds say nothing of a GPU, "
-    "and are not held to the targets."
+    "shows whether each step runs and whether the answers are right. Its speeds say nothing of a "
+    "GPU, and are not held to the targets."
 )
 
 

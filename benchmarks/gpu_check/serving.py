@@ -14,6 +14,7 @@ from benchmarks.gpu_check.steps import BATCH, ON_TIME, RIGHT, TIGHT_ON_TIME, Lac
 from benchmarks.mixed import CONTENDERS, OURS, Run
 from benchmarks.reference import Reference
 from benchmarks.servers import Server, free_address, running, upload
+from duolane.backends.base import HOST
 from duolane.backends.catalog import NO_DEVICE
 from duolane.backends.opencl.devices import AS_GPU
 from duolane.server.loadgen import wire
@@ -23,7 +24,6 @@ from duolane.server.loadgen.report import OK, LoadReport
 LOAD = 0.5  # as in benchmarks/mixed.py: the rate of requests times T
 FEWEST_REQUESTS = 20
 BULK_CONNECTIONS = 3  # so that a full batch is always waiting
-TUNING_SHARE = 0.1  # of the step's time. Most of the tuning is cached from the steps before
 
 _SERVE = "from duolane.server.cli.main import main; main()"
 
@@ -32,15 +32,14 @@ def mixed(setup: Setup) -> None:
     name, address, data = workload("googlenet"), free_address(), setup.scratch / "server"
     file_of(setup, "googlenet")
     flags, backends = _placement(setup)
-    tune_s = TUNING_SHARE * setup.seconds if setup.gpu else 0
     command = [sys.executable, "-P", "-c", _SERVE, "serve", "--host", address.host, *flags]
-    command += ["--port", address.port, "--grpc-port", 0, "--data-dir", data, "--tune-s", tune_s]
+    command += ["--port", address.port, "--grpc-port", 0, "--data-dir", data, "--tune-s", 0]
     with running(command, address, "/v2/health/ready", {}) as server:
+        # With the earlier steps' tuning and programs, the server need not compile anything.
         if (cache := catalog(setup).cache_dir).exists():
             shutil.copytree(cache, data / "cache", dirs_exist_ok=True)
-        wait = "tuned" if tune_s and backends["latency"] == "opencl" else None
-        upload(server, name, config={"backends": backends, "max_batch": BATCH}, wait=wait)
-        _check_lanes(setup, server, reference := Reference(name))
+        upload(server, name, config={"backends": backends, "max_batch": BATCH})
+        _check_lanes(setup, server, reference := Reference(name), backends)
 
         unit_ms = solo_ms(address, reference.requests(address, {"mode": "latency"}))
         seconds = max(6 if setup.gpu else 0.5, FEWEST_REQUESTS / LOAD * unit_ms / 1000)
@@ -76,7 +75,9 @@ def _placement(setup: Setup) -> tuple[list[str], dict[str, str]]:
     }
 
 
-def _check_lanes(setup: Setup, server: Server, reference: Reference) -> None:
+def _check_lanes(
+    setup: Setup, server: Server, reference: Reference, backends: dict[str, str]
+) -> None:
     for mode in ("latency", "throughput"):
         reference.check(server.address, reference.requests(server.address, {"mode": mode}))
     url = f"http://{server.address}/models/{reference.model}"
@@ -84,8 +85,9 @@ def _check_lanes(setup: Setup, server: Server, reference: Reference) -> None:
     told = "; ".join(
         f"{mode}: {lane['backend']} on {lane['device']}" for mode, lane in lanes.items()
     )
-    is_shared = {lane["hardware"] for lane in lanes.values()} == {setup.hardware or "cpu"}
-    setup.check("The server's lanes", told, f"One device. {RIGHT}", is_shared)
+    places = {mode: (lane["backend"], lane["hardware"]) for mode, lane in lanes.items()}
+    wanted = {mode: (backend, setup.hardware or HOST) for mode, backend in backends.items()}
+    setup.check("The server's lanes", told, f"As configured. {RIGHT}", places == wanted)
 
 
 def _note(setup: Setup, label: str, report: LoadReport, images: int | None = None) -> None:

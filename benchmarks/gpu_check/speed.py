@@ -1,5 +1,6 @@
 """Tunes each network's plans, and times them beside the other engines, in one process."""
 
+import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,6 +8,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
+from tempfile import mkdtemp
 
 import msgspec
 import onnxruntime as ort
@@ -31,7 +33,6 @@ from duolane.backends.base import load_now
 from duolane.backends.ort.session import CPU, CUDA
 from duolane.backends.sequences import Packing
 from duolane.models.spec import VARIABLE, Tensors
-from duolane.server.build.jobs.compile import compile_plan
 from duolane.server.build.messages import Compile, Compiled, Sequences
 from duolane.server.execution.batching import run_in_sizes
 
@@ -39,17 +40,31 @@ Engine = Callable[[Tensors], Tensors]
 
 KERNELS, SESSION, BARE, PYTORCH = "Our kernels", "Our session", "Bare ONNX Runtime", "PyTorch"
 PEERS_TOLERANCE = 1e-2  # they keep their defaults, which allow TF32
-TUNING_SHARE = 0.3  # of a step's time. Compiling and checking take the rest
+TUNING_BUILDS = 2  # about how many builds' time it takes to begin tuning and to use its results
 ROUNDS = 5
 ENERGY_S = 2  # NVML's counter moves about ten times a second
 
 
 def build(setup: Setup, name: str, rows: int) -> None:
-    """As the server does for the latency lane, or for batches, with its checks of every layer."""
-    device, file, row = kernel_device(setup), file_of(setup, name), inputs_of(setup, name, 1)
-    tune_s = TUNING_SHARE * setup.seconds
+    """Untuned first, so that there is a plan to time however slow the driver's compiler is."""
+    started_s = time.monotonic()
+    _compile(setup, name, rows, tune_s=0)
+    build_s = time.monotonic() - started_s
+    tune_s = setup.seconds - (1 + TUNING_BUILDS) * build_s
     if not setup.gpu:  # each candidate has to be compiled, so a rehearsal tunes only one plan
         tune_s = 0.1 if (name, rows) == ("resnet50", 1) else 0
+    if tune_s > 0:
+        _compile(setup, name, rows, tune_s)
+    elif setup.gpu:
+        raise Lacking(f"Building took {build_s:.0f} s, so it is timed untuned. See --minutes.")
+
+
+def _compile(setup: Setup, name: str, rows: int, tune_s: float) -> None:
+    """As the server does for the latency lane, or for batches, with its checks of every layer."""
+    device, file, row = kernel_device(setup), file_of(setup, name), inputs_of(setup, name, 1)
+
+    from duolane.server.build.jobs.compile import compile_plan  # it needs pyopencl
+
     sequences = None
     if name == "encoder":
         outputs = {"output": (1, VARIABLE, ENCODERS[not setup.gpu][1])}
@@ -69,10 +84,11 @@ def build(setup: Setup, name: str, rows: int) -> None:
         sequences=sequences,
         wants_rows=rows > 1,
     )
-    (folder := _folder(setup, name, rows)).mkdir()
-    (folder / "compiled.json").write_bytes(
-        msgspec.json.encode(compile_plan(job, folder, catalog(setup)))
-    )
+    staged, folder = Path(mkdtemp(dir=setup.scratch)), _folder(setup, name, rows)
+    compiled = compile_plan(job, staged, catalog(setup))
+    (staged / "compiled.json").write_bytes(msgspec.json.encode(compiled))
+    shutil.rmtree(folder, ignore_errors=True)
+    staged.rename(folder)
 
 
 def compare(setup: Setup, name: str) -> None:
@@ -140,7 +156,7 @@ def _checked(
 def _kernels(setup: Setup, name: str, rows: int) -> dict[str, Engine]:
     """Nothing if the plan was not built, which its own step has reported."""
     folder = _folder(setup, name, rows)
-    if (folder / "compiled.json").exists():
+    if folder.exists():
         with setup.attempt(f"{TITLES[name]}, loading the plan", RIGHT):
             compiled = msgspec.json.decode((folder / "compiled.json").read_bytes(), type=Compiled)
             if compiled.report.nodes_on_host or (rows > 1 and not compiled.reach.any_rows):

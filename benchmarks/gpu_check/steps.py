@@ -29,7 +29,7 @@ TIGHT_ON_TIME = f"{ON_TIME:.0%} of tight requests on time"
 
 
 class Lacking(Exception):
-    """This machine does not have what a step or a part of one needs."""
+    """This machine does not have the engine that a step or a part of one needs."""
 
 
 @dataclass
@@ -66,11 +66,8 @@ class Setup:
         """Whatever goes wrong in the block is reported, and the step goes on after it."""
         try:
             yield
-        except (Lacking, ModuleNotFoundError) as lack:
-            # A rehearsal that quietly left out its own steps would rot.
-            is_ours = str(getattr(lack, "name", "")).startswith(("duolane", "benchmarks", "tests"))
-            verdict = False if is_ours else None
-            append(self.scratch, Finding(name, f"Left out: {lack}", target, verdict))
+        except Lacking as lack:
+            append(self.scratch, Finding(name, f"Left out: {lack}", target))
         except Exception as error:
             traceback.print_exc()
             self.check(name, f"Failed: {type(error).__name__}: {error}", target, False)
@@ -96,11 +93,11 @@ def _model_steps(name: str, weight: float) -> list[Step]:
 
 STEPS = (
     Step("What is here", "machine:survey", 20),
-    Step("Kernels", "checks:kernels", 45, RIGHT),
+    Step("Kernels", "checks:kernels", 60, RIGHT),
     Step("The session's faults", "checks:sessions", 25, RIGHT),
     *_model_steps("googlenet", 35),
     Step("Images per joule", "speed:energy", 20),
-    Step("The mixed workload", "serving:mixed", 80, TIGHT_ON_TIME),
+    Step("The mixed workload", "serving:mixed", 55, TIGHT_ON_TIME),
     *_model_steps("resnet50", 30),
     *_model_steps("encoder", 30),
 )

@@ -20,6 +20,7 @@ from duolane.models.spec import Tensor
 
 _OPTIONS = ["-cl-mad-enable", "-w"]
 _NEEDS_3 = "// Needs OpenCL C 3.0."  # a line of the source; drivers otherwise take it as 1.2
+_CAN_ROUND = cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
 _NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 # Drivers say "out of resources" both when memory is short and after a fault that ends the context.
 _MAY_BE_FULL = (*_NO_MEMORY, cl.status_code.OUT_OF_RESOURCES)
@@ -48,9 +49,13 @@ class Driver:
         self.identity = " ".join(
             (device.platform.version, device.name, device.version, device.driver_version)
         )
-        # PoCL miscompiles a kernel that has barriers in several branches, as merged launches do.
+        # After a branch's last barrier, PoCL can give all items the way that the first takes at an
+        # `if`. In a merged launch, attention then stores beyond its output.
         self.can_merge = device.platform.name != POCL
         self._cache_dir = cache_dir
+        # Unless asked, a GPU divides only to within 2.5 ulp, so that Floor(6 / 3) may be 1.
+        can_round = as_gpu and device.single_fp_config & _CAN_ROUND
+        self._rounding = ["-cl-fp32-correctly-rounded-divide-sqrt"] if can_round else []
 
     @contextmanager
     def watched(self, has_context: bool = True) -> Iterator[None]:
@@ -78,7 +83,8 @@ class Driver:
 
     def compile(self, source: str) -> bytes:
         """The program's binary, from the cache if this device and driver built it before."""
-        key = hashlib.sha256(f"{self.identity} {_OPTIONS} {source}".encode()).hexdigest()
+        options = [*_OPTIONS, *self._rounding]
+        key = hashlib.sha256(f"{self.identity} {options} {source}".encode()).hexdigest()
         path = self._cache_dir / key
         with suppress(FileNotFoundError):
             stored = path.read_bytes()
@@ -88,7 +94,8 @@ class Driver:
         language = ["-cl-std=CL3.0"] if _NEEDS_3 in source else []
         linker = own_linker(self._cache_dir) if is_bundled(self.device) else nullcontext()
         with explained("build the model's kernels"), self.watched(), linker:
-            binary = bytes(self._build(cl.Program(self.context, source), *language).binaries[0])
+            program = self._build(cl.Program(self.context, source), *self._rounding, *language)
+            binary = bytes(program.binaries[0])
         write_atomically(path, hashlib.sha256(binary).digest() + binary)
         return binary
 

@@ -114,3 +114,14 @@ def test_only_the_kernel_with_a_lower_limit_gets_smaller_groups(gpu, monkeypatch
     net.add("ArgMax", net.add("Softmax", net.input(2, 300)))
     with closing(load_now(gpu.backend, gpu.check(net))) as runner:
         assert [launch.group for launch in runner.plan.launches] == [(16,), (256,)]
+
+
+def test_only_a_gpu_is_asked_to_divide_exactly(engine, tmp_path, monkeypatch):
+    device, asked = engine.backend.driver.device, []
+    if not device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        pytest.skip("This driver cannot.")
+    build = cl.Program.build
+    monkeypatch.setattr(cl.Program, "build", lambda *given: asked.append(given[1]) or build(*given))
+    for as_gpu in (False, True):
+        Driver(device, tmp_path, as_gpu).compile("__kernel void nothing() {}")
+    assert ["-cl-fp32-correctly-rounded-divide-sqrt" in each for each in asked] == [False, True]
