@@ -30,7 +30,8 @@ def test_from_a_bare_checkout_it_rehearses_every_step_and_says_so(tmp_path):
     done = subprocess.run(
         [tmp_path / "bare/bin/python", "-m", "benchmarks.gpu_check", *flags],
         cwd=entry.ROOT,
-        env=os.environ | {"PYTHONPATH": str(packages)},
+        # Most of a rehearsal is compiling, and this halves that.
+        env=os.environ | {"PYTHONPATH": str(packages), "POCL_EXTRA_BUILD_FLAGS": "-cl-opt-disable"},
         capture_output=True,
         text=True,
     )
