@@ -1,6 +1,5 @@
 """The watchdog, tick by tick, on a run that computes for as long as it is watched."""
 
-import os
 from asyncio import Event
 from types import SimpleNamespace
 
@@ -17,7 +16,7 @@ def test_a_run_on_cuda_has_time_to_build_its_plans(kind, stuck_after_s):
     ticket = SimpleNamespace(request=SimpleNamespace(is_probe=False))
     batch = SimpleNamespace(cost_ns=1_000_000, tickets=[ticket], kind=None, paused_since_ns=None)
     process = SimpleNamespace(
-        pid=os.getpid(), is_paused=False, unstuck=Event(), set_stuck=lambda until_ns: None
+        pid=1, is_paused=False, unstuck=Event(), set_stuck=lambda until_ns: None
     )
     handle = SimpleNamespace(
         worker=SimpleNamespace(device=kind),
@@ -28,7 +27,7 @@ def test_a_run_on_cuda_has_time_to_build_its_plans(kind, stuck_after_s):
         current_run=lambda _: batch, run_started=Signal(), sideline=sidelined.append
     )
     watch = _Watch(handle, dispatcher, read_settings(run_timeout_s=20))
-    watch._cpu_s = lambda: ticks * TICK_S
+    process.cpu_s = lambda: ticks * TICK_S
     while not sidelined:
         watch.tick(TICK_S)
         ticks += 1
