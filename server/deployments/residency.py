@@ -7,7 +7,7 @@ from time import monotonic_ns
 from typing import TypeAlias
 from weakref import WeakKeyDictionary, WeakSet
 
-from duolane.backends.base import Device
+from duolane.backends.base import HOST, Device
 from duolane.models.errors import DeviceFull, DuolaneError
 from duolane.server.background import Signal
 from duolane.server.deployments.loaded_model import LoadedModel
@@ -87,6 +87,7 @@ class Residency:
 
     async def make_room_on(self, bytes_by_device: Mapping[str, int]) -> None:
         async with self._turn:
+            await self._make_room(bytes_by_device.get(HOST, 0), None)
             await self._make_room_on(bytes_by_device, None)
 
     async def admit(self, model: LoadedModel) -> None:

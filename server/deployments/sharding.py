@@ -16,6 +16,7 @@ from duolane.models.config import ModelConfig
 from duolane.models.config.generation import GenerateConfig
 from duolane.models.errors import BadConfig
 from duolane.models.processing.tensor_files import load_tensors
+from duolane.models.spec import VARIABLE
 from duolane.server.build.builder import Builder
 from duolane.server.build.cache import BuildCache
 from duolane.server.build.messages import Shard, Sharded
@@ -80,6 +81,12 @@ class ShardLoader:
         if why := facts.why_uncheckable:
             raise BadConfig(f"shards is {facts.shards}, but the parts cannot be checked. {why}")
         assert facts.home is not None
+        ids = (each for each in facts.spec.inputs if each.datatype.startswith("INT"))
+        if not facts.findings.sequences and any(VARIABLE in (t.shape or ())[1:] for t in ids):
+            raise BadConfig(
+                f"shards is {facts.shards}, but the model's sequences cannot be packed, so its "
+                "parts would take only one length."
+            )
         instances: list[Instance] = []
         try:
             for group in self._groups(facts.shards):

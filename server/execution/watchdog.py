@@ -121,8 +121,8 @@ class _Watch:
         if run.overdue_cpu_s is None:
             run.overdue_cpu_s = cpu_s
         # The server's own runs are on inputs that are known to end, and their costs are guesses.
-        # Nor can a caller make a step run long.
-        is_known = run.batch.tickets[0].request.is_probe or run.batch.kind
+        # Nor can a caller make a step or a sharded plan run long: its ranks spin while they wait.
+        is_known = run.batch.tickets[0].request.is_probe or run.batch.kind or self._worker.devices
         busy_s = min(over_s, cpu_s - run.overdue_cpu_s)
         run.is_busy = not is_known and busy_s > BUSY_SHARE * timeout_s
         return run.is_busy or over_s > STILL_SHARE * timeout_s

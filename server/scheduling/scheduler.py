@@ -404,7 +404,8 @@ class Scheduler:
         if keeps_promise:
             # It keeps the time that it was admitted with, and once begun it does not expire.
             ticket = replace(ticket, request=rest, expires=False)
-            slot = Slot(route, 1, False, 0, 0, 0, ticket.due_ns)
+            index = self._timelines[route.worker.device].batches.index(batch) + 1
+            slot = Slot(route, index, False, 0, 0, 0, ticket.due_ns)
         else:
             ticket, slot = self._next_piece(rest, route, ticket.piece_size, now_ns)
         self._enqueue(ticket, slot)

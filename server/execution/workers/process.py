@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from time import monotonic_ns
 from typing import TypeAlias, TypeVar
@@ -93,7 +93,6 @@ class WorkerProcess:
     ) -> None:
         """`title` only labels the process in `ps`."""
         self._arguments = title, as_argument(catalog), run_memory_mib, niceness
-        self._arena = Arena()
         self._copier = ThreadPoolExecutor(1, "arena")
         self._answers: dict[int, Answer] = {}  # in the order in which the worker gets to them
         self._runners: dict[int, _RunnerInfo] = {}
@@ -110,6 +109,11 @@ class WorkerProcess:
         self.died: Signal[[Death]] = Signal()  # before the run is ended
         self.make_room: MakeRoom = _no_room
         self._started_ns, self._has_answered = 0, False
+
+    @cached_property
+    def _arena(self) -> Arena:
+        """Most groups of ranks are never started."""
+        return Arena()
 
     @property
     def pid(self) -> int | None:
@@ -305,7 +309,8 @@ class WorkerProcess:
             self._child.end()
         self._stop()
         self._copier.shutdown()
-        self._arena.close()
+        if "_arena" in vars(self):
+            self._arena.close()
 
     @property
     def _running_runner(self) -> int | None:

@@ -1,6 +1,7 @@
 """Groups of ranks, beside the workers of the devices that they hold."""
 
 import random
+from dataclasses import replace
 from itertools import accumulate
 from unittest.mock import patch
 
@@ -9,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from duolane.server.scheduling import simulator
-from duolane.server.scheduling.messages import Request, Worker
+from duolane.server.scheduling.messages import Request, Start, Worker
+from duolane.server.scheduling.sequences import StartStep
 from duolane.server.scheduling.simulator import simulate
 from tests.server.scheduling.scenes import (
     FLAT,
@@ -37,7 +39,9 @@ class Machine:
         self.workers = [*sum(self.lanes.values(), ()), *self.steps.values()]
 
     def model(self, *names, **costs):
-        return Model([worker for name in names for worker in self.lanes[name]], **costs)
+        model = Model([worker for name in names for worker in self.lanes[name]], **costs)
+        model.routes[:] = [replace(route, is_divisible=True) for route in model.routes]
+        return model
 
     def play(self, *streams, run_time=simulator.as_profiled):
         """Fails if two workers ever run on one device, or one worker runs twice at once."""
@@ -48,7 +52,11 @@ class Machine:
                 running = [w for w, run in self._runs.items() if run.ends_ns != simulator.NEVER]
                 held = [device for w in running for device in w.devices or (w.device,)]
                 assert len(held) == len({*held})
-                assert len(self._runs) == len({worker.id for worker in self._runs})
+
+            def _apply(self, action, now_ns):
+                if isinstance(action, Start | StartStep):
+                    assert action.route.worker.id not in {worker.id for worker in self._runs}
+                super()._apply(action, now_ns)
 
         with patch.object(simulator, "_World", Checked):
             return simulate(self.workers, merged(*streams), run_time)
@@ -89,6 +97,14 @@ def test_replicas_still_run_side_by_side_while_a_group_has_work():
     rare = sharded.poisson(gap=400, until=10_000, deadline=800)
     outcomes = machine.play(load, rare)
     assert on_time(outcomes, load) > 0.98 and on_time(outcomes, rare) > 0.95
+
+
+def test_long_requests_run_in_pieces_side_by_side_while_a_group_has_work():
+    machine = Machine()
+    replicated = machine.model("a", "b")
+    long = [replicated.at(ms, 10_000, rows=20, mode="throughput") for ms in (100, 101)]
+    outcomes = machine.play([machine.model("a+b").at(0)], long)
+    assert [each.ended_ns // MS for each in of(outcomes, long)] == [500, 501]
 
 
 def test_a_flood_on_its_devices_does_not_shut_a_group_out():
