@@ -70,6 +70,8 @@ class Listing:
         description, deployment = self._describer.describe(entry), entry.deployment
         # The page does not show the config, which may hold thousands of labels.
         facts = description.model_dump(mode="json", exclude={"config", "files"})
-        is_loaded = description.lanes or description.steps or description.generation
+        is_loaded = deployment and (
+            description.lanes or description.steps or description.generation
+        )
         offer = offer_of(deployment.current()) if deployment and is_loaded else None
         return Raw(msgspec.json.encode(facts | {"offer": offer}))

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Generator, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from mmap import mmap
 from typing import TypeAlias, cast
 
@@ -31,6 +32,8 @@ class PlanRunner:
         computed = (each.port for each in plan.indices if each.port not in plan.inputs)
         self._downloads = (*plan.outputs, *computed)
         self._bound: list[_Bound] = []
+        # A part's persistent kernel, for each stretch between all-reduces: binding anew is slow.
+        self._stretches: dict[tuple[int, int], cl.Kernel] = {}
         self._staging = None
         if not driver.is_host:
             ports = plan.inputs, self._downloads
@@ -133,6 +136,7 @@ class PlanRunner:
         with self._driver.watched():
             self._queue.finish()
         self._bound.clear()
+        self._stretches.clear()
         # Dropped, not released: on a CPU each object owns the memory that the device was lent.
         del self._arena, self._weights, self._state, self._staging
 
@@ -161,6 +165,11 @@ class PlanRunner:
         if persistent := self.plan.persistent:
             self._bound.append((kernel(persistent.kernel, self._state), (persistent.groups,), (1,)))
             _limit(self._bound[0][0], 0, len(self.plan.launches))
+            stops = [each.after for each in self.plan.all_reduces]
+            for stretch in pairwise((0, *stops, len(self.plan.launches))) if stops else ():
+                self._stretches[stretch] = kernel(persistent.kernel, self._state)
+                _limit(self._stretches[stretch], *stretch)
+                yield
             return
         for launch in self.plan.launches:
             offsets = map(np.uint64, launch.offsets)
@@ -183,6 +192,8 @@ class PlanRunner:
         if not self.plan.persistent:
             for launch in self._launches(inputs)[start:stop]:
                 cl.enqueue_nd_range_kernel(self._queue, *launch)
+        elif stretch := self._stretches.get((start, stop)):
+            cl.enqueue_nd_range_kernel(self._queue, stretch, *self._bound[0][1:])
         elif start < stop:
             kernel, grid, group = self._bound[0]
             _limit(kernel, start, stop)

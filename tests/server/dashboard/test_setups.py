@@ -5,6 +5,7 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -12,6 +13,7 @@ from playwright.sync_api import expect
 
 from duolane.backends.base import Device
 from duolane.server.dashboard import machine
+from duolane.server.execution.pool import WorkerHandle
 from duolane.server.scheduling.messages import Worker
 from tests.browser import drop, press, region, rewritten, run_copied, visit
 from tests.live import at_once
@@ -76,12 +78,15 @@ def test_every_page_works_under_a_path_prefix(server, browser):
 def test_a_gpu_shows_its_own_memory_or_that_it_does_not_tell(server, browser, monkeypatch):
     def handle(id, name, place):
         device = Device("onnxruntime", id, name, "gpu", "a driver", place, True)
-        worker, process = Worker(id, "latency", place), SimpleNamespace(pid=None)
-        return SimpleNamespace(worker=worker, process=process, session_device=device)
+        worker, process = Worker(id, "latency", place), Mock(processes=list)
+        return WorkerHandle(worker, process, device)
 
     handles = [handle(0, "Telling", "pci:0000:3b:00"), handle(1, "Silent", "pci:0000:5e:00")]
     monkeypatch.setattr(machine, "gpu_memory", lambda: {"pci:0000:3b:00": (20 << 30, 80 << 30)})
-    measure = machine.Machine(SimpleNamespace(handles=handles)).hardware
+    pool = SimpleNamespace(
+        handles=handles, latency=handles, throughput=(), boards=(), generating=()
+    )
+    measure = machine.Machine(pool).hardware
     [hardware] = at_once([lambda: asyncio.run(measure())])  # Playwright has this thread's loop
 
     with (
