@@ -54,6 +54,10 @@ class Submitter:
                     break
         return chosen
 
+    def is_within_reach(self, model: LoadedModel, request: Request) -> bool:
+        """Whether the model is in memory, or can be in time. If not, it starts to load."""
+        return self._recovery.is_within_reach(model, request)
+
     def screen(self, call: Call, blank: Tensors, rows: int, decode_ns: int, still_ns: int) -> None:
         """Refuse early, before `still_ns` more are spent on decoding, if the call cannot fit."""
         deployment = self.choose(call, blank, decode_ns, rows, still_ns)

@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 from duolane.server.scheduling.messages import Refused, TooBusy
 
-# The parts of a pipeline's device time, spent on requests that then miss, that call for caution.
-SOME_WASTE, MUCH_WASTE = 0.008, 0.012
+# The part of a pipeline's device time, spent on requests that then miss, that calls for caution.
+MUCH_WASTE = 0.03
 LATE_WASTE = 0.25  # of a late answer's time. It may still be of use, and says little about crops
 WASTE_MEMORY = 256  # requests
 FEWEST_REQUESTS = 128
 
-# With this part of its requests refused, another will take any time that caution leaves free.
-MANY_REFUSED = 0.25
-REFUSAL_MEMORY = 32
+# With this part of its requests refused or dropped, another takes any time that caution leaves
+# free. It shows an overload much sooner than the waste does.
+MANY_LOST = 0.33
+LOSS_MEMORY = 20
 
 KEPT_COUNTS = 32
 KEPT_CALLERS = 256
@@ -62,7 +63,6 @@ class Caution(Enum):
     """Nobody knows how many crops a picture has until its detector has run."""
 
     HOPEFUL = "a request is admitted if one crop would fit"
-    USUAL = "the usual number must fit"
     HIGH = "nearly the largest number must fit, with a wider margin"
 
 
@@ -70,22 +70,21 @@ class Outcomes:
     """How a pipeline's recent requests have ended, which says how cautious to be with the next."""
 
     def __init__(self) -> None:
-        self._refused = self._requests = self._spent_ns = self._wasted_ns = 0.0
+        self._lost = self._requests = self._spent_ns = self._wasted_ns = 0.0
 
     def note_verdict(self, refused: Refused | None) -> None:
         is_crowded_out = isinstance(refused, TooBusy) and refused.cause == "backlog"
-        self._refused += (is_crowded_out - self._refused) / REFUSAL_MEMORY
+        self._lost += (is_crowded_out - self._lost) / LOSS_MEMORY
 
     def note_end(self, device_ns: int, expired: bool, is_late: bool) -> None:
-        lost = 1 if expired else LATE_WASTE * is_late
+        self._lost += expired / LOSS_MEMORY
+        wasted = 1 if expired else LATE_WASTE * is_late
         self._requests += 1 - self._requests / WASTE_MEMORY
         self._spent_ns += device_ns - self._spent_ns / WASTE_MEMORY
-        self._wasted_ns += lost * device_ns - self._wasted_ns / WASTE_MEMORY
+        self._wasted_ns += wasted * device_ns - self._wasted_ns / WASTE_MEMORY
 
     @property
     def caution(self) -> Caution:
         # One miss among the first few requests counts for little.
         waste = min(1, self._requests / FEWEST_REQUESTS) * self._wasted_ns / (self._spent_ns or 1)
-        if waste > MUCH_WASTE or self._refused > MANY_REFUSED:
-            return Caution.HIGH
-        return Caution.USUAL if waste > SOME_WASTE else Caution.HOPEFUL
+        return Caution.HIGH if waste > MUCH_WASTE or self._lost > MANY_LOST else Caution.HOPEFUL

@@ -23,7 +23,7 @@ from duolane.server.scheduling.messages import (
     TooBusy,
     TooTight,
 )
-from duolane.server.scheduling.policy import MARGIN, TIGHT_RUNS, Policy
+from duolane.server.scheduling.policy import MARGIN, TIGHT_RUNS, Policy, fits_between_steps
 from duolane.server.scheduling.reservations import Claim
 from duolane.server.scheduling.timeline import GOOD_SHARE, NEVER, Timeline
 
@@ -66,6 +66,7 @@ class Promise(Struct, eq=False):
     deadline_ns: int
     finish_ns: int
     tails_ns: Sequence[int]  # for each stage, the longest path that follows it
+    sizes: Sequence[int]  # that were planned for
     reserved: dict[int, tuple[Timeline, Claim]] = {}
 
     def release(self, stage: int) -> None:
@@ -96,8 +97,9 @@ class PipelinePolicy:
         deadline_ns = whole.deadline_ns
         assert deadline_ns is not None
         lines = {}
-        for stage in stages:
-            self._devices.reach(stage.routes, now_ns)
+        usable = [self._with_usable_routes(whole, stage, now_ns) for stage in stages]
+        if is_open := all(stage.routes for stage in usable):
+            stages = usable
         for stage in stages:
             for route in stage.routes:
                 route.costs.age(now_ns)
@@ -112,18 +114,20 @@ class PipelinePolicy:
             busy_ns = {name: _ahead_ns(line, deadline_ns, now_ns) for name, line in lines.items()}
             is_cautious = caution is Caution.HIGH
             plan = _plan(stages, _CAUTIOUS if is_cautious else _LIKELY, now_ns, busy_ns)
-            needed = (
-                _plan(stages, _HOPEFUL, now_ns, busy_ns) if caution is Caution.HOPEFUL else plan
-            )
-            margin = CAUTIOUS_MARGIN if is_cautious else 0 if is_tight else MARGIN
+            needed = plan if is_cautious else _plan(stages, _HOPEFUL, now_ns, busy_ns)
+            # Crops beyond those that it hopes for are checked once they are known.
+            is_hoping = _end_ns(needed) < _end_ns(plan)
+            margin = CAUTIOUS_MARGIN if is_cautious else 0 if is_tight or is_hoping else MARGIN
             fits = all(
                 self._has_room(whole, needed, *each, margin, now_ns) for each in lines.items()
             )
+        fits = fits and is_open
         if not (fits or whole.run_late):
             return self._refusal(whole, stages, _end_ns(plan), now_ns)
         # A step that usually has no crops must still be left the time for one.
         costs_ns = [each.cost_ns or each.route.costs.usual_ns(1) for each in plan]
-        promise = Promise(stages, deadline_ns, _end_ns(plan), _tails_ns(stages, costs_ns))
+        tails_ns, sizes = _tails_ns(stages, costs_ns), [each.size for each in plan]
+        promise = Promise(stages, deadline_ns, _end_ns(plan), tails_ns, sizes)
         for index, planned in enumerate(plan if fits else ()):
             device = planned.route.worker.device
             line = self._timelines[device].own(device)
@@ -136,6 +140,24 @@ class PipelinePolicy:
         self, promise: Promise, stage: int, request: Request, now_ns: int, runs: int = 1
     ) -> Request:
         """Give a step's request, or one of its `runs`, its own deadline. `release` it first."""
+        placed = self._with_share(promise, stage, request, now_ns, runs)
+        is_excess = not request.tokens and runs * request.rows > promise.sizes[stage]
+        if is_excess and request.continues and self._takes_reserved(placed, now_ns):
+            return replace(placed, share_ns=0)  # so much was not promised: it asks as any other
+        return placed
+
+    def _takes_reserved(self, request: Request, now_ns: int) -> bool:
+        """Whether its only place is in time that is kept for other steps."""
+        timelines = self._timelines
+        if self._policy.choose(request, timelines, now_ns):
+            return False
+        if not (choice := self._policy.choose_as_promised(request, timelines, now_ns)):
+            return False
+        return not timelines[choice[0].route.worker.device].spares_reserved(choice[0], now_ns)
+
+    def _with_share(
+        self, promise: Promise, stage: int, request: Request, now_ns: int, runs: int
+    ) -> Request:
         deadline_ns, tail_ns = promise.deadline_ns, promise.tails_ns[stage]
         if not tail_ns:
             share_ns = max(1, (deadline_ns - now_ns) // runs)
@@ -154,6 +176,16 @@ class PipelinePolicy:
             if self._policy.choose(placed, self._timelines, now_ns):
                 break
         return placed
+
+    def _with_usable_routes(self, whole: Request, stage: Stage, now_ns: int) -> Stage:
+        """Only those on which its run would leave generations their pace."""
+        routes = self._devices.reach(stage.routes, now_ns)
+        if self._devices.pacers:
+            run = replace(whole, rows=max(1, stage.size.least) if stage.is_batched else 1)
+            routes = [
+                r for r in routes if fits_between_steps(run, r, self._timelines[r.worker.device])
+            ]
+        return stage if len(routes) == len(stage.routes) else replace(stage, routes=routes)
 
     def _has_room(
         self,
@@ -200,11 +232,6 @@ class PipelinePolicy:
             self._policy.models.note_refusal(whole.model, now_ns)
         waiting_ns = finish_ns - now_ns - usual_ns
         return TooBusy(cause, finish_ns, max(waiting_ns // 2, usual_ns), usual_ns)
-
-
-def usual_path_ns(stages: Sequence[Stage]) -> int:
-    """How long the stages take on idle devices."""
-    return _end_ns(_plan(stages, _USUAL, 0))
 
 
 def _plan(

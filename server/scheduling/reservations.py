@@ -1,8 +1,10 @@
 """Time on a device that is kept for pipelines' steps whose inputs do not exist yet."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+from duolane.server.scheduling.cadence import Kind, Span
 
 
 class Claim(NamedTuple):
@@ -34,6 +36,11 @@ class Reservations:
         """The time kept for what is due no later. With equal deadlines, that is nearly all."""
         later = self.claims[bisect_left(self.claims, (due_ns + 1,)) :]
         return self.total_ns - sum([claim.cost_ns for claim in later])
+
+    def among(self, spans: Sequence[Span]) -> list[Span]:
+        """These with the kept time, the earliest deadline first."""
+        kept = [Span(Kind.PAUSABLE, claim.cost_ns, claim.due_ns) for claim in self.claims]
+        return sorted([*spans, *kept], key=lambda span: (span.kind is not Kind.STEP, span.due_ns))
 
     def leave_room(self, queued: Iterable[Claim], new: Claim, now_ns: int, usable: float) -> bool:
         """Whether all that is due after `new` stays on time, if the earliest deadline goes first.

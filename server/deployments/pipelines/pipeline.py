@@ -62,6 +62,7 @@ class Seen(NamedTuple):
     signature: Signature
     is_packed: bool
     size: float  # its rows for each of the request's or, if packed, its tokens for each value
+    noted_ns: int
 
 
 class Pipeline(Deployment):
@@ -156,8 +157,8 @@ class BoundPipeline(Deployment):
         self.history = [pipeline.history[step.name] for step in self.steps]
         self.deployments = [step.deployment for step in self.steps]
         self.own_models = [step.deployment.model for step in self.steps]  # without variants
-        # For each step, by the power of two of the size of a row of the request.
-        self.seen: list[dict[int, Seen]] = [{} for _ in self.steps]
+        # For each step: by caller, the power of two of the size of a request's row, and precision.
+        self.seen: list[dict[tuple[str, int, str], Seen]] = [{} for _ in self.steps]
         sources = [source for step in self.steps for source in step.inputs.values()]
         sources += [source for source, _ in wiring.outputs.values()]
         self.pools_embeddings = any(source.is_embedding for source in sources)

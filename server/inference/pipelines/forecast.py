@@ -9,16 +9,17 @@ from duolane.models.spec import Tensors
 from duolane.server.deployments.loaded_model import Deployment
 from duolane.server.deployments.pipelines.pipeline import BoundPipeline, Seen, in_step
 from duolane.server.deployments.routes import Routes
-from duolane.server.scheduling.crops import ONE, Count
+from duolane.server.scheduling.crops import KEPT_CALLERS, ONE, STALE_COUNTS_NS, Count
 from duolane.server.scheduling.messages import Mode, Route
 from duolane.server.scheduling.pipelines import Stage
 
 
 class Forecast:
-    """Goes by what each step asked for in the last request of about the same size."""
+    """Goes by what each step asked for in the caller's last request of about the same size."""
 
-    def __init__(self, pipeline: BoundPipeline, inputs: Tensors | Media) -> None:
+    def __init__(self, pipeline: BoundPipeline, inputs: Tensors | Media, caller: str) -> None:
         self._pipeline = pipeline
+        self._caller = caller
         self._inputs = inputs
         if isinstance(inputs, Media):
             self.rows, self._values = len(inputs.items), max(1, size_of(inputs))
@@ -28,12 +29,7 @@ class Forecast:
         self._octave = 0 if isinstance(inputs, Images) else (self._values // self.rows).bit_length()
 
     def stages(
-        self,
-        chosen: Sequence[Deployment],
-        mode: Mode | None,
-        caller: str,
-        wait_ns: int,
-        now_ns: int,
+        self, chosen: Sequence[Deployment], mode: Mode | None, wait_ns: int, now_ns: int
     ) -> list[Stage]:
         """`wait_ns` is for a thread to decode in."""
         stages: list[Stage] = []
@@ -43,7 +39,7 @@ class Forecast:
             history, count = self._pipeline.history, ONE
             if step.crops_of is not None:
                 count = counts[step.crops_of].times(
-                    history[step.crops_of].crops.expect(caller, now_ns)
+                    history[step.crops_of].crops.expect(self._caller, now_ns)
                 )
             counts.append(count)
             routes, size = self._expected(index, deployment)
@@ -62,11 +58,24 @@ class Forecast:
             )
         return stages
 
-    def note(self, index: int, routes: Routes, size: int, items: int = 0) -> None:
+    def note(
+        self, index: int, chosen: Deployment, routes: Routes, size: int, items: int, now_ns: int
+    ) -> None:
         """A step has asked for `size` rows or tokens in all, for `items` pictures or texts."""
         units = self._values if routes.packing else items or self.rows
-        seen = Seen(routes.signature, bool(routes.packing), size / units)
-        self._pipeline.seen[index][self._octave] = seen
+        seen = self._pipeline.seen[index]
+        seen[self._key(chosen)] = Seen(routes.signature, bool(routes.packing), size / units, now_ns)
+        if len(seen) > KEPT_CALLERS:
+            del seen[next(iter(seen))]
+
+    def forget_stale(self, chosen: Sequence[Deployment], now_ns: int) -> None:
+        """After a refusal. A size that keeps requests out would never be corrected."""
+        for seen, key in zip(self._pipeline.seen, map(self._key, chosen), strict=True):
+            if key in seen and now_ns - seen[key].noted_ns > STALE_COUNTS_NS:
+                del seen[key]
+
+    def _key(self, deployment: Deployment) -> tuple[str, int, str]:
+        return self._caller, self._octave, deployment.precision
 
     def _expected(self, index: int, deployment: Deployment) -> tuple[Routes, Count]:
         step, model, inputs = self._pipeline.steps[index], deployment.model, self._inputs
@@ -77,7 +86,7 @@ class Forecast:
             routes, size = model.routes.for_inputs(own, max_batch)
             size = sum(routes.packing.lengths(own)) if routes.packing else size
             return routes, Count(size, size, size)
-        if seen := self._pipeline.seen[index].get(self._octave):
+        if seen := self._pipeline.seen[index].get(self._key(deployment)):
             routes = model.routes.for_shape(seen.signature, max_batch, seen.is_packed)
             units = self._values if seen.is_packed else self.rows
             size = ceil(seen.size * units) if is_rows or seen.is_packed else 1

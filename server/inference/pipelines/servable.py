@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from time import monotonic_ns
 from typing import cast
 
-from duolane.models.errors import BadInput
+from msgspec import structs
+
+from duolane.models.errors import BadInput, DuolaneError, Overloaded
 from duolane.models.processing.media import Images, Media
 from duolane.models.spec import Tensors
 from duolane.server.deployments.loaded_model import Deployment
-from duolane.server.deployments.pipelines.pipeline import PICTURES, BoundPipeline
+from duolane.server.deployments.pipelines.pipeline import PICTURES, BoundPipeline, in_step
 from duolane.server.execution.dispatcher import Dispatcher
-from duolane.server.execution.refusals import refusal
+from duolane.server.execution.refusals import as_ms, refusal
 from duolane.server.execution.workers.faults import Interrupted
 from duolane.server.inference.call import Call, Responder
+from duolane.server.inference.model import WAKE_RETRY_MS
 from duolane.server.inference.pipelines.forecast import Forecast
 from duolane.server.inference.pipelines.run import MediaRun, TensorRun
 from duolane.server.inference.pipelines.short_cut import ShortCut
@@ -20,7 +23,7 @@ from duolane.server.inference.pipelines.steps import Steps
 from duolane.server.inference.pipelines.values import MediaValues, TensorValues
 from duolane.server.inference.preprocessing import Preprocessors
 from duolane.server.inference.submitter import MOST_ACCURATE_FIRST, NEAR_MISS, Submitter, allowed_ns
-from duolane.server.scheduling.messages import Request, TooTight
+from duolane.server.scheduling.messages import Refused, Request, TooTight
 from duolane.server.scheduling.pipelines import Promise
 from duolane.server.scheduling.policy import PATIENCE_NS
 
@@ -66,7 +69,7 @@ class PipelineServable:
         death: Interrupted | None = None,
     ) -> None:
         record = call.record
-        forecast, whole_ns = Forecast(pipeline, inputs), allowed_ns(call)
+        forecast, whole_ns = Forecast(pipeline, inputs, call.hold.caller), allowed_ns(call)
         record.rows, due_ns = forecast.rows, record.arrived_ns + (whole_ns or PATIENCE_NS)
         options, promise = _precisions(pipeline, call.sla.precision), None
         chosen = options[0]
@@ -91,6 +94,7 @@ class PipelineServable:
         record, sla, whole_ns = call.record, call.sla, allowed_ns(call)
         now_ns, outcomes = monotonic_ns(), pipeline.pipeline.outcomes
         after_ns = pipeline.handling.answering.usual_ns(0, now_ns)
+        refused: Refused | DuolaneError
         for chosen in options:
             whole = Request(
                 id=-1,
@@ -103,17 +107,49 @@ class PipelineServable:
                 run_late=sla.run_late and chosen is options[-1],
                 priority=sla.priority,
             )
-            stages = forecast.stages(chosen, sla.mode, call.hold.caller, wait_ns, now_ns)
+            stages = forecast.stages(chosen, sla.mode, wait_ns, now_ns)
             verdict = self._dispatcher.pipelines.admit(whole, stages, now_ns, outcomes.caution)
-            if isinstance(verdict, Promise):
+            if not isinstance(verdict, Promise):
+                refused = verdict
+                forecast.forget_stale(chosen, now_ns)
+            elif absence := self._absence(pipeline, chosen, whole, verdict, now_ns):
+                refused = absence
+                verdict.release_all()
+            else:
                 outcomes.note_verdict(None)
                 return chosen, verdict
-            refused = verdict
+        if isinstance(refused, DuolaneError):
+            raise refused
         outcomes.note_verdict(refused)
         if isinstance(refused, TooTight) and refused.fastest_ns < NEAR_MISS * whole_ns:
             for deployment in chosen:  # if their costs are too high, refusals will never show it
                 deployment.model.doubt_costs()
         raise refusal(refused, whole, record.arrived_ns)
+
+    def _absence(
+        self,
+        pipeline: BoundPipeline,
+        chosen: Sequence[Deployment],
+        whole: Request,
+        promise: Promise,
+        now_ns: int,
+    ) -> DuolaneError | None:
+        """A refusal, if a step's model is out of memory for longer than the plan can spare."""
+        due_ns, absent = now_ns + promise.deadline_ns - promise.finish_ns, []
+        for step, deployment, stage in zip(pipeline.steps, chosen, promise.stages, strict=True):
+            run_ns = min([route.costs.usual_ns(1) for route in stage.routes])
+            request = structs.replace(whole, routes=stage.routes, deadline_ns=due_ns + run_ns)
+            if not self._submitter.is_within_reach(deployment.model, request):
+                absent.append(step.name)  # and the others start to load too
+        if not absent:
+            return None
+        error = Overloaded(
+            "Its model is being loaded again: it had left memory (--memory-budget-mib, "
+            "--idle-version-s), or a worker is stuck or being replaced. Nothing has run. Retry.",
+            predicted_ms=as_ms(whole.allowed_ns) + WAKE_RETRY_MS,
+            retry_after_ms=WAKE_RETRY_MS,
+        )
+        return in_step(absent[0], error)
 
 
 def _precisions(pipeline: BoundPipeline, precision: str | None) -> list[Sequence[Deployment]]:
@@ -124,7 +160,7 @@ def _precisions(pipeline: BoundPipeline, precision: str | None) -> list[Sequence
     if precision != "auto":
         chosen = [each.variants.get(precision, each) for each in full]
         if all(each.precision != precision for each in chosen):
-            raise BadInput(f"No step of this pipeline has a {precision} variant.")
+            raise BadInput(f"No step of this pipeline has a variant in {precision}.")
         return [chosen]
     options: list[Sequence[Deployment]] = [full]
     for name in MOST_ACCURATE_FIRST:

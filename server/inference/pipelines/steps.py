@@ -186,11 +186,11 @@ class Steps:
         self, index: int, inputs: Tensors, runs: int = 1, items: int = 0
     ) -> tuple[Request, Routes]:
         call, progress, promise = self._call, self.progress[index], self._promise
-        request, routes = request_for(call, self.chosen[index], inputs, 0)
+        request, routes = request_for(call, chosen := self.chosen[index], inputs, 0)
         now_ns, is_first = monotonic_ns(), not progress.queued_ns
         if is_first:
             progress.queued_ns, progress.rows = now_ns, items or request.rows
-            self._forecast.note(index, routes, runs * request.size, items)
+            self._forecast.note(index, chosen, routes, runs * request.size, items, now_ns)
         if self.pipeline.steps[index].after or not is_first:
             request = structs.replace(request, continues=True, queue_timeout_ns=0)
         elif timeout_ns := self.pipeline.config.queue_timeout_ns(call.sla.priority):

@@ -4,6 +4,7 @@ import pytest
 
 from tests.live import NO_OPENCL, assert_error
 from tests.onnx_models import mlp, normal, npy, npz
+from tests.pipelines import made, step
 
 ROW = npy(normal(1, 2048))
 IMPOSSIBLE = {"deadline_ms": 0.001, "on_miss": "run"}
@@ -35,6 +36,17 @@ def test_auto_takes_the_variant_only_when_the_deadline_needs_it(server, variant)
     assert precision(server, precision="auto", deadline_ms=60_000) == "fp32"
     assert precision(server, precision="auto", **IMPOSSIBLE) == "int8"
     assert precision(server, **IMPOSSIBLE) == "fp32"
+
+
+def test_a_pipelines_steps_take_their_variants_in_the_same_way(server, variant):
+    made(server, "either-twice", [step("a", "either"), step("b", "either")])
+
+    def precisions(**params):
+        served = server.answer("either-twice", ROW, **params)["served"]
+        return {each["precision"] for each in served["steps"]}
+
+    assert precisions(precision="auto", deadline_ms=60_000) == precisions(**IMPOSSIBLE) == {"fp32"}
+    assert precisions(precision="auto", **IMPOSSIBLE) == precisions(precision="int8") == {"int8"}
 
 
 def test_a_422_under_auto_offers_the_variants_time(server, variant):

@@ -11,12 +11,27 @@ from duolane.server.scheduling.crops import (
     CropCounts,
     Outcomes,
 )
-from duolane.server.scheduling.messages import Admitted, Displace, Expire, Start, TooBusy, TooTight
+from duolane.server.scheduling.messages import (
+    Admitted,
+    Displace,
+    Expire,
+    Start,
+    TooBusy,
+    TooTight,
+    Worker,
+)
 from duolane.server.scheduling.occupancy import QueueLimits
 from duolane.server.scheduling.pipelines import Promise, Stage
 from duolane.server.scheduling.scheduler import Scheduler
 from tests.server.scheduling.pipeline_scenes import Faces, on_time, photos, wasted
-from tests.server.scheduling.scenes import MS, SEPARATE, SHARED_CPU, Model
+from tests.server.scheduling.scenes import (
+    MS,
+    SEPARATE,
+    SHARED_CPU,
+    SHARED_GPU,
+    LanguageModel,
+    Model,
+)
 
 MEAN_MS = 36  # of a photo's device time
 
@@ -29,7 +44,7 @@ def in_a_row(*models):
     return [Stage(model.routes, ONE, [i - 1] if i else []) for i, model in enumerate(models)]
 
 
-def admit(scheduler, stages, deadline, caution=Caution.USUAL, **options):
+def admit(scheduler, stages, deadline, caution=Caution.HOPEFUL, **options):
     now_ns, whole = takes(1).at(0, deadline, **options)
     return scheduler.pipelines.admit(whole, stages, now_ns, caution)
 
@@ -119,7 +134,7 @@ def test_a_step_that_overruns_its_share_still_runs_while_the_whole_can_be_made(m
     assert [type(action) for action in scheduler.poll(ms * MS)] == [outcome]
 
 
-@pytest.mark.parametrize(("caution", "crops"), list(zip(Caution, (1, 3, 6), strict=True)))
+@pytest.mark.parametrize(("caution", "crops"), list(zip(Caution, (1, 6), strict=True)))
 def test_the_more_caution_the_more_crops_must_fit(caution, crops):
     def is_admitted(deadline):
         scheduler = Scheduler(SHARED_CPU)
@@ -129,6 +144,31 @@ def test_the_more_caution_the_more_crops_must_fit(caution, crops):
 
     needs = 400 + 10 + 100 * crops
     assert is_admitted(needs * 1.3) and not is_admitted(needs - 1)
+
+
+def generate(scheduler, worker, **promises):
+    """None if it is admitted."""
+    now_ns, generated = LanguageModel(worker).at(0, **promises)
+    return scheduler.admit(generated.sequence, generated.routes, now_ns)
+
+
+@pytest.mark.parametrize(("ms", "verdict"), [(10, Promise), (200, TooBusy)])
+def test_a_later_step_that_would_hold_up_a_generation_refuses_the_whole(ms, verdict):
+    steps = Worker(9, "throughput", "gpu")
+    scheduler = Scheduler((*SHARED_GPU, steps))
+    assert generate(scheduler, steps, gap=100) is None
+    stages = in_a_row(takes(10, SHARED_GPU), takes(ms, SHARED_GPU))
+    assert isinstance(admit(scheduler, stages, 10_000), verdict)
+
+
+@pytest.mark.parametrize(("crops", "verdict"), [(3, Admitted), (8, TooBusy)])
+def test_more_crops_than_planned_may_take_only_time_that_nobody_was_promised(crops, verdict):
+    scheduler, name = Scheduler(SHARED_CPU), takes(10)
+    crowd = admit(scheduler, in_a_row(takes(1), name), 100)
+    assert isinstance(admit(scheduler, in_a_row(takes(1), takes(50)), 110), Promise)
+    crowd.release(0)
+    request = step(scheduler, crowd, 1, name, 1, rows=crops)
+    assert isinstance(scheduler.submit(request, MS), verdict)
 
 
 def test_one_callers_crowds_say_nothing_of_anothers_pictures_and_are_forgotten():
@@ -162,13 +202,18 @@ def test_below_its_capacity_it_keeps_up_with_a_client_that_sees_the_crops_before
     assert on_time(pipeline) > on_time(client) - 0.02
 
 
+def test_just_past_its_capacity_it_still_hopes_for_few_crops():
+    assert on_time(Faces(noise=0.15).play(photos(MEAN_MS / 1.2, 190, 1200))) > 0.8
+
+
 def test_caution_rises_with_waste_or_refusals_and_falls_again():
     outcomes, levels = Outcomes(), []
-    for expires_every in (1000, 100, 20, *[1000] * 3):
+    for expires_every in (100, 20, *[1000] * 2):
         for number in range(1, 501):
+            outcomes.note_verdict(None)
             outcomes.note_end(MS, number % expires_every == 0, False)
         levels.append(outcomes.caution)
-    assert levels[:3] == list(Caution) and levels[-1] is Caution.HOPEFUL
+    assert levels[:2] == list(Caution) and levels[-1] is Caution.HOPEFUL
     for _ in range(12):
         outcomes.note_verdict(TooBusy("backlog", 0, 0))
     assert outcomes.caution is Caution.HIGH

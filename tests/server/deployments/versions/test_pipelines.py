@@ -7,7 +7,7 @@ import pytest
 import tritonclient.http
 
 from tests.live import NO_OPENCL, assert_error, eventually, running
-from tests.onnx_models import scale
+from tests.onnx_models import mlp, model, npz, scale
 from tests.pipelines import chain, made, put, step
 from tests.protocols import triton_client, triton_inputs
 from tests.uploads import write_files
@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 CPU_ONLY = ("--opencl-device", "none")
 ONES = {"x": [[1, 1, 1]]}
+GROW_SAMPLE = npz(shape=np.int64([1, 3]))
 
 ENSEMBLE = """
 name: "all"
@@ -88,6 +89,43 @@ def test_a_key_needs_every_model_to_upload_and_only_the_pipeline_to_call(tmp_pat
         server.headers.update(bearer("app"))
         assert factor(server, "shared") == 4
         assert_error(server.predict("secret", ONES), 403, "forbidden")
+
+
+def test_one_callers_large_step_does_not_keep_another_out(tmp_path):
+    (tmp_path / "keys").write_text("\n".join(f"admin {who}-0123456789abcdef" for who in "ab"))
+    text = "(int64[2] shape) => (float[N, 3] y) { y = Expand(one, shape) }"
+    with running(tmp_path / "data", "--api-keys", tmp_path / "keys", *CPU_ONLY) as server:
+        server.headers.update(bearer("a"))
+        server.upload("grow", model(text, one=np.ones((1, 1), np.float32)), samples=GROW_SAMPLE)
+        server.upload("wide", mlp(3, 4096, 1))
+        made(server, "grown", [step("a", "grow"), step("b", "wide", x="a.y")])
+
+        def fastest_ms():
+            return server.predict("grown", {"shape": [1, 3]}, deadline_ms=1e-3).json()["fastest_ms"]
+
+        before_ms = fastest_ms()
+        server.headers.update(bearer("b"))
+        server.answer("grown", {"shape": [20_000, 3]})
+        own_ms = fastest_ms()
+        server.headers.update(bearer("a"))
+        assert max(before_ms, fastest_ms()) < own_ms / 4
+
+
+def test_a_later_steps_model_that_left_memory_refuses_the_whole_before_anything_runs(tmp_path):
+    with running(tmp_path / "data", "--memory-budget-mib", "50", *CPU_ONLY) as server:
+        server.upload("first", scale(2))
+        server.upload("large", mlp(3, 2048, 2048, 3))
+        made(server, "both", chain("first", "large"))
+        server.upload("other", mlp(3, 2048, 2048, 4))
+        server.answer("first", ONES)
+        large = server.get("/models/large").json()
+        assert not large["in_memory"]
+        fastest_ms = server.predict("both", ONES, deadline_ms=0.001).json()["fastest_ms"]
+        refused = server.predict("both", ONES, deadline_ms=2 * fastest_ms + 5)
+        assert_error(refused, 429, "overloaded", "Step 's1'", "--memory-budget-mib")
+        assert not server.metric("duolane_pipeline_device_seconds_total", model="both")
+        eventually(lambda: server.get("/models/large").json()["in_memory"])
+        assert server.predict("both", ONES, deadline_ms=60_000).is_success
 
 
 def test_an_ensemble_loads_unchanged_and_stored_pipelines_come_back_after_their_models(tmp_path):

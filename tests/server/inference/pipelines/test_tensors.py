@@ -120,6 +120,17 @@ def test_a_shape_that_only_the_run_shows_is_checked_for_the_step_that_gets_it(se
     assert_error(short, 400, "bad_input", "Step 's1'", "[1, 2]")
 
 
+def test_a_step_may_leave_no_rows_for_the_next(server, double):
+    text = """(float[N, 3] x) => (float[K, 3] y) {
+        most = ReduceMax<axes = [1], keepdims = 0>(x)
+        keep = Cast<to = 9>(most) y = Compress<axis = 0>(x, keep) }"""
+    server.upload("pipe-filter", model(text), NO_OPENCL)
+    made(server, "pipe-cascade", chain("pipe-filter", double))
+    for rows, kept in (([[0, 0, 0]], []), ([[0, 0, 0], [1, 1, 1]], [[2, 2, 2]])):
+        answer = server.answer("pipe-cascade", {"x": rows}, deadline_ms=60000)
+        assert answer["outputs"] == {"y": kept}
+
+
 def test_pipelines_nest_four_deep_as_one_graph(server, double):
     inner = double
     for depth in range(1, 5):
