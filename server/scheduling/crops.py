@@ -7,7 +7,7 @@ from typing import NamedTuple
 from duolane.server.scheduling.messages import Refused, TooBusy
 
 # The part of a pipeline's device time, spent on requests that then miss, that calls for caution.
-MUCH_WASTE = 0.03
+MUCH_WASTE = 0.02
 LATE_WASTE = 0.25  # of a late answer's time. It may still be of use, and says little about crops
 WASTE_MEMORY = 256  # requests
 FEWEST_REQUESTS = 128
