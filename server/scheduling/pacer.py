@@ -247,12 +247,25 @@ class Pacer:
             shortage: Shortage = "others"
             if sequence.first_token_ns and finish_ns - now_ns > (prompt.due_ns - now_ns) * usable:
                 shortage = "first_token"
-            elif not makes_late(protected, before_ns, after_ns, now_ns, usable):
+            elif not (
+                makes_late(protected, before_ns, after_ns, now_ns, usable)
+                or self._takes_reserved(spans, prompt.span(now_ns), new, now_ns)
+            ):
                 if not sequence.first_token_ns and index:
                     prompt.due_ns = max(prompt.due_ns, now_ns + STRETCH * (finish_ns - now_ns))
                 timeline.batches.insert(index, prompt)
                 return None
         return self._refuse(shortage, route, finish_ns - sequence.arrived_ns)
+
+    def _takes_reserved(self, spans: list[Span], prompt: Span, new: Cadence, now_ns: int) -> bool:
+        """Whether a generation would leave too little for pipelines' steps that are to come."""
+        timeline = self._timeline
+        if not timeline.reserved.claims:
+            return False
+        before, after = (timeline.reserved.among(each) for each in (spans, [*spans, prompt]))
+        finishes_ns = zip(after, new.finishes_ns(after, now_ns), strict=True)
+        after_ns = [ns for span, ns in finishes_ns if span is not prompt]
+        return makes_late(before, timeline.finishes_ns(before, now_ns), after_ns, now_ns, 1)
 
     def _refuse(self, shortage: Shortage, route: StepRoute, predicted_ns: int = 0) -> Unpromised:
         """Its time to retry is when the first of the sequences under way is sure to have ended."""

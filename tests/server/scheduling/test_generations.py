@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from duolane.server.scheduling.crops import ONE, Caution
 from duolane.server.scheduling.messages import Request, Worker
+from duolane.server.scheduling.pipelines import Stage
 from duolane.server.scheduling.scheduler import Scheduler
 from duolane.server.scheduling.simulator import simulate
 from tests.server.scheduling.scenes import (
@@ -48,6 +50,15 @@ def is_kept(generated):
 def test_alone_a_generation_goes_as_fast_as_it_can_whatever_it_was_promised():
     [alone] = play(LanguageModel(STEPS).at(0, first=5000, gap=500))
     assert alone.tokens_ns[0] < 51 * MS and longest_gap_ns(alone) < 10.1 * MS
+
+
+@pytest.mark.parametrize(("deadline", "is_admitted"), [(220, False), (2000, True)])
+def test_a_generation_leaves_the_time_of_a_pipelines_steps_to_come(deadline, is_admitted):
+    scheduler, model = Scheduler(CPU), Model(SHARED_CPU, 100, {1: 100})
+    stages = [Stage(model.routes, ONE), Stage(model.routes, ONE, [0])]
+    scheduler.pipelines.admit(model.at(0, deadline)[1], stages, 0, Caution.HOPEFUL)
+    _, generated = LanguageModel(STEPS).at(0, first=100, gap=40)
+    assert (scheduler.admit(generated.sequence, generated.routes, 0) is None) == is_admitted
 
 
 def test_streams_join_and_leave_a_batch_at_any_step():
