@@ -6,6 +6,7 @@ without flash attention, whichever is faster.
 
 import asyncio
 import json
+import statistics
 import subprocess
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
@@ -73,7 +74,7 @@ def _ours(server: Server, precision: str) -> list[float]:
 
     prompts = [asyncio.run(together([each]))[0] for each in requests(3, PROMPT, 1)]
     return [
-        1000 * PROMPT / np.median([p.latency_ms for p in prompts]),
+        1000 * PROMPT / statistics.median([p.latency_ms for p in prompts]),
         *map(decoding, (1, STREAMS)),
     ]
 
