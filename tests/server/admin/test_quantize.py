@@ -153,7 +153,7 @@ def test_fp16_is_refused_where_no_device_has_it(server, quantized, has_fp16):
     if has_fp16:
         pytest.skip("a device here has FP16")
     response = quantize(server, "to-quantize", ROWS, precision="fp16")
-    assert_error(response, 400, "bad_input", "CUDA GPU", "cl_khr_fp16", "Ask for int8")
+    assert_error(response, 400, "bad_input", "needs a GPU", "cl_khr_fp16", "Ask for int8")
 
 
 def test_a_model_with_nothing_to_quantize_says_so(server):

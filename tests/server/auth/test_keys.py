@@ -126,7 +126,8 @@ def test_every_route_but_health_needs_a_key_and_every_change_an_admins(server):
         forbidden = ["team", "team-admin"] if "{name}" in template else []
         forbidden += ["metrics"] if path != "/metrics" else []
         reads = method == "get" and "/file" not in path and "/uploads" not in path
-        if not (reads or path.endswith(("predict", "infer", "index", "embeddings", "rerank"))):
+        calls = ("predict", "infer", "index", "embeddings", "rerank", "completions")
+        if not (reads or path.endswith(calls)):
             forbidden.append("infer")
         for who in forbidden:
             assert_error(server.request(method, path, headers=bearer(who)), 403, "forbidden")
