@@ -2,9 +2,9 @@
 
 A step gives a token to each of a generator's sequences that is past its prompt. A prompt is a
 batch on the timeline, due with its first token, and while it is first each step takes a chunk.
+Short prompts right behind it share its last step.
 """
 
-from bisect import bisect_right
 from collections.abc import Collection, Iterable
 from operator import attrgetter
 
@@ -15,6 +15,7 @@ from duolane.server.scheduling.demand import DeviceDemand
 from duolane.server.scheduling.messages import Request, Route
 from duolane.server.scheduling.occupancy import HELD_PER_FREE
 from duolane.server.scheduling.policy import MARGIN, PATIENCE_NS, PIECE_NS, STRETCH
+from duolane.server.scheduling.prompts import Chunks, find_prefix, prompt_size
 from duolane.server.scheduling.sequences import (
     UNIT_NS,
     Shortage,
@@ -86,7 +87,7 @@ class Pacer:
         cache = route.cache
         route.decoding.costs.age(now_ns)
         route.prefilling.costs.age(now_ns)
-        found = _find_prefix(sequence, route)
+        found = find_prefix(sequence, route)
         sequence.computed = sequence.cached_tokens = len(found) * cache.block_tokens
         if refusal := _too_tight(sequence, route):
             return refusal
@@ -302,11 +303,15 @@ class Pacer:
         due_ns = min(map(_token_due_ns, self.routes))
         if prompt and sequence and sequence.route is route:
             room_ns = min(cadence.chunk_ns, cadence.start_by_ns - now_ns)
-            rows.append(sequence)
-            counts.append(_cut_chunk(prompt, sequence, route, room_ns))
-            size += route.profile.chunk_size(sequence.computed, counts[-1])
-            # Whatever delays this chunk delays the rest of the prompt.
-            way, due_ns = route.prefilling, min(due_ns, prompt.due_ns)
+            chunks = Chunks(route, size, room_ns, due_ns)
+            chunks.add_first(prompt, sequence)
+            for behind in self._timeline.batches[1:]:
+                other = self._prompts.get(behind)
+                if not (other and chunks.add_whole(behind, other, now_ns)):
+                    break
+            rows += chunks.counts
+            counts += chunks.counts.values()
+            way, size, due_ns = route.prefilling, size + chunks.size, chunks.due_ns
         else:
             way = route.decoding
         request = _request(rows, way, route, size)
@@ -337,48 +342,14 @@ def _request(rows: list[TokenSequence], way: Route, route: StepRoute, size: int)
     )
 
 
-def _prompt_size(sequence: TokenSequence, route: StepRoute, computed: int) -> int:
-    return route.profile.chunk_size(computed, sequence.prompt_tokens - computed)
-
-
 def _prompt_batch(sequence: TokenSequence, route: StepRoute, now_ns: int) -> Batch:
-    size = _prompt_size(sequence, route, sequence.computed)
+    size = prompt_size(sequence, route, sequence.computed)
     due_ns = sequence.arrived_ns + sequence.first_token_ns
     if not sequence.first_token_ns:
         due_ns = now_ns + PATIENCE_NS + STRETCH * route.prefilling.costs.predict_ns(size or 1)
     request = _request([sequence], route.prefilling, route, size)
     request = replace(request, deadline_ns=due_ns if sequence.first_token_ns else None)
     return Batch(route.prefilling, Ticket(request, due_ns, False), False, Kind.PROMPT)
-
-
-def _find_prefix(sequence: TokenSequence, route: StepRoute) -> list[int]:
-    """The last token of a prompt is always computed, since the first of the answer comes of it."""
-    cache = route.cache
-    cache.name_blocks(sequence.names, sequence.owner, sequence.tokens)
-    return cache.find(sequence.names[: (sequence.prompt_tokens - 1) // cache.block_tokens])
-
-
-def _cut_chunk(prompt: Batch, sequence: TokenSequence, route: StepRoute, room_ns: int) -> int:
-    """How many tokens of the prompt go in this step. Its batch is left with the rest."""
-    cache, profile, costs = route.cache, route.profile, route.prefilling.costs
-    found = _find_prefix(sequence, route)  # another may have computed more of it meanwhile
-    if (known := len(found) * cache.block_tokens) > sequence.computed:
-        own = sequence.blocks[: len(found)]
-        sequence.blocks[: len(found)] = cache.take(found, len(found))
-        cache.release(own)
-        sequence.cached_tokens += known - sequence.computed
-        sequence.computed = known
-    start = sequence.computed
-    choices = range(1, 1 + min(sequence.prompt_tokens - start, route.most_chunk_tokens))
-    fitting = bisect_right(
-        choices,
-        room_ns,
-        key=lambda tokens: costs.predict_ns(profile.chunk_size(start, tokens) or 1),
-    )
-    tokens = max(1, fitting)
-    prompt.size = _prompt_size(sequence, route, start + tokens)
-    prompt.cost_ns = costs.predict_ns(prompt.size) if prompt.size else 0
-    return tokens
 
 
 def _note_computed(sequence: TokenSequence, route: StepRoute, count: int) -> None:
@@ -398,7 +369,7 @@ def _too_tight(sequence: TokenSequence, route: StepRoute) -> Unpromised | None:
     if 0 < sequence.per_token_ns < gap_ns:
         return Unpromised("per_token", gap_ns)
     prompt_ns = route.prefilling.costs.fastest_ns(
-        _prompt_size(sequence, route, sequence.computed) or 1
+        prompt_size(sequence, route, sequence.computed) or 1
     )
     first_ns = int((prompt_ns + step_ns * (1 + prompt_ns // PIECE_NS)) / (1 - MARGIN))
     if 0 < sequence.first_token_ns < first_ns:

@@ -80,6 +80,14 @@ def test_a_short_prompt_passes_a_long_one():
     assert short.tokens_ns[0] < 200 * MS
 
 
+def test_short_prompts_share_a_step_but_a_prefix_that_they_share_is_computed_once():
+    model = LanguageModel(STEPS)
+    prompts = [1] * 20, [2] * 20, [3] * 20, [3] * 21
+    _, *together, twin = play(model.at(0), *(model.at(1, prompt) for prompt in prompts))
+    assert len({each.tokens_ns[0] for each in together}) == 1
+    assert twin.sequence.cached_tokens == 16
+
+
 @pytest.mark.parametrize(("promise", "shortage"), [("first", "first_token"), ("gap", "per_token")])
 def test_what_an_idle_server_cannot_keep_is_refused_with_an_offer_that_it_takes(promise, shortage):
     [refused] = play(LanguageModel(STEPS).at(0, prompt=300, **{promise: 9}))
