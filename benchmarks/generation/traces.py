@@ -10,7 +10,7 @@ from benchmarks.servers import Server
 from duolane.server.loadgen.arrivals import RequestClass, plan_requests
 from duolane.server.loadgen.client import send_as_planned
 from duolane.server.loadgen.generations import LAST_TOKEN, completions
-from duolane.server.loadgen.report import LoadReport, find_capacity, summarize
+from duolane.server.loadgen.report import TARGET, LoadReport, find_capacity, summarize
 from duolane.server.loadgen.trace import read_lengths, read_trace
 
 
@@ -18,7 +18,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("traces").add_argument
     add("--trace", type=Path, help="a CSV of TIMESTAMP, ContextTokens and GeneratedTokens")
     add("--length-scale", type=float, default=0.125, help="multiplies the trace's lengths")
-    add("--requests", type=int, default=60, help="in each run")
+    add("--requests", type=int, default=80, help="in each run")
     add("--skip", type=int, default=1000, help="requests at the trace's start")
     add("--first-token-ms", type=float, default=2000, help="the promise")
     add("--per-token-ms", type=float, default=200, help="the promise")
@@ -31,12 +31,14 @@ def measure(options: Namespace) -> Figures:
         raise SystemExit("Give --trace, such as a file of Azure's LLM inference traces of 2023.")
     figures = Figures(options.json, "Weights", "Server", "Requests/s")
     for precision in options.precisions:
-        capacities = []
+        theirs = 0.0
         for batch in options.llama_batch:
             with llama_server(precision, batch) as peer:
                 run = partial(_run, options, figures, (precision, f"llama-server {batch}"), peer)
-                capacities.append(find_capacity(run, options.guess).held)
-        theirs = max((held.rate for held in capacities if held), default=0)
+                if theirs and run(theirs).worst_share < TARGET:
+                    continue  # an earlier size is better
+                if held := find_capacity(run, theirs or options.guess).held:
+                    theirs = max(theirs, held.rate)
         with duolane_generating(options.data_dir) as server:
             run = partial(_run, options, figures, (precision, "Duolane"), server)
             held = find_capacity(run, 2 * theirs or options.guess).held

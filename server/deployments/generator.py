@@ -90,7 +90,8 @@ class StepProfiler:
         self._model = model
         self._generator = generator
         self._blocks: list[int] = []
-        self._guess_ns = FIRST_GUESS_NS
+        route = generator.route
+        self._guess_ns = route.profile.ns_by_rows[1] if route else FIRST_GUESS_NS
         self._trip_ns = FIRST_GUESS_NS
 
     async def run(self) -> bool:
@@ -109,12 +110,18 @@ class StepProfiler:
         generator.set_profile(profile, self._trip_ns)
         return True
 
+    @property
+    def _longest_ns(self) -> int:
+        """Twice this, which the next size may take, must fit between other generations' steps."""
+        slack_ns = self._dispatcher.slack_ns(self._generator.instance.handle.worker)
+        return min(LONGEST_PROBE_NS, slack_ns // 3)
+
     async def _time_rows(self) -> dict[int, int]:
         ns_by_rows, rows = {}, 1
         await self._step([0], [1])  # the first one reads the weights from disk
         while rows <= len(self._blocks):
             ns_by_rows[rows] = await self._best_ns([0] * rows, [1] * rows)
-            if ns_by_rows[rows] > LONGEST_PROBE_NS and rows > 1:
+            if ns_by_rows[rows] > self._longest_ns and rows > 1:
                 break
             rows *= 2
         return ns_by_rows
@@ -123,7 +130,7 @@ class StepProfiler:
         """StepProfile's `read_ns`, `token_ns` and `pair_ns`."""
         room = min(TIMED_CONTEXT, self._generator.context, len(self._blocks) * BLOCK_TOKENS)
         chunk = min(SHORTEST_CHUNK, room // 2)
-        while await self._step([0], [chunk]) < LONGEST_PROBE_NS / 2 and 8 * chunk <= room:
+        while await self._step([0], [chunk]) < self._longest_ns / 2 and 8 * chunk <= room:
             chunk *= 2
         first_ns = await self._best_ns([0], [chunk])
         start, until_ns = 0, monotonic_ns() + LONGEST_PROMPT_NS

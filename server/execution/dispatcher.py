@@ -183,6 +183,9 @@ class Dispatcher:
     def backlog_ns(self, route: Route) -> int:
         return self._scheduler.backlog_ns(route.worker, monotonic_ns())
 
+    def slack_ns(self, worker: Worker) -> int:
+        return self._scheduler.slack_ns(worker)
+
     def process(self, route: Route) -> WorkerProcess:
         return self._processes[route.worker.id]
 

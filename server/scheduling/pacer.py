@@ -133,11 +133,13 @@ class Pacer:
         first = timeline.batches[0] if timeline.batches else None
         if first in self._prompts:
             return self._step(first, cadence, now_ns)
-        if not any(map(_is_decoding, self.routes)):
+        if not (workers := [r.decoding.worker for r in self._free_routes() if _is_decoding(r)]):
             return None
         if first is None:
             self._turn_used_ns = TURN_NS  # what comes next has the first turn
             return self._step(None, cadence, now_ns)
+        if first.route.worker in workers and now_ns > self._stepped_ns:
+            return self._step(None, cadence, now_ns)  # so that it has a whole gap to run in
         if now_ns + first.span(now_ns).blocking_ns >= cadence.start_by_ns:
             return self._step(None, cadence, now_ns)
         if self._has_turn(first, now_ns) and self._has_time(cadence, now_ns):
@@ -172,6 +174,11 @@ class Pacer:
         batches = self._timeline.batches
         batches[:] = [batch for batch in batches if batch not in self._prompts]
         self._timeline.cadence = None
+
+    def _free_routes(self) -> list[StepRoute]:
+        """A worker that is timing a generator cannot be paused for a step of its own."""
+        busy = [b.route.worker for b in self._timeline.batches if b.started_ns is not None]
+        return [route for route in self.routes if route.decoding.worker not in busy]
 
     def _is_blocked(self, cadence: Cadence, now_ns: int) -> bool:
         """Whether a run that cannot be paused will go on beyond the next step's start."""
@@ -295,7 +302,8 @@ class Pacer:
 
     def _step(self, prompt: Batch | None, cadence: Cadence, now_ns: int) -> tuple[Batch, StartStep]:
         sequence = self._prompts[prompt] if prompt else None
-        ready = (r for r in self.routes if _is_decoding(r) or (sequence and sequence.route is r))
+        own = sequence and sequence.route
+        ready = (r for r in self._free_routes() if _is_decoding(r) or r is own)
         route = min(ready, key=_TURN)
         rows = [each for each in route.sequences if each.made_tokens]
         counts = [1] * len(rows)

@@ -72,6 +72,11 @@ class Scheduler:
         """How long the work that is planned on the worker's device should take."""
         return self._timelines[worker.device].backlog_ns(now_ns)
 
+    def slack_ns(self, worker: Worker) -> int:
+        """How much other work fits between two steps on the worker's device."""
+        cadence = self._timelines[worker.device].cadence
+        return cadence.slack_ns if cadence else NEVER
+
     def submit(self, request: Request, now_ns: int) -> Admitted | Refused:
         """Admit or refuse. An admitted request ends in a Start, Expire, Displace or `cancel`."""
         decision = self._decide(request, now_ns)

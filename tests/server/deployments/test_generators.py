@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.live import assert_error, eventually, running
@@ -54,6 +56,18 @@ def test_a_language_model_still_takes_tensors(server, small_cache):
     body = {"inputs": inputs, "outputs": [{"name": "logits"}]}
     [logits] = server.post("/v2/models/small-cache/infer", json=body).json()["outputs"]
     assert logits["data"] == pytest.approx(reference.logits(PROMPT[:3]).ravel(), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_generations_go_on_while_another_model_is_timed_in_their_worker(
+    server, small_cache, tmp_path
+):
+    form, (text, _) = decoder_form(tmp_path, seed=7), text_and_cached(server, "small-cache")
+    with ThreadPoolExecutor(1) as thread:
+        upload = thread.submit(server.put, "/models/second-decoder", files=form)
+        while not upload.done():
+            assert text_and_cached(server, "small-cache")[0] == text
+    assert upload.result().json()["generation"]["ms_by_streams"]["1"] > 0
 
 
 @pytest.mark.slow

@@ -170,6 +170,15 @@ def test_steps_pause_a_long_batch_and_share_the_device_with_it():
     assert longest_gap_ns(stream[1]) < 70 * MS and 3500 * MS < outcome.ended_ns < 4500 * MS
 
 
+@pytest.mark.parametrize("probe_ms", [0, 100, 103])
+def test_a_run_in_the_generators_own_worker_is_never_paused_for_a_step(probe_ms):
+    stream = LanguageModel(STEPS).at(1, tokens=60, gap=60)
+    timed = Model([STEPS], throughput={1: 30})
+    probes = [timed.at(probe_ms + ms, alone=True, is_probe=True) for ms in range(0, 400, 37)]
+    outcomes = simulate(CPU, merged([stream], probes))
+    assert {outcome.ending for outcome in outcomes} == {"answered"} and is_kept(stream[1])
+
+
 def test_a_run_that_cannot_be_paused_is_refused_if_it_is_longer_than_a_promised_gap():
     model, slow = LanguageModel(STEPS), Model(SHARED_CPU, 200, {1: 200})
     stream = model.at(0, tokens=100, gap=50)
