@@ -21,6 +21,7 @@ def refusal_to_start(*flags):
     return ended.stderr
 
 
+@pytest.mark.slow
 def test_everything_is_there_after_a_restart_even_with_a_damaged_cache(tmp_path):
     data, network, inputs = tmp_path / "data", mlp(8, 16, 4), {"x": normal(2, 8)}
 
@@ -84,6 +85,7 @@ def paste(line):
 
 
 @pytest.mark.parametrize("has_hub", [True, False])
+@pytest.mark.slow
 def test_the_demos_curl_lines_work_as_pasted(tmp_path, has_hub):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
     with running(tmp_path / "data", "--demo", env={} if has_hub else offline) as server:

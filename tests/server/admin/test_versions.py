@@ -134,6 +134,7 @@ def test_swapping_under_load_loses_no_request(server):
     assert set(seen) == {1, 2, 3}
 
 
+@pytest.mark.slow
 def test_a_restart_keeps_aliases_staging_unloading_and_accepted_uploads(tmp_path):
     flags = ("--opencl-device", "none")
     graph, weights = with_external_data(scale(1))

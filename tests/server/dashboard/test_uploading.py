@@ -28,6 +28,7 @@ def upload(page, name, graph, config=NO_OPENCL):
     press(page, "Upload")
 
 
+@pytest.mark.slow
 def test_failed_uploads_leave_nothing_and_use_no_number_though_the_page_reloads(server, browser):
     with visit(browser, server, "/#/models") as page:
         expect(page.locator(".drop")).to_be_visible()

@@ -1,6 +1,7 @@
 """Which engine the latency lane uses, and why."""
 
 import numpy as np
+import pytest
 
 from tests.live import assert_error, eventually, running
 from tests.onnx_models import assert_matches, mlp, model, normal, npy
@@ -120,6 +121,7 @@ def test_a_failed_kernel_build_is_explained_and_the_model_still_serves(tmp_path)
         assert_matches(server.answer("net", inputs, mode="latency")["outputs"], network, inputs)
 
 
+@pytest.mark.slow
 def test_a_plan_is_tuned_on_request_and_one_over_the_budget_is_tiled_or_explained(tmp_path):
     def convolution(side, head):
         return model(

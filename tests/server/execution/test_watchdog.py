@@ -8,6 +8,7 @@ import pytest
 from duolane.server.background import Signal
 from duolane.server.config import read_settings
 from duolane.server.execution.watchdog import TICK_S, _Watch
+from duolane.server.scheduling.messages import Worker
 
 
 @pytest.mark.parametrize(("kind", "stuck_after_s"), [("cpu", 0.1), ("gpu", 2.1)])
@@ -19,7 +20,7 @@ def test_a_run_on_cuda_has_time_to_build_its_plans(kind, stuck_after_s):
         pid=1, is_paused=False, unstuck=Event(), set_stuck=lambda until_ns: None
     )
     handle = SimpleNamespace(
-        worker=SimpleNamespace(device=kind),
+        worker=Worker(0, "throughput", kind),
         process=process,
         session_device=SimpleNamespace(kind=kind),
     )

@@ -46,16 +46,16 @@ def test_the_histograms_hold_what_the_answers_say(server):
 
 
 def test_late_and_refused_requests_are_counted_apart(server):
-    server.upload("missed", scale(2), NO_OPENCL)
-    assert 'duolane_errors_total{code="overloaded",model="missed"} 0' in server.get("/metrics").text
-    server.answer("missed", X, deadline_ms=0.001, on_miss="run")
-    server.predict("missed", X, deadline_ms=0.001)
-    assert server.metric("duolane_answers_total", model="missed", outcome="late") == 1
-    assert server.metric("duolane_answers_total", model="missed", outcome="on_time") == 0
-    assert server.metric("duolane_late_answers_total", model="missed", cause="admitted_late") == 1
-    assert server.metric("duolane_errors_total", model="missed", code="deadline_too_tight") == 1
-    server.delete("/models/missed")
-    assert '"missed"' not in server.get("/metrics").text
+    server.upload("tardy", scale(2), NO_OPENCL)
+    assert 'duolane_errors_total{code="overloaded",model="tardy"} 0' in server.get("/metrics").text
+    server.answer("tardy", X, deadline_ms=0.001, on_miss="run")
+    server.predict("tardy", X, deadline_ms=0.001)
+    assert server.metric("duolane_answers_total", model="tardy", outcome="late") == 1
+    assert server.metric("duolane_answers_total", model="tardy", outcome="on_time") == 0
+    assert server.metric("duolane_late_answers_total", model="tardy", cause="admitted_late") == 1
+    assert server.metric("duolane_errors_total", model="tardy", code="deadline_too_tight") == 1
+    server.delete("/models/tardy")
+    assert '"tardy"' not in server.get("/metrics").text
 
 
 def test_callers_cannot_add_series(server, double):

@@ -49,6 +49,7 @@ def test_a_config_change_loads_nothing_and_each_version_keeps_its_own_config(ser
     assert server.answer("reconfigured/versions/4", inputs)["outputs"] == {"y": [[1, 1, 1]] * 3}
 
 
+@pytest.mark.slow
 def test_versions_without_traffic_leave_memory_are_not_loaded_at_a_start_and_come_back(tmp_path):
     with running(tmp_path / "data", *CPU_ONLY, "--idle-version-s", "0.5") as server:
         for number in (1, 2, 3, 4):

@@ -25,6 +25,7 @@ def flags(repository):
     return "--opencl-device", "none", "--model-repository", repository
 
 
+@pytest.mark.slow
 def test_a_repository_is_warm_when_ready_and_is_followed_over_restarts(tmp_path):
     data, repository = tmp_path / "data", tmp_path / "models"
     files = {"a/3/model.onnx": onnx(3), "a/7/model.onnx": onnx(7), "b.onnx": onnx(3)}
