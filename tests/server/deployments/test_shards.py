@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import metadata
@@ -146,7 +147,13 @@ def test_a_model_without_shards_has_a_worker_on_each_device(two):
     [(1, signal.SIGKILL, "killed"), (0, signal.SIGSEGV, "crashed"), (1, None, "hung")],
 )
 def test_a_rank_that_dies_or_hangs_in_a_run_is_replaced_with_its_group(two, rank, number, cause):
+    def is_quiet():
+        busy_s = two.metric("duolane_device_busy_seconds_total")
+        time.sleep(1)
+        return two.metric("duolane_device_busy_seconds_total") == busy_s
+
     assert_right(two, "split", tokens(5))
+    eventually(is_quiet)  # after a death the server tests the model, and those runs are nobody's
     ranks, deaths = ranks_of(two), two.metric("duolane_worker_deaths_total", cause=cause)
     ranks[1].suspend()
     with ThreadPoolExecutor(1) as thread:
