@@ -50,12 +50,13 @@ class Outcome:
     on_time: float
     goodput: float
     # Parts of the device's time: for photos that then got no answer, and for late answers.
+    # The first also has the server's own timing runs, which it does only while it is quiet.
     failed: float
     late: float
 
 
 def main() -> None:
-    parser = flags("pipelines", __doc__, rounds=3, seconds=6)
+    parser = flags("pipelines", __doc__, rounds=3, seconds=12)
     parser.add_argument(
         "--deadline", type=float, default=5, help="in mean times of the pipeline on an idle server"
     )
