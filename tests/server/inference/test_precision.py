@@ -24,7 +24,7 @@ def precision(server, **params):
 @pytest.fixture(scope="module")
 def variant(server):
     """Its time goes into reading weights, so a quarter of the bytes is much faster anywhere."""
-    server.upload("either", mlp(2048, 4096, 4), NO_OPENCL | {"batching": False})
+    server.upload("either", mlp(2048, 7168, 4), NO_OPENCL | {"batching": False})
     assert precision(server, precision="auto", **IMPOSSIBLE) == "fp32"
     assert_error(server.predict("either", ROW, precision="int8"), 400, "bad_input", "/quantize")
     return quantize(server, max_error=10, min_agreement=0)
@@ -50,11 +50,16 @@ def test_a_pipelines_steps_take_their_variants_in_the_same_way(server, variant):
 
 
 def test_a_422_under_auto_offers_the_variants_time(server, variant):
-    full, auto = (
-        server.predict("either", ROW, deadline_ms=0.001, precision=wanted).json()["fastest_ms"]
-        for wanted in ("fp32", "auto")
-    )
+    def offer(wanted):
+        """An offer includes its own request's decoding, which varies, so take the least of many."""
+        tries = (
+            server.predict("either", ROW, deadline_ms=0.001, precision=wanted) for _ in range(20)
+        )
+        return min(each.json()["fastest_ms"] for each in tries)
+
+    full, auto, int8 = offer("fp32"), offer("auto"), offer("int8")
     assert auto < full
+    assert abs(auto - int8) < abs(auto - full)
 
 
 def test_a_variant_under_its_floor_serves_only_when_it_is_named(server, variant):
