@@ -14,11 +14,17 @@ from duolane.models.config.pipeline import DETECTIONS, PipelineConfig, StepConfi
 from duolane.models.errors import BadConfig, BadInput, DuolaneError, NotFound, NotReady
 from duolane.models.processing.interpreter import Interpreter
 from duolane.models.processing.media import Media, Reader
+from duolane.models.processing.tasks.classes import labelled_output
 from duolane.models.spec import VARIABLE, ModelSpec, TensorSpec
 from duolane.server.deployments.instance import Signature
 from duolane.server.deployments.leases import Lease
 from duolane.server.deployments.loaded_model import Deployment, LoadedModel
-from duolane.server.deployments.pipelines.wiring import Wiring, wire_model, wire_pipeline
+from duolane.server.deployments.pipelines.wiring import (
+    Wiring,
+    wire_model,
+    wire_pipeline,
+    with_labels,
+)
 from duolane.server.deployments.versions.index import VersionIndex
 from duolane.server.deployments.versions.states import DORMANT, VersionEntry
 from duolane.server.scheduling.crops import CropCounts, Outcomes
@@ -110,7 +116,7 @@ class Pipeline(Deployment):
             for step in self.graph.steps:
                 number, part = found[step.model, step.version]
                 parts[step.name] = (
-                    part.wiring
+                    part.as_nested()
                     if isinstance(part, BoundPipeline)
                     else wire_model(step.model, number, part)
                 )
@@ -154,6 +160,7 @@ class BoundPipeline(Deployment):
         self.wiring = wiring
         self.steps = wiring.steps
         self.has_crops = wiring.has_crops
+        self.has_own_task = bool(config.labels) and not self.has_crops
         self.history = [pipeline.history[step.name] for step in self.steps]
         self.deployments = [step.deployment for step in self.steps]
         self.own_models = [step.deployment.model for step in self.steps]  # without variants
@@ -178,6 +185,12 @@ class BoundPipeline(Deployment):
     def is_outdated(self) -> bool:
         return any(model.why_closed for model in self.own_models)
 
+    def as_nested(self) -> Wiring:
+        """What a step that names this pipeline stands for."""
+        if not (self.has_own_task and (task := self.interpreter.task)):
+            return self.wiring
+        return with_labels(self.wiring, task, labelled_output(self.config, self.spec).name)
+
     def lease(self) -> Lease:
         """Keeps the pipeline and all its steps' versions."""
         lease = Lease()
@@ -197,8 +210,10 @@ class _Interpreter(Interpreter):
             self.images = readers[0].images if all(each.images for each in readers) else None
             self.texts = readers[0].texts if all(each.texts for each in readers) else None
         if wiring.results and not self.task:
-            answering = wiring.steps[wiring.results[0]].deployment.interpreter
-            self.task, self.ranker = answering.task, answering.ranker if self.texts else None
+            answering = wiring.steps[wiring.results[0]]
+            self.task = answering.task
+            if self.texts and not answering.labelled:
+                self.ranker = answering.deployment.interpreter.ranker
 
     def reader(self, media: Media) -> Reader:
         readers = []

@@ -16,6 +16,7 @@ from duolane.models.config.pipeline import (
     split_source,
 )
 from duolane.models.errors import BadConfig
+from duolane.models.processing.tasks.base import Task
 from duolane.models.processing.tasks.detections import Detector
 from duolane.models.processing.tasks.embeddings import Embedder
 from duolane.models.spec import VARIABLE, Shape, TensorSpec
@@ -39,6 +40,14 @@ class Output(NamedTuple):
     tensor: TensorSpec
 
 
+class Labelled(NamedTuple):
+    """The task of a nested pipeline that has `labels` of its own."""
+
+    task: Task
+    output: str  # as that pipeline names it
+    source: Source  # in the step that this is attached to
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Step:
     name: str  # `outer/inner` for one of a nested pipeline
@@ -49,6 +58,11 @@ class Step:
     after: Sequence[int] = ()
     reads_media: bool = True  # pictures, texts or crops may stand in for its `inputs`
     crops_of: int | None = None  # it runs once for each detection of this step
+    labelled: Labelled | None = None
+
+    @property
+    def task(self) -> Task | None:
+        return self.labelled.task if self.labelled else self.deployment.interpreter.task
 
     @property
     def from_request(self) -> dict[str, str]:
@@ -90,6 +104,13 @@ def wire_model(model: str, version: int, deployment: Deployment) -> Wiring:
         [0] if deployment.interpreter.task else [],
         {tensor.name: tensor for tensor in spec.optional_inputs},
     )
+
+
+def with_labels(wiring: Wiring, task: Task, output: str) -> Wiring:
+    """The same steps, whose only result is what `task` makes of one of their outputs."""
+    steps, source = list(wiring.steps), wiring.outputs[output].source
+    steps[source.step] = replace(steps[source.step], labelled=Labelled(task, output, source))
+    return replace(wiring, steps=steps, results=[source.step])
 
 
 def wire_pipeline(config: PipelineConfig, parts: Mapping[str, Wiring]) -> Wiring:
@@ -205,7 +226,7 @@ class _Graph:
         step, tensor = split_source(text)
         outputs = dict(self._outputs[step])
         for index in self._own_results(step):
-            if isinstance(task := self._steps[index].deployment.interpreter.task, Embedder):
+            if isinstance(task := self._steps[index].task, Embedder):
                 vector = TensorSpec(EMBEDDING, "FP32", (VARIABLE, task.width))
                 outputs.setdefault(EMBEDDING, Output(Source(index, EMBEDDING, True), vector))
         if tensor not in outputs:
@@ -220,7 +241,7 @@ class _Graph:
 
     def _detector(self, name: str, named: str) -> int:
         for index in self._own_results(named):
-            if isinstance(self._steps[index].deployment.interpreter.task, Detector):
+            if isinstance(self._steps[index].task, Detector):
                 return index
         raise _unfit(name, f"needs detections, but the model of step {named!r} has no `detect`")
 

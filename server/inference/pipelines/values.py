@@ -118,22 +118,23 @@ class MediaValues:
                 self._pipeline.history[index].crops.note(caller, crops, monotonic_ns())
 
     def answer(self) -> ItemOutputs:
-        """One task's results are left to the codec. Those of several are put together here."""
+        """The results of one model's task are left to the codec. Any others are made here."""
         wiring = self._pipeline.wiring
         main = self._ran[wiring.results[0] if wiring.results else 0]
         outputs = [
             {name: self._tensor(source, item) for name, (source, _) in wiring.outputs.items()}
             for item in range(len(self._media.items))
         ]
-        results = self._merged_results() if len(wiring.results) > 1 else None
+        is_labelled = any(self._steps[index].labelled for index in wiring.results)
+        results = self._merged_results() if len(wiring.results) > 1 or is_labelled else None
         if results and self._pipeline.has_crops:
             for each, result in zip(outputs, results, strict=True):
                 text = orjson.dumps(result[DETECTIONS], option=orjson.OPT_SERIALIZE_NUMPY)
                 each[DETECTIONS] = np.array([text.decode()], object)
         elif wiring.results and self._call.wants_items:  # the task reads its model's own names
             outputs = [{**own, **each} for own, each in zip(main.outputs, outputs, strict=True)]
-        has_own_task = bool(self._pipeline.config.labels) and not self._pipeline.has_crops
-        return ItemOutputs(main.items, outputs, None if has_own_task else cast(Any, results))
+        made = None if self._pipeline.has_own_task else cast(Any, results)
+        return ItemOutputs(main.items, outputs, made)
 
     def _reader(self, step: Step) -> tuple[Reader, Sequence[Any]]:
         interpreter = step.deployment.interpreter
@@ -177,10 +178,13 @@ class MediaValues:
     def _results_of(self, index: int) -> list[Result]:
         """The request's `top_k` and `threshold` are not for its crops."""
         step, ran = self._steps[index], self._ran[index]
-        task = step.deployment.interpreter.task
+        task, outputs = step.task, ran.outputs
         assert task
+        if labelled := step.labelled:
+            source = labelled.source._replace(step=index)
+            outputs = [{labelled.output: self._tensor(source, i)} for i in range(len(outputs))]
         options = self._call.options if step.crops_of is None else NO_OPTIONS
-        results = [task.result(*each, options) for each in zip(ran.items, ran.outputs, strict=True)]
+        results = [task.result(*each, options) for each in zip(ran.items, outputs, strict=True)]
         for crop, result in zip(self._crops.get(step.crops_of, ()), results, strict=False):
             for detection in cast(Any, result).get(DETECTIONS, ()):
                 detection["box"] = crop.in_original(detection["box"])

@@ -114,6 +114,24 @@ def test_a_crop_goes_on_through_further_steps_and_detectors(server, namer, embed
     assert square["detections"][3]["box"] == [90, 60, 120, 80]
 
 
+@pytest.mark.parametrize("config", [NAMES, {"image": {}, **NO_OPENCL}], ids=["other", "none"])
+def test_a_nested_pipeline_keeps_its_own_labels_whatever_its_model_has(server, namer, config):
+    server.upload("inner-colours", COLOURS, config)
+    french = {"labels": ["rouge", "vert", "bleu"]}
+    made(server, "pipe-french", [step("a", "inner-colours")], {"couleur": "a.y"}, french)
+    made(server, "pipe-wraps", [step("inner", "pipe-french")])
+    made(server, "pipe-wraps-again", [step("first", "colours"), step("outer", "pipe-wraps")])
+    made(server, "pipe-each", [step("find", "squares"), step("name", "pipe-wraps", each="find")])
+
+    alone, wrapped, [beside] = (
+        server.answer(name, photo(GREEN))["results"]
+        for name in ("pipe-french", "pipe-wraps", "pipe-wraps-again")
+    )
+    assert names(alone) == ["vert"] and wrapped == alone
+    assert beside["outer/inner/a.classes"] == alone[0]["classes"]
+    assert names(found(server, "pipe-each", photo(RED, BLUE))) == ["rouge", "bleu"]
+
+
 def test_models_of_different_sizes_read_one_picture_side_by_side(server, namer):
     described = made(server, "pipe-both", [step("find", "squares"), step("whole", "colours")])
     assert [each["name"] for each in described["inputs"]] == ["x", "whole.x"]
