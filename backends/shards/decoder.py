@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from duolane.backends.base import load_now
@@ -14,6 +15,7 @@ from duolane.backends.opencl.decoder.compiler import compile_decoder
 from duolane.backends.opencl.decoder.generator import PlanGenerator
 from duolane.backends.opencl.decoder.layout import Layout
 from duolane.backends.opencl.decoder.table import Limits
+from duolane.backends.opencl.group_limits import within_group_limits
 from duolane.backends.opencl.plan import Plan
 from duolane.backends.shards.encoder import write_part
 from duolane.backends.shards.parts import LockstepBackend, Manifest, part_folder
@@ -45,7 +47,8 @@ def _compile(
     limits = Limits(decoder.head.outputs, request.context, max(blocks, PROOF_BLOCKS), splits)
     plans, reports = [], []
     for rank, ((engine, part), layout) in enumerate(zip(parts, layouts, strict=True)):
-        compiled = compile_decoder(part, layout, limits, target_for(engine, layout))
+        compile_ = partial(compile_decoder, part, layout, limits, target_for(engine, layout))
+        compiled = within_group_limits(engine.driver, compile_)
         write_part(engine, compiled, part_folder(folder, rank))
         plans.append(compiled.plan)
         sizes = blocks * BLOCK_TOKENS * layout.token_bytes, compiled.plan.weight_bytes

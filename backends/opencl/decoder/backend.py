@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -38,6 +39,7 @@ class DecoderBackend:
         from duolane.backends.graph.decoder.reader import read_decoder
         from duolane.backends.opencl.decoder.compiler import compile_decoder
         from duolane.backends.opencl.decoder.layout import Layout
+        from duolane.backends.opencl.group_limits import within_group_limits
 
         driver = self.engine.driver
         decoder = read_decoder(request.model, request.context)
@@ -45,7 +47,9 @@ class DecoderBackend:
         target = target_for(self.engine, layout)
         blocks, splits = count_blocks(request, layout, target), count_splits(layout, target)
         limits = Limits(decoder.head.outputs, request.context, max(blocks, fewest_blocks), splits)
-        compiled = compile_decoder(decoder, layout, limits, target)
+        compiled = within_group_limits(
+            driver, partial(compile_decoder, decoder, layout, limits, target)
+        )
         plan = compiled.plan
         for what, size in (("weights", plan.weight_bytes), ("KV cache", plan.arena_bytes)):
             if size > target.max_buffer_bytes:

@@ -1,5 +1,6 @@
 """Lowers a decoder to a plan that runs one step. Its kernels are in kernels/decoder/."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from math import log2
 from typing import Any
@@ -34,9 +35,13 @@ _GPU_TILE_ROWS, _GPU_SLICES, _GPU_TEAM = 8, 8, 64
 
 
 def compile_decoder(
-    decoder: Decoder, layout: Layout, limits: Limits, target: Target
+    decoder: Decoder,
+    layout: Layout,
+    limits: Limits,
+    target: Target,
+    group_limits: Mapping[str, int],
 ) -> CompiledPlan:
-    step = StepLowering(decoder, layout, limits, target)
+    step = StepLowering(decoder, layout, limits, target, group_limits)
     # As an input and an output, the cache keeps its memory to itself. It is never copied.
     kept = {table.CACHE: step.cache}
     compiled = assemble(step.lowering, step.inputs | kept, step.outputs | kept)
@@ -50,7 +55,15 @@ def compile_decoder(
 class StepLowering:
     """The kernel calls of a step, in `lowering`."""
 
-    def __init__(self, decoder: Decoder, layout: Layout, limits: Limits, target: Target) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        layout: Layout,
+        limits: Limits,
+        target: Target,
+        group_limits: Mapping[str, int],
+    ) -> None:
+        """`group_limits` has the most items in a work-group, for layers whose kernels allow few."""
         self._decoder, self._layout, self._target = decoder, layout, target
         self._is_cpu = target.family == "cpu"
         # Two sums for each row, the two sides of a panel, and an activation must fit in registers.
@@ -58,7 +71,7 @@ class StepLowering:
         self._codes = self._is_cpu and layout.weight_type == "int8"
         self._coded_scales = self._tile_rows * GROUP // 2  # in floats, from the group's start
         self._coded_group = round_up(self._coded_scales + self._tile_rows, 16)
-        self._most, self._team = limits.counts, target.group_of(_GPU_TEAM)
+        self._most, self._group_limits = limits.counts, group_limits
         self._kind = TOKENS  # which rows the next calls work on
         self._streams: dict[str, int] = {}  # the kind of each one's rows
         self._width = round_up(decoder.embedding.inputs, GROUP)
@@ -85,6 +98,13 @@ class StepLowering:
         kind = self._streams[stream.port.name]
         return AllReduce(stream.after, stream.port.offset, self._width, kind, tile)
 
+    @property
+    def _team(self) -> int:
+        return self.lowering.target.group_of(_GPU_TEAM)
+
+    def _begin(self, layer: str) -> None:
+        self.lowering.begin(layer, self._group_limits.get(layer))
+
     def _stream(self) -> View:
         """Memory for the stream's next values. A shard's are named, to be found and summed."""
         stream = self._rows(self._width)
@@ -105,14 +125,14 @@ class StepLowering:
         )
         for number, (attention, mlp) in enumerate(decoder.layers):
             mixed = self._attention(stream, attention, self.cache.slice(1, number, 1))
-            lowering.layer = "output"
+            self._begin("output")
             if attention is decoder.layers[-1][0]:  # from here on, no other row needs these
                 self._kind = WANTED
                 stream = self._prepared(stream, picks=True)
             if self._codes or self._kind == WANTED:
                 mixed = self._prepared(mixed, picks=self._kind == WANTED, codes=self._codes)
             stream = self._mlp(self._added(stream, mixed, attention.output), mlp)
-        lowering.layer = "head"
+        self._begin("head")
         x = self._prepared(stream, decoder.norm, codes=self._codes)
         shape = (MOST_SEQUENCES, round_up(decoder.head.outputs, GROUP))
         logits = lowering.scratch(shape, rows=Rows(WANTED, MOST_SEQUENCES))
@@ -120,7 +140,7 @@ class StepLowering:
         return logits
 
     def _embed(self, weights: View) -> View:
-        self.lowering.layer = "embedding"
+        self._begin("embedding")
         reads, stream = {"step": self._table, "w": weights}, self._stream()
         if (positions := self._decoder.positions) is not None:
             reads["positions"] = self.lowering.constant(padded_rows(positions))
@@ -138,13 +158,13 @@ class StepLowering:
 
     def _attention(self, stream: View, attention: Attention, cache: View) -> View:
         decoder, lowering = self._decoder, self.lowering
-        lowering.layer = "heads"
+        self._begin("heads")
         x = self._prepared(stream, attention.norm, codes=self._codes)
         q = lowering.scratch((MOST_STEP_TOKENS, decoder.heads * self._layout.head_width))
         panels, writes = self._layout.heads(attention), {"y": q, "cache": cache}
         self._product(x, panels, "heads", self._rotary, writes, has_rotary=bool(self._rotary))
 
-        lowering.layer = "attention"
+        self._begin("attention")
         mixed = self._rows(round_up(attention.output.inputs, GROUP))
         scale = lowering.constant(np.array([attention.scale * log2(np.e)], np.float32))
         reads = {"q": q, "cache": cache, "scale": scale}
@@ -160,13 +180,13 @@ class StepLowering:
         return mixed
 
     def _mlp(self, stream: View, mlp: Mlp) -> View:
-        self.lowering.layer = "up"
+        self._begin("up")
         x = self._prepared(stream, mlp.norm, codes=self._codes)
         inner = self._rows(round_up(mlp.up.outputs, GROUP))
         panels = self._layout.gated(mlp) if mlp.gate else self._layout.plain(mlp.up)
         finish = "gated" if mlp.gate else "activated"
         self._product(x, panels, finish, {}, {"y": inner}, activation=mlp.activation)
-        self.lowering.layer = "down"
+        self._begin("down")
         x = self._prepared(inner, codes=True) if self._codes else inner
         return self._added(stream, x, mlp.down)
 
@@ -213,7 +233,8 @@ class StepLowering:
             reads["w"] = self.lowering.constant(panels.data)
         if panels.bias is not None:
             reads["bias"] = self.lowering.constant(panels.bias)
-        items = self._target.group_of(_GPU_SLICES * self._layout.side)
+        side = self._layout.side
+        items = max(side, self.lowering.target.group_of(_GPU_SLICES * side))
         rows = _BAND_ROWS if self._is_cpu else self._tile_rows
         self._launch(
             "product",
@@ -221,7 +242,7 @@ class StepLowering:
             writes,
             Extent(self._kind, per=rows, times=len(panels.data)),
             items,
-            SLICES=items // self._layout.side,
+            SLICES=items // side,
             BAND_ROWS=rows,
             PANELS=len(panels.data),
             DEPTH=panels.depth,

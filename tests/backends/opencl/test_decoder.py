@@ -32,6 +32,7 @@ from tests.backends.generating import (
     step_of,
 )
 from tests.backends.opencl.oclgrind import Trial
+from tests.backends.opencl.test_gpu_runtime import limit_kernels
 
 SEQUENCES = random_sequences(500, 257, 1, 16, 17, 64, 65, 2, 3, 4, 5, 6, 7, 8)
 ODD = {"width": 72, "heads": 3, "kv_heads": 1, "inner": 100, "vocabulary": 333}
@@ -83,6 +84,23 @@ def test_logits_are_right_and_the_same_in_any_company(
 def test_a_graph_of_fused_operators_passes_its_proof(backend, device, tmp_path, dtype):
     with generator_of(backend, device, genai_file(tmp_path / "model.onnx", dtype)) as (_, report):
         assert report.weight_type == f"fp{8 * np.dtype(dtype).itemsize}"
+
+
+@slow
+def test_on_a_gpu_each_kernel_keeps_within_its_own_work_group_limit(
+    backend, device, engine, tmp_path, monkeypatch
+):
+    backend.engine = engine.posing_as("gpu").backend
+    model = decoder_file(tmp_path, "llama", "bfloat16", layers=1)
+    limit_kernels(monkeypatch, ("product", "attend"), 48)
+    with generator_of(backend, device, model) as (generator, _):  # so it has passed its proof
+        launches = generator.runner.plan.launches
+    assert {each.group for each in launches if each.kernel.startswith(("product", "attend"))} == {
+        (32,)
+    }
+    limit_kernels(monkeypatch, "product", 16)
+    with pytest.raises(UnsupportedModel, match="only 16 items in a work-group"):
+        backend.build(GeneratorRequest(model, device, CONTEXT, None, 1 << 30), tmp_path)
 
 
 def test_weights_that_an_exporter_widened_are_narrowed_again(engine, tmp_path):
@@ -166,7 +184,7 @@ def test_gpu_kernels_have_no_races_or_stray_accesses(tmp_path, family, int8, ite
     model = decoder_file(tmp_path, family, "bfloat16", int8=int8, layers=1, width=48, inner=40)
     sequences, limits = random_sequences(18, 1), Limits(320, CONTEXT, 76)
     decoder = read_decoder(model, CONTEXT)
-    step = StepLowering(decoder, Layout.of(decoder, target), limits, target)
+    step = StepLowering(decoder, Layout.of(decoder, target), limits, target, {})
     inputs = plan_inputs(step_of(sequences, {0: (0, 18), 1: (0, 1)}), limits)
     calls = []
     for call in step.lowering.calls:
