@@ -87,13 +87,15 @@ async def serve(settings: Settings) -> None:
         pool = await stack.enter_async_context(open_pool(catalog, settings))
         limits = QueueLimits(settings.max_queue, settings.max_queue_mib << 20)
         dispatcher = Dispatcher(pool, limits)
-        builder = Builder(catalog, dispatcher, settings, folder.staging)
+        residency = Residency(pool, dispatcher, settings.memory_budget_mib << 20)
+        builder = Builder(
+            catalog, dispatcher, settings, folder.staging, residency.relieve_for_build
+        )
         cache = BuildCache(folder.cache / "models", folder.staging)
 
         # Deployments
         sessions = SessionLoader(pool, dispatcher)
         planner = Planner(pool, dispatcher, builder, cache, sessions, settings)
-        residency = Residency(pool, dispatcher, settings.memory_budget_mib << 20)
         generators = Generators(pool, dispatcher, builder, cache, residency)
         shards = ShardLoader(pool, dispatcher, builder, cache, generators, residency)
         engines = sessions, planner, generators, shards

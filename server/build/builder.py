@@ -3,10 +3,11 @@
 import asyncio
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from time import monotonic, monotonic_ns
 from typing import TypeAlias, TypeVar
@@ -14,19 +15,22 @@ from typing import TypeAlias, TypeVar
 import msgspec
 import psutil
 
+from duolane.backends.base import Device
 from duolane.backends.catalog import Catalog
-from duolane.models.errors import BuildFailed
+from duolane.models.errors import BuildFailed, DeviceFull
 from duolane.models.registry.store.disk import check_room, reporting_a_full_disk
 from duolane.server.build.cache import discard_if_damaged
-from duolane.server.build.messages import FAILURE_FILE, JOB_FILE, RESULT_FILE, Job
+from duolane.server.build.messages import FAILURE_FILE, JOB_FILE, RESULT_FILE, Job, devices_of
 from duolane.server.config import Settings
 from duolane.server.execution.dispatcher import Dispatcher
 from duolane.server.execution.integrity import seal
 from duolane.server.execution.workers.child import BACKGROUND_NICENESS, Child, Failure, as_argument
-from duolane.server.execution.workers.faults import describe_ending
+from duolane.server.execution.workers.faults import Crowded, describe_ending
 
 Result = TypeVar("Result")
 Watch: TypeAlias = Callable[[Path], None]  # is shown the job's folder while it is being filled
+# Evicts models from devices that were full at a time. False if it can free nothing.
+MakeRoom: TypeAlias = Callable[[Sequence[Device], int], Awaitable[bool]]
 
 TICK_S = 0.02
 QUIET_NS = 100_000_000
@@ -59,12 +63,18 @@ class _Running:
 
 class Builder:
     def __init__(
-        self, catalog: Catalog, dispatcher: Dispatcher, settings: Settings, staging: Path
+        self,
+        catalog: Catalog,
+        dispatcher: Dispatcher,
+        settings: Settings,
+        staging: Path,
+        make_room: MakeRoom,
     ) -> None:
         self._catalog = catalog
         self._dispatcher = dispatcher
         self._settings = settings
         self._staging = staging
+        self._make_room = make_room
         self._turns = {urgency: asyncio.Lock() for urgency in Urgency}
         self._running: dict[Urgency, _Running] = {}
 
@@ -91,17 +101,31 @@ class Builder:
         async with self._turns[urgency]:
             if (result := read_result(folder, kind)) is not None:
                 return result
-            with reporting_a_full_disk(), tempfile.TemporaryDirectory(dir=self._staging) as scratch:
-                work = Path(scratch, "work")
-                work.mkdir()
-                (work / JOB_FILE).write_bytes(msgspec.json.encode(job))
-                result = await self._run_in(work, kind, urgency, watch)
-                await asyncio.to_thread(seal, work)
-                if read_result(folder, kind) is None:
-                    shutil.rmtree(folder, ignore_errors=True)
-                    folder.parent.mkdir(parents=True, exist_ok=True)
-                    work.rename(folder)
-                return result
+            rounds = 0
+            while True:
+                try:
+                    return await self._fill(job, folder, kind, urgency, watch)
+                except DeviceFull as error:
+                    if urgency is not Urgency.UPLOAD:  # no model leaves for work that can wait
+                        raise
+                    relief = partial(self._make_room, devices_of(job), monotonic_ns())
+                    await Crowded(error, relief).make_room(rounds)
+                    rounds += 1
+
+    async def _fill(
+        self, job: Job, folder: Path, kind: type[Result], urgency: Urgency, watch: Watch | None
+    ) -> Result:
+        with reporting_a_full_disk(), tempfile.TemporaryDirectory(dir=self._staging) as scratch:
+            work = Path(scratch, "work")
+            work.mkdir()
+            (work / JOB_FILE).write_bytes(msgspec.json.encode(job))
+            result = await self._run_in(work, kind, urgency, watch)
+            await asyncio.to_thread(seal, work)
+            if read_result(folder, kind) is None:
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                work.rename(folder)
+            return result
 
     async def _run_in(
         self, work: Path, kind: type[Result], urgency: Urgency, watch: Watch | None

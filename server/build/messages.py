@@ -192,3 +192,10 @@ class Demo(Struct, frozen=True):
 
 
 Job: TypeAlias = Link | Examine | Compile | BuildGenerator | Shard | Outline | Quantize | BuildDemo
+
+
+def devices_of(job: Job) -> tuple[Device, ...]:
+    """Those on which it loads what it has built."""
+    if isinstance(job, Shard):
+        return job.devices
+    return (job.device,) if isinstance(job, Compile | BuildGenerator) else ()

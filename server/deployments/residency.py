@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic_ns
 from typing import TypeAlias
 from weakref import WeakKeyDictionary, WeakSet
@@ -89,6 +89,10 @@ class Residency:
         async with self._turn:
             await self._make_room(bytes_by_device.get(HOST, 0), None)
             await self._make_room_on(bytes_by_device, None)
+
+    async def relieve_for_build(self, devices: Sequence[Device], failed_ns: int) -> bool:
+        """A build does not say which of its GPUs was full, so models leave each."""
+        return any([await self._relieve(device, None, failed_ns) for device in devices])
 
     async def admit(self, model: LoadedModel) -> None:
         """Start tracking a newly loaded model, evicting others if over budget."""
@@ -193,15 +197,15 @@ class Residency:
     async def _shrink(self, device: str, most_bytes: int, spared: LoadedModel | None) -> None:
         await self._evict_while(lambda: self.held_on(device) > most_bytes, spared, device)
 
-    async def _relieve(self, device: Device, runner: int, failed_ns: int) -> bool:
-        """Evict from a GPU that the runner found full. False if nothing has left it since."""
+    async def _relieve(self, device: Device, runner: int | None, failed_ns: int) -> bool:
+        """Evict from a GPU that was found full. False if nothing has left it since."""
         gpu = device.hardware
         self.gpu_exhaustions += 1
         async with self._turn:
             if self._relieved_ns.get(gpu, 0) < failed_ns:  # once for all that failed together
                 evictions, most_bytes = self.evictions, self.held_on(gpu)
                 most_bytes -= int(EVICTED_SHARE * most_bytes) + 1
-                await self._shrink(gpu, most_bytes, self.owner(runner))
+                await self._shrink(gpu, most_bytes, None if runner is None else self.owner(runner))
                 if self.evictions == evictions:
                     return False
                 await asyncio.sleep(GRACE_S)  # the other lane's worker frees its part meanwhile

@@ -1,15 +1,33 @@
 """A GPU's plans for each lane, on a real server whose CPU poses as one."""
 
 import json
+import os
 
 import pytest
 
 from tests.encoders import tokens
 from tests.live import assert_error, running
-from tests.onnx_models import assert_matches, model, normal, npy
+from tests.onnx_models import assert_matches, model, normal, npy, scale
 
 pytestmark = pytest.mark.slow
 OPENCL = {"backends": {"latency": "opencl", "throughput": "opencl"}}
+
+# In the builder, the driver finds no memory while there is a file `full`. `full-once` is used up.
+FULL_IN_A_BUILD = """
+import sys
+from pathlib import Path
+
+here = Path(__file__).parent
+if "duolane.server.build.jobs.main" in sys.orig_argv and any(here.glob("full*")):
+    import pyopencl as cl
+
+    def fail(*given, **named):
+        (here / "full-once").unlink(missing_ok=True)
+        code = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
+        raise cl.RuntimeError(cl._cl._ErrorRecord(routine="injected", code=code, msg=""))
+
+    cl.enqueue_fill_buffer = fail
+"""
 
 
 def built_for_batches(data_dir):
@@ -68,3 +86,22 @@ def test_both_lanes_pack_text_and_refuse_a_bad_index(tmp_path):
             assert_matches(answer["outputs"], bag, inputs)
             bad = {"input_ids": inputs["input_ids"] + 1000}
             assert_error(server.predict("m", bad, mode=mode), 400, "bad_input")
+
+
+def test_a_build_that_finds_the_gpu_full_evicts_and_is_never_a_400(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(FULL_IN_A_BUILD)
+    paths = filter(None, (str(tmp_path), os.environ.get("PYTHONPATH")))
+    flags, config = (
+        ("--opencl-device", "as-gpu", "--tune-s", "0"),
+        {"backends": {"latency": "opencl"}},
+    )
+    with running(tmp_path / "data", *flags, env={"PYTHONPATH": os.pathsep.join(paths)}) as server:
+        server.upload("old", scale(2), config)
+        (tmp_path / "full-once").touch()
+        assert server.upload("new", scale(3), config)["lanes"]["latency"]["backend"] == "opencl"
+        assert not server.get("/models/old").json()["in_memory"]
+
+        (tmp_path / "full").touch()
+        refused = server.send_model("third", scale(4), config)
+        assert_error(refused, 429, "overloaded", "out of memory", "did not make room")
+        assert server.answer("old", {"x": [[1, 2, 3]]})["outputs"]["y"] == [[2, 4, 6]]
