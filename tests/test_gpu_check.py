@@ -46,6 +46,7 @@ def test_from_a_bare_checkout_it_rehearses_every_step_and_says_so(tmp_path):
             assert "Our kernels" in rows[f"{title}, batch {batch}, ms"]
     for name in ("Kernels", "A token id out of range", "FP16, error", "The server's lanes"):
         assert rows[name].endswith("| met |")
+    assert rows["Language model, llama in bfloat16"].endswith("| met |")
     assert "images per joule" in text
     assert rows["The same beside requests of 32 images"].endswith("on time | not judged |")
 

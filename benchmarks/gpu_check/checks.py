@@ -20,6 +20,8 @@ from duolane.models.spec import Tensors
 
 MOST_SLOWDOWN = 1.5  # a rebuilt plan makes a run over ten times as slow
 FP16_TOLERANCE = 2e-2
+# Each has a family, a type of weights, and whether they are quantized.
+DECODERS = ("llama", "bfloat16", False), ("gpt2", "float16", False), ("qwen2", "float32", True)
 
 
 def kernels(setup: Setup) -> None:
@@ -41,6 +43,26 @@ def kernels(setup: Setup) -> None:
             right.append(name)
     told = f"{len(right)} of {len(checks)} graphs agree with ONNX Runtime"
     setup.check("Kernels", told, RIGHT, len(right) == len(checks))
+
+
+def decoders(setup: Setup) -> None:
+    """Tiny language models. A build fails unless its logits are those of ONNX Runtime."""
+    device = kernel_device(setup)
+
+    from duolane.backends.generators import ProvedDecoderBackend
+    from tests.backends import generating
+
+    backend = ProvedDecoderBackend(device, threads=THREADS, cache_dir=catalog(setup).cache_dir)
+    sequences = generating.random_sequences(130, 17, 1, 64)
+    for family, dtype, is_int8 in DECODERS if setup.gpu else DECODERS[:1]:
+        name = f"Language model, {family} in {'int8' if is_int8 else dtype}"
+        with setup.attempt(name, RIGHT):
+            file = generating.decoder_file(setup.scratch, family, dtype, int8=is_int8)
+            with generating.generator_of(backend, device, file) as (generator, _):
+                logits = generating.alone(generator, sequences)
+                is_same = np.array_equal(generating.in_company(generator, sequences, 0), logits)
+            told = f"Right alone, and {'the same' if is_same else 'different'} in company"
+            setup.check(name, told, RIGHT, is_same)
 
 
 def sessions(setup: Setup) -> None:

@@ -94,6 +94,7 @@ def _model_steps(name: str, weight: float) -> list[Step]:
 STEPS = (
     Step("What is here", "machine:survey", 20),
     Step("Kernels", "checks:kernels", 60, RIGHT),
+    Step("Language models", "checks:decoders", 20, RIGHT),
     Step("The session's faults", "checks:sessions", 25, RIGHT),
     *_model_steps("googlenet", 35),
     Step("Images per joule", "speed:energy", 20),
