@@ -76,6 +76,10 @@ class FarHost:
                 continue
         return found
 
+    def rank(self):
+        [rank] = [each for each in self.processes() if "rank_main" in " ".join(each.cmdline()[3:4])]
+        return rank
+
     @contextmanager
     def cut_off(self):
         """Neither end is told: each sends its packets to a card that is not there."""
@@ -112,7 +116,7 @@ def test_a_rank_on_another_host_gets_its_part_and_none_of_the_server_s_secrets(h
     assert_right(server, "far", tokens(40, rows=3))
     ranks = server.get("/models/far").json()["shards"]["ranks"]
     assert [rank["device"] for rank in ranks] == ["cpu", f"host:{FAR}"]
-    [rank] = [each for each in far.processes() if "rank_main" in " ".join(each.cmdline()[3:4])]
+    rank = far.rank()
     assert not any(str(server.data_dir) in each.path for each in rank.memory_maps())
     assert "AWS_SECRET_ACCESS_KEY" not in rank.environ()
 
@@ -130,6 +134,18 @@ def test_a_cut_link_ends_the_group_on_both_sides_and_it_returns_with_the_link(ho
     # It runs again if the link is back before the server gives up, and its caller is no suspect.
     assert not cut_short or cut_short.result().status_code in (200, 503)
     assert not server.metric("duolane_quarantined_requests_total")
+    eventually(lambda: server.predict("far", tokens(5)).status_code == 200)
+    assert_right(server, "far", tokens(5))
+
+
+def test_a_rank_that_hangs_on_the_other_host_is_ended_there_and_replaced(hosts):
+    server, far = hosts
+    assert_right(server, "far", tokens(5))
+    both, deaths = [*ranks_of(server), far.rank()], server.metric("duolane_worker_deaths_total")
+    far.rank().suspend()
+    assert server.predict("far", tokens(9)).status_code in (200, 503)
+    eventually(lambda: have_ended(both))
+    eventually(lambda: server.metric("duolane_worker_deaths_total") > deaths)
     eventually(lambda: server.predict("far", tokens(5)).status_code == 200)
     assert_right(server, "far", tokens(5))
 
