@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from duolane.server.scheduling.cadence import Cadence, Kind, Span, makes_late
 from duolane.server.scheduling.demand import DeviceDemand
-from duolane.server.scheduling.messages import Request, Route
+from duolane.server.scheduling.messages import Request, Route, Worker
 from duolane.server.scheduling.occupancy import HELD_PER_FREE
 from duolane.server.scheduling.policy import MARGIN, PATIENCE_NS, PIECE_NS, STRETCH
 from duolane.server.scheduling.prompts import Chunks, find_prefix, prompt_size
@@ -148,6 +148,11 @@ class Pacer:
         self.wake_ns = min(cadence.start_by_ns, turn_ns)
         return None
 
+    def note_start(self, run: Batch) -> None:
+        """Steps wait for a run in their own worker, so whatever pauses it delays their tokens."""
+        if (cadence := self._timeline.cadence) and run.route.worker in self._decoding_workers():
+            run.due_ns = min(run.due_ns, min(map(_token_due_ns, self.routes)) - cadence.step_ns)
+
     def advance(self, step: StartStep, picked: list[int], now_ns: int) -> None:
         """Record a step's tokens, or none if it failed. A sequence ends here if it is done."""
         self._turn_used_ns += self._stepping.pop(step.route.worker.id).ran_ns(now_ns)
@@ -174,6 +179,9 @@ class Pacer:
         batches = self._timeline.batches
         batches[:] = [batch for batch in batches if batch not in self._prompts]
         self._timeline.cadence = None
+
+    def _decoding_workers(self) -> list[Worker]:
+        return [route.decoding.worker for route in self.routes if _is_decoding(route)]
 
     def _free_routes(self) -> list[StepRoute]:
         """A worker that is timing a generator cannot be paused for a step of its own."""

@@ -394,6 +394,8 @@ class Scheduler:
                 self._release(request)
             rows = self._cut_piece(batch, now_ns) if batch.tickets[0].piece_size else 0
             self._actions.append(Start(batch.route, requests, rows))
+            if pacer := self._pacers.get(timeline):
+                pacer.note_start(batch)
         return True
 
     def _cut_piece(self, batch: Batch, now_ns: int) -> int:

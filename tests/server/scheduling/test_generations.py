@@ -179,6 +179,19 @@ def test_a_run_in_the_generators_own_worker_is_never_paused_for_a_step(probe_ms)
     assert {outcome.ending for outcome in outcomes} == {"answered"} and is_kept(stream[1])
 
 
+@pytest.mark.parametrize("kind", ["batch", "tight"])
+def test_nothing_pauses_a_run_in_the_generators_own_worker_beyond_a_promised_gap(kind):
+    stream = LanguageModel(STEPS).at(0, tokens=100, gap=60)
+    probe = Model([STEPS], throughput={1: 20}).at(100, alone=True, is_probe=True)
+    others = {
+        "batch": [Model(SHARED_CPU, 500, {1: 500}).at(115, 900, mode="throughput")],
+        "tight": [Model(SHARED_CPU).at(ms, 40) for ms in range(115, 245, 13)],
+    }[kind]
+    outcomes = of(simulate(CPU, merged([stream, probe], others)), others)
+    assert is_kept(stream[1]) and outcomes[0].on_time
+    assert all(outcome.on_time or outcome.ending == "overloaded" for outcome in outcomes)
+
+
 def test_a_run_that_cannot_be_paused_is_refused_if_it_is_longer_than_a_promised_gap():
     model, slow = LanguageModel(STEPS), Model(SHARED_CPU, 200, {1: 200})
     stream = model.at(0, tokens=100, gap=50)
