@@ -133,7 +133,9 @@ class Pacer:
         first = timeline.batches[0] if timeline.batches else None
         if first in self._prompts:
             return self._step(first, cadence, now_ns)
-        if not (workers := [r.decoding.worker for r in self._free_routes() if _is_decoding(r)]):
+        workers, busy = self._decoding_workers(), self._busy_workers()
+        # While one generator waits for its worker, others' steps could keep that run paused.
+        if not workers or any(worker in busy for worker in workers):
             return None
         if first is None:
             self._turn_used_ns = TURN_NS  # what comes next has the first turn
@@ -183,10 +185,9 @@ class Pacer:
     def _decoding_workers(self) -> list[Worker]:
         return [route.decoding.worker for route in self.routes if _is_decoding(route)]
 
-    def _free_routes(self) -> list[StepRoute]:
+    def _busy_workers(self) -> list[Worker]:
         """A worker that is timing a generator cannot be paused for a step of its own."""
-        busy = [b.route.worker for b in self._timeline.batches if b.started_ns is not None]
-        return [route for route in self.routes if route.decoding.worker not in busy]
+        return [b.route.worker for b in self._timeline.batches if b.started_ns is not None]
 
     def _is_blocked(self, cadence: Cadence, now_ns: int) -> bool:
         """Whether a run that cannot be paused will go on beyond the next step's start."""
@@ -310,9 +311,9 @@ class Pacer:
 
     def _step(self, prompt: Batch | None, cadence: Cadence, now_ns: int) -> tuple[Batch, StartStep]:
         sequence = self._prompts[prompt] if prompt else None
-        own = sequence and sequence.route
-        ready = (r for r in self._free_routes() if _is_decoding(r) or r is own)
-        route = min(ready, key=_TURN)
+        own, busy = sequence and sequence.route, self._busy_workers()
+        ready = (r for r in self.routes if _is_decoding(r) or r is own)
+        route = min((r for r in ready if r.decoding.worker not in busy), key=_TURN)
         rows = [each for each in route.sequences if each.made_tokens]
         counts = [1] * len(rows)
         size = route.profile.rows_size(len(rows), sum([each.computed for each in rows]))

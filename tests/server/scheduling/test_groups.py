@@ -178,3 +178,12 @@ def test_everything_ends_however_wrong_the_costs(scene, seed):
     outcomes = machine.play(arrivals, run_time=run_time)
     assert len(outcomes) == sum(isinstance(each, Request) for _, each in arrivals)
     assert not any(language.route.cache.held_blocks for language in languages)
+
+
+@pytest.mark.parametrize("timed", ["a", "a+b"])
+def test_another_workers_steps_do_not_starve_a_run_that_a_generator_waits_for(timed):
+    machine = Machine()
+    streams = [LanguageModel(machine.steps[n]).at(0, tokens=300, gap=100) for n in ("a", "a+b")]
+    probe = Model([machine.steps[timed]], throughput={1: 68}).at(200, alone=True, is_probe=True)
+    [outcome] = simulate(machine.workers, merged(streams, [probe]))
+    assert outcome.ended_ns < 400 * MS and all(is_kept(generated) for _, generated in streams)
