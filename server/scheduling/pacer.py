@@ -43,7 +43,7 @@ class Pacer:
         self._demand = demand
         self.routes: list[StepRoute] = []  # those with sequences
         self._prompts: dict[Batch, TokenSequence] = {}
-        # By worker. There are several only just after timelines were joined.
+        # By worker: a step, or a stuck run in its place. Only joined timelines have several.
         self._stepping: dict[int, Batch] = {}
         self._turn_used_ns = 0  # by steps, while other work waited
         self._stepped_ns = 0
@@ -159,8 +159,7 @@ class Pacer:
         """Record a step's tokens, or none if it failed. A sequence ends here if it is done."""
         self._turn_used_ns += self._stepping.pop(step.route.worker.id).ran_ns(now_ns)
         self._stepped_ns = now_ns
-        timeline = self._timeline
-        timeline.batches += [prompt for prompt in self._prompts if prompt not in timeline.batches]
+        self._restore_prompts()
         for sequence, count, token in zip(step.sequences, step.counts, picked, strict=False):
             if (route := sequence.route) is None:
                 continue
@@ -174,13 +173,28 @@ class Pacer:
             sequence.made_ns = now_ns
             if sequence.made_tokens == sequence.max_tokens or token in sequence.end_tokens:
                 self.end(sequence, now_ns)
-        timeline.cadence = self._cadence(now_ns) if self.routes else None
+        self._timeline.cadence = self._cadence(now_ns) if self.routes else None
 
-    def sideline(self) -> None:
-        """Keep the prompts out of other work's way until the stuck step ends."""
+    def sideline(self, run: Batch) -> None:
+        """If steps wait for this stuck run, keep prompts out of other work's way until it ends."""
+        worker = run.route.worker
+        if not (run.kind or any(route.decoding.worker == worker for route in self.routes)):
+            return
+        self._stepping[worker.id] = run
         batches = self._timeline.batches
         batches[:] = [batch for batch in batches if batch not in self._prompts]
         self._timeline.cadence = None
+
+    def note_end(self, run: Batch, now_ns: int) -> None:
+        """Go on, if this is a stuck run that steps have waited for."""
+        if self._stepping.get(run.route.worker.id) is run:
+            del self._stepping[run.route.worker.id]
+            self._restore_prompts()
+            self._timeline.cadence = self._cadence(now_ns) if self.routes else None
+
+    def _restore_prompts(self) -> None:
+        batches = self._timeline.batches
+        batches += [prompt for prompt in self._prompts if prompt not in batches]
 
     def _decoding_workers(self) -> list[Worker]:
         return [route.decoding.worker for route in self.routes if _is_decoding(route)]

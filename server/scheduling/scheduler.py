@@ -180,8 +180,8 @@ class Scheduler:
         timeline = self._timelines[worker.device]
         if (run := self._started[worker.id]) in timeline.runs:
             self._vacate(run, now_ns)
-            if run.kind:
-                self._pacer(worker).sideline()
+            if pacer := self._pacers.get(timeline):
+                pacer.sideline(run)
 
     def cancel(self, request: int) -> bool:
         """Remove a request from the queue. False if it was not queued."""
@@ -203,6 +203,8 @@ class Scheduler:
         elif batch.paused_since_ns is not None:
             timeline.batches.remove(batch)
             self._actions.append(Resume(worker))  # the run ended just as it was paused
+        elif pacer := self._pacers.get(timeline):
+            pacer.note_end(batch, now_ns)
         if run_ns is not None and (unpaused_ns := run_ns - batch.paused_ns) > 0:
             trip_ns = max(0, batch.ran_ns(now_ns) - unpaused_ns)
             batch.route.costs.observe(batch.size, unpaused_ns, trip_ns, now_ns)

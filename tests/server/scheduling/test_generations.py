@@ -154,6 +154,27 @@ def test_a_stuck_step_leaves_the_device_to_other_models():
     assert scheduler.poll(now_ns)[0].sequences == step.sequences
 
 
+@pytest.mark.parametrize("leaving", [0, 1, 2])
+def test_no_step_goes_to_a_worker_that_is_stuck_in_a_timing(leaving):
+    model, scheduler = LanguageModel(STEPS), Scheduler(CPU)
+    scheduler.submit(Model([STEPS]).at(0, alone=True, is_probe=True)[1], 0)
+    scheduler.poll(0)
+    sequences = [model.at(0)[1].sequence for _ in range(2)]
+    for sequence in sequences:
+        assert scheduler.admit(sequence, [model.route], 0) is None
+    scheduler.sideline(STEPS, now_ns := 3000 * MS)
+    for sequence in sequences[:leaving]:
+        scheduler.end(sequence, now_ns)
+    scheduler.submit(request := Model(SHARED_CPU).at(3000)[1], now_ns)
+    [start] = scheduler.poll(now_ns)
+    assert start.requests == [request.id]
+    scheduler.finish(start.route.worker, MS, now_ns)
+    assert scheduler.poll(now_ns) == []
+    scheduler.finish(STEPS, None, now_ns)
+    stepped = [sequence for step in scheduler.poll(now_ns) for sequence in step.sequences]
+    assert stepped[:1] == sequences[leaving:][:1] and scheduler.is_idle == (leaving == 2)
+
+
 @pytest.mark.parametrize("gap", [0, 100])
 def test_tight_requests_are_on_time_beside_eight_streams(gap):
     model, vision = LanguageModel(STEPS), Model(SHARED_CPU, latency=10)
