@@ -43,6 +43,9 @@ class Cadence(Struct, frozen=True):
         step_ns, slack_ns, start_by_ns = self.step_ns, self.slack_ns, self.start_by_ns
         ahead_of_step = max([-1, *(i for i, span in enumerate(spans) if span.kind is Kind.STEP)])
         for index, span in enumerate(spans):
+            if span.kind is Kind.PROMPT and not span.left_ns:
+                yield now_ns  # its last chunk is in the step under way
+                continue
             room_ns = max(0, start_by_ns - now_ns)
             if index <= ahead_of_step:
                 steps, since_step_ns = 0, 0

@@ -88,6 +88,22 @@ def test_short_prompts_share_a_step_but_a_prefix_that_they_share_is_computed_onc
     assert twin.sequence.cached_tokens == 16
 
 
+def test_prompts_that_end_in_the_step_under_way_are_planned_no_further_step():
+    model, vision = LanguageModel(GPU_STEPS), Model(SHARED_GPU, 20, {1: 20})
+    prompts = [model.at(0, 10, 1), *(model.at(1, 2, 1, first=110) for _ in range(3))]
+    requests = [vision.at(ms, 100, mode="latency") for ms in (21, 22)]
+    outcomes = simulate((*SHARED_GPU, GPU_STEPS), merged(prompts, requests))
+    assert on_time(outcomes, requests) == 1 and all(is_kept(each) for _, each in prompts)
+
+
+def test_a_prompt_keeps_its_promise_while_the_one_ahead_has_its_last_step():
+    model, vision = LanguageModel(GPU_STEPS), Model(SHARED_GPU, 20, {1: 20})
+    prompts = [model.at(1, 10, 1, first=50), model.at(1, 20, 1, first=82)]
+    requests = [vision.at(0), *(vision.at(ms, 40, mode="latency") for ms in (39, 39.5))]
+    simulate((*SHARED_GPU, GPU_STEPS), merged(prompts, requests))
+    assert all(is_kept(each) for _, each in prompts)
+
+
 @pytest.mark.parametrize(("promise", "shortage"), [("first", "first_token"), ("gap", "per_token")])
 def test_what_an_idle_server_cannot_keep_is_refused_with_an_offer_that_it_takes(promise, shortage):
     [refused] = play(LanguageModel(STEPS).at(0, prompt=300, **{promise: 9}))
