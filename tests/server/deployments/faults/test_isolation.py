@@ -60,7 +60,7 @@ def test_deadly_inputs_fail_alone_cost_the_lanes_one_worker_and_slow_their_calle
     assert own["outputs"] == {"y": [2]} and "worker of their own" in own["served"]["fallback"]
     other = server.answer("divide", HARMLESS, mode="throughput")
     assert other["outputs"] == {"y": [2]} and "fallback" not in other["served"]
-    assert "fallback" not in from_culprit(server, "k", ONES).json()["served"]
+    assert "fallback" not in from_culprit(server, "k", ONES, mode="throughput").json()["served"]
     assert server.get("/models/divide").json()["state"] == "ready"
     assert lane_pids(server) == workers
     assert server.metric("duolane_quarantined_requests_total") >= 4
@@ -78,7 +78,8 @@ def test_a_request_that_shared_a_deadly_batch_is_answered_and_its_caller_cleared
         eventually(lambda: server.metric("duolane_waiting_requests") == 2)
     assert [each.result().status_code for each in sent] == [200, 503, 200]
     assert sent[2].result().json()["outputs"] == {"y": [2]}
-    assert "fallback" not in server.answer("shared", HARMLESS)["served"]
+    # In the latency lane, which takes over while the worker is replaced, all runs are fallbacks.
+    assert "fallback" not in server.answer("shared", HARMLESS, mode="throughput")["served"]
 
 
 def test_a_run_that_never_ends_holds_up_no_other_caller(server, pool):
