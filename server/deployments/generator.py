@@ -1,6 +1,7 @@
 """A language model's generator in one worker, and the timing of its steps."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic_ns
 
@@ -28,6 +29,7 @@ ROUNDS = 3
 TIMED_CONTEXT = 768  # attention is timed on a sequence this long, if that takes under
 LONGEST_PROMPT_NS = 1_500_000_000
 SHORTEST_CHUNK = 8
+TIGHTENED = 0.75  # timing starts again when a step may take under this share of what it might
 
 
 @dataclass(slots=True, eq=False)
@@ -82,6 +84,10 @@ class Generator:
         )
 
 
+class _PaceTightened(Exception):
+    """A generation has been promised gaps that the steps being timed are too long for."""
+
+
 class StepProfiler:
     """Times steps on made-up tokens, in blocks of the cache that it holds meanwhile."""
 
@@ -93,6 +99,7 @@ class StepProfiler:
         route = generator.route
         self._guess_ns = route.profile.ns_by_rows[1] if route else FIRST_GUESS_NS
         self._trip_ns = FIRST_GUESS_NS
+        self._longest_ns = 0  # what the sizes in this attempt are chosen by
 
     async def run(self) -> bool:
         """Give the generator its costs. False if it has sequences, and so keeps those it has."""
@@ -101,8 +108,7 @@ class StepProfiler:
             return False
         self._blocks = cache.take((), min(cache.blocks, MOST_SEQUENCES))
         try:
-            ns_by_rows = await self._time_rows()
-            profile = StepProfile(ns_by_rows, *await self._time_prompt(ns_by_rows[1]))
+            profile = await self._profile()
         finally:
             cache.release(self._blocks)
         if cache.held_blocks:
@@ -110,11 +116,17 @@ class StepProfiler:
         generator.set_profile(profile, self._trip_ns)
         return True
 
-    @property
-    def _longest_ns(self) -> int:
+    async def _profile(self) -> StepProfile:
+        while True:
+            self._longest_ns = self._allowed_ns()
+            with suppress(_PaceTightened):
+                ns_by_rows = await self._time_rows()
+                return StepProfile(ns_by_rows, *await self._time_prompt(ns_by_rows[1]))
+
+    def _allowed_ns(self) -> int:
         """Twice this, which the next size may take, must fit between other generations' steps."""
         slack_ns = self._dispatcher.slack_ns(self._generator.instance.handle.worker)
-        return min(LONGEST_PROBE_NS, slack_ns // 3)
+        return min(LONGEST_PROBE_NS, max(0, slack_ns) // 3)
 
     async def _time_rows(self) -> dict[int, int]:
         ns_by_rows, rows = {}, 1
@@ -150,6 +162,8 @@ class StepProfiler:
         return min([await self._step(starts, counts) for _ in range(rounds)])
 
     async def _step(self, starts: Sequence[int], counts: Sequence[int]) -> int:
+        if self._allowed_ns() < TIGHTENED * self._longest_ns:
+            raise _PaceTightened
         rows, vocabulary = len(starts), self._generator.report.vocabulary
         blocks = np.array(self._blocks, np.int32)
         step = Step(
