@@ -134,9 +134,10 @@ class Pacer:
         if first in self._prompts:
             return self._step(first, cadence, now_ns)
         workers, busy = self._decoding_workers(), self._busy_workers()
-        # While one generator waits for its worker, others' steps could keep that run paused.
-        if not workers or any(worker in busy for worker in workers):
+        if not workers:
             return None
+        if any(worker in busy for worker in workers):
+            return self._step_if_promised(busy, cadence, now_ns)
         if first is None:
             self._turn_used_ns = TURN_NS  # what comes next has the first turn
             return self._step(None, cadence, now_ns)
@@ -192,9 +193,27 @@ class Pacer:
             self._restore_prompts()
             self._timeline.cadence = self._cadence(now_ns) if self.routes else None
 
+    def _step_if_promised(
+        self, busy: list[Worker], cadence: Cadence, now_ns: int
+    ) -> tuple[Batch, StartStep] | None:
+        """While one generator waits for a run in its worker, others pause it only for a promise."""
+        free = (route for route in self.routes if route.decoding.worker not in busy)
+        promised = [
+            each for r in free for each in r.sequences if each.per_token_ns and each.made_tokens
+        ]
+        if promised:
+            due_ns = min(each.made_ns + int(PLANNED_GAP * each.per_token_ns) for each in promised)
+            start_ns = max(due_ns - cadence.step_ns, self._stepped_ns + 1)
+            if now_ns >= start_ns:
+                return self._step(None, cadence, now_ns)
+            self.wake_ns = start_ns
+        return None
+
     def _restore_prompts(self) -> None:
+        """Only once no run is stuck, which is one that has left the timeline."""
         batches = self._timeline.batches
-        batches += [prompt for prompt in self._prompts if prompt not in batches]
+        if all(run in batches for run in self._stepping.values()):
+            batches += [prompt for prompt in self._prompts if prompt not in batches]
 
     def _decoding_workers(self) -> list[Worker]:
         return [route.decoding.worker for route in self.routes if _is_decoding(route)]

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from duolane.server.scheduling import simulator
 from duolane.server.scheduling.messages import Request, Start, Worker
+from duolane.server.scheduling.scheduler import Scheduler
 from duolane.server.scheduling.sequences import StartStep
 from duolane.server.scheduling.simulator import simulate
 from tests.server.scheduling.scenes import (
@@ -187,3 +188,36 @@ def test_another_workers_steps_do_not_starve_a_run_that_a_generator_waits_for(ti
     probe = Model([machine.steps[timed]], throughput={1: 68}).at(200, alone=True, is_probe=True)
     [outcome] = simulate(machine.workers, merged(streams, [probe]))
     assert outcome.ended_ns < 400 * MS and all(is_kept(generated) for _, generated in streams)
+
+
+@pytest.mark.parametrize("arrival_ms", [0, 470])
+def test_a_timing_in_one_worker_leaves_anothers_promised_gaps_alone(arrival_ms):
+    machine = Machine()
+    unpromised = LanguageModel(machine.steps["a"]).at(0, tokens=300)
+    promised = LanguageModel(machine.steps["a+b"]).at(arrival_ms, prompt=4, tokens=100, gap=60)
+    probe = Model([machine.steps["a"]], throughput={1: 200}).at(400, alone=True, is_probe=True)
+    [outcome] = simulate(machine.workers, merged([unpromised], [promised], [probe]))
+    assert outcome.ending == "answered" and is_kept(promised[1])
+
+
+@pytest.mark.parametrize("is_timing", [False, True])
+def test_a_stuck_workers_prompt_waits_for_it_though_anothers_step_ends(is_timing):
+    machine = Machine()
+    scheduler, stuck, other = Scheduler(machine.workers), machine.steps["a"], machine.steps["b"]
+
+    def admit(worker, ms, **lengths):
+        model = LanguageModel(worker)
+        assert scheduler.admit(model.at(ms, **lengths)[1].sequence, [model.route], ms * MS) is None
+        return scheduler.poll(ms * MS)
+
+    if is_timing:
+        scheduler.submit(Model([stuck]).at(0, alone=True, is_probe=True)[1], 0)
+        scheduler.poll(0)
+    admit(stuck, 0, prompt=700)
+    [step] = admit(other, 3000, prompt=4, tokens=1)
+    scheduler.submit(joining := machine.model("a+b").at(3000)[1], 3000 * MS)
+    scheduler.cancel(joining.id)
+    scheduler.sideline(stuck, 3000 * MS)
+    scheduler.advance(step, [1], 3014 * MS)
+    scheduler.finish(other, None, 3014 * MS)
+    assert scheduler.poll(3014 * MS) == scheduler.poll(4500 * MS) == []
