@@ -98,7 +98,7 @@ class StepProfiler:
         self._blocks: list[int] = []
         route = generator.route
         self._guess_ns = route.profile.ns_by_rows[1] if route else FIRST_GUESS_NS
-        self._trip_ns = FIRST_GUESS_NS
+        self._trip_ns, self._shortest_ns = FIRST_GUESS_NS, self._guess_ns
         self._longest_ns = 0  # what the sizes in this attempt are chosen by
 
     async def run(self) -> bool:
@@ -122,6 +122,7 @@ class StepProfiler:
             with suppress(_PaceTightened):
                 ns_by_rows = await self._time_rows()
                 return StepProfile(ns_by_rows, *await self._time_prompt(ns_by_rows[1]))
+            self._guess_ns = self._shortest_ns  # at the last step's cost, the next might be refused
 
     def _allowed_ns(self) -> int:
         """Twice this, which the next size may take, must fit between other generations' steps."""
@@ -178,4 +179,5 @@ class StepProfiler:
         done = await probe(self._dispatcher, self._model, target, step._asdict())
         self._trip_ns = min(self._trip_ns, max(0, done.ended_ns - done.started_ns - done.run_ns))
         self._guess_ns = max(done.run_ns - done.paused_ns, done.run_ns // 4, 1)
+        self._shortest_ns = min(self._shortest_ns, self._guess_ns)
         return self._guess_ns

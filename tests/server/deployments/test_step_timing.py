@@ -17,10 +17,11 @@ MS = 1_000_000
 def test_no_step_is_timed_that_is_too_long_for_a_pace_promised_meanwhile(
     monkeypatch, promised_after
 ):
-    steps_ms = []
+    steps_ms, prices_ms = [], []
 
     async def probe(dispatcher, model, target, inputs):
         steps_ms.append(len(inputs["tokens"]))
+        prices_ms.append(target.costs.profiled_ns(1) / MS)
         run_ns = steps_ms[-1] * MS
         return SimpleNamespace(started_ns=0, ended_ns=run_ns, run_ns=run_ns, paused_ns=0)
 
@@ -34,4 +35,5 @@ def test_no_step_is_timed_that_is_too_long_for_a_pace_promised_meanwhile(
     timed = generator.Generator(instance, report, 2048, "fp32", None, cache)
     assert asyncio.run(generator.StepProfiler(SimpleNamespace(slack_ns=slack_ns), 0, timed).run())
     assert max(steps_ms[promised_after:]) <= 30
+    assert prices_ms[max(1, promised_after)] <= 30  # or a GPU would refuse the next
     assert timed.route.profile.ns_by_rows[8] == 8 * MS and not cache.held_blocks
