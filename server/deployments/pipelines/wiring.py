@@ -226,7 +226,7 @@ class _Graph:
         step, tensor = split_source(text)
         outputs = dict(self._outputs[step])
         for index in self._own_results(step):
-            if isinstance(task := self._steps[index].task, Embedder):
+            if isinstance(task := self._steps[index].deployment.interpreter.task, Embedder):
                 vector = TensorSpec(EMBEDDING, "FP32", (VARIABLE, task.width))
                 outputs.setdefault(EMBEDDING, Output(Source(index, EMBEDDING, True), vector))
         if tensor not in outputs:

@@ -132,6 +132,13 @@ def test_a_nested_pipeline_keeps_its_own_labels_whatever_its_model_has(server, n
     assert names(found(server, "pipe-each", photo(RED, BLUE))) == ["rouge", "bleu"]
 
 
+def test_a_nested_pipeline_with_labels_still_passes_on_its_embedding(server, embedder, head):
+    made(server, "pipe-labelled", [step("embed", embedder)], config={"labels": ["r", "g", "b"]})
+    made(server, "pipe-onward", [step("a", "pipe-labelled"), step("b", head, h="a.embedding")])
+    [result] = server.answer("pipe-onward", photo(GREEN))["results"]
+    assert result["classes"][-1]["label"] == "no green"
+
+
 def test_models_of_different_sizes_read_one_picture_side_by_side(server, namer):
     described = made(server, "pipe-both", [step("find", "squares"), step("whole", "colours")])
     assert [each["name"] for each in described["inputs"]] == ["x", "whole.x"]
