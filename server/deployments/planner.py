@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from time import monotonic_ns
 
-from duolane.models.errors import DuolaneError, UnsupportedModel
+from duolane.models.errors import DeviceFull, DuolaneError, UnsupportedModel
 from duolane.models.processing.tensor_files import load_tensors
 from duolane.server.background import Backoff, is_hopeless, is_temporary
 from duolane.server.build.builder import Builder, Urgency
@@ -76,6 +76,8 @@ class Planner:
             for signature in facts.samples:
                 if signature == facts.home or not plans.reach.longest:
                     problems.append(await self.prepare(model, signature, Urgency.UPLOAD))
+                    if isinstance(problems[-1], DeviceFull):  # or each shape would evict more
+                        break
             if plans.compiled:
                 break
         return next(filter(None, problems), None)

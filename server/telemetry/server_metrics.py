@@ -64,7 +64,7 @@ class ServerMetrics:
             ("model_reviews", "Models timed again on a quiet machine.", self.maintenance.reviews),
             ("model_evictions", "Versions evicted, for memory or when idle.", residency.evictions),
             ("model_wakes", "Versions loaded again after an eviction or a death.", residency.wakes),
-            ("gpu_exhaustions", "Loads and runs that found a GPU full.", residency.gpu_exhaustions),
+            ("gpu_exhaustions", "Times that a GPU was found full.", residency.gpu_exhaustions),
         ):
             yield Count(f"duolane_{name}", about, count)
         yield Gauge("duolane_model_memory_bytes", "Held by loaded versions.", residency.held_bytes)
