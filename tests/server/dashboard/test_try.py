@@ -68,6 +68,23 @@ def test_the_lines_carry_several_photos_and_typed_text(server, browser, colours,
             assert "@blue.png" in answer["error"]  # the text was sent, and not that file
 
 
+def test_leaving_a_deadline_that_was_sent_already_sends_nothing(server, browser, colours):
+    with visit(browser, server, f"/#/try/{colours}") as page:
+        (box := page.get_by_label("Deadline in ms")).fill("0")
+        drop(page.locator(".drop"), {"red.png": RED})
+        expect(answer := region(page, "Answer")).to_contain_text("1, 0, 0")
+        page.clock.install(time=0)
+        page.clock.pause_at(600)
+        sent = []
+        page.on("request", lambda request: "/predict?" in request.url and sent.append(request.url))
+        box.press("Tab")
+        page.clock.run_for(1000)
+        box.fill("54321")
+        press(page, "Send")
+        expect(answer).to_contain_text("Deadline 54")
+        assert len(sent) == 1
+
+
 def test_a_file_that_is_no_photo_is_told_in_words_for_the_page(server, browser, colours):
     with visit(browser, server, f"/#/try/{colours}", refusals=[400, 400]) as page:
         alert = page.get_by_role("alert")

@@ -23,6 +23,7 @@ export function bench(signal) {
   const answer = h("div.stack.answer", { "aria-live": "polite" });
   const lines = h("div");
   let isAsked = false; // by Send or a file, and not by a change of terms
+  let sentDeadline = null; // its box reports a change only when it is left, perhaps after a send
 
   async function predict() {
     const attempt = input.attempt();
@@ -30,6 +31,7 @@ export function bench(signal) {
     const mode = draft.mode === "auto" ? null : draft.mode;
     const terms = { deadline_ms: deadline.value(), mode, precision: precision() };
     const call = { ...attempt.call, query: { ...terms, ...attempt.call.query } };
+    sentDeadline = terms.deadline_ms;
     answer.ariaBusy = "true";
     const outcome = await outcomeOf(call, attempt, state.shown);
     draft.last = { ...outcome, call, version: model.version, show: attempt.show };
@@ -58,7 +60,7 @@ export function bench(signal) {
   }
   const again = () => (draft.last || answer.ariaBusy) && requests.soon();
   const input = inputPicker(model, model.offer, draft, send);
-  const deadline = deadlineSlider(draft, again);
+  const deadline = deadlineSlider(draft, () => deadline.value() !== sentDeadline && again());
   const precision = () =>
     precisions().some(([v]) => v === draft.precision) ? draft.precision : "";
   const choice = (title, key, options, chosen) => {
