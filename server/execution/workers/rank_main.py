@@ -48,11 +48,13 @@ def main() -> None:
     from duolane.server.execution.workers.ranks import Follower, Leader
 
     def give_up() -> NoReturn:
-        traceback.print_exc()
-        if isinstance(sys.exception(), WorldFailed):  # no request is to blame for that
+        if isinstance(error := sys.exception(), WorldFailed):  # no request is to blame for that
+            print(f"A rank has lost its group: {error}", file=sys.stderr, flush=True)
             os._exit(1)
+        traceback.print_exc()
         if not rank.host:
-            os.write(alarm, b"crashed")
+            with suppress(BrokenPipeError):  # the server has ended
+                os.write(alarm, b"crashed")
         os._exit(CRASH_STATUS)
 
     class LeaderLoop(WorkerLoop):

@@ -114,6 +114,11 @@ class WorkerLoop:
         self._loading: dict[int, Steps] = {}
 
     def serve(self) -> None:
+        """Until the server closes the socket, or dies."""
+        with suppress(ConnectionError):
+            self._obey_commands()
+
+    def _obey_commands(self) -> None:
         decoder = msgspec.msgpack.Decoder(Command)
         packet = memoryview(bytearray(LARGEST_PACKET))
         while True:
