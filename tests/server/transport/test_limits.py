@@ -197,12 +197,17 @@ def test_large_json_is_parsed_off_the_event_loop_by_a_process_that_is_replaced(s
 
 
 def test_bodies_in_memory_share_one_budget_on_every_protocol(server):
-    padded = ROW.ljust(2 * MIB)
+    def is_full():  # asks without a body, which could take the room of one that is still arriving
+        with connected(server, head(PATHS[0], MIB // 8, extra="Expect: 100-continue\r\n")) as probe:
+            return probe.recv(12) == b"HTTP/1.1 429"
+
+    padded, third = ROW.ljust(2 * MIB), bytes(33 * MIB // 10)
     with ExitStack() as stack, growing_less_than(server, 48):
         socket, stub = stack.enter_context(opened(server)), stack.enter_context(grpc_stub(server))
         for _ in range(3):
-            stack.enter_context(connected(server, head(PATHS[0], 4 * MIB) + bytes(33 * MIB // 10)))
-        eventually(lambda: server.predict("k", padded[: MIB // 8]).status_code == 429)
+            stack.enter_context(connected(server, head(PATHS[0], len(third) + 1) + third))
+        eventually(is_full)
+        assert server.predict("k", padded[: MIB // 8]).status_code == 429
         for _ in range(25):
             late = stack.enter_context(connected(server, head(PATHS[0], 4 * MIB) + bytes(3 * MIB)))
             status, body = reply(late)
