@@ -2,7 +2,9 @@
 
 import pytest
 
+from tests.chats import CONTEXT, ENDLESS, openai_client
 from tests.live import NO_OPENCL, assert_error
+from tests.models.decoders import decoder_form
 from tests.onnx_models import mlp, normal, npy, npz
 from tests.pipelines import made, step
 
@@ -66,3 +68,24 @@ def test_a_variant_under_its_floor_serves_only_when_it_is_named(server, variant)
     assert not quantize(server, max_error=1e-9)["used_by_auto"]
     assert precision(server, precision="auto", **IMPOSSIBLE) == "fp32"
     assert precision(server, precision="int8") == "int8"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # OpenAI's, on completions
+def test_a_generation_takes_the_variant_when_the_originals_cache_is_full(server, tmp_path):
+    sizes = {"width": 512, "inner": 4096, "context": CONTEXT}  # wide, so that 8 bits are faster
+    form = decoder_form(tmp_path, generate={"cache_tokens": CONTEXT}, **sizes)
+    server.post("/models/wide", files=form).raise_for_status()
+    assert server.post("/models/wide/quantize").json()["used_by_auto"]
+
+    def complete(**fields):
+        asked = {"model": "wide", "prompt": "the mat", "max_tokens": 24, "first_token_ms": 60_000}
+        return server.post("/v1/completions", json=asked | fields)
+
+    assert complete(precision="auto").json()["served"]["precision"] == "fp32"
+    with (
+        openai_client(server) as client,
+        client.completions.create(model="wide", prompt="", stream=True, extra_body=ENDLESS),
+    ):
+        assert_error(complete(), 429, "overloaded")
+        assert complete(precision="auto").json()["served"]["precision"] == "int8"
