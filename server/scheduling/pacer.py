@@ -80,7 +80,7 @@ class Pacer:
             self._stepping |= {id: b for id, b in steps if b.route.worker.device in devices}
             self._stepped_ns = max(self._stepped_ns, other._stepped_ns)
             self._chunk_ns = min(self._chunk_ns, other._chunk_ns)
-        self._timeline.cadence = self._cadence(now_ns) if self.routes else None
+        self._renew_cadence(now_ns)
 
     def admit(self, sequence: TokenSequence, route: StepRoute, now_ns: int) -> Unpromised | None:
         """Give the sequence its blocks and its prompt a place, or say why not."""
@@ -120,7 +120,7 @@ class Pacer:
             self.routes.remove(route)
         if not sequence.made_tokens:
             self._drop_prompt(sequence)
-        self._timeline.cadence = self._cadence(now_ns) if self.routes else None
+        self._renew_cadence(now_ns)
 
     def next_step(self, now_ns: int) -> tuple[Batch, StartStep] | None:
         """The step that should go ahead of all on the timeline just now, if any."""
@@ -174,7 +174,7 @@ class Pacer:
             sequence.made_ns = now_ns
             if sequence.made_tokens == sequence.max_tokens or token in sequence.end_tokens:
                 self.end(sequence, now_ns)
-        self._timeline.cadence = self._cadence(now_ns) if self.routes else None
+        self._renew_cadence(now_ns)
 
     def sideline(self, run: Batch) -> None:
         """If steps wait for this stuck run, keep prompts out of other work's way until it ends."""
@@ -191,18 +191,15 @@ class Pacer:
         if self._stepping.get(run.route.worker.id) is run:
             del self._stepping[run.route.worker.id]
             self._restore_prompts()
-            self._timeline.cadence = self._cadence(now_ns) if self.routes else None
+            self._renew_cadence(now_ns)
 
     def _step_if_promised(
         self, busy: list[Worker], cadence: Cadence, now_ns: int
     ) -> tuple[Batch, StartStep] | None:
         """While one generator waits for a run in its worker, others pause it only for a promise."""
         free = (route for route in self.routes if route.decoding.worker not in busy)
-        promised = [
-            each for r in free for each in r.sequences if each.per_token_ns and each.made_tokens
-        ]
-        if promised:
-            due_ns = min(each.made_ns + int(PLANNED_GAP * each.per_token_ns) for each in promised)
+        due_ns = min((_token_due_ns(route, PLANNED_GAP) for route in free), default=NEVER)
+        if due_ns < NEVER:
             start_ns = max(due_ns - cadence.step_ns, self._stepped_ns + 1)
             if now_ns >= start_ns:
                 return self._step(None, cadence, now_ns)
@@ -232,6 +229,9 @@ class Pacer:
         del self._prompts[prompt]
         if prompt in self._timeline.batches:
             self._timeline.batches.remove(prompt)
+
+    def _renew_cadence(self, now_ns: int) -> None:
+        self._timeline.cadence = self._cadence(now_ns) if self.routes else None
 
     def _cadence(self, now_ns: int, new: tuple[TokenSequence, StepRoute] | None = None) -> Cadence:
         members = {route: route.sequences for route in self.routes}
@@ -371,9 +371,9 @@ class Pacer:
         return batch, StartStep(way, rows, counts)
 
 
-def _token_due_ns(route: StepRoute) -> int:
+def _token_due_ns(route: StepRoute, share_of_gap: float = 1) -> int:
     promised = (s for s in route.sequences if s.per_token_ns and s.made_tokens)
-    return min([s.made_ns + s.per_token_ns for s in promised], default=NEVER)
+    return min([s.made_ns + int(share_of_gap * s.per_token_ns) for s in promised], default=NEVER)
 
 
 def _is_decoding(route: StepRoute) -> bool:
